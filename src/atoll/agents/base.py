@@ -1,0 +1,33 @@
+"""What every `[agent]` table has, and what the run asks of it."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from pydantic import Field
+
+from atoll.core.agent import Agent
+from atoll.core.records import Check
+from atoll.core.sandbox import Needs
+from atoll.core.settings import Settings
+
+
+class AgentSettings(Settings):
+    uses_gateway: ClassVar[bool] = True  # whether it may call `Policy.serve`
+
+    kind: str
+    """Which agent."""
+    max_turns: int = Field(default=8, ge=1)
+    """Model calls in an episode, at most. Summaries do not count."""
+    timeout: float | None = Field(default=None, gt=0)
+    """Seconds that the agent may work on an episode. By default the task's own limit, or else 600."""
+
+    def needs(self) -> Needs:
+        return Needs()
+
+    def doctor(self) -> list[Check]:
+        """Whether this machine can run the agent. A run starts only if all are ok."""
+        return []
+
+    @abstractmethod
+    def build(self) -> Agent:
+        """Raises `UserError`."""

@@ -1,0 +1,1 @@
+"""The shared vocabulary: records, errors and protocols. Imports nothing else of atoll."""

@@ -1,0 +1,53 @@
+"""The protocols of environments and graders."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from atoll.core.records import Episode, Message, Task, Tool
+from atoll.core.sandbox import Sandbox
+
+
+@dataclass(frozen=True)
+class Observation:
+    text: str
+    done: bool = False
+
+
+@dataclass(frozen=True)
+class Grade:
+    reward: float
+    info: dict[str, Any] = field(default_factory=dict)  # JSON values, stored with the episode
+
+
+class Session(ABC):
+    """One episode's side of an environment. Set `messages`, write `grade`, and override the rest as needed."""
+
+    messages: list[Message]  # what the agent is told at the start
+    tools: Sequence[Tool] = ()
+    sandbox: Sandbox | None = None
+    timeout: float | None = None  # the task's own limit on the agent's seconds
+    max_turns: int | None = None  # the task's own limit on turns
+
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> Observation:
+        """Run a tool call. A wrong name or wrong arguments are the policy's doing: answer them, do not raise."""
+        return Observation(f"error: there is no tool named {name!r}")
+
+    async def act(self, reply: str) -> Observation | None:
+        """Act on a reply that holds no tool call. None means that the reply is the final answer."""
+        return None
+
+    @abstractmethod
+    async def grade(self, reply: str, episode: Episode) -> float | Grade:
+        """Score the episode, whose final answer is `reply`. If this raises, the episode fails and has no reward."""
+
+
+class Environment(Protocol):
+    def open(self, task: Task) -> AbstractAsyncContextManager[Session]:
+        """Set up one episode, and tear it down on the way out."""
+
+
+class Grader(Protocol):
+    def __call__(self, task: Task, reply: str, /) -> float | Awaitable[float]: ...

@@ -1,0 +1,44 @@
+"""The three ways things go wrong: the user's input, one episode, or the whole run."""
+
+from typing import Literal
+
+FailureClass = Literal["sandbox", "environment", "grader", "agent", "sampler", "timeout"]
+
+
+class UserError(Exception):
+    """A mistake in what the user gave. The command prints the message and exits 2."""
+
+
+class RunError(Exception):
+    """The run cannot go on. The command prints the message and exits 1."""
+
+
+class EpisodeFailure(Exception):
+    """Something other than the policy broke one episode, which then has no reward."""
+
+    def __init__(self, kind: FailureClass, detail: str) -> None:
+        super().__init__(kind, detail)
+        self.kind: FailureClass = kind
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
+
+class LimitReached(Exception):
+    """The policy used up a budget. The episode ends, and is graded as usual."""
+
+    def __init__(self, limit: Literal["turns", "tokens", "context"], detail: str) -> None:
+        super().__init__(limit, detail)
+        self.limit = limit
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+def describe(error: BaseException) -> str:
+    """One line that names the cause, for an error raised by code that is not ours."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,0 +1,77 @@
+"""Load and call the user's own code, named as `file.py:Name` or `package.module:Name`."""
+
+import asyncio
+import hashlib
+import importlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from atoll.core.errors import UserError, describe
+from atoll.core.settings import REFERENCE
+
+
+def load(reference: str) -> Any:
+    match = REFERENCE.fullmatch(reference)
+    if not match:
+        raise UserError(f"{reference!r} does not name code: write file.py:name or package.module:name")
+    where, name = match["where"], match["name"]
+    if where.endswith(".py") and not Path(where).is_file():
+        raise UserError(f"{where}: no such file")
+    try:
+        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{where} could not be imported: {describe(error)}") from error
+    if not callable(getattr(module, name, None)):
+        raise UserError(f"{where} has no function or class named {name!r}")
+    return getattr(module, name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    source = path.read_bytes()
+    name = f"atoll_user_{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        # So that the file can import its neighbours, as it could when run as a script.
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+async def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a plain or async function without blocking the loop. An exit by the function becomes an error."""
+    try:
+        if inspect.iscoroutinefunction(function):
+            return await function(*arguments)
+        result = await asyncio.wrap_future(_in_thread(function, arguments))
+        return await result if inspect.isawaitable(result) else result
+    except SystemExit as stop:
+        raise RuntimeError(f"it called exit({stop.code!r})") from None
+
+
+def _in_thread(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Future[Any]:
+    """A daemon thread of its own, so that a call that hangs holds up neither other calls nor the exit."""
+    future: Future[Any] = Future()
+
+    def work() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except StopIteration as error:  # asyncio cannot pass this one on, and would wait for ever
+                future.set_exception(RuntimeError(describe(error)))
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

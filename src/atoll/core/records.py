@@ -1,0 +1,119 @@
+"""The records that pass between the stages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from atoll.core.errors import FailureClass
+
+# The shapes that chat templates take. A message has `role` and `content`; an assistant's may add `reasoning_content`
+# and `tool_calls` ({"id", "type": "function", "function": {"name", "arguments": dict}}); a tool's adds `tool_call_id`.
+Message = dict[str, Any]
+# {"type": "function", "function": {"name", "description", "parameters": JSON Schema}}
+Tool = dict[str, Any]
+
+Split = Literal["train", "eval"]
+TurnKind = Literal["act", "summary"]
+Stop = Literal["done", "turns", "tokens", "context", "time"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One row of a task set. `data` holds the whole row."""
+
+    id: str
+    prompt: str | list[Message]
+    data: Mapping[str, Any] = field(default_factory=dict)
+
+    def messages(self, system: str | None = None) -> list[Message]:
+        """The opening of an episode. A list of messages is used as given, so `system` joins only a plain prompt."""
+        if not isinstance(self.prompt, str):
+            return [dict(message) for message in self.prompt]
+        return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": self.prompt}]
+
+
+@dataclass
+class Turn:
+    """One model call. Its prompt is the first `shared` ids of its parent's prompt and completion, then `new_ids`.
+
+    A turn that keeps all of its parent's ids extends it. One that keeps fewer starts a branch.
+    """
+
+    parent: int | None
+    shared: int
+    new_ids: list[int]
+    completion_ids: list[int]
+    logprobs: list[float]
+    versions: list[tuple[int, int]]  # (policy version, tokens sampled from it), in order
+    text: str
+    finish: Literal["stop", "length"] = "stop"
+    kind: TurnKind = "act"
+    used: bool = True  # False for a reply that the agent never got; it is kept, and not trained
+    values: list[float] | None = None  # the critic's, for each sampled token
+
+    @property
+    def length(self) -> int:
+        return self.shared + len(self.new_ids) + len(self.completion_ids)
+
+
+@dataclass
+class Episode:
+    """One attempt at one task. `reward` is None unless `status` is "ok"."""
+
+    id: str
+    task_id: str
+    group: str
+    env: str = ""
+    split: Split = "train"
+    step: int = 0
+    seed: int = 0
+    status: Literal["ok", "failed", "stale", "filtered"] = "ok"
+    failure: FailureClass | None = None
+    detail: str | None = None  # the cause of the failure
+    stop: Stop = "done"
+    reward: float | None = None
+    success: bool = False
+    advantage: float | None = None  # the mean over its sampled tokens
+    parent: str | None = None
+    depth: int = 0
+    turns: list[Turn] = field(default_factory=list)
+    info: dict[str, Any] = field(default_factory=dict)  # what the grader kept
+
+    def prompt_ids(self, index: int) -> list[int]:
+        """The ids that turn `index` was sampled after."""
+        turn = self.turns[index]
+        parts, wanted = [turn.new_ids], turn.shared
+        while wanted:
+            assert turn.parent is not None
+            turn = self.turns[turn.parent]
+            if wanted > turn.shared:
+                parts.append((turn.new_ids + turn.completion_ids)[: wanted - turn.shared])
+                wanted = turn.shared
+        return [token for part in reversed(parts) for token in part]
+
+    @property
+    def oldest_version(self) -> int | None:
+        return min((turn.versions[0][0] for turn in self.turns if turn.versions), default=None)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sequence for the learner. `positions` is the mask: where in `ids` the trained tokens are.
+
+    The other lists have one entry for each position.
+    """
+
+    ids: list[int]
+    positions: list[int]
+    logprobs: list[float]
+    targets: list[float]  # advantages for the actor, returns for the critic
+    versions: list[int]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One line of `atoll doctor`."""
+
+    name: str
+    ok: bool
+    detail: str

@@ -1,0 +1,1 @@
+"""Episodes in, samples out: pure functions."""

@@ -1,0 +1,1 @@
+"""Environments: what an agent acts on, and how the result is graded."""

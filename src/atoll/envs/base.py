@@ -1,0 +1,52 @@
+"""What every `[[envs]]` table has, and what the run asks of it."""
+
+from abc import abstractmethod
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+
+from atoll.core.environment import Environment
+from atoll.core.records import Check, Split, Task
+from atoll.core.sandbox import Needs
+from atoll.core.settings import Settings, Source
+from atoll.tasks.read import read_tasks
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an environment may know of the run."""
+
+    concurrency: int  # episodes at once, at most
+    needs: Needs = field(default_factory=Needs)
+    key: bytes = b""  # signs evidence; no sandbox may see it
+
+
+class EnvSettings(Settings):
+    kind: str
+    """Which environment."""
+    name: str | None = None
+    """Its name in episodes and reports. By default, its kind."""
+    tasks: Source | None = None
+    """The training tasks: a file, or a function that yields rows."""
+    eval_tasks: Source | None = None
+    """The held-out tasks. Without them there is no evaluation."""
+    threshold: float = 1.0
+    """The reward at which an episode counts as a success."""
+
+    def read(self, source: str, split: Split) -> list[Task]:
+        """Read and check a task set. Raises `UserError`."""
+        return read_tasks(source, self.check_task)
+
+    def check_task(self, task: Task) -> None:
+        """Raise `ValueError` if this environment cannot run the task."""
+
+    def findings(self, train: list[Task]) -> list[str]:
+        """What the report must say about training on these tasks."""
+        return []
+
+    def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
+        """Whether this machine can run the tasks. A run shows these, and starts only if all are ok."""
+        return []
+
+    @abstractmethod
+    def start(self, context: Context) -> AbstractAsyncContextManager[Environment]:
+        """The environment, for the length of a run. Raises `UserError` going in, `RunError` if something is left."""

@@ -1,0 +1,1 @@
+"""Messages in, token ids out, and a record of every model call."""

@@ -1,0 +1,1 @@
+"""The learner: prefix-tree packing, losses and the optimizer."""

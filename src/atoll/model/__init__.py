@@ -1,0 +1,1 @@
+"""What the sampler and the learner share: loading, attention and hashing."""

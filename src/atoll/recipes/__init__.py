@@ -1,0 +1,1 @@
+"""Packaged recipes and their task generators."""

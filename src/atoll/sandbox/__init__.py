@@ -1,0 +1,1 @@
+"""Places where model-written commands run, behind one protocol."""

@@ -1,0 +1,1 @@
+"""Read task sets, and draw from them."""
