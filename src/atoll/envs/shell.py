@@ -1,0 +1,117 @@
+"""Tasks done in a shell: `files` are laid out, the agent types commands, and `check` decides."""
+
+import posixpath
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, Literal
+
+from pydantic import Field
+
+from atoll.core.environment import Environment, Grade, Session
+from atoll.core.errors import UserError
+from atoll.core.records import Check, Episode, Task
+from atoll.core.sandbox import Needs
+from atoll.envs.base import Context, EnvSettings
+from atoll.envs.terminal import TerminalSession
+from atoll.sandbox.limits import Limits
+from atoll.sandbox.local import Kind, LocalSandbox, choose, open_sandbox
+
+MAX_FILES = 1000
+MAX_FILE_BYTES = 8_000_000  # of one task's files together
+
+
+class ShellSettings(EnvSettings):
+    kind: Literal["shell"] = "shell"
+    """Tasks done by typing shell commands, and graded by a script."""
+    sandbox: Literal["auto", "bubblewrap", "virtual"] = "auto"
+    """Where commands run. `auto` is bubblewrap if it works on this machine, or else the virtual shell."""
+    system: str = "You work in a Linux shell. Reply with a command to run it. Reply exit when the task is done."
+    """The system prompt, for tasks whose prompt is a string. Empty for none."""
+    command_timeout: float = Field(default=10.0, gt=0, le=86_400)
+    """Seconds that one command, or the check, may take."""
+    memory_mb: int = Field(default=1024, ge=64, le=1 << 20)
+    """Megabytes of memory for an episode's processes. Each writable folder holds a quarter as much."""
+    output_limit: int = Field(default=2000, ge=16, le=1 << 20)
+    """Bytes of a command's output that the agent is shown: its start and its end."""
+
+    def check_task(self, task: Task) -> None:
+        check = task.data.get("check")
+        if not isinstance(check, str) or not check.strip():
+            raise ValueError("a shell task needs `check`, the text of a script that exits 0 on success")
+        _files(task)
+        _max_turns(task)
+
+    def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
+        try:
+            return [Check("sandbox", True, choose(self.sandbox, context.needs)[1])]
+        except UserError as error:
+            return [Check("sandbox", False, str(error))]
+
+    @asynccontextmanager
+    async def start(self, context: Context) -> AsyncIterator[Environment]:
+        yield ShellEnvironment(self, choose(self.sandbox, context.needs)[0], context.needs)
+
+
+@dataclass(frozen=True)
+class ShellEnvironment:
+    settings: ShellSettings
+    kind: Kind
+    needs: Needs
+
+    @asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        limits = Limits(self.settings.memory_mb, self.settings.output_limit)
+        async with open_sandbox(self.kind, limits, self.needs) as sandbox:
+            await sandbox.write(_files(task))
+            yield ShellSession(sandbox, task, self.settings)
+
+
+class ShellSession(TerminalSession):
+    sandbox: LocalSandbox
+
+    def __init__(self, sandbox: LocalSandbox, task: Task, settings: ShellSettings) -> None:
+        super().__init__(sandbox, task.messages(settings.system), command_timeout=settings.command_timeout)
+        self.max_turns = _max_turns(task)
+        self._check = task.data["check"].replace("\r\n", "\n")
+
+    async def grade(self, reply: str, episode: Episode) -> Grade:
+        # The check never touches the disk, and neither the agent's processes nor its dotfiles are there to meet it.
+        await self.sandbox.quiesce()
+        result = await self.sandbox.run(self._check, timeout=self.command_timeout, env={"HOME": "/nonexistent"})
+        info: dict[str, Any] = {"exit_code": result.exit_code, "output": result.output, "timed_out": result.timed_out}
+        return Grade(float(result.exit_code == 0), {key: value for key, value in info.items() if value})
+
+
+def _files(task: Task) -> dict[str, bytes]:
+    given = task.data.get("files") or {}
+    if not isinstance(given, dict):
+        raise ValueError('`files` must map paths to text, such as {"notes.txt": "hello"}')
+    files: dict[str, bytes] = {}
+    for name, text in given.items():
+        path = PurePosixPath(posixpath.normpath(name))
+        if path.is_absolute() or not path.parts or path.parts[0] == ".." or name.endswith("/") or "\0" in name:
+            raise ValueError(f"`files` has {name!r}, which is not the path of a file inside the working folder")
+        if len(name) > 1000 or any(len(part.encode()) > 255 for part in path.parts):
+            raise ValueError(f"`files` has a path that is too long: {name[:40]!r}...")
+        if not isinstance(text, str):
+            raise ValueError(f"`files` must map paths to text, but {name!r} has {type(text).__name__}")
+        if str(path) in files:
+            raise ValueError(f"`files` names {str(path)!r} twice")
+        files[str(path)] = text.encode()
+    if len(files) > MAX_FILES or sum(map(len, files.values())) > MAX_FILE_BYTES:
+        raise ValueError(f"`files` is over the limit of {MAX_FILES} files and {MAX_FILE_BYTES // 10**6} MB")
+    if both := files.keys() & {str(folder) for name in files for folder in PurePosixPath(name).parents}:
+        raise ValueError(f"`files` has {min(both)!r} as both a file and a folder")
+    return files
+
+
+def _max_turns(task: Task) -> int | None:
+    value = task.data.get("max_turns")
+    if value is None or value == "":
+        return None
+    whole = str(value).strip().removesuffix(".0")  # tables give text, and data frames floats
+    if not whole.isdecimal() or int(whole) < 1:
+        raise ValueError(f"`max_turns` must be a whole number of at least 1, not {value!r}")
+    return int(whole)

@@ -1,0 +1,258 @@
+"""A sandbox of Linux namespaces, in which real programs run.
+
+One bwrap serves a whole episode. Its process 1, which nothing inside can kill, is a bash that evaluates what we send
+over a socket. A command is a fork of that shell, so it costs no start of a program.
+"""
+
+import asyncio
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from shlex import quote
+
+from atoll.core.errors import EpisodeFailure, describe
+from atoll.core.sandbox import Needs, Process, Result
+from atoll.sandbox import jail
+from atoll.sandbox.limits import ENV, FLOOD, KILLED, WORKDIR, Capture, Limits, absolute, clean, writable
+from atoll.sandbox.netns import Relay
+
+# One line, so that a command's errors count lines from 1. USR1 ends the running command, USR2 every process.
+_DRIVER = (
+    "exec 3>&{output} {output}>&- 2>/dev/null; set -m; trap 'kill -9 -- -$!' USR1; trap 'kill -9 -1' USR2; "
+    'trap : INT; echo ready; while read -r -N 10 _code && read -r -N $((10#$_code)) _code; do eval "$_code"; done'
+)
+_PATIENCE = 60.0  # seconds for the sandbox's own work, on a machine that may be busy
+_MAX_READ = 64 << 20
+_MAX_FILES = 100_000
+
+
+class BubblewrapSandbox:
+    workdir = WORKDIR
+
+    def __init__(self, limits: Limits, needs: Needs) -> None:
+        self._limits, self._needs = limits, needs
+        self._lock = asyncio.Lock()
+        self._bwrap: subprocess.Popen[bytes] | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._watch: asyncio.TimerHandle | None = None
+        self._relays: list[Relay] = []
+        self._pid = self._output = 0
+        self._touched = self._closed = False
+
+    async def start(self) -> None:
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=2 * _MAX_READ)
+                self._output, output = os.pipe()
+                try:
+                    os.set_blocking(self._output, False)
+                    os.fchmod(output, 0o666)  # or another user could not open /dev/stdout
+                    script = _DRIVER.format(output=output)
+                    self._bwrap = jail.launch(script, self._limits, self._needs.mounts, theirs.fileno(), output)
+                finally:
+                    os.close(output)
+            async with asyncio.timeout(_PATIENCE):
+                self._pid = int(re.findall(rb'"child-pid": *(\d+)', await self._reader.readuntil(b"ready\n"))[0])
+        except asyncio.IncompleteReadError as error:
+            said = re.sub(r"(?s)\{.*\}", "", error.partial.decode(errors="replace")).strip()
+            raise EpisodeFailure("sandbox", said or "bwrap ended without a word") from None
+        except OSError as error:
+            raise EpisodeFailure("sandbox", describe(error)) from error
+        with suppress(OSError):  # if the machine runs out of memory, the sandbox goes before the run
+            Path(f"/proc/{self._pid}/oom_score_adj").write_text("1000")
+        self._watch = asyncio.get_running_loop().call_later(0.25, self._patrol)
+
+    async def run(self, command: str, *, timeout: float, env: Mapping[str, str] | None = None) -> Result:
+        loop, capture = asyncio.get_running_loop(), Capture(self._limits.output)
+
+        def collect() -> None:
+            capture.add(self._drain())
+            if capture.size > FLOOD:
+                loop.remove_reader(self._output)
+                self._signal(signal.SIGUSR1)
+
+        async with self._lock:
+            self._require_open()
+            self._touched = True
+            self._drain()  # what earlier commands' children have printed since
+            loop.add_reader(self._output, collect)
+            try:
+                code, _, late = await self._ask(f"{self._job(command, env, '&3')} wait $!", timeout)
+            finally:
+                if not self._closed:
+                    loop.remove_reader(self._output)
+            capture.add(self._drain())
+            return capture.result(KILLED if late or capture.size > FLOOD else code, timed_out=late)
+
+    async def write(self, files: Mapping[str, bytes]) -> None:
+        steps = []
+        for name, data in files.items():
+            path = writable(name)
+            folder = quote(os.path.dirname(path))
+            # Latin-1 carries any byte to the driver, whose locale is C.
+            text = quote(data.replace(b"\\", b"\\\\").replace(b"\0", b"\\0000").decode("latin-1"))
+            where = f"{{ [ -d {folder} ] || mkdir -p {folder}; }} && >{quote(path)} printf %b "
+            steps.append(where.encode() + text.encode("latin-1"))
+        if steps:
+            async with self._lock:
+                code, said, _ = await self._ask(b"{ %b; } 2>&1 & wait $!" % b" && ".join(steps), _PATIENCE)
+            if code:
+                raise OSError(f"cannot write in the sandbox: {said.decode(errors='replace').strip()[-300:]}")
+
+    async def read(self, path: str) -> bytes:
+        where = quote(clean(absolute(path)))
+        async with self._lock:
+            code, data, _ = await self._ask(f"[ -f {where} ] && head -c {_MAX_READ + 1} {where} & wait $!", _PATIENCE)
+        if code:
+            raise FileNotFoundError(path)
+        if len(data) > _MAX_READ:
+            raise OSError(f"{path} is over {_MAX_READ >> 20} MB")
+        return data
+
+    async def spawn(self, command: str, *, env: Mapping[str, str] | None = None) -> Process:
+        log = f"/tmp/.{secrets.token_hex(4)}.log"
+        async with self._lock:
+            self._touched = True
+            _, pid, _ = await self._ask(f"{self._job(command, env, log)} echo $!", _PATIENCE)
+        return _Spawned(self, int(pid or 0), log)
+
+    async def relay(self, port: int) -> int:
+        self._require_open()
+        relay = Relay(port)
+        self._relays.append(relay)
+        return await relay.listen(self._pid)
+
+    async def quiesce(self) -> None:
+        """End every process, and keep the files."""
+        await self._tell("kill -9 -1")
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._watch:
+            self._watch.cancel()
+        for relay in self._relays:
+            relay.close()
+        if self._writer:
+            self._writer.transport.abort()
+        if self._output:
+            asyncio.get_running_loop().remove_reader(self._output)
+            os.close(self._output)
+        if self._bwrap:
+            if self._pid:
+                self._signal(signal.SIGKILL)  # the kernel ends the namespace with its process 1, then bwrap exits
+            elif self._bwrap.poll() is None:
+                os.killpg(self._bwrap.pid, signal.SIGKILL)
+            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self._bwrap.wait))
+
+    def _job(self, command: str, env: Mapping[str, str] | None, output: str) -> str:
+        """Shell code that starts `command` in the background, in a process group of its own."""
+        variables = " ".join(quote(f"{name}={value}") for name, value in {"LANG": ENV["LANG"], **(env or {})}.items())
+        # A fork would inherit the driver's `$$`.
+        how = "exec bash -c" if "$$" in command else "eval --"
+        return clean(
+            f"(set +m; unset _code; ulimit -c 0 -d {self._limits.memory_mb << 10} -u {jail.process_limit()}; "
+            f"cd {WORKDIR} || exit; export {variables}; {how} {quote(command)}) </dev/null >{output} 2>&1 3>&- &"
+        )
+
+    async def _tell(self, code: str) -> int:
+        async with self._lock:
+            return (await self._ask(code, _PATIENCE))[0]
+
+    async def _ask(self, code: str | bytes, timeout: float) -> tuple[int, bytes, bool]:
+        """Have the driver evaluate `code`. Returns its status, what it printed, and whether time ran out."""
+        self._require_open()
+        assert self._writer
+        mark = secrets.token_hex(8).encode()
+        request = b'%b\nprintf "%b%%03d" $?' % (code.encode() if isinstance(code, str) else code, mark)
+        self._writer.write(b"%010d%b" % (len(request), request))
+        answer = asyncio.ensure_future(self._answer(mark))
+        try:
+            late = not (await asyncio.wait([answer], timeout=timeout))[0]
+        finally:  # on cancellation too: the files must still be there to grade
+            await self._interrupt(answer)
+        if (reply := answer.result()) is not None:
+            return *reply, late
+        self._require_open()
+        assert self._bwrap
+        if not self._touched or (self._bwrap.poll() or 0) < 0:  # no command can have done this
+            raise EpisodeFailure("sandbox", "the sandbox was ended from outside")
+        return KILLED, b"", late
+
+    async def _answer(self, mark: bytes) -> tuple[int, bytes] | None:
+        try:
+            printed = await self._reader.readuntil(mark)
+            return int(await self._reader.readexactly(3)), printed.removesuffix(mark)
+        except (EOFError, OSError, ValueError, asyncio.LimitOverrunError):
+            return None
+
+    async def _interrupt(self, answer: asyncio.Future[tuple[int, bytes] | None]) -> None:
+        try:
+            for attempt in range(200):
+                if answer.done():
+                    return
+                self._signal(signal.SIGUSR1 if attempt < 50 else signal.SIGUSR2 if attempt < 150 else signal.SIGKILL)
+                await asyncio.wait([answer], timeout=0.1)
+            raise EpisodeFailure("sandbox", "a command could not be ended")
+        finally:
+            answer.cancel()
+
+    def _drain(self) -> bytes:
+        with suppress(BlockingIOError):
+            if not self._closed:
+                return os.read(self._output, 1 << 20)
+        return b""
+
+    def _signal(self, number: int) -> None:
+        if self._bwrap and self._bwrap.poll() is None:  # while bwrap lives, the pid is still the driver's
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+    def _patrol(self) -> None:
+        """Resource limits hold for each process. This holds their sum, and the number of files."""
+        with suppress(OSError):
+            root, kilobytes = f"/proc/{self._pid}/root", 0
+            processes = [name for name in os.listdir(f"{root}/proc") if name.isdigit() and name != "1"]
+            for name in processes:
+                with suppress(OSError):
+                    status = Path(root, "proc", name, "status").read_bytes()
+                    kilobytes += sum(map(int, re.findall(rb"\nRss(?:Anon|Shmem):\s*(\d+)", status)))
+            disks = [os.statvfs(root + path) for path in (WORKDIR, "/tmp", "/dev/shm") if processes]
+            if kilobytes > self._limits.memory_mb << 10 or sum(d.f_files - d.f_ffree for d in disks) > _MAX_FILES:
+                self._signal(signal.SIGUSR2)
+        self._watch = asyncio.get_running_loop().call_later(0.25, self._patrol)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise EpisodeFailure("sandbox", "the sandbox is closed")
+
+
+@dataclass
+class _Spawned:
+    sandbox: BubblewrapSandbox
+    pid: int
+    log: str
+    result: Result | None = None
+
+    async def wait(self) -> Result:
+        while self.result is None:
+            if await self.sandbox._tell(f"kill -0 {self.pid}") == 0:
+                await asyncio.sleep(0.05)
+                continue
+            code = await self.sandbox._tell(f"wait {self.pid}")
+            log = await self.sandbox.run(f"[ -f {self.log} ] && cat {self.log}", timeout=_PATIENCE)
+            self.result = self.result or Result(code, log.output, truncated=log.truncated)
+        return self.result
+
+    async def kill(self) -> None:
+        if self.pid and not self.sandbox._closed:
+            await self.sandbox._tell(f"kill -9 -- -{self.pid}")

@@ -1,0 +1,141 @@
+"""The bwrap command line: what a sandboxed process can see and do."""
+
+import errno
+import os
+import platform
+import re
+import shutil
+import struct
+import subprocess
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+from atoll.sandbox.limits import ENV, WORKDIR, WRITABLE, Limits
+
+# Not all of /usr: projects and their secrets live in /usr/src and /usr/local.
+_SYSTEM = (
+    *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib64", "libexec", "share", "include")),
+    *("/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"),
+)
+_ACCOUNTS = {"/etc/passwd": f"agent:x:1000:1000::{WORKDIR}:/bin/bash\n", "/etc/group": "agent:x:1000:\n"}
+
+# System calls that reach into another process, read the user's keyring, or hold memory that no limit counts.
+_ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
+_REFUSED = {
+    "ptrace": (101, 117),
+    "process_vm_readv": (310, 270),
+    "process_vm_writev": (311, 271),
+    "pidfd_getfd": (438, 438),
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+    "memfd_create": (319, 279),
+    "shmget": (29, 194),
+    "msgget": (68, 186),
+    "semget": (64, 190),
+    "io_uring_setup": (425, 425),
+}
+
+
+def launch(
+    script: str, limits: Limits, mounts: Mapping[str, Path], control: int, output: int
+) -> subprocess.Popen[bytes]:
+    """Start bash on `script` as process 1 of a new sandbox. bwrap reports its pid, or its error, on `control`."""
+    with ExitStack() as stack:
+        passed = [output]
+
+        def give(fd: int) -> str:
+            stack.callback(os.close, fd)
+            passed.append(fd)
+            return str(fd)
+
+        prefix, sources = _as_user(list(mounts.values()))
+        arguments = [*prefix, _program("bwrap"), "--info-fd", give(os.dup(control)), *_layout(limits)]
+        for path, text in _ACCOUNTS.items():
+            arguments += ["--file", give(_holding(text.encode())), path]
+        for path, source in zip(mounts, sources, strict=True):
+            arguments += ["--ro-bind", source, path]
+        # A writable root would let a command replace /bin or the loader under the task's check.
+        arguments += ["--remount-ro", "/", "--seccomp", give(_holding(_seccomp())), "/bin/bash", "--norc", "-c"]
+        # No preexec_fn and no user=: either would make Python fork this process, model and all.
+        return subprocess.Popen(
+            [*arguments, script, "bash"],
+            stdin=control,
+            stdout=control,
+            stderr=control,
+            pass_fds=passed,
+            env={name: value for name, value in ENV.items() if name != "LANG"},
+            cwd="/",
+            start_new_session=True,
+        )
+
+
+@cache
+def process_limit() -> int:
+    """Before Linux 5.14 the limit counts the user's threads outside the sandbox too."""
+    release = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+    return 256 if release >= (5, 14) else 1024 + int(Path("/proc/loadavg").read_text().split()[3].split("/")[1])
+
+
+def _as_user(sources: list[Path]) -> tuple[list[str], list[str]]:
+    """Root is exempt from the process limit and owns the host's /dev/null, so root's sandboxes run as nobody."""
+    if os.geteuid():
+        return [], [str(source) for source in sources]
+    prefix = [_program("setpriv"), "--reuid=65534", "--regid=65534", "--clear-groups"]
+    staged = [f"/mnt/{index}" for index in range(len(sources))]
+    if sources:  # they may lie in a folder that only root can enter
+        binds = [word for pair in zip(sources, staged, strict=True) for word in ("--ro-bind", *map(str, pair))]
+        prefix = [_program("bwrap"), "--die-with-parent", "--dev-bind", "/", "/", "--tmpfs", "/mnt", *binds, *prefix]
+    return prefix, staged
+
+
+@cache
+def _layout(limits: Limits) -> list[str]:
+    arguments = ["--unshare-all", "--unshare-user", "--disable-userns", "--die-with-parent", "--as-pid-1"]
+    arguments += ["--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
+    for path in _SYSTEM:
+        if os.path.islink(path) and os.path.isdir(path):
+            arguments += ["--symlink", os.readlink(path), path]
+        elif os.path.exists(path):
+            arguments += ["--ro-bind", path, path]
+    # Hiding /proc/1 keeps commands out of the memory of the shell that will run the check.
+    arguments += ["--proc", "/proc", "--size", "4096", "--tmpfs", "/proc/1", "--dev", "/dev", "--remount-ro", "/dev"]
+    for path in (*WRITABLE, "/dev/shm"):
+        arguments += ["--size", str(limits.memory_mb << 18), "--tmpfs", path]
+    return arguments
+
+
+@cache
+def _seccomp() -> bytes:
+    """A classic BPF program: ENOSYS for `_REFUSED`, and for every call of another architecture."""
+    if platform.machine() not in _ARCHITECTURES:
+        raise OSError(f"the {platform.machine()} architecture is not supported")
+    column, architecture = _ARCHITECTURES[platform.machine()]
+    load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
+    numbers = [row[column] for row in _REFUSED.values()]
+    program = [
+        (load, 0, 0, 4),
+        (if_equal, 0, len(numbers) + 3, architecture),
+        (load, 0, 0, 0),
+        (if_at_least, len(numbers) + 1, 0, 0x40000000),  # the x32 ABI
+        *((if_equal, len(numbers) - index, 0, number) for index, number in enumerate(numbers)),
+        (answer, 0, 0, 0x7FFF0000),
+        (answer, 0, 0, 0x00050000 | errno.ENOSYS),
+    ]
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
+
+
+@cache
+def _program(name: str) -> str:
+    if not (path := shutil.which(name)):
+        raise FileNotFoundError(f"{name} is not installed")
+    return path
+
+
+def _holding(data: bytes) -> int:
+    reader, writer = os.pipe()
+    os.write(writer, data)
+    os.close(writer)
+    return reader

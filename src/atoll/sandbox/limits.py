@@ -1,0 +1,56 @@
+"""What the two local sandboxes have in common: their limits, their layout, and how output is cut."""
+
+import posixpath
+from dataclasses import dataclass
+
+from atoll.core.sandbox import Result
+
+WORKDIR = "/workspace"
+WRITABLE = (WORKDIR, "/tmp")
+ENV = {"HOME": WORKDIR, "USER": "agent", "PATH": "/usr/bin:/bin:/usr/sbin:/sbin", "LANG": "C.UTF-8"}
+FLOOD = 16 << 20  # bytes of output at which a command is ended
+KILLED = 137
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory_mb: int = 1024
+    output: int = 2000  # bytes kept of a command's output
+
+
+class Capture:
+    """The start and the end of a stream, `limit` bytes in all."""
+
+    def __init__(self, limit: int) -> None:
+        self.size = 0
+        self._limit = limit
+        self._kept = bytearray()
+
+    def add(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        self._kept += chunk
+        if (extra := len(self._kept) - self._limit) > 0:
+            del self._kept[self._limit // 2 : self._limit // 2 + extra]
+
+    def result(self, exit_code: int, *, timed_out: bool = False) -> Result:
+        if self.size <= self._limit:
+            return Result(exit_code, self._kept.decode(errors="replace"), timed_out)
+        halves = self._kept[: self._limit // 2], self._kept[self._limit // 2 :]
+        return Result(exit_code, "\n...\n".join(half.decode(errors="replace") for half in halves), timed_out, True)
+
+
+def absolute(path: str) -> str:
+    return posixpath.normpath(posixpath.join(WORKDIR, path))
+
+
+def writable(path: str) -> str:
+    """The absolute form of a path that `write` accepts."""
+    path = absolute(path)
+    if "\0" in path or not path.startswith(tuple(f"{folder}/" for folder in WRITABLE)):
+        raise PermissionError(f"{path!r} is not a file under {' or '.join(WRITABLE)}")
+    return path
+
+
+def clean(command: str) -> str:
+    """A command as a shell can hold it: valid Unicode, without NUL."""
+    return command.encode(errors="replace").decode().replace("\0", "")

@@ -1,0 +1,78 @@
+"""Choose between the sandboxes of this machine, and open one."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import cache
+from typing import Literal, Protocol
+
+from atoll.core.errors import EpisodeFailure, UserError
+from atoll.core.sandbox import Needs, Sandbox
+from atoll.sandbox.bubblewrap import BubblewrapSandbox
+from atoll.sandbox.limits import Limits
+
+Kind = Literal["bubblewrap", "virtual"]
+
+
+class LocalSandbox(Sandbox, Protocol):
+    async def start(self) -> None: ...
+
+    async def quiesce(self) -> None:
+        """End every process, and keep the files."""
+
+
+def choose(wanted: Kind | Literal["auto"], needs: Needs) -> tuple[Kind, str]:
+    """The sandbox to use, and a line that says which and why. Raises `UserError` if none will do."""
+    more = needs.processes or bool(needs.mounts)
+    if wanted == "virtual":
+        if more:
+            raise UserError(
+                'this agent runs inside the sandbox, which the virtual one cannot offer: set sandbox = "auto"'
+            )
+        return "virtual", "virtual, as the recipe asks: a built-in shell with no real programs"
+    if (problem := bubblewrap_problem()) is None:
+        return "bubblewrap", "bubblewrap, which works here: real programs, no network, no host files"
+    if wanted == "bubblewrap" or more:
+        who = "this agent runs inside the sandbox, which takes" if more else "the recipe asks for"
+        raise UserError(
+            f"{who} bubblewrap, but {problem}. It needs Linux with user namespaces, and bubblewrap 0.8 or later "
+            "(apt install bubblewrap)"
+        )
+    return "virtual", f"virtual, a built-in shell with no real programs; not bubblewrap, because {problem}"
+
+
+@asynccontextmanager
+async def open_sandbox(kind: Kind, limits: Limits, needs: Needs) -> AsyncIterator[LocalSandbox]:
+    sandbox: LocalSandbox
+    if kind == "bubblewrap":
+        sandbox = BubblewrapSandbox(limits, needs)
+    else:
+        from atoll.sandbox.virtual import VirtualSandbox
+
+        sandbox = VirtualSandbox(limits)
+    try:
+        await sandbox.start()
+        yield sandbox
+    finally:
+        await sandbox.close()
+
+
+@cache
+def bubblewrap_problem() -> str | None:
+    """Why bubblewrap does not work here, found by running a command in it. None if it works."""
+    if sys.platform != "linux":
+        return "this is not Linux"
+
+    async def probe() -> str | None:
+        try:
+            async with open_sandbox("bubblewrap", Limits(), Needs()) as sandbox:
+                await sandbox.write({"a/b": b"works"})
+                result = await sandbox.run("cat a/b", timeout=30)
+        except (EpisodeFailure, OSError) as error:
+            return f"it does not start ({getattr(error, 'detail', error)})"
+        return None if result.output == "works" else f"a command fails in it ({result.output.strip()})"
+
+    with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
+        return pool.submit(lambda: asyncio.run(probe())).result()

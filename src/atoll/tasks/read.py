@@ -1,0 +1,143 @@
+"""Turn the rows of a file or a function into checked tasks."""
+
+import datetime
+import decimal
+import hashlib
+import json
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from atoll.core import plugins
+from atoll.core.errors import UserError, describe
+from atoll.core.records import Task
+from atoll.core.settings import REFERENCE
+from atoll.tasks.formats import MAX_ROW_BYTES, Row, column, parse_json, read_rows
+
+MAX_TASKS = 2_000_000
+MAX_DEPTH = 64
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def read_tasks(source: str, check: Callable[[Task], None]) -> list[Task]:
+    """Read a task set. `check` raises `ValueError` for a task that cannot run; every fault becomes a `UserError`."""
+    tasks: list[Task] = []
+    places: dict[str, str] = {}
+    repeats: Counter[str] = Counter()
+    generated = REFERENCE.fullmatch(source) and not os.path.exists(source)
+    for place, row in _generate(source) if generated else read_rows(source):
+        try:
+            if len(tasks) == MAX_TASKS:
+                raise ValueError(f"a task set holds at most {MAX_TASKS:,} tasks")
+            task = _task(row, repeats)
+            if places.setdefault(task.id, place) != place:
+                raise ValueError(f"the id {task.id!r} is already used at {places[task.id]}")
+            check(task)
+        except ValueError as error:
+            raise UserError(f"{source}, {place}: {error}") from None
+        tasks.append(task)
+    if not tasks:
+        raise UserError(f"{source} holds no tasks")
+    return tasks
+
+
+def _generate(reference: str) -> Iterator[Row]:
+    function = plugins.load(reference)
+    number = 0
+    try:
+        for number, row in enumerate(function(), 1):
+            yield f"row {number}", row
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{reference}, row {number + 1}: {describe(error)}") from error
+
+
+def _task(row: Any, repeats: Counter[str]) -> Task:
+    if not isinstance(row, Mapping):
+        raise ValueError(f"a task must be an object with a `prompt`, not {row!r:.60}")
+    data = {column(key): value for key, value in _plain(row, 0).items()}
+    if len(data) < len(row):
+        raise ValueError(f"two keys differ only in case or spacing: {', '.join(map(str, row))}")
+    if isinstance(data.get("files"), str):
+        data["files"] = _cell(data["files"], "files") if data["files"].strip() else None
+    if isinstance(data.get("prompt"), str) and _MESSAGES.match(data["prompt"]):
+        data["prompt"] = _cell(data["prompt"], "prompt")
+    # No format can tell a missing value from a null in all cases, so neither is kept.
+    data = {key: value for key, value in data.items() if value is not None}
+    _check_prompt(data)
+    try:
+        content = json.dumps({key: _spelling(data[key]) for key in data if data[key] not in ("", {})}, **_CANONICAL)
+        encoded = content.encode()
+    except UnicodeEncodeError:
+        raise ValueError("the row holds half of a surrogate pair, which is not text") from None
+    if len(encoded) > MAX_ROW_BYTES:
+        raise ValueError(f"the row is over the limit of {MAX_ROW_BYTES >> 20} MB")
+    if isinstance(data.get("id"), list | dict | bool):
+        raise ValueError("`id` must be text or a number")
+    if not (name := _spelling(data.get("id", "")).strip()):
+        name = hashlib.sha256(encoded).hexdigest()[:12]
+        repeats[name] += 1
+        name += f"-{repeats[name]}" if repeats[name] > 1 else ""
+    return Task(name, data["prompt"], data)
+
+
+_CANONICAL: dict[str, Any] = {"sort_keys": True, "ensure_ascii": False}
+
+
+def _spelling(value: Any) -> str:
+    """A value as a table's cell would hold it, so that a derived id does not depend on the format."""
+    if isinstance(value, str) and value[:1] in ("{", "["):
+        try:
+            value = _plain(parse_json(value), 1)
+        except ValueError:
+            return value
+    text = value if isinstance(value, str) else json.dumps(value, **_CANONICAL)
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return text.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", text) else text.replace("\r\n", "\n")
+
+
+def _cell(text: str, key: str) -> Any:
+    try:
+        return _plain(parse_json(text), 1)
+    except ValueError as error:
+        raise ValueError(f"`{key}` is not valid JSON: {error}") from None
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """The value in JSON's types, which every later stage can store and send."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if depth > MAX_DEPTH:
+        raise ValueError(f"the row is nested more than {MAX_DEPTH} levels deep")
+    if isinstance(value, float):
+        return None if math.isnan(value) else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal):
+        return str(value)
+    if isinstance(value, bytes):
+        return value.decode()
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return _plain(value.tolist(), depth + 1)
+    raise ValueError(f"the row holds a {type(value).__name__}, which JSON cannot")
+
+
+def _check_prompt(data: dict[str, Any]) -> None:
+    prompt = data.get("prompt")
+    if prompt is None:
+        raise ValueError(f"there is no `prompt`; the row has {', '.join(data) or 'nothing':.200}")
+    if not isinstance(prompt, str | list):
+        raise ValueError(f"`prompt` must be text or a list of chat messages, not {prompt!r:.60}")
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise ValueError("`prompt` is empty")
+    for number, message in enumerate(prompt if isinstance(prompt, list) else (), 1):
+        if not isinstance(message, dict) or message.get("role") not in _ROLES:
+            raise ValueError(f"message {number} of `prompt` needs a `role`, one of {', '.join(_ROLES)}")
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            raise ValueError(f"message {number} of `prompt` needs `content`, as text")
