@@ -1,8 +1,18 @@
+import functools
 import os
 
+import pytest
 from hypothesis import settings
+
+from tests.support.models import tiny_model
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models(arch)` is the folder of a tiny model, made once."""
+    return functools.cache(lambda arch="llama": tiny_model(tmp_path_factory.mktemp(arch), arch))

@@ -1,0 +1,53 @@
+"""The critic's learner: the model's body under a value head."""
+
+import torch
+from torch import Tensor, nn
+
+from atoll.core.records import Sample
+from atoll.learn.learner import Learner
+from atoll.learn.optimizer import Optimizer
+from atoll.learn.settings import CriticSettings, LearnerSettings
+from atoll.model.network import Network
+
+BINS = 51
+SIGMA = 0.75  # of a bin
+# What transformers calls a layer's token mixer.
+ATTENTION = {"self_attn", "linear_attn", "attn", "attention", "self_attention"}
+
+
+class Critic(Learner):
+    """Its samples' targets are returns. A token's value is read at the position before it."""
+
+    name = "critic"
+
+    def __init__(self, network: Network, settings: LearnerSettings, critic: CriticSettings, clip: float = 1.0) -> None:
+        super().__init__(network, settings)
+        self.histogram = critic.head == "hl_gauss"
+        self.edges = torch.linspace(*(critic.reward_range or (0.0, 1.0)), BINS + 1, device=network.device)
+        width = network.model.get_output_embeddings().in_features
+        self.head = nn.Linear(width, BINS if self.histogram else 1, device=network.device)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+        body = {id(parameter) for parameter in network.body.parameters()}
+        parameters = {name: parameter for name, parameter in network.parameters().items() if id(parameter) in body}
+        masters = {name: master for name, master in network.lower_precision().items() if name in parameters}
+        rates = {name: critic.lr for name in parameters if critic.train_attention or not ATTENTION & {*name.split(".")}}
+        for name, parameter in self.head.named_parameters(prefix="value_head"):
+            parameters[name], masters[name], rates[name] = parameter, parameter.data, critic.head_lr
+        self.optimizer = Optimizer(parameters, masters, rates, clip)
+
+    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample]) -> Tensor:
+        return self.head(hidden.index_select(0, nodes).float())
+
+    def _scores(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1) @ ((self.edges[1:] + self.edges[:-1]) / 2) if self.histogram else outputs[:, 0]
+
+    def _loss(self, outputs: Tensor, samples: list[Sample]) -> Tensor:
+        returns = self._tensor([target for sample in samples for target in sample.targets], torch.float32)
+        if not self.histogram:
+            return (outputs[:, 0] - returns).square().sum()
+        # HL-Gauss (Farebrother et al. 2024): cross-entropy against a Gaussian round the return, cut into the bins.
+        centre = returns.clamp(self.edges[0], self.edges[-1])[:, None]
+        mass = torch.erf((self.edges - centre) / (2**0.5 * SIGMA * (self.edges[1] - self.edges[0]))).diff(dim=1)
+        return -(mass / mass.sum(1, keepdim=True) * outputs.log_softmax(-1)).sum()

@@ -1,0 +1,84 @@
+"""AdamW on fp32 master weights, whatever the model computes in."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+
+
+class Optimizer:
+    """Gradients leave the model as each is ready, and add up in fp32 over the micro-batches.
+
+    `rates` gives the learning rate of each parameter that trains. The others are frozen.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], masters: Mapping[str, Tensor], rates: Mapping[str, float], clip: float
+    ) -> None:
+        self.parameters, self.masters, self.clip = parameters, masters, clip
+        self._trained = list(rates)
+        self._fresh: set[str] = set()  # with a gradient from this step
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(name in rates)
+            if name in rates:
+                parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
+        groups = [
+            {"params": [masters[name] for name in rates if rates[name] == rate], "lr": rate}
+            for rate in sorted(set(rates.values()))
+        ]
+        self.adam = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+
+    def _collect(self, name: str, parameter: Tensor) -> None:
+        master, gradient = self.masters[name], parameter.grad
+        assert gradient is not None
+        parameter.grad = None
+        if master.grad is None:
+            master.grad = torch.empty_like(master)
+        (master.grad.add_ if name in self._fresh else master.grad.copy_)(gradient)
+        self._fresh.add(name)
+
+    @torch.no_grad()
+    def step(self) -> float:
+        """Apply the clipped gradient, unless it is not finite. Returns its norm before clipping."""
+        fresh, self._fresh = self._fresh, set()
+        for name in set(self._trained) - fresh:
+            self.masters[name].grad = None
+        masters = [self.masters[name] for name in self._trained if name in fresh]
+        norm = torch.nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
+        if norm.isfinite():
+            if norm > self.clip:
+                torch.nn.utils.clip_grads_with_norm_(masters, self.clip, norm)
+            self.adam.step()
+            self._refresh()
+        return float(norm)
+
+    def _refresh(self) -> None:
+        for name, parameter in self.parameters.items():
+            if parameter.data_ptr() != self.masters[name].data_ptr():
+                parameter.data.copy_(self.masters[name])
+
+    def save(self, folder: Path, name: str) -> None:
+        save_file(dict(self.masters), folder / f"{name}.safetensors")
+        state = {key: self.adam.state.get(self.masters[key]) for key in self._trained}
+        moments = {f"{key}/{moment}": held[moment] for key, held in state.items() if held for moment in MOMENTS}
+        save_file(moments, folder / f"{name}.optimizer.safetensors")
+
+    def load_weights(self, file: Path) -> None:
+        with safe_open(file, "pt") as weights:
+            for key, master in self.masters.items():
+                master.copy_(weights.get_tensor(key))
+        self._refresh()
+
+    def load(self, folder: Path, name: str) -> None:
+        self.load_weights(folder / f"{name}.safetensors")
+        with safe_open(folder / f"{name}.optimizer.safetensors", "pt") as moments:
+            for entry in moments.keys():  # noqa: SIM118 (it is not a dict)
+                key, moment = entry.rsplit("/", 1)
+                master = self.masters[key]
+                self.adam.state[master][moment] = moments.get_tensor(entry).to(master.device, copy=True)

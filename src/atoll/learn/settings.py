@@ -1,0 +1,43 @@
+"""The `[learner]` and `[algorithm.critic]` tables."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from atoll.core.settings import Location, Settings
+
+
+class LearnerSettings(Settings):
+    """These change memory and speed, never the gradient."""
+
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
+    """Tokens in one forward pass, a shared prefix counted once. By default 1,024 on a CPU, and 8,192 elsewhere."""
+    gradient_checkpointing: bool | None = None
+    """Compute layers again in the backward pass. By default, only for a sequence longer than a micro-batch."""
+
+
+class CriticSettings(Settings):
+    lr: float = Field(default=5e-6, ge=0)
+    """The learning rate of the critic's body."""
+    head_lr: float = Field(default=1e-3, ge=0)
+    """The learning rate of its value head, which starts at zero."""
+    head: Literal["scalar", "hl_gauss"] = "scalar"
+    """Regression on the return, or classification over 51 bins."""
+    reward_range: tuple[float, float] | None = None
+    """What the bins of `hl_gauss` span. By default, 0 to 1."""
+    train_attention: bool = False
+    """Whether the critic's attention trains too."""
+    updates: int = Field(default=2, ge=1)
+    """Critic updates in each step."""
+    warmup_steps: int = Field(default=4, ge=0)
+    """Steps at the start in which only the critic trains."""
+    pretrained: Location | None = None
+    """A folder from `atoll critic pretrain` to start from."""
+
+    @model_validator(mode="after")
+    def _range_needs_bins(self) -> Self:
+        if self.reward_range and self.head != "hl_gauss":
+            raise ValueError('reward_range has no effect unless head = "hl_gauss"')
+        if self.reward_range and self.reward_range[0] >= self.reward_range[1]:
+            raise ValueError("reward_range must be [low, high]")
+        return self

@@ -1,0 +1,25 @@
+"""A thread for tensor work, so that the event loop stays free for environments."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Compute:
+    """Runs one call at a time, always on the same thread.
+
+    Each thread that calls torch gets its own team of CPU threads, and idle teams slow the busy one. So a synchronous
+    run gives one `Compute` to both learner and sampler, which also keeps them from ever overlapping.
+    """
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="atoll-compute")
+
+    async def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._executor.submit(function, *arguments))
+
+    def close(self) -> None:
+        self._executor.shutdown(cancel_futures=True)

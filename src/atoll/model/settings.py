@@ -1,0 +1,65 @@
+"""The `[model]` table, and the folder that it names. Imports no torch, so mistakes are found at once."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from atoll.core.errors import UserError, describe
+from atoll.core.settings import Settings, locate
+
+# Everything but the weights: configuration, tokenizer and chat template.
+SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+
+
+class ModelSettings(Settings):
+    name: str = Field(min_length=1)
+    """A Hugging Face hub name, or a folder."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """Where it runs. `auto` takes CUDA, else MPS if a probe shows it right and faster, else the CPU."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """What it computes in; master weights are always fp32. `auto` takes bf16 only where it is faster."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _folder_or_hub_name(cls, name: Any, info: ValidationInfo) -> Any:
+        if not isinstance(name, str) or not name:
+            return name
+        path = locate(name, info)
+        return path if os.path.isdir(path) or name.startswith((".", "~")) else str(name)
+
+
+def fetch(name: str) -> Path:
+    """The local folder of a model, downloaded if need be."""
+    folder = Path(name) if os.path.isabs(name) else _download(name)
+    if not folder.is_dir():
+        raise UserError(f"model {name}: no such folder")
+    if not (folder / "config.json").is_file():
+        hint = f"; did you mean {folder / 'model'}?" if (folder / "model" / "config.json").is_file() else ""
+        raise UserError(f"model {name}: there is no config.json, so it is not a transformers model{hint}")
+    if not any(folder.glob("*.safetensors")):
+        raise UserError(f"model {name}: there are no .safetensors weights, and atoll loads no other kind")
+    return folder
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [*SIDE_FILES, "*.safetensors"]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+    except Exception as error:
+        cause = describe(error).splitlines()[0]
+        raise UserError(f"model {name!r} is not a folder, and the hub did not give it ({cause})") from error
+
+
+def context_length(folder: Path) -> int | None:
+    """The longest sequence that the model was made for, if it says."""
+    try:
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+        config = config.get("text_config") or config
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"{folder / 'config.json'} is not a JSON object: {error}") from error
+    return config.get("max_position_embeddings") or config.get("n_positions")

@@ -1,0 +1,108 @@
+"""The embedded sampler: concurrent requests share each forward pass, and join or leave between passes."""
+
+import asyncio
+from collections import deque
+
+import torch
+
+from atoll.core.errors import EpisodeFailure, RunError, describe
+from atoll.core.sampling import Completion, Request
+from atoll.model.compute import Compute
+from atoll.model.network import Network
+from atoll.model.weights import Weights, content_hash
+from atoll.sample.rows import RowDecoder
+from atoll.sample.sequence import Decoder, Sequence, draw
+from atoll.sample.tree import TreeDecoder, capacity_for
+
+MAX_RUNNING = 512
+
+
+class Engine:
+    """`run` must be running for `generate` to return. `network` may be the learner's own."""
+
+    def __init__(self, network: Network, compute: Compute, cache_mb: int | None = None) -> None:
+        self.network, self.compute = network, compute
+        kind = TreeDecoder if network.shares_prefixes else RowDecoder
+        self.decoder: Decoder = kind(network, capacity_for(network, cache_mb))
+        self.version = 0
+        self._vocabulary = network.model.get_input_embeddings().num_embeddings
+        self._results: dict[Sequence, asyncio.Future[Completion]] = {}
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []
+        self._work = asyncio.Event()
+        self._between_passes = asyncio.Lock()
+
+    async def generate(self, request: Request) -> Completion:
+        if not request.prompt_ids or request.max_tokens < 1:
+            raise EpisodeFailure("sampler", "a request needs a prompt, and room for one token")
+        if max(request.prompt_ids) >= self._vocabulary:
+            raise EpisodeFailure("sampler", f"the tokenizer gave an id beyond the model's {self._vocabulary} tokens")
+        sequence = Sequence(request)
+        self._results[sequence] = asyncio.get_running_loop().create_future()
+        self._waiting.append(sequence)
+        self._work.set()
+        try:
+            return await self._results[sequence]
+        finally:
+            del self._results[sequence]
+
+    async def publish(self, weights: Weights) -> str:
+        """Serve `weights` from the next pass on. Returns the hash of what is now served.
+
+        Requests in flight pause, and go on from their tokens so far. Nothing computed by the old weights is kept.
+        """
+        async with self._between_passes:
+            served = await self.compute(self._load, weights)
+            self.version = weights.version
+            self.decoder.clear()
+            self._waiting.extendleft(reversed(self._running))
+            self._running = []
+        return served
+
+    async def run(self) -> None:
+        """Sample until cancelled. Raises `RunError` if the model fails."""
+        while True:
+            await self._work.wait()
+            async with self._between_passes:
+                self._schedule()
+                if not self._running:
+                    self._work.clear()
+                    continue
+                try:
+                    await self.compute(self._pass)
+                except RunError:
+                    raise
+                except Exception as error:
+                    raise RunError(f"the sampler failed: {describe(error)}") from error
+                self._retire()
+
+    def _wanted(self, sequence: Sequence) -> bool:
+        return sequence in self._results and not self._results[sequence].done()
+
+    def _schedule(self) -> None:
+        while self._waiting and len(self._running) < MAX_RUNNING:
+            if self._wanted(self._waiting[0]):
+                if not self.decoder.admit(self._waiting[0]):
+                    return
+                self._running.append(self._waiting[0])
+            self._waiting.popleft()
+
+    def _retire(self) -> None:
+        for sequence in self._running:
+            if self._wanted(sequence) and (completion := sequence.completion()):
+                self._results[sequence].set_result(completion)
+            if not self._wanted(sequence):
+                self.decoder.release(sequence)
+        self._running = [sequence for sequence in self._running if self._wanted(sequence)]
+
+    @torch.inference_mode()
+    def _pass(self) -> None:
+        draw(*self.decoder.advance(), self.version)
+
+    @torch.no_grad()
+    def _load(self, weights: Weights) -> str:
+        own = self.network.parameters()
+        for name, tensor in weights.tensors.items():
+            if own[name].data_ptr() != tensor.data_ptr():
+                own[name].copy_(tensor)
+        return content_hash(own)

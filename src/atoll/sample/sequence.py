@@ -1,0 +1,91 @@
+"""A request while it is being sampled, and how its next token is chosen."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from atoll.core.errors import RunError
+from atoll.core.sampling import Completion, Request
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[tuple[int, int]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # Its own generator, so that what it draws does not depend on its neighbours in the batch.
+        self.random = random.Random(self.request.seed)
+
+    def append(self, token: int, logprob: float, version: int) -> None:
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        count = self.versions.pop()[1] if self.versions and self.versions[-1][0] == version else 0
+        self.versions.append((version, count + 1))
+
+    @property
+    def remaining(self) -> int:
+        return self.request.max_tokens - len(self.ids)
+
+    def completion(self) -> Completion | None:
+        """The result, once there is one."""
+        finish: Literal["stop", "length"] = "stop" if self.ids and self.ids[-1] in self.request.stop_ids else "length"
+        if finish == "length" and self.remaining > 0:
+            return None
+        return Completion(self.ids, self.logprobs, self.versions, finish)
+
+
+class Decoder(Protocol):
+    """Runs the model for the sequences that it has admitted, and keeps whatever saves work."""
+
+    def admit(self, sequence: Sequence) -> bool:
+        """False if there is no room yet. An idle decoder admits anything."""
+
+    def advance(self) -> tuple[list[list[Sequence]], Tensor]:
+        """Next-token logits, one row for each set of sequences with the same ids. Some may have to wait."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+    def clear(self) -> None:
+        """Forget every sequence, and everything computed."""
+
+
+def draw(sharers: list[list[Sequence]], logits: Tensor, version: int) -> None:
+    """Append one token to each sequence. Those that share a row of logits and settings share the softmax too."""
+    kinds: dict[tuple[float, float, int], dict[int, list[Sequence]]] = {}
+    for row, sequences in enumerate(sharers):
+        for sequence in sequences:
+            settings = (sequence.request.temperature, sequence.request.top_p, sequence.request.top_k)
+            kinds.setdefault(settings, {}).setdefault(row, []).append(sequence)
+    for (temperature, top_p, top_k), rows in kinds.items():
+        chosen = logits if len(rows) == len(logits) else logits[list(rows)]
+        logprobs = (chosen if temperature in (0, 1) else chosen / temperature).log_softmax(-1)
+        width = max(map(len, rows.values()))
+        # In (0, 1], so that a token of probability zero is never the first to reach it.
+        uniform = [[1 - s.random.random() for s in group] + [1.0] * (width - len(group)) for group in rows.values()]
+        if temperature == 0:
+            tokens = logprobs.argmax(-1, keepdim=True).expand(-1, width)
+        else:
+            cumulative = _truncate(logprobs.exp(), top_p, top_k).cumsum(-1)
+            targets = torch.tensor(uniform, device=logits.device) * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, targets).clamp_(max=logits.shape[1] - 1)
+        picked = logprobs.gather(1, tokens)
+        if not picked.isfinite().all():
+            raise RunError("the model's output is not finite: lower algorithm.lr, or set model.precision = 'fp32'")
+        for group, ids, values in zip(rows.values(), tokens.tolist(), picked.tolist(), strict=True):
+            for sequence, token, logprob in zip(group, ids, values, strict=False):
+                sequence.append(token, logprob, version)
+
+
+def _truncate(probabilities: Tensor, top_p: float, top_k: int) -> Tensor:
+    if top_p >= 1 and not top_k:
+        return probabilities
+    ranked, order = probabilities.topk(min(top_k or probabilities.shape[1], probabilities.shape[1]))
+    before = ranked.cumsum(-1) - ranked
+    ranked = ranked.masked_fill(before >= top_p * ranked.sum(-1, keepdim=True), 0)
+    return torch.zeros_like(probabilities).scatter_(1, order, ranked)

@@ -1,0 +1,147 @@
+import asyncio
+import collections
+import contextlib
+import random
+
+import pytest
+import torch
+
+from atoll.core.errors import EpisodeFailure, RunError
+from atoll.core.sampling import Request
+from atoll.model.compute import Compute
+from atoll.sample import store, tree
+from atoll.sample.engine import Engine
+from atoll.sample.sequence import Sequence, draw
+from tests.support.models import ARCHITECTURES
+from tests.support.tensors import actor, flat_logprobs, forest, network, reference
+
+PROMPT = list(range(10, 50))
+
+
+@contextlib.asynccontextmanager
+async def running(net):
+    engine = Engine(net, Compute())
+    async with asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(engine.run())
+        yield engine
+        task.cancel()
+    engine.compute.close()
+
+
+def expected(model, request, completion):
+    ids = request.prompt_ids + completion.ids
+    return flat_logprobs(model, ids, range(len(request.prompt_ids), len(ids)), request.temperature).tolist()
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("cramped", [False, True])
+async def test_logprobs_are_transformers_own_whatever_the_traffic(models, monkeypatch, arch, cramped):
+    """Episodes of several turns come and go at random, some cancelled; cramped adds eviction and chunked prompts."""
+    if cramped:
+        monkeypatch.setattr(tree, "PREFILL_TOKENS", 9)
+        monkeypatch.setitem(store.CALL_COST, "cpu", 0)
+    model, rng, done = reference(models(arch)), random.Random(0), []
+
+    async def episode(seed):
+        ids = PROMPT[: rng.choice([1, 20, 40])] + [rng.randrange(3, 6)]
+        for turn in range(2):
+            await asyncio.sleep(rng.random() * 0.01)
+            request = Request(ids, rng.randint(1, 6), seed * 10 + turn, rng.choice([0.3, 1.0]), stop_ids=(7, 8, 9))
+            done.append((request, await engine.generate(request)))
+            ids = ids + done[-1][1].ids + [60, 61]
+
+    async with running(network(models(arch))) as engine:
+        engine.decoder.capacity = 70 if cramped else 10_000
+        doomed = [asyncio.create_task(engine.generate(Request([*PROMPT, 70 + i], 20, i))) for i in range(2)]
+        asyncio.get_running_loop().call_later(0.005, lambda: [task.cancel() for task in doomed])
+        await asyncio.gather(*map(episode, range(10)))
+    assert len(done) == 20
+    for request, completion in done:
+        assert completion.logprobs == pytest.approx(expected(model, request, completion), abs=1e-4)
+    if cramped and engine.network.shares_prefixes:
+        assert engine.decoder.trie.slots <= 70
+
+
+async def test_a_prefix_is_shared_across_a_group_and_across_turns(models):
+    async with running(network(models())) as engine:
+        group = await asyncio.gather(*(engine.generate(Request(PROMPT, 3, seed)) for seed in range(8)))
+        first = engine.decoder.computed_tokens
+        assert first <= len(PROMPT) + 8 * 2
+        await engine.generate(Request([*PROMPT, *group[0].ids, 5, 6], 1, 0))
+        assert engine.decoder.computed_tokens - first == 3
+
+
+async def test_a_request_joins_a_batch_that_is_running_and_draws_by_its_own_seed(models):
+    async with running(network(models())) as engine:
+        alone = await engine.generate(Request(PROMPT, 5, 1))
+        long = asyncio.create_task(engine.generate(Request(PROMPT[:5], 10_000, 2)))
+        await asyncio.sleep(0.02)
+        assert (await engine.generate(Request(PROMPT, 5, 1))).ids == alone.ids
+        assert not long.done()
+        long.cancel()
+        assert (await engine.generate(Request(PROMPT, 5, 3))).ids != alone.ids
+        assert not engine.decoder.paths
+
+
+async def test_stop_tokens_end_a_reply_and_are_kept(models):
+    async with running(network(models())) as engine:
+        free = await engine.generate(Request(PROMPT, 6, 0))
+        stopped = await engine.generate(Request(PROMPT, 6, 0, stop_ids=(free.ids[2],)))
+    assert (len(free.ids), free.finish, stopped.ids, stopped.finish) == (6, "length", free.ids[:3], "stop")
+
+
+@pytest.mark.parametrize("arch", ["llama", "qwen3_5"])
+async def test_a_reply_spans_a_publication_and_no_old_prefix_is_reused(models, tmp_path, arch):
+    learner = actor(models(arch), lr=0.05)
+    learner.step(forest())
+    learner.export(tmp_path)
+    request = Request(PROMPT, 60, 0)
+    async with running(network(models(arch))) as engine:
+        reply = asyncio.create_task(engine.generate(request))
+        while engine.decoder.computed_tokens < len(PROMPT) + 3:
+            await asyncio.sleep(0)
+        weights = learner.publish(1)
+        assert await engine.publish(weights) == weights.hash
+        completion = await reply
+    (_, old), (version, new) = completion.versions
+    assert (version, old + new) == (1, 60)
+    before, after = (expected(reference(folder), request, completion) for folder in (models(arch), tmp_path))
+    assert completion.logprobs == pytest.approx(before[:old] + after[old:], abs=1e-4)
+    assert before[old:] != pytest.approx(after[old:], abs=0.1)
+
+
+async def test_a_bad_request_fails_alone_and_a_broken_model_stops_the_run(models):
+    engine = Engine(network(models()), Compute())
+    with pytest.raises(EpisodeFailure, match="beyond the model's 259 tokens"):
+        await engine.generate(Request([999], 1, 0))
+    engine.network.parameters()["model.norm.weight"].data.fill_(torch.nan)
+    waiting = asyncio.create_task(engine.generate(Request(PROMPT, 1, 0)))
+    with pytest.raises(RunError, match="not finite"):
+        await engine.run()
+    waiting.cancel()
+
+
+def draws(count, **settings):
+    sequences = [Sequence(Request([1], 1, seed, **settings)) for seed in range(count)]
+    draw([sequences], torch.tensor([[2.0, 1.0, 0.0]]), 0)
+    return sequences
+
+
+def test_logprobs_are_taken_after_temperature():
+    assert next(s for s in draws(20, temperature=0.5) if s.ids == [0]).logprobs == pytest.approx([-0.1429], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({}, [0.665, 0.245, 0.090]),
+        ({"temperature": 0.5}, [0.867, 0.117, 0.016]),
+        ({"temperature": 0}, [1, 0, 0]),
+        ({"top_k": 2}, [0.731, 0.269, 0]),
+        ({"top_p": 0.7}, [0.731, 0.269, 0]),
+        ({"top_p": 0.6}, [1, 0, 0]),
+    ],
+)
+def test_tokens_follow_the_distribution(settings, shares):
+    counts = collections.Counter(s.ids[0] for s in draws(4000, **settings))
+    assert [counts[token] / 4000 for token in range(3)] == pytest.approx(shares, abs=0.025)
