@@ -1,0 +1,186 @@
+"""One episode's account of its model calls: the budget, the seeds, the turns, and which replies were used.
+
+It lives beside the sampler in the run's process, so a turn is in the episode from the moment it is sampled.
+"""
+
+import asyncio
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from atoll.core.errors import EpisodeFailure, LimitReached, RunError, describe
+from atoll.core.records import Episode, Turn, TurnKind
+from atoll.core.sampling import Budget, Completion, Request, Sampler, derive_seed
+from atoll.gateway.render import Renderer
+
+Limit = Literal["turns", "tokens", "context"]
+TRIES = 3  # a lost reply costs no turn, until an episode has sampled this many times its turns
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A turn before it is sampled. Plain JSON values, since it may come from a worker."""
+
+    parent: int | None
+    shared: int
+    new_ids: list[int]
+    kind: TurnKind
+    max_tokens: int | None
+    stop: list[str]
+    digest: str  # of the prompt: equal for a request that is sent again
+    echoed: list[int]  # the turns whose replies are in its history
+    retries: int | None  # the turn whose unreadable call it answers, within one request
+    thinking: bool  # the prompt ends inside the reasoning
+    tools: bool
+
+
+@dataclass(frozen=True)
+class Sampled:
+    index: int
+    ids: list[int]
+    text: str
+    cut: bool  # by a token limit
+    stop: str | None  # the agent's stop string that ended it
+    seed: int
+
+
+@dataclass
+class _Attempt:
+    """One sending of a request, and the turns that it led to."""
+
+    rivals: list["_Attempt"]  # every sending of that request, in order
+    turns: list[int] = field(default_factory=list)
+    echoed: bool = False
+
+
+class Ledger:
+    def __init__(self, renderer: Renderer, sampler: Sampler, episode: Episode, budget: Budget) -> None:
+        self._renderer, self._sampler, self._episode, self.budget = renderer, sampler, episode, budget
+        self.limit: Limit | None = None
+        self.failure: EpisodeFailure | None = None
+        self._started = len(episode.turns)
+        self._running: dict[asyncio.Future[None], tuple[TurnKind, int]] = {}
+        self._requests: dict[str, list[_Attempt]] = {}
+        self._attempts: dict[int, _Attempt] = {}
+        self._reading: dict[int, tuple[bool, bool, str | None]] = {}  # how each turn's text is to be parsed
+
+    @property
+    def answer(self) -> str:
+        """The content of the last reply that was used and is not a summary."""
+        for index, (thinking, tools, stop) in reversed(self._reading.items()):
+            turn = self._episode.turns[index]
+            if turn.used and turn.kind == "act":
+                text = turn.text.partition(stop)[0] if stop else turn.text
+                return self._renderer.parse(text, () if tools else None, thinking, turn.finish == "length")[1]
+        return ""
+
+    async def sample(self, draft: Draft, budget: Budget | None = None) -> Sampled:
+        """Raises `LimitReached` and `EpisodeFailure`."""
+        budget, turns = budget or self.budget, self._episode.turns
+        for index in draft.echoed:
+            if not self._attempts[index].echoed:
+                self._attempts[index].echoed = True
+                self._choose(self._attempts[index])
+        if draft.retries is None:
+            attempt = _Attempt(self._requests.setdefault(draft.kind + draft.digest, []))
+            attempt.rivals.append(attempt)
+        else:
+            attempt = self._attempts[draft.retries]
+        try:
+            while (room := self._room(draft, attempt)) is None:
+                await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
+        except LimitReached as reached:
+            self.limit = reached.limit
+            raise
+
+        prompt = draft.new_ids
+        if draft.parent is not None:
+            prompt = (self._episode.prompt_ids(draft.parent) + turns[draft.parent].completion_ids)[
+                : draft.shared
+            ] + prompt
+        seed, stop_ids = derive_seed(budget.seed, self._started), self._renderer.stop_ids
+        self._started += 1
+        done = asyncio.get_running_loop().create_future()
+        self._running[done] = draft.kind, room
+        try:
+            completion = await self._generate(
+                Request(prompt, room, seed, budget.temperature, budget.top_p, budget.top_k, stop_ids)
+            )
+        finally:
+            del self._running[done]
+            done.set_result(None)
+
+        completion, stop = self._stopped(completion, draft.stop)
+        ids, index = completion.ids, len(turns)
+        text = self._renderer.decode(ids[:-1] if ids[-1] in stop_ids else ids)
+        place = draft.parent, draft.shared, draft.new_ids
+        turns.append(Turn(*place, ids, completion.logprobs, completion.versions, text, completion.finish, draft.kind))
+        attempt.turns.append(index)
+        self._attempts[index], self._reading[index] = attempt, (draft.thinking, draft.tools, stop)
+        self._choose(next(rival for rival in reversed(attempt.rivals) if rival.turns))
+        if draft.kind == "act" and self.limit == "context":
+            self.limit = None
+        return Sampled(index, ids, text, completion.finish == "length", stop, seed)
+
+    def _choose(self, chosen: _Attempt) -> None:
+        """Of the replies to one request, the agent used `chosen` and any that it has sent back."""
+        for attempt in chosen.rivals:
+            for index in attempt.turns:
+                self._episode.turns[index].used = attempt is chosen or attempt.echoed
+
+    def _room(self, draft: Draft, attempt: _Attempt) -> int | None:
+        """How many tokens the turn may sample, or None if that depends on calls that are still running."""
+        budget, turns, length = self.budget, self._episode.turns, draft.shared + len(draft.new_ids)
+        if draft.kind == "act" and budget.max_turns is not None:
+            acts = [index for index, turn in enumerate(turns) if turn.kind == "act"]
+            lost = {i for rival in attempt.rivals if rival is not attempt and not rival.echoed for i in rival.turns}
+            spent = sum(turns[index].used and index not in lost for index in acts)
+            left = min(budget.max_turns - spent, TRIES * budget.max_turns - len(acts))
+            if left <= 0:
+                raise LimitReached("turns", f"the episode has used its {budget.max_turns} turns")
+            if left <= sum(kind == "act" for kind, _ in self._running.values()):
+                return None
+        if length >= budget.context:
+            raise LimitReached("context", f"{length} tokens > {budget.context - 1} maximum")
+        room = min(budget.max_tokens, draft.max_tokens or budget.max_tokens, budget.context - length)
+        if budget.episode_tokens is None:
+            return room
+        left = budget.episode_tokens - sum(len(turn.completion_ids) for turn in turns)
+        if left <= 0:
+            raise LimitReached("tokens", f"the episode has used its {budget.episode_tokens} tokens")
+        promised = sum(tokens for _, tokens in self._running.values())
+        return None if promised and left - promised < room else min(room, left)
+
+    async def _generate(self, request: Request) -> Completion:
+        try:
+            completion = await self._sampler.generate(request)
+            count = len(completion.ids)
+            if not count:
+                raise EpisodeFailure("sampler", "it returned no token ids")
+            if len(completion.logprobs) != count or sum(tokens for _, tokens in completion.versions) != count:
+                raise EpisodeFailure("sampler", "it did not return a log-probability and a version for each token")
+        except RunError:
+            raise
+        except Exception as error:
+            failure = error if isinstance(error, EpisodeFailure) else EpisodeFailure("sampler", describe(error))
+            self.failure = self.failure or failure
+            raise failure from error.__cause__ if failure is error else error
+        return completion
+
+    def _stopped(self, completion: Completion, stops: list[str]) -> tuple[Completion, str | None]:
+        """Keep the tokens up to the one that completes a stop string: the same as if sampling had ended there."""
+
+        def found(count: int) -> str | None:
+            text = self._renderer.decode([id for id in completion.ids[:count] if id not in self._renderer.stop_ids])
+            return min((stop for stop in stops if stop in text), key=text.index, default=None)
+
+        if not stops or not found(len(completion.ids)):
+            return completion, None
+        count = bisect_left(range(len(completion.ids)), True, key=lambda count: found(count) is not None)
+        versions, left = [], count
+        for version, tokens in completion.versions:
+            if left > 0:
+                versions.append((version, min(tokens, left)))
+            left -= tokens
+        ids, logprobs = completion.ids[:count], completion.logprobs[:count]
+        return replace(completion, ids=ids, logprobs=logprobs, versions=versions, finish="stop"), found(count)

@@ -1,0 +1,220 @@
+"""Turn requests into token ids without tokenising sampled text again, and sampled ids into replies.
+
+    turn 0   [system, user]                  ids: prompt0 | sampled0
+    turn 1   [system, user, reply0, result]  ids: prompt0   sampled0   separator, result | sampled1
+
+A reply that comes back in a history is recognised, and the template renders the whole history. If that text still
+starts with the earlier turn's prompt and still shows its reasoning, only the text after the reply is tokenised.
+"""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from xxhash import xxh3_128_hexdigest
+
+from atoll.core.agent import Reply, ToolCall
+from atoll.core.errors import LimitReached
+from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
+from atoll.gateway.ledger import Draft, Sampled
+from atoll.gateway.parse import split_reasoning
+from atoll.gateway.render import MARK, Renderer
+
+
+@dataclass(frozen=True)
+class _Node:
+    """A turn that this recorder asked for."""
+
+    index: int  # in the episode
+    local: int  # in the recorder's own copy
+    characters: int  # of its rendered prompt
+    digest: str  # of its rendered prompt
+    tools: Sequence[Tool]
+    whole: bool  # False if a stop string hid its end from the agent
+
+
+Step = tuple[Message, _Node | None]  # an escaped message, and the turn that sampled it
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    text: str
+    parent: _Node | None
+    shared: int
+    new_ids: list[int]
+
+
+class Recorder:
+    def __init__(self, renderer: Renderer, sample: Callable[[Draft], Awaitable[Sampled]]) -> None:
+        self._renderer, self._sample = renderer, sample
+        self._copy = Episode("", "", "")  # the ids of its turns, since the episode may be in another process
+        self._latest: _Node | None = None
+        self._tools: tuple[str, list[Tool]] = "[]", []
+        # By the digest of a history that ends in a reply: that reply, and the steps that it stands for.
+        self._replies: dict[str, list[tuple[Reply, list[Step]]]] = {}
+
+    def count(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int:
+        prompt = self._prompt(self._recognise(messages)[0], self._escaped(tools))
+        return prompt.shared + len(prompt.new_ids)
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        *,
+        kind: TurnKind = "act",
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        retries: int = 0,
+    ) -> tuple[Reply, str | None]:
+        """The next reply, and the stop string that ended it.
+
+        With `retries`, the caller never sees a call that it could not run. The recorder answers it with the error and
+        samples again, and puts that exchange back whenever the reply returns in a history.
+        """
+        history, digest = self._recognise(messages)
+        start, shown, names = len(history), self._escaped(tools), {tool["function"]["name"] for tool in tools}
+        echoed = [node.index for _, node in history if node]
+        node, errors = None, list[Step]()
+        for _ in range(retries + 1):
+            prompt = self._prompt(history + errors, shown)
+            thinking = prompt.text[-32:].rstrip().endswith("<think>")
+            place = prompt.parent.index if prompt.parent else None, prompt.shared, prompt.new_ids
+            key, again = _digest(prompt.text), node.index if node else None
+            try:
+                sampled = await self._sample(
+                    Draft(*place, kind, max_tokens, list(stop), key, echoed, again, thinking, bool(tools))
+                )
+            except LimitReached:
+                if node is None:
+                    raise
+                break
+            node = _Node(sampled.index, len(self._copy.turns), len(prompt.text), key, shown, sampled.stop is None)
+            self._latest, parent = node, prompt.parent.local if prompt.parent else None
+            self._copy.turns.append(Turn(parent, prompt.shared, prompt.new_ids, sampled.ids, [], [], sampled.text))
+
+            text = sampled.text.partition(sampled.stop)[0] if sampled.stop else sampled.text
+            reasoning, content, found = self._renderer.parse(text, tools or None, thinking, sampled.cut)
+            calls = [ToolCall(f"call_{sampled.seed:x}_{n}", c.name, c.arguments, c.error) for n, c in enumerate(found)]
+            message = _message(content, reasoning, calls)
+            finish, length = "length" if sampled.cut else "stop", prompt.shared + len(prompt.new_ids)
+            reply = Reply(message, content, reasoning, calls, finish, length, len(sampled.ids))  # type: ignore[arg-type]
+            faults = [
+                call.error or (f"there is no tool named {call.name!r}" if retries and call.name not in names else None)
+                for call in calls
+            ]
+            if any(faults):  # no template can write a broken call, so it stays as the text that it was
+                message = _message(self._renderer.parse(text, None, thinking, sampled.cut)[1], reasoning, [])
+            history += [*errors, (self._renderer.escape(message), node)]
+            if not retries or not any(faults):
+                break
+            reply = replace(reply, message=message, content=message["content"], tool_calls=[])
+            errors = [(self._renderer.escape(_error(c, fault)), None) for c, fault in zip(calls, faults, strict=True)]
+        self._replies.setdefault(self._link(digest, reply.message), []).append((reply, history[start:]))
+        return reply, sampled.stop
+
+    def _escaped(self, tools: Sequence[Tool]) -> list[Tool]:
+        """One object for as long as the tools stay the same, so that turns share it."""
+        if (text := json.dumps(list(tools))) != self._tools[0]:
+            self._tools = text, self._renderer.escape(list(tools))
+        return self._tools[1]
+
+    def _link(self, digest: str, message: Message) -> str:
+        """The digest of a history with one more message. It ignores what agents change when they echo a reply."""
+        content, calls = message.get("content") or "", ""
+        if message["role"] == "assistant":
+            content = " ".join(split_reasoning(content, False)[1].split()) or " ".join(content.split())
+            if message.get("tool_calls"):
+                pairs = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
+                calls = json.dumps(json.loads(json.dumps(pairs), parse_int=float), sort_keys=True)
+        return _digest(f"{digest} {message['role']} {calls} {content}")
+
+    def _recognise(self, messages: Sequence[Message]) -> tuple[list[Step], str]:
+        """The history with each echoed reply put back as it was sampled, and its digest."""
+        history: list[Step] = []
+        digest = ""
+        for message in messages:
+            digest = self._link(digest, message)
+            ids = [call.get("id") for call in message.get("tool_calls") or ()]
+            reasoning = (message.get("reasoning_content") or "").split() if digest in self._replies else []
+            matches = [m for m in self._replies.get(digest, ()) if not reasoning or m[0].reasoning.split() == reasoning]
+            if not matches:
+                plain = {key: value for key, value in message.items() if value or key == "role"}
+                history.append((self._renderer.escape({**plain, "content": message.get("content") or ""}), None))
+                continue
+            # A request that was sent twice may have had two equal replies: the ids tell which, or else the later.
+            *hidden, (said, node) = max(reversed(matches), key=lambda m: [c.id for c in m[0].tool_calls] == ids)[1]
+            if "tool_calls" in said:  # some templates pair results with calls by id
+                calls = zip(said["tool_calls"], self._renderer.escape(ids), strict=True)
+                said = {**said, "tool_calls": [{**call, "id": id} for call, id in calls]}
+            history += [*hidden, (said, node)]
+        return history, digest
+
+    def _prompt(self, history: list[Step], tools: list[Tool]) -> _Prompt:
+        renderer, messages = self._renderer, [message for message, _ in history]
+        text = renderer.template.render(messages, tools)
+        replies = [(position, node) for position, (_, node) in enumerate(history) if node]
+        base: list[int] = []
+        rest = None
+        for position, node in reversed(replies):
+            if (rest := self._after(node, position, messages, tools, text)) is not None:
+                if node is replies[-1][1]:
+                    return _Prompt(text, node, self._copy.turns[node.local].length, rest)
+                base = self._ids(node)
+                break
+        # A branch. It stores only what it does not share with a turn that it is likely to resemble.
+        ids = renderer.encode(text) if rest is None else base + rest
+        parent, shared = (node, len(base)) if base else (None, 0)
+        for other in (replies[-1][1] if replies else None, self._latest):
+            if other and (common := _common(ids, self._ids(other))) > shared:
+                parent, shared = other, common
+        return _Prompt(text, parent, shared, ids[shared:])
+
+    def _after(self, node: _Node, at: int, messages: list[Message], tools: list[Tool], text: str) -> list[int] | None:
+        """The ids that follow those of `node`, whose reply is `messages[at]`, or None if `text` does not extend it."""
+        renderer, turn = self._renderer, self._copy.turns[node.local]
+        if not node.whole or node.tools != tools:
+            return None
+        if renderer.settings.keep_reasoning:  # whatever the template makes of the past, only the new part is taken
+            text = renderer.template.render(
+                [*messages[:at], {**messages[at], "content": MARK}, *messages[at + 1 :]], tools
+            )
+            start = text.find(MARK) if MARK in text else len(text)
+        elif _digest(text[: node.characters]) == node.digest:
+            start = node.characters
+        else:
+            return None
+        if not (split := renderer.after_reply(text, start, turn.text, turn.completion_ids[-1])):
+            return None
+        reasoning = messages[at].get("reasoning_content", "")
+        kept = renderer.settings.keep_reasoning or reasoning in split[0].rpartition("</think>")[0]
+        return split[1] if kept else None
+
+    def _ids(self, node: _Node) -> list[int]:
+        return self._copy.prompt_ids(node.local) + self._copy.turns[node.local].completion_ids
+
+
+def _digest(text: str) -> str:
+    return xxh3_128_hexdigest(text.encode(errors="replace"))
+
+
+def _common(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((position for position, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _message(content: str, reasoning: str, calls: list[ToolCall]) -> Message:
+    message: Message = {"role": "assistant", "content": content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in calls
+        ]
+    return message
+
+
+def _error(call: ToolCall, fault: str | None) -> Message:
+    fault = fault or "not run, because another call in the same reply has an error"
+    return {"role": "tool", "tool_call_id": call.id, "content": f"error: {fault}"}

@@ -1,0 +1,171 @@
+"""Messages to text to token ids, from a model's own files. transformers is not used: its tokenizers import torch."""
+
+import hashlib
+import json
+import re
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, JsonValue
+
+from atoll.core.errors import UserError, describe
+from atoll.core.records import Message, Tool
+from atoll.core.settings import Location, Settings
+from atoll.gateway.parse import Call, split_calls, split_reasoning
+
+# Unicode noncharacters. While a template runs, _BREAK sits inside each special token that a message spells out.
+_ESCAPE, _SELF, _BREAK, MARK = "\ufdd0", "\ufdd0\ufdd1", "\ufdd0\ufdd2", "\ufdd0\ufdd3"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_CACHED_CHARACTERS = 16_000
+
+
+class ChatSettings(Settings):
+    template: Location | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    keep_reasoning: bool = False
+    """Keep the reasoning of earlier turns in the prompt, even where the template drops it."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking = false`."""
+
+
+class Renderer:
+    """A tokenizer and a chat template. In the text from `render`, only the template's own special tokens are whole."""
+
+    def __init__(self, folder: Path, source: str, settings: ChatSettings) -> None:
+        from tokenizers import Tokenizer
+
+        from atoll.gateway.template import Template
+
+        self.folder, self.source, self.settings = folder, source, settings
+        try:
+            definition = (folder / "tokenizer.json").read_bytes()
+            self._tokenizer = Tokenizer.from_buffer(definition)
+        except Exception as error:  # tokenizers raises plain Exception
+            raise UserError(f"{folder} has no usable tokenizer.json: {describe(error)}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.fingerprint = hashlib.sha256(definition + source.encode()).hexdigest()
+
+        config = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
+        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+        named = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+        try:
+            self.template = Template(source, named | settings.options)
+        except Exception as error:
+            raise UserError(f"the chat template of {settings.template or folder} is unusable: {error}") from None
+        self.native_tools = self.template.native_tools
+
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special = {token.content: id for id, token in added.items() if token.special}
+        self._control = re.compile(_any_of(self._special))
+        self._pieces = re.compile(f"({self._control.pattern})")
+        last, *others = (self._control.match(ending.lstrip()) for ending in self.template.endings)
+        self._closes = last is not None  # ChatML closes a reply with a token; GLM only opens the next message
+        stops = {match[0] for match in ([last] if last else others) if match} | {named.get("eos_token")}
+        for name in ("generation_config.json", "config.json"):
+            ids = _json(folder / name).get("eos_token_id")
+            stops |= {added[id].content for id in (ids if isinstance(ids, list) else [ids]) if id in added}
+        self.stop_ids = tuple(sorted(id for text, id in self._special.items() if text in stops))
+        if not self.stop_ids:
+            raise UserError(f"{folder}: no special token ends a reply, in the chat template or as the eos token")
+        self._stop = re.compile(_any_of([added[id].content for id in self.stop_ids]))
+        self._cached = lru_cache(maxsize=2048)(self._encode)
+
+    @classmethod
+    def load(cls, folder: Path, settings: ChatSettings) -> "Renderer":
+        """Raises `UserError`."""
+        file = Path(settings.template) if settings.template else folder / "chat_template.jinja"
+        if settings.template or file.exists():
+            try:
+                source = file.read_text(encoding="utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise UserError(f"the chat template {file} cannot be read: {describe(error)}") from None
+        else:
+            config = _json(folder / "chat_template.json") | _json(folder / "tokenizer_config.json")
+            source = config.get("chat_template") or ""
+            if isinstance(source, list):
+                source = next((entry["template"] for entry in source if entry["name"] == "default"), "")
+            if not source:
+                raise UserError(f"{folder} has no chat template: choose an instruct model, or set chat.template")
+        renderer = cls(folder, source, settings)
+        for option in settings.options:
+            if option in ("messages", "tools", "add_generation_prompt") or option not in re.findall(r"\w+", source):
+                raise UserError(f"chat.options.{option} has no effect: the chat template has no such option")
+        if settings.keep_reasoning and not renderer.template.thinks:
+            raise UserError("chat.keep_reasoning has no effect: the chat template has no reasoning")
+        return renderer
+
+    def escape(self, value: Any) -> Any:
+        """A JSON value whose strings cannot turn into special tokens."""
+        if isinstance(value, str):
+            if not value.isascii():
+                value = _SURROGATE.sub("\ufffd", value).replace(_ESCAPE, _SELF)
+            return self._control.sub(_broken, value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        """The prompt for the next reply, to pass to `encode`."""
+        return self.template.render(self.escape(list(messages)), self.escape(list(tools)))
+
+    def encode(self, text: str) -> list[int]:
+        """Special tokens split the text into pieces that tokenise alone, so a piece seen before costs nothing."""
+        ids: list[int] = []
+        parts = ["", *self._pieces.split(text)]
+        for token, piece in zip(parts[::2], parts[1::2], strict=True):
+            ids += (self._cached if len(piece) <= _CACHED_CHARACTERS else self._encode)(token, piece)
+        return ids
+
+    def _encode(self, token: str, piece: str) -> Sequence[int]:
+        if _ESCAPE not in piece:  # with its token, which may swallow the space after it
+            return array("i", self._tokenizer.encode_batch_fast([token + piece], add_special_tokens=False)[0].ids)
+        self._tokenizer.encode_special_tokens = True
+        try:
+            ids = self._tokenizer.encode(
+                piece.replace(_BREAK, "").replace(_SELF, _ESCAPE), add_special_tokens=False
+            ).ids
+        finally:
+            self._tokenizer.encode_special_tokens = False
+        return array("i", [self._special[token], *ids] if token else ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, special tokens included."""
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+    def after_reply(self, text: str, start: int, sampled: str, last_id: int) -> tuple[str, list[int]] | None:
+        """Split `text` where the reply at `start` ends: the reply as rendered, and the ids to follow the sampled ones.
+
+        None if the template does not mark the end, so that splitting could lose a message.
+        """
+        end = self._stop.search(text, start)
+        if not end or any(token not in sampled for token in self._control.findall(text, start, end.start())):
+            return None
+        ids = self.encode(text[end.start() :])
+        closed = last_id == ids[0] or (self._closes and last_id in self.stop_ids)
+        return text[start : end.start()], ids[1:] if closed else ids
+
+    def parse(self, text: str, tools: Sequence[Tool] | None, thinking: bool, cut: bool) -> tuple[str, str, list[Call]]:
+        """Reasoning, content and calls. With `tools` None, nothing is a call."""
+        reasoning, rest = split_reasoning(text, thinking) if self.template.thinks else ("", text)
+        if tools is None:
+            return reasoning, rest, []
+        return reasoning, *split_calls(rest, tools, cut=cut, bare=self.template.bare_calls)
+
+
+def _broken(match: re.Match[str]) -> str:
+    return match[0][0] + _BREAK + match[0][1:]
+
+
+def _any_of(texts: Any) -> str:
+    return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True)) or "(?!)"
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path} cannot be read: {describe(error)}") from None

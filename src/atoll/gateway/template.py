@@ -1,0 +1,134 @@
+"""A model's chat template, and what it can take. Each ability is found by trying it, so no family is named here."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from atoll.core.errors import describe
+from atoll.core.records import Message, Tool
+from atoll.gateway.parse import Call, split_calls
+
+TOOLS_PROMPT = """You can call these tools:
+{tools}
+
+To call one, write:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
+</tool_call>
+Its result comes back inside <tool_response> tags."""
+
+_SYSTEM = {"role": "system", "content": "probe-system"}
+_USER = {"role": "user", "content": "probe-user"}
+_ASSISTANT = {"role": "assistant", "content": "probe-assistant"}
+_RESULT = {"role": "tool", "tool_call_id": "call_0", "content": "probe-result"}
+_CALL = {"id": "call_0", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
+_TOOL = {"type": "function", "function": {"name": "probe", "description": "probe-tool", "parameters": _SCHEMA}}
+
+
+class BadRequest(ValueError):
+    """A request that cannot be served as it stands."""
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for transformers' loss masks, and adds nothing to it."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+class Template:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        environment.filters["tojson"] = to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
+        self._template = environment.from_string(source, dict(variables))
+        if _USER["content"] not in self._run([_USER]):
+            raise BadRequest("it leaves out the user's message")
+
+        self.thinks = "</think>" in source
+        self.bare_calls = "<tool_call>" not in source
+        self._system = _SYSTEM["content"] in self._try([_SYSTEM, _USER])
+        self._late_system = _SYSTEM["content"] in self._try([_USER, _ASSISTANT, _SYSTEM, _USER])
+        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        self._parallel = bool(self._try([_USER, {**calling, "tool_calls": [_CALL, _CALL]}, _RESULT, _RESULT], [_TOOL]))
+        # Tools are native only if a call, as the template writes it, is one that we read back.
+        text = self._try([_USER, calling, _RESULT], [_TOOL])
+        written = text.partition(_USER["content"])[2]
+        if self.bare_calls:
+            written = written[written.find("{") : written.rfind("}") + 1]
+        self.native_tools = (
+            "probe-tool" in text
+            and _RESULT["content"] in text
+            and split_calls(written, [_TOOL], bare=self.bare_calls)[1][-1:] == [Call("probe", {"key": "value"})]
+        )
+        self.bare_calls &= self.native_tools
+        # What follows a reply: at the end, before a user's message, and before a tool's result.
+        self.endings = [
+            self._try([_USER, _ASSISTANT, *rest], prompt=False).partition(_ASSISTANT["content"])[2]
+            for rest in ([], [_USER], [_RESULT])
+        ]
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        """The prompt for the next reply. What the template has no place for is written into the messages."""
+        if tools and not self.native_tools:
+            listing = TOOLS_PROMPT.format(tools="\n".join(to_json(tool["function"]) for tool in tools))
+            if messages and messages[0]["role"] == "system":
+                listing, messages = f"{messages[0]['content']}\n\n{listing}", messages[1:]
+            messages, tools = [{"role": "system", "content": listing}, *messages], ()
+        fitted: list[Message] = []
+        recast = False
+        for message in messages:
+            fit = self._fit(message, fitted)
+            joins, recast = recast or fit is not message, fit is not message
+            if joins and fitted and fitted[-1]["role"] == fit["role"] != "assistant":
+                fitted[-1] = {"role": fit["role"], "content": f"{fitted[-1]['content']}\n\n{fit['content']}"}
+            else:
+                fitted.append(fit)
+        return self._run(fitted, tools)
+
+    def _fit(self, message: Message, before: list[Message]) -> Message:
+        role, content, calls = message["role"], message["content"], message.get("tool_calls")
+        if role == "system" and not (self._late_system if before else self._system):
+            leading = len(before) == 1 and before[0]["role"] == "system"
+            return {"role": "system" if leading else "user", "content": content}
+        if role == "tool" and not self.native_tools:
+            return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        if calls and not (self.native_tools and (self._parallel or len(calls) == 1)):
+            written = [f"<tool_call>\n{to_json(call['function'])}\n</tool_call>" for call in calls]
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            return {**rest, "content": "\n".join([content, *written] if content else written)}
+        return message
+
+    def _run(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
+        try:
+            return self._template.render(
+                messages=messages, tools=list(tools) or None, documents=None, add_generation_prompt=prompt
+            )
+        except Exception as error:  # a template is someone else's code
+            raise BadRequest(f"the chat template refused the messages: {describe(error)}") from None
+
+    def _try(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
+        try:
+            return self._run(messages, tools, prompt)
+        except BadRequest:
+            return ""
