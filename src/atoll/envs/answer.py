@@ -18,6 +18,7 @@ from atoll.core.environment import Environment, Grader, Session
 from atoll.core.errors import EpisodeFailure, UserError, describe
 from atoll.core.records import Check, Episode, Task
 from atoll.core.settings import REFERENCE, Reference
+from atoll.envs.aside import call_aside
 from atoll.envs.base import Context, EnvSettings
 
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
@@ -67,16 +68,18 @@ class AnswerSettings(EnvSettings):
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         try:
-            self._load()
+            self._load(context)
         except UserError as error:
             return [Check("grader", False, str(error))]
         return [Check("grader", True, self.grader)]
 
     @asynccontextmanager
     async def start(self, context: Context) -> AsyncIterator[Environment]:
-        yield AnswerEnvironment(self._load(), self.grader_timeout or 60.0, self.system)
+        yield AnswerEnvironment(self._load(context), self.grader_timeout or 60.0, self.system)
 
-    def _load(self) -> Grader:
+    def _load(self, context: Context) -> Grader:
+        if context.needs.processes:
+            raise UserError('this agent runs inside a sandbox, and an environment of kind "answer" has none')
         grader: Grader = GRADERS.get(self.grader) or plugins.load(self.grader)
         try:
             inspect.signature(grader).bind("task", "reply")
@@ -105,7 +108,10 @@ class AnswerSession(Session):
         try:
             async with asyncio.timeout(self._environment.timeout) as limit:
                 # A copy, so that a grader that changes the row cannot change its siblings' rewards.
-                score = await plugins.call(self._environment.grader, copy.deepcopy(self._task), reply)
+                grader = self._environment.grader
+                score = await (plugins.call if grader is exact else call_aside)(
+                    grader, copy.deepcopy(self._task), reply
+                )
         except Exception as error:
             late = f"it gave no score within {self._environment.timeout:g} s"
             raise EpisodeFailure("grader", late if limit.expired() else describe(error)) from error

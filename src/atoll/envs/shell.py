@@ -12,12 +12,12 @@ from pydantic import Field
 from atoll.core.environment import Environment, Grade, Session
 from atoll.core.errors import UserError
 from atoll.core.records import Check, Episode, Task
-from atoll.core.sandbox import Needs
 from atoll.envs.base import Context, EnvSettings
 from atoll.envs.terminal import TerminalSession
 from atoll.sandbox.limits import Limits
-from atoll.sandbox.local import Kind, LocalSandbox, choose, open_sandbox
+from atoll.sandbox.local import LocalSandbox, Sandboxes, choose
 
+SYSTEM = "You work in a Linux shell. Reply with a command to run it. Reply exit when the task is done."
 MAX_FILES = 1000
 MAX_FILE_BYTES = 8_000_000  # of one task's files together
 
@@ -27,7 +27,7 @@ class ShellSettings(EnvSettings):
     """Tasks done by typing shell commands, and graded by a script."""
     sandbox: Literal["auto", "bubblewrap", "virtual"] = "auto"
     """Where commands run. `auto` is bubblewrap if it works on this machine, or else the virtual shell."""
-    system: str = "You work in a Linux shell. Reply with a command to run it. Reply exit when the task is done."
+    system: str = SYSTEM
     """The system prompt, for tasks whose prompt is a string. Empty for none."""
     command_timeout: float = Field(default=10.0, gt=0, le=86_400)
     """Seconds that one command, or the check, may take."""
@@ -51,19 +51,21 @@ class ShellSettings(EnvSettings):
 
     @asynccontextmanager
     async def start(self, context: Context) -> AsyncIterator[Environment]:
-        yield ShellEnvironment(self, choose(self.sandbox, context.needs)[0], context.needs)
+        kind, _ = choose(self.sandbox, context.needs)
+        async with Sandboxes(kind, Limits(self.memory_mb, self.output_limit), context.needs) as sandboxes:
+            # An agent that runs inside the sandbox has its own way to run commands, which the default would contradict.
+            unfit = context.needs.processes and self.system == SYSTEM
+            yield ShellEnvironment(self.model_copy(update={"system": ""}) if unfit else self, sandboxes)
 
 
 @dataclass(frozen=True)
 class ShellEnvironment:
     settings: ShellSettings
-    kind: Kind
-    needs: Needs
+    sandboxes: Sandboxes
 
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
-        limits = Limits(self.settings.memory_mb, self.settings.output_limit)
-        async with open_sandbox(self.kind, limits, self.needs) as sandbox:
+        async with self.sandboxes.open() as sandbox:
             await sandbox.write(_files(task))
             yield ShellSession(sandbox, task, self.settings)
 

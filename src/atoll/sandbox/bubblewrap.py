@@ -19,18 +19,17 @@ from shlex import quote
 
 from atoll.core.errors import EpisodeFailure, describe
 from atoll.core.sandbox import Needs, Process, Result
-from atoll.sandbox import jail
+from atoll.sandbox import hostview, jail
 from atoll.sandbox.limits import ENV, FLOOD, KILLED, WORKDIR, Capture, Limits, absolute, clean, writable
 from atoll.sandbox.netns import Relay
 
 # One line, so that a command's errors count lines from 1. USR1 ends the running command, USR2 every process.
 _DRIVER = (
-    "exec 3>&{output} {output}>&- 2>/dev/null; set -m; trap 'kill -9 -- -$!' USR1; trap 'kill -9 -1' USR2; "
+    "set -m; trap 'kill -9 -- -$!' USR1; trap 'kill -9 -1' USR2; "
     'trap : INT; echo ready; while read -r -N 10 _code && read -r -N $((10#$_code)) _code; do eval "$_code"; done'
 )
 _PATIENCE = 60.0  # seconds for the sandbox's own work, on a machine that may be busy
 _MAX_READ = 64 << 20
-_MAX_FILES = 100_000
 
 
 class BubblewrapSandbox:
@@ -41,10 +40,10 @@ class BubblewrapSandbox:
         self._lock = asyncio.Lock()
         self._bwrap: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
-        self._watch: asyncio.TimerHandle | None = None
+        self._watch: asyncio.TimerHandle | None = None  # set from the first command on
         self._relays: list[Relay] = []
         self._pid = self._output = 0
-        self._touched = self._closed = False
+        self._closed = False
 
     async def start(self) -> None:
         try:
@@ -55,7 +54,7 @@ class BubblewrapSandbox:
                 try:
                     os.set_blocking(self._output, False)
                     os.fchmod(output, 0o666)  # or another user could not open /dev/stdout
-                    script = _DRIVER.format(output=output)
+                    script = f"exec 3>&{output}- 2>/dev/null; {_DRIVER}"
                     self._bwrap = jail.launch(script, self._limits, self._needs.mounts, theirs.fileno(), output)
                 finally:
                     os.close(output)
@@ -68,7 +67,7 @@ class BubblewrapSandbox:
             raise EpisodeFailure("sandbox", describe(error)) from error
         with suppress(OSError):  # if the machine runs out of memory, the sandbox goes before the run
             Path(f"/proc/{self._pid}/oom_score_adj").write_text("1000")
-        self._watch = asyncio.get_running_loop().call_later(0.25, self._patrol)
+        self._as_new = hostview.state(self._pid)
 
     async def run(self, command: str, *, timeout: float, env: Mapping[str, str] | None = None) -> Result:
         loop, capture = asyncio.get_running_loop(), Capture(self._limits.output)
@@ -81,7 +80,7 @@ class BubblewrapSandbox:
 
         async with self._lock:
             self._require_open()
-            self._touched = True
+            self._touch()
             self._drain()  # what earlier commands' children have printed since
             loop.add_reader(self._output, collect)
             try:
@@ -103,7 +102,9 @@ class BubblewrapSandbox:
             steps.append(where.encode() + text.encode("latin-1"))
         if steps:
             async with self._lock:
-                code, said, _ = await self._ask(b"{ %b; } 2>&1 & wait $!" % b" && ".join(steps), _PATIENCE)
+                # After a command, a path may be a named pipe, on which only a fork can afford to wait.
+                script = b"{ %b; } 2>&1 %b" % (b" && ".join(steps), b"& wait $!" if self._watch else b"")
+                code, said, _ = await self._ask(script, _PATIENCE)
             if code:
                 raise OSError(f"cannot write in the sandbox: {said.decode(errors='replace').strip()[-300:]}")
 
@@ -120,7 +121,7 @@ class BubblewrapSandbox:
     async def spawn(self, command: str, *, env: Mapping[str, str] | None = None) -> Process:
         log = f"/tmp/.{secrets.token_hex(4)}.log"
         async with self._lock:
-            self._touched = True
+            self._touch()
             _, pid, _ = await self._ask(f"{self._job(command, env, log)} echo $!", _PATIENCE)
         return _Spawned(self, int(pid or 0), log)
 
@@ -133,6 +134,28 @@ class BubblewrapSandbox:
     async def quiesce(self) -> None:
         """End every process, and keep the files."""
         await self._tell("kill -9 -1")
+
+    async def recycle(self) -> bool:
+        """Make the sandbox as new, for a fraction of the cost of starting one. If that fails, it must be closed."""
+        if not self.alive or self._lock.locked() or self._relays:
+            return False
+        assert self._writer
+        # Commands are forks of the driver, so it starts again to forget the check and the files.
+        request = f"kill -9 -1; wait; exec /bin/bash --norc -c {quote(_DRIVER)} bash".encode()
+        self._writer.write(b"%010d%b" % (len(request), request))
+        try:
+            async with asyncio.timeout(5):
+                await self._reader.readuntil(b"ready\n")
+        except (EOFError, OSError, asyncio.LimitOverrunError):
+            return False
+        if self._watch:
+            self._watch.cancel()
+        self._watch = None
+        return hostview.wipe(self._pid) and self._as_new is not None and hostview.state(self._pid) == self._as_new
+
+    @property
+    def alive(self) -> bool:
+        return not self._closed and self._bwrap is not None and self._bwrap.poll() is None
 
     async def close(self) -> None:
         if self._closed:
@@ -184,7 +207,7 @@ class BubblewrapSandbox:
             return *reply, late
         self._require_open()
         assert self._bwrap
-        if not self._touched or (self._bwrap.poll() or 0) < 0:  # no command can have done this
+        if not self._watch or (self._bwrap.poll() or 0) < 0:  # no command can have done this
             raise EpisodeFailure("sandbox", "the sandbox was ended from outside")
         return KILLED, b"", late
 
@@ -217,18 +240,12 @@ class BubblewrapSandbox:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, number)
 
+    def _touch(self) -> None:
+        self._watch = self._watch or asyncio.get_running_loop().call_later(0.25, self._patrol)
+
     def _patrol(self) -> None:
-        """Resource limits hold for each process. This holds their sum, and the number of files."""
-        with suppress(OSError):
-            root, kilobytes = f"/proc/{self._pid}/root", 0
-            processes = [name for name in os.listdir(f"{root}/proc") if name.isdigit() and name != "1"]
-            for name in processes:
-                with suppress(OSError):
-                    status = Path(root, "proc", name, "status").read_bytes()
-                    kilobytes += sum(map(int, re.findall(rb"\nRss(?:Anon|Shmem):\s*(\d+)", status)))
-            disks = [os.statvfs(root + path) for path in (WORKDIR, "/tmp", "/dev/shm") if processes]
-            if kilobytes > self._limits.memory_mb << 10 or sum(d.f_files - d.f_ffree for d in disks) > _MAX_FILES:
-                self._signal(signal.SIGUSR2)
+        if hostview.over_limits(self._pid, self._limits):
+            self._signal(signal.SIGUSR2)
         self._watch = asyncio.get_running_loop().call_later(0.25, self._patrol)
 
     def _require_open(self) -> None:

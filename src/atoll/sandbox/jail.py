@@ -19,6 +19,7 @@ _SYSTEM = (
     *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib64", "libexec", "share", "include")),
     *("/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"),
 )
+DISKS = (*WRITABLE, "/dev/shm")
 _ACCOUNTS = {"/etc/passwd": f"agent:x:1000:1000::{WORKDIR}:/bin/bash\n", "/etc/group": "agent:x:1000:\n"}
 
 # System calls that reach into another process, read the user's keyring, or hold memory that no limit counts.
@@ -34,6 +35,7 @@ _REFUSED = {
     "memfd_create": (319, 279),
     "shmget": (29, 194),
     "msgget": (68, 186),
+    "mq_open": (240, 180),
     "semget": (64, 190),
     "io_uring_setup": (425, 425),
 }
@@ -101,8 +103,9 @@ def _layout(limits: Limits) -> list[str]:
         elif os.path.exists(path):
             arguments += ["--ro-bind", path, path]
     # Hiding /proc/1 keeps commands out of the memory of the shell that will run the check.
-    arguments += ["--proc", "/proc", "--size", "4096", "--tmpfs", "/proc/1", "--dev", "/dev", "--remount-ro", "/dev"]
-    for path in (*WRITABLE, "/dev/shm"):
+    arguments += ["--proc", "/proc", "--tmpfs", "/proc/1", "--remount-ro", "/proc/1"]
+    arguments += ["--dev", "/dev", "--remount-ro", "/dev"]
+    for path in DISKS:
         arguments += ["--size", str(limits.memory_mb << 18), "--tmpfs", path]
     return arguments
 

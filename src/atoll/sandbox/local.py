@@ -1,12 +1,13 @@
-"""Choose between the sandboxes of this machine, and open one."""
+"""Choose between the sandboxes of this machine, and open them."""
 
 import asyncio
 import sys
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Self
 
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.sandbox import Needs, Sandbox
@@ -43,20 +44,48 @@ def choose(wanted: Kind | Literal["auto"], needs: Needs) -> tuple[Kind, str]:
     return "virtual", f"virtual, a built-in shell with no real programs; not bubblewrap, because {problem}"
 
 
-@asynccontextmanager
-async def open_sandbox(kind: Kind, limits: Limits, needs: Needs) -> AsyncIterator[LocalSandbox]:
-    sandbox: LocalSandbox
-    if kind == "bubblewrap":
-        sandbox = BubblewrapSandbox(limits, needs)
-    else:
+@dataclass
+class Sandboxes:
+    """Opens sandboxes of one kind. Starting bubblewrap costs more than a short episode, so clean ones are kept."""
+
+    kind: Kind
+    limits: Limits = field(default_factory=Limits)
+    needs: Needs = field(default_factory=Needs)
+    _idle: list[BubblewrapSandbox] = field(default_factory=list, init=False)
+    _keeping: bool = field(default=False, init=False)
+
+    async def __aenter__(self) -> Self:
+        self._keeping = True
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        idle, self._idle, self._keeping = self._idle, [], False
+        await asyncio.gather(*(sandbox.close() for sandbox in idle))
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[LocalSandbox]:
+        while self._idle and not self._idle[-1].alive:
+            await self._idle.pop().close()
+        used = bool(self._idle)
+        sandbox = self._idle.pop() if used else self._new()
+        try:
+            if not used:
+                await sandbox.start()
+            yield sandbox
+            if isinstance(sandbox, BubblewrapSandbox) and await sandbox.recycle() and self._keeping:
+                self._idle.append(sandbox)
+                return
+        except BaseException:
+            await sandbox.close()
+            raise
+        await sandbox.close()
+
+    def _new(self) -> LocalSandbox:
+        if self.kind == "bubblewrap":
+            return BubblewrapSandbox(self.limits, self.needs)
         from atoll.sandbox.virtual import VirtualSandbox
 
-        sandbox = VirtualSandbox(limits)
-    try:
-        await sandbox.start()
-        yield sandbox
-    finally:
-        await sandbox.close()
+        return VirtualSandbox(self.limits)
 
 
 @cache
@@ -67,7 +96,7 @@ def bubblewrap_problem() -> str | None:
 
     async def probe() -> str | None:
         try:
-            async with open_sandbox("bubblewrap", Limits(), Needs()) as sandbox:
+            async with Sandboxes("bubblewrap").open() as sandbox:
                 await sandbox.write({"a/b": b"works"})
                 result = await sandbox.run("cat a/b", timeout=30)
         except (EpisodeFailure, OSError) as error:

@@ -17,10 +17,7 @@ class VirtualSandbox:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._disks = {folder: bashkit.FileSystem() for folder in WRITABLE}
-        for disk in self._disks.values():
-            for entry in disk.read_dir("/"):  # a new one has a /dev, a /home and a /tmp
-                disk.remove(f"/{entry['name']}", recursive=True)
+        self._disks = {folder: _empty_disk() for folder in WRITABLE}
 
     async def start(self) -> None:
         """There is nothing to start."""
@@ -79,6 +76,13 @@ class VirtualSandbox:
         )
         for folder, disk in self._disks.items():
             if not disk.exists("/"):  # a command removed the folder itself, which bubblewrap does not allow
-                disk.mkdir("/", recursive=True)
-            shell.mount(folder, disk)
+                self._disks[folder] = _empty_disk()
+            shell.mount(folder, self._disks[folder])
         return shell
+
+
+def _empty_disk() -> bashkit.FileSystem:
+    disk = bashkit.FileSystem()
+    for entry in disk.read_dir("/"):  # a new one has a /dev, a /home and a /tmp
+        disk.remove(f"/{entry['name']}", recursive=True)
+    return disk

@@ -1,0 +1,134 @@
+"""An agent that is a program: it finds the gateway and its task in its environment."""
+
+import asyncio
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from atoll.agents.base import AgentSettings
+from atoll.agents.outside import Assignment, relayed, require_success, run_inside
+from atoll.core.agent import Agent, Policy
+from atoll.core.environment import Session
+from atoll.core.errors import EpisodeFailure, UserError, describe
+from atoll.core.sandbox import Needs
+from atoll.core.settings import Location
+from atoll.sandbox.limits import Capture
+
+MOUNT = "/agent"
+# A guard in the agent's process group waits on a pipe that only the run holds, so it outlives not even `kill -9`.
+_GUARDED = 'exec 3<&0; ( (read _ <&3; rm -f "$ATOLL_TASK"; kill -9 0) >/dev/null 2>&1 & ); exec "$@" </dev/null 3<&-'
+
+
+class CommandSettings(AgentSettings):
+    kind: Literal["command"] = "command"
+    """Your own program, started once for each episode."""
+    command: list[str] = Field(min_length=1)
+    """The program and its arguments. No shell reads them."""
+    in_sandbox: bool = False
+    """Run the program inside the episode's sandbox, and not on the host."""
+    folder: Location | None = None
+    """On the host, where the program starts: by default the recipe's folder. In the sandbox, shown at /agent."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_folder(cls, table: Any) -> Any:
+        # Not in the sandbox: the recipe's folder usually holds the tasks, with their checks.
+        return {"folder": ".", **table} if isinstance(table, dict) and not table.get("in_sandbox") else table
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _words(cls, command: Any) -> Any:
+        if isinstance(command, str):
+            raise ValueError('write the command as a list of words, such as ["python", "agent.py"]')
+        if isinstance(command, list) and any("\0" in str(word) for word in command):
+            raise ValueError("the command holds a NUL character")
+        return command
+
+    def needs(self) -> Needs:
+        return Needs(self.in_sandbox, {MOUNT: Path(self.folder)} if self.in_sandbox and self.folder else {})
+
+    def _check(self) -> None:
+        if self.folder and not os.path.isdir(self.folder):
+            raise UserError(f"agent.folder: {self.folder} is not a folder")
+        if self.in_sandbox:
+            return
+        if os.name != "posix":
+            raise UserError('a command agent needs Linux or macOS; elsewhere use kind = "function"')
+        program, folder = self.command[0], self.folder or "."
+        if not shutil.which(os.path.join(folder, program) if "/" in program else program, path=_path()):
+            raise UserError(f"agent.command: {program!r} is not a program that can be run from {folder}")
+        script = "".join(self.command[1:2])
+        if script.endswith((".py", ".js", ".sh")) and " " not in script and not Path(folder, script).exists():
+            raise UserError(f"agent.command: there is no {script} in {folder}")
+
+    def build(self) -> Agent:
+        self._check()
+        return self._inside if self.in_sandbox else self._on_host
+
+    async def _inside(self, policy: Policy, session: Session) -> None:
+        task_file = "/tmp/atoll-task.json"
+        async with relayed(policy, session) as (sandbox, assignment):
+            await sandbox.write({task_file: assignment.file()})
+            command = f"exec {shlex.join(self.command)}"
+            await run_inside(sandbox, self.command[0], command, assignment.variables(task_file))
+
+    async def _on_host(self, policy: Policy, session: Session) -> None:
+        async with policy.serve(session) as endpoint:
+            assignment = Assignment.of(session, endpoint)
+            with tempfile.NamedTemporaryFile(prefix="atoll-task-", suffix=".json") as task_file:
+                task_file.write(assignment.file())
+                task_file.flush()
+                env = {**os.environ, **assignment.variables(task_file.name), "PATH": _path()}
+                env.pop("ANTHROPIC_AUTH_TOKEN", None)  # a client would send it in place of the episode's key
+                direct = [env.get("no_proxy") or env.get("NO_PROXY"), endpoint.host]
+                env["no_proxy"] = env["NO_PROXY"] = ",".join(filter(None, direct))
+                await self._run(env)
+
+    async def _run(self, env: dict[str, str]) -> None:
+        loop, capture = asyncio.get_running_loop(), Capture(4000)
+        with ExitStack() as stack:
+            (guard, _), (output, printed) = pipes = os.pipe(), os.pipe()
+            for fd in (*pipes[0], *pipes[1]):
+                stack.callback(os.close, fd)
+            os.set_blocking(output, False)
+
+            def collect() -> None:
+                with suppress(BlockingIOError):
+                    capture.add(os.read(output, 1 << 20))
+
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *("/bin/sh", "-c", _GUARDED, "sh", *self.command),
+                    stdin=guard,
+                    stdout=printed,
+                    stderr=printed,
+                    cwd=self.folder,
+                    env=env,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise EpisodeFailure("agent", f"{self.command[0]} could not start: {describe(error)}") from error
+            loop.add_reader(output, collect)
+            try:
+                code = await process.wait()
+            finally:
+                loop.remove_reader(output)
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
+            collect()
+        require_success(self.command[0], capture.result(code))
+
+
+def _path() -> str:
+    """As if atoll's virtual environment were active, so that `python` is the one that has its packages."""
+    own = [os.path.dirname(sys.executable)] if sys.prefix != sys.base_prefix else []
+    return os.pathsep.join([*own, os.environ.get("PATH", os.defpath)])

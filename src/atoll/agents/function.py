@@ -1,0 +1,39 @@
+"""An agent that is a Python function, and calls the gateway with any SDK."""
+
+import inspect
+from typing import Literal
+
+from atoll.agents.base import AgentSettings
+from atoll.agents.outside import Assignment
+from atoll.core import plugins
+from atoll.core.agent import Agent, Policy
+from atoll.core.environment import Session
+from atoll.core.errors import EpisodeFailure, UserError, describe
+from atoll.core.settings import Reference
+from atoll.envs.aside import call_aside
+
+
+class FunctionSettings(AgentSettings):
+    kind: Literal["function"] = "function"
+    """Your own Python function, called once for each episode."""
+    function: Reference
+    """`file.py:name` or `package.module:name` of `agent(assignment) -> str | None`, plain or async."""
+
+    def build(self) -> Agent:
+        function = plugins.load(self.function)
+        try:
+            inspect.signature(function).bind("assignment")
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self.function} must take one argument, the assignment: {error}") from None
+
+        async def agent(policy: Policy, session: Session) -> str | None:
+            async with policy.serve(session) as endpoint:
+                try:
+                    answer = await call_aside(function, Assignment.of(session, endpoint))
+                except Exception as error:
+                    raise EpisodeFailure("agent", describe(error)) from error
+            if answer is None or isinstance(answer, str):
+                return answer
+            raise EpisodeFailure("agent", f"it returned {answer!r:.80}, not text or None")
+
+        return agent

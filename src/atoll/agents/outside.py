@@ -1,0 +1,82 @@
+"""What the outside agents share: what they are told, and how one runs inside a sandbox."""
+
+import copy
+import json
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from atoll.core.agent import Endpoint, Policy
+from atoll.core.environment import Session
+from atoll.core.errors import EpisodeFailure
+from atoll.core.records import Message, Tool
+from atoll.core.sandbox import Result, Sandbox
+
+# SIGHUP, SIGINT, SIGKILL and SIGTERM. In a sandbox they come from the policy's own commands, or from its limits.
+_ENDED_BY_POLICY = (129, 130, 137, 143)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One episode, as an outside agent sees it. It holds neither the answer nor the check."""
+
+    prompt: str  # the text of the last user message
+    messages: list[Message]
+    tools: list[Tool]
+    openai_base_url: str
+    anthropic_base_url: str
+    api_key: str = field(repr=False)  # for both APIs; dead when the episode ends
+
+    @classmethod
+    def of(cls, session: Session, endpoint: Endpoint) -> "Assignment":
+        prompt = next((text(message) for message in reversed(session.messages) if message["role"] == "user"), "")
+        messages, tools = copy.deepcopy((session.messages, list(session.tools)))
+        return cls(prompt, messages, tools, f"{endpoint.url}/v1", endpoint.url, endpoint.key)
+
+    def file(self) -> bytes:
+        return json.dumps({"prompt": self.prompt, "messages": self.messages, "tools": self.tools}).encode()
+
+    def variables(self, task_file: str) -> dict[str, str]:
+        return {
+            "OPENAI_BASE_URL": self.openai_base_url,
+            "OPENAI_API_BASE": self.openai_base_url,  # the older name, which some libraries prefer
+            "OPENAI_API_KEY": self.api_key,
+            "ANTHROPIC_BASE_URL": self.anthropic_base_url,
+            "ANTHROPIC_API_KEY": self.api_key,
+            "ATOLL_TASK": task_file,
+        }
+
+
+def text(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.get("text", "") if isinstance(part, dict) else str(part) for part in content)
+
+
+@asynccontextmanager
+async def relayed(policy: Policy, session: Session) -> AsyncIterator[tuple[Sandbox, Assignment]]:
+    """Serve the policy at an address inside the episode's sandbox."""
+    if session.sandbox is None:
+        raise EpisodeFailure("agent", "this agent runs inside the sandbox, and the environment has none")
+    async with policy.serve(session) as endpoint:
+        inside = Endpoint("127.0.0.1", await session.sandbox.relay(endpoint.port), endpoint.key)
+        yield session.sandbox, Assignment.of(session, inside)
+
+
+async def run_inside(sandbox: Sandbox, name: str, command: str, env: Mapping[str, str]) -> None:
+    process = await sandbox.spawn(command, env=env)
+    try:
+        result = await process.wait()
+    except BaseException:
+        await process.kill()
+        raise
+    if result.exit_code not in _ENDED_BY_POLICY:
+        require_success(name, result)
+
+
+def require_success(name: str, result: Result) -> None:
+    if code := result.exit_code:
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        tail = result.output.strip()[-1500:]
+        raise EpisodeFailure("agent", f"{name} {how}" + (f":\n{tail}" if tail else ""))
