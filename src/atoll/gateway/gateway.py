@@ -16,7 +16,7 @@ from pydantic import Field
 
 from atoll.core.agent import Endpoint, Reply
 from atoll.core.environment import Session
-from atoll.core.errors import EpisodeFailure, RunError, UserError, describe
+from atoll.core.errors import EpisodeFailure, FailureClass, LimitReached, RunError, UserError, describe
 from atoll.core.records import Episode, Message, Tool, TurnKind
 from atoll.core.sampling import Budget, Sampler
 from atoll.core.settings import Settings
@@ -26,6 +26,7 @@ from atoll.gateway.recorder import Recorder
 from atoll.gateway.render import Renderer
 
 START_SECONDS = 300
+_BLAME: dict[str, FailureClass] = {"sample": "sampler", "tools": "environment", "call": "environment"}
 
 
 class GatewaySettings(Settings):
@@ -189,18 +190,13 @@ class Gateway:
         served.calls.add(task)
         try:
             return await served.policy._act(served.session, verb, arguments)
-        except RunError as error:
-            self._fail(str(error))
-            served.policy._ledger.failure = served.policy.failure or EpisodeFailure("sampler", str(error))
-            raise
-        except Refusal:
+        except (Refusal, LimitReached):
             raise
         except Exception as error:
-            if verb != "sample":  # the ledger keeps its own
-                fault = EpisodeFailure("environment" if verb == "call" else "sandbox", describe(error))
-                served.policy._ledger.failure = served.policy.failure or (
-                    error if isinstance(error, EpisodeFailure) else fault
-                )
+            if isinstance(error, RunError):
+                self._fail(str(error))
+            fault = EpisodeFailure(_BLAME.get(verb, "sandbox"), describe(error))
+            served.policy._ledger.fail(error if isinstance(error, EpisodeFailure) else fault)
             raise
         finally:
             served.calls.discard(task)
@@ -213,7 +209,7 @@ class RecordedPolicy:
         self.budget, self.native_tools = budget, gateway.renderer.native_tools
         self._gateway = gateway
         self._ledger = Ledger(gateway.renderer, gateway.sampler, episode, budget)
-        self._recorder = Recorder(gateway.renderer, self._ledger.sample)
+        self._recorder = Recorder(gateway.renderer)
         self._submitted: str | None = None
 
     @property
@@ -239,7 +235,7 @@ class RecordedPolicy:
         kind: TurnKind = "act",
         max_tokens: int | None = None,
     ) -> Reply:
-        return (await self._recorder.chat(messages, tools, kind=kind, max_tokens=max_tokens))[0]
+        return await self._recorder.chat(self._ledger.sample, messages, tools, kind, max_tokens)
 
     def count(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int:
         return self._recorder.count(messages, tools)

@@ -74,6 +74,10 @@ class Ledger:
                 return self._renderer.parse(text, () if tools else None, thinking, turn.finish == "length")[1]
         return ""
 
+    def fail(self, failure: EpisodeFailure) -> EpisodeFailure:
+        self.failure = self.failure or failure
+        return failure
+
     async def sample(self, draft: Draft, budget: Budget | None = None) -> Sampled:
         """Raises `LimitReached` and `EpisodeFailure`."""
         budget, turns = budget or self.budget, self._episode.turns
@@ -95,9 +99,8 @@ class Ledger:
 
         prompt = draft.new_ids
         if draft.parent is not None:
-            prompt = (self._episode.prompt_ids(draft.parent) + turns[draft.parent].completion_ids)[
-                : draft.shared
-            ] + prompt
+            before = self._episode.prompt_ids(draft.parent) + turns[draft.parent].completion_ids
+            prompt = before[: draft.shared] + prompt
         seed, stop_ids = derive_seed(budget.seed, self._started), self._renderer.stop_ids
         self._started += 1
         done = asyncio.get_running_loop().create_future()
@@ -161,10 +164,11 @@ class Ledger:
                 raise EpisodeFailure("sampler", "it did not return a log-probability and a version for each token")
         except RunError:
             raise
+        except EpisodeFailure as failure:
+            self.fail(failure)
+            raise
         except Exception as error:
-            failure = error if isinstance(error, EpisodeFailure) else EpisodeFailure("sampler", describe(error))
-            self.failure = self.failure or failure
-            raise failure from error.__cause__ if failure is error else error
+            raise self.fail(EpisodeFailure("sampler", describe(error))) from error
         return completion
 
     def _stopped(self, completion: Completion, stops: list[str]) -> tuple[Completion, str | None]:

@@ -9,7 +9,7 @@ starts with the earlier turn's prompt and still shows its reasoning, only the te
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xxhash import xxh3_128_hexdigest
 
@@ -20,6 +20,22 @@ from atoll.gateway.ledger import Draft, Sampled
 from atoll.gateway.parse import split_reasoning
 from atoll.gateway.render import MARK, Renderer
 
+Sample = Callable[[Draft], Awaitable[Sampled]]
+
+
+@dataclass(frozen=True)
+class FullReply(Reply):
+    """A reply, with what only the HTTP APIs report."""
+
+    stop: str | None = None  # the stop string that ended it
+    reasoning_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class _Tools:
+    digest: str
+    escaped: list[Tool]
+
 
 @dataclass(frozen=True)
 class _Node:
@@ -29,7 +45,7 @@ class _Node:
     local: int  # in the recorder's own copy
     characters: int  # of its rendered prompt
     digest: str  # of its rendered prompt
-    tools: Sequence[Tool]
+    tools: str  # their digest
     whole: bool  # False if a stop string hid its end from the agent
 
 
@@ -45,79 +61,86 @@ class _Prompt:
 
 
 class Recorder:
-    def __init__(self, renderer: Renderer, sample: Callable[[Draft], Awaitable[Sampled]]) -> None:
-        self._renderer, self._sample = renderer, sample
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
         self._copy = Episode("", "", "")  # the ids of its turns, since the episode may be in another process
         self._latest: _Node | None = None
-        self._tools: tuple[str, list[Tool]] = "[]", []
+        self._tools = _Tools("", [])
         # By the digest of a history that ends in a reply: that reply, and the steps that it stands for.
         self._replies: dict[str, list[tuple[Reply, list[Step]]]] = {}
 
     def count(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int:
-        prompt = self._prompt(self._recognise(messages)[0], self._escaped(tools))
+        prompt = self._prompt(self._recognise(messages)[0], self._offer(tools))
         return prompt.shared + len(prompt.new_ids)
 
     async def chat(
         self,
+        sample: Sample,
         messages: Sequence[Message],
-        tools: Sequence[Tool] = (),
-        *,
-        kind: TurnKind = "act",
-        max_tokens: int | None = None,
+        tools: Sequence[Tool],
+        kind: TurnKind,
+        max_tokens: int | None,
         stop: Sequence[str] = (),
         retries: int = 0,
-    ) -> tuple[Reply, str | None]:
-        """The next reply, and the stop string that ended it.
+    ) -> FullReply:
+        """The next reply.
 
         With `retries`, the caller never sees a call that it could not run. The recorder answers it with the error and
-        samples again, and puts that exchange back whenever the reply returns in a history.
+        samples again, and puts that exchange back whenever the reply returns in a history. If the retries or the
+        budget run out, the last reply is returned as plain text.
         """
         history, digest = self._recognise(messages)
-        start, shown, names = len(history), self._escaped(tools), {tool["function"]["name"] for tool in tools}
+        start, offer, names = len(history), self._offer(tools), {tool["function"]["name"] for tool in tools}
         echoed = [node.index for _, node in history if node]
-        node, errors = None, list[Step]()
+        again: int | None = None
+        errors: list[Step] = []
         for _ in range(retries + 1):
-            prompt = self._prompt(history + errors, shown)
-            thinking = prompt.text[-32:].rstrip().endswith("<think>")
+            prompt = self._prompt(history + errors, offer)
+            key, thinking = _digest(prompt.text), prompt.text[-32:].rstrip().endswith("<think>")
             place = prompt.parent.index if prompt.parent else None, prompt.shared, prompt.new_ids
-            key, again = _digest(prompt.text), node.index if node else None
             try:
-                sampled = await self._sample(
+                sampled = await sample(
                     Draft(*place, kind, max_tokens, list(stop), key, echoed, again, thinking, bool(tools))
                 )
             except LimitReached:
-                if node is None:
+                if again is None:
                     raise
                 break
-            node = _Node(sampled.index, len(self._copy.turns), len(prompt.text), key, shown, sampled.stop is None)
-            self._latest, parent = node, prompt.parent.local if prompt.parent else None
+            again, parent = sampled.index, prompt.parent.local if prompt.parent else None
+            node = _Node(sampled.index, len(self._copy.turns), len(prompt.text), key, offer.digest, not sampled.stop)
             self._copy.turns.append(Turn(parent, prompt.shared, prompt.new_ids, sampled.ids, [], [], sampled.text))
+            self._latest = node
 
-            text = sampled.text.partition(sampled.stop)[0] if sampled.stop else sampled.text
-            reasoning, content, found = self._renderer.parse(text, tools or None, thinking, sampled.cut)
-            calls = [ToolCall(f"call_{sampled.seed:x}_{n}", c.name, c.arguments, c.error) for n, c in enumerate(found)]
-            message = _message(content, reasoning, calls)
-            finish, length = "length" if sampled.cut else "stop", prompt.shared + len(prompt.new_ids)
-            reply = Reply(message, content, reasoning, calls, finish, length, len(sampled.ids))  # type: ignore[arg-type]
-            faults = [
-                call.error or (f"there is no tool named {call.name!r}" if retries and call.name not in names else None)
-                for call in calls
-            ]
-            if any(faults):  # no template can write a broken call, so it stays as the text that it was
-                message = _message(self._renderer.parse(text, None, thinking, sampled.cut)[1], reasoning, [])
-            history += [*errors, (self._renderer.escape(message), node)]
-            if not retries or not any(faults):
+            reply = self._reply(prompt, sampled, tools, thinking)
+            calls = reply.tool_calls
+            faults = [c.error or (f"there is no tool named {c.name!r}" if c.name not in names else "") for c in calls]
+            broken = any(faults) if retries else any(call.error for call in calls)
+            # No template can write a broken call, so in a history it stays the text that it was.
+            said = self._reply(prompt, sampled, (), thinking) if broken else reply
+            history += [*errors, (self._renderer.escape(said.message), node)]
+            if not (retries and broken):
                 break
-            reply = replace(reply, message=message, content=message["content"], tool_calls=[])
+            reply = said
             errors = [(self._renderer.escape(_error(c, fault)), None) for c, fault in zip(calls, faults, strict=True)]
         self._replies.setdefault(self._link(digest, reply.message), []).append((reply, history[start:]))
-        return reply, sampled.stop
+        return reply
 
-    def _escaped(self, tools: Sequence[Tool]) -> list[Tool]:
-        """One object for as long as the tools stay the same, so that turns share it."""
-        if (text := json.dumps(list(tools))) != self._tools[0]:
-            self._tools = text, self._renderer.escape(list(tools))
-        return self._tools[1]
+    def _reply(self, prompt: _Prompt, sampled: Sampled, tools: Sequence[Tool], thinking: bool) -> FullReply:
+        text = sampled.text.partition(sampled.stop)[0] if sampled.stop else sampled.text
+        reasoning, content, found = self._renderer.parse(text, tools or None, thinking, sampled.cut)
+        calls = [ToolCall(f"call_{sampled.seed:x}_{n}", c.name, c.arguments, c.error) for n, c in enumerate(found)]
+        thought = 0
+        if reasoning:
+            closing = self._renderer.encode("</think>")[-1]
+            thought = sampled.ids.index(closing) + 1 if closing in sampled.ids else len(sampled.ids)
+        counts = prompt.shared + len(prompt.new_ids), len(sampled.ids)
+        parts = _message(content, reasoning, calls), content, reasoning, calls
+        return FullReply(*parts, "length" if sampled.cut else "stop", *counts, sampled.stop, thought)
+
+    def _offer(self, tools: Sequence[Tool]) -> _Tools:
+        if (digest := _digest(json.dumps(list(tools)))) != self._tools.digest:
+            self._tools = _Tools(digest, self._renderer.escape(tools))
+        return self._tools
 
     def _link(self, digest: str, message: Message) -> str:
         """The digest of a history with one more message. It ignores what agents change when they echo a reply."""
@@ -150,9 +173,9 @@ class Recorder:
             history += [*hidden, (said, node)]
         return history, digest
 
-    def _prompt(self, history: list[Step], tools: list[Tool]) -> _Prompt:
+    def _prompt(self, history: list[Step], tools: _Tools) -> _Prompt:
         renderer, messages = self._renderer, [message for message, _ in history]
-        text = renderer.template.render(messages, tools)
+        text = renderer.template.render(messages, tools.escaped)
         replies = [(position, node) for position, (_, node) in enumerate(history) if node]
         base: list[int] = []
         rest = None
@@ -170,15 +193,14 @@ class Recorder:
                 parent, shared = other, common
         return _Prompt(text, parent, shared, ids[shared:])
 
-    def _after(self, node: _Node, at: int, messages: list[Message], tools: list[Tool], text: str) -> list[int] | None:
+    def _after(self, node: _Node, at: int, messages: list[Message], tools: _Tools, text: str) -> list[int] | None:
         """The ids that follow those of `node`, whose reply is `messages[at]`, or None if `text` does not extend it."""
         renderer, turn = self._renderer, self._copy.turns[node.local]
-        if not node.whole or node.tools != tools:
+        if not node.whole or node.tools != tools.digest:
             return None
         if renderer.settings.keep_reasoning:  # whatever the template makes of the past, only the new part is taken
-            text = renderer.template.render(
-                [*messages[:at], {**messages[at], "content": MARK}, *messages[at + 1 :]], tools
-            )
+            marked = [*messages[:at], {**messages[at], "content": MARK}, *messages[at + 1 :]]
+            text = renderer.template.render(marked, tools.escaped)
             start = text.find(MARK) if MARK in text else len(text)
         elif _digest(text[: node.characters]) == node.digest:
             start = node.characters
@@ -215,6 +237,6 @@ def _message(content: str, reasoning: str, calls: list[ToolCall]) -> Message:
     return message
 
 
-def _error(call: ToolCall, fault: str | None) -> Message:
+def _error(call: ToolCall, fault: str) -> Message:
     fault = fault or "not run, because another call in the same reply has an error"
     return {"role": "tool", "tool_call_id": call.id, "content": f"error: {fault}"}

@@ -1,0 +1,151 @@
+"""The internal form of a request, what each wire format provides, and helpers to read JSON with clear errors."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from atoll.core.records import Message, Tool
+from atoll.gateway.link import Refusal
+from atoll.gateway.parse import load_json
+from atoll.gateway.recorder import FullReply
+from atoll.gateway.template import BadRequest
+
+Json = dict[str, Any]
+MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+_REQUIRED: Any = object()
+_NAMES = {
+    str: "a string",
+    int: "an integer",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
+
+
+@dataclass
+class Ask:
+    messages: list[Message]
+    tools: list[Tool]
+    max_tokens: int | None
+    stop: list[str] = field(default_factory=list)
+
+
+class Wire(ABC):
+    """One request in one API's shapes. Making it reads the body into `ask`, or raises `BadRequest`."""
+
+    prefix: ClassVar[str]  # of its ids
+    ask: Ask
+
+    def __init__(self, body: Json) -> None:
+        self.body, self.id = body, self.prefix + secrets.token_hex(12)
+        self.model, self.stream = take(body, "model", str, "policy"), take(body, "stream", bool, False)
+        self.ask = self.read(body)
+        if not self.ask.messages:
+            raise BadRequest("the request has no messages")
+
+    @abstractmethod
+    def read(self, body: Json) -> Ask: ...
+
+    @abstractmethod
+    def whole(self, reply: FullReply) -> Json: ...
+
+    @abstractmethod
+    def events(self, reply: FullReply) -> Iterator[str]: ...
+
+    @abstractmethod
+    def waiting(self) -> str:
+        """What keeps a stream open while the reply is sampled."""
+
+    def failed(self, refusal: Refusal) -> str:
+        """An error in a stream that has begun."""
+        return event(self.error(refusal))
+
+    @staticmethod
+    def error(refusal: Refusal) -> Json:
+        kind, message = "server_error" if refusal.status >= 500 else "invalid_request_error", refusal.message
+        if refusal.code == "context_length_exceeded":
+            message = f"This model's maximum context length is exceeded: {message}"
+        return {"error": {"message": message, "type": kind, "param": None, "code": refusal.code}}
+
+
+def event(data: Json) -> str:
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
+
+
+def take(where: Json, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+    """`where[key]`, which must be of `kind`, a type or a tuple of them. Null is the same as absent."""
+    value, kinds = where.get(key), kind if isinstance(kind, tuple) else (kind,)
+    if type(value) in kinds:
+        return value
+    if value is None and default is not _REQUIRED:
+        return default
+    raise BadRequest(f"{key!r} must be {' or '.join(_NAMES[kind] for kind in kinds)}")
+
+
+def objects(where: Json, key: str, default: Any = _REQUIRED) -> list[Json]:
+    values = take(where, key, list, default)
+    if not all(isinstance(value, dict) for value in values):
+        raise BadRequest(f"{key!r} must be a list of objects")
+    return values
+
+
+def only(where: Json, key: str, *allowed: Any) -> None:
+    """Refuse an option that cannot be honoured, unless it is absent or asks for nothing."""
+    if where.get(key) not in (None, *allowed):
+        choices = f": it can be {' or '.join(json.dumps(value) for value in allowed)}" if allowed else ""
+        raise BadRequest(f"{key!r} = {json.dumps(where[key])[:80]} is not supported{choices}")
+
+
+def text(where: Json, key: str) -> str:
+    """Content that is a string, or a list of text parts."""
+    if isinstance(content := take(where, key, (str, list), ""), str):
+        return content
+    return "\n".join(part_text(part) for part in objects(where, key))
+
+
+def part_text(part: Json) -> str:
+    if part.get("type") not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
+        raise BadRequest(f"content of type {part.get('type')!r} is not supported: the model takes text only")
+    return take(part, "text", str)
+
+
+def role(message: Json, *others: str) -> str:
+    if (name := take(message, "role", str)) not in ("system", "developer", "user", "assistant", *others):
+        raise BadRequest(f"the role {name!r} is not supported")
+    return "system" if name == "developer" else name
+
+
+def tool(spec: Json, schema: str = "parameters", prefix: str = "") -> Tool:
+    name, description = prefix + take(spec, "name", str), take(spec, "description", str, "")
+    parameters = take(spec, schema, dict, {"type": "object", "properties": {}})
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def call(id: str, name: str, arguments: str | Json) -> Json:
+    try:
+        value = load_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise BadRequest(f"the arguments of the call {id!r} are not a JSON object")
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": value}}
+
+
+def limit(body: Json, *keys: str) -> int | None:
+    given = [value for key in keys if (value := take(body, key, int, None)) is not None]
+    if given and min(given) < 1:
+        raise BadRequest(f"{keys[0]!r} must be at least 1")
+    return min(given, default=None)
+
+
+def stops(body: Json, key: str) -> list[str]:
+    given = take(body, key, (str, list), [])
+    given = [given] if isinstance(given, str) else given
+    if len(given) > MAX_STOPS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARACTERS for s in given):
+        raise BadRequest(f"{key!r} must be at most {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters")
+    return given

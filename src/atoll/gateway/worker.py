@@ -1,0 +1,56 @@
+"""A worker process. It speaks HTTP, renders and tokenises, and asks the run for everything else over its link."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from atoll.gateway.ledger import Draft, Sampled
+from atoll.gateway.link import Link
+from atoll.gateway.recorder import Recorder, Sample
+from atoll.gateway.render import ChatSettings, Renderer
+from atoll.gateway.server import App, Client, Server
+
+
+class _Episode:
+    def __init__(self, renderer: Renderer, link: Link, key: str) -> None:
+        self._link, self._key = link, key
+        self._recorder = Recorder(renderer)
+
+    def open(self, body: dict[str, Any]) -> tuple[Recorder, Sample]:
+        return self._recorder, self._sample
+
+    async def act(self, verb: str, arguments: dict[str, Any]) -> Any:
+        return await self._link.call(self._key, verb, arguments)
+
+    async def _sample(self, draft: Draft) -> Sampled:
+        return Sampled(**await self.act("sample", vars(draft)))
+
+
+async def main(channel: socket.socket, listener: socket.socket) -> None:
+    episodes: dict[str, Client] = {}
+    renderer: Renderer
+
+    async def handle(verb: str, *arguments: Any) -> None:
+        nonlocal renderer
+        if verb == "start":
+            folder, source, chat, max_request_mb = arguments
+            renderer = Renderer(Path(folder), source, ChatSettings(**chat))
+            group.create_task(Server(App(episodes.get, max_request_mb)).run_on(listener))
+        elif verb == "open":
+            episodes[arguments[0]] = _Episode(renderer, link, arguments[0])
+        else:
+            episodes.pop(arguments[0], None)
+
+    link = Link(*await asyncio.open_unix_connection(sock=channel), handle)
+    async with asyncio.TaskGroup() as group:
+        await link.run()
+        os._exit(0)  # the link closes however the run ends, even by kill -9
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    asyncio.run(main(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])))
