@@ -1,0 +1,57 @@
+"""Train language-model agents with reinforcement learning. `__all__` is the whole public API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from atoll.core.agent import Agent, Policy
+    from atoll.core.environment import Environment, Grade, Grader, Observation, Session
+    from atoll.core.errors import RunError, UserError
+    from atoll.core.records import Episode, Task, Turn
+    from atoll.core.sandbox import Sandbox
+    from atoll.credit.advantages import Credit
+    from atoll.learn.losses import Loss, Rows
+    from atoll.report.verdict import Report
+    from atoll.run.api import evaluate, train
+
+__all__ = [
+    "Agent",
+    "Credit",
+    "Environment",
+    "Episode",
+    "Grade",
+    "Grader",
+    "Loss",
+    "Observation",
+    "Policy",
+    "Report",
+    "Rows",
+    "RunError",
+    "Sandbox",
+    "Session",
+    "Task",
+    "Turn",
+    "UserError",
+    "evaluate",
+    "train",
+]
+
+# Searched in order and only on use, so that `atoll --help` and a gateway worker import next to nothing.
+_HOMES = (
+    "core.errors",
+    "core.records",
+    "core.sandbox",
+    "core.environment",
+    "core.agent",
+    "credit.advantages",
+    "run.api",
+    "learn.losses",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if name in vars(module := importlib.import_module(f"atoll.{home}")):
+                return getattr(module, name)
+    raise AttributeError(f"module 'atoll' has no attribute {name!r}")

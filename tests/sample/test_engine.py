@@ -25,7 +25,6 @@ async def running(net):
         task = tasks.create_task(engine.run())
         yield engine
         task.cancel()
-    engine.compute.close()
 
 
 def expected(model, request, completion):
@@ -43,7 +42,7 @@ async def test_logprobs_are_transformers_own_whatever_the_traffic(models, monkey
     model, rng, done = reference(models(arch)), random.Random(0), []
 
     async def episode(seed):
-        ids = PROMPT[: rng.choice([1, 20, 40])] + [rng.randrange(3, 6)]
+        ids = [*PROMPT[: rng.choice([1, 20, 40])], rng.randrange(3, 6)]
         for turn in range(2):
             await asyncio.sleep(rng.random() * 0.01)
             request = Request(ids, rng.randint(1, 6), seed * 10 + turn, rng.choice([0.3, 1.0]), stop_ids=(7, 8, 9))

@@ -1,1 +1,35 @@
-"""The atoll command."""
+"""The atoll command. Commands import what they need when they run, so that `--help` is instant."""
+
+import os
+import sys
+
+from atoll.core.errors import RunError, UserError
+
+
+def main() -> None:
+    from cyclopts import CycloptsError
+
+    from atoll.cli.commands import app
+
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(exit_on_error=False, print_error=False)
+    except (UserError, CycloptsError) as error:
+        _fail(2, f"error: {error}")
+    except RunError as error:
+        _fail(1, f"the run failed: {error}")
+    except KeyboardInterrupt:
+        _fail(130, "stopped")
+    except BrokenPipeError:  # as in `atoll export RUN | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _fail(status: int, message: str) -> None:
+    from atoll.cli.text import printable
+
+    print(f"atoll: {printable(message)}", file=sys.stderr)
+    sys.exit(status)

@@ -12,6 +12,9 @@ Message = dict[str, Any]
 # {"type": "function", "function": {"name", "description", "parameters": JSON Schema}}
 Tool = dict[str, Any]
 
+# A line of the tape.
+Event = dict[str, Any]
+
 Split = Literal["train", "eval"]
 TurnKind = Literal["act", "summary"]
 Stop = Literal["done", "turns", "tokens", "context", "time"]
@@ -67,7 +70,9 @@ class Episode:
     split: Split = "train"
     step: int = 0
     seed: int = 0
-    status: Literal["ok", "failed", "stale", "filtered"] = "ok"
+    prompt: str = ""  # the end of the task's prompt, for people to read
+    status: Literal["ok", "failed", "aborted"] = "ok"
+    dropped: Literal["stale", "filtered"] | None = None  # why its group was not trained
     failure: FailureClass | None = None
     detail: str | None = None  # the cause of the failure
     stop: Stop = "done"

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from atoll.core.environment import Environment
 from atoll.core.records import Check, Split, Task
@@ -21,6 +22,8 @@ class Context:
 
 
 class EnvSettings(Settings):
+    signed: ClassVar[bool] = False  # whether each reward comes with evidence, signed under `Context.key`
+
     kind: str
     """Which environment."""
     name: str | None = None

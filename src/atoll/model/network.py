@@ -31,6 +31,13 @@ class Network:
         with torch.no_grad():
             self.shares_prefixes = self._probe()
 
+    @classmethod
+    def for_sampling(cls, folder: Path, hardware: Hardware) -> "Network":
+        """Without the fp32 weights that only a learner needs."""
+        network = cls(folder, hardware)
+        network.lower_precision()
+        return network
+
     def parameters(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters())
 

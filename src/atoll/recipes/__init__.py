@@ -1,1 +1,13 @@
-"""Packaged recipes and their task generators."""
+"""Packaged recipes and their task generators. A recipe's first line says what it is."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+
+
+def names() -> list[str]:
+    return sorted(file.stem for file in FOLDER.glob("*.toml"))
+
+
+def path(name: str) -> Path:
+    return FOLDER / f"{name}.toml"

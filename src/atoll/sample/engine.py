@@ -54,10 +54,13 @@ class Engine:
         async with self._between_passes:
             served = await self.compute(self._load, weights)
             self.version = weights.version
-            self.decoder.clear()
-            self._waiting.extendleft(reversed(self._running))
-            self._running = []
+            self._restart()
         return served
+
+    async def forget(self) -> None:
+        """Drop the prefix cache."""
+        async with self._between_passes:
+            self._restart()
 
     async def run(self) -> None:
         """Sample until cancelled. Raises `RunError` if the model fails."""
@@ -75,6 +78,11 @@ class Engine:
                 except Exception as error:
                     raise RunError(f"the sampler failed: {describe(error)}") from error
                 self._retire()
+
+    def _restart(self) -> None:
+        self.decoder.clear()
+        self._waiting.extendleft(reversed(self._running))
+        self._running = []
 
     def _wanted(self, sequence: Sequence) -> bool:
         return sequence in self._results and not self._results[sequence].done()

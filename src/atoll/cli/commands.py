@@ -1,0 +1,158 @@
+"""The commands."""
+
+import json as jsonlib
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import App, Parameter
+
+from atoll.cli.critic import app as critic_app
+from atoll.core.errors import UserError
+
+app = App(
+    name="atoll",
+    help="Train language-model agents with reinforcement learning. Start with: atoll train quickstart",
+    help_format="plaintext",
+    default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
+)
+app.command(critic_app, name="critic")
+app.command("atoll.cli.data:app", name="data", help="Check task sets.")
+
+
+@app.command
+def train(recipe: str, /, *overrides: str) -> None:
+    """Train. Run again, the same command resumes.
+
+    Args:
+        recipe: A TOML file, or the name of a packaged recipe.
+        overrides: key=value with a dotted key, such as algorithm.lr=1e-5. An empty value removes the key.
+    """
+    from atoll.cli.display import Display
+    from atoll.cli.text import describe_report
+    from atoll.run import api
+    from atoll.run.load import parse_overrides
+
+    with Display(training=True) as display:
+        result = api.train(recipe, parse_overrides(overrides), watcher=display)
+    print(describe_report(result))
+
+
+@app.command(name="eval")
+def evaluate(recipe: str, /, *overrides: str, checkpoint: Path | None = None, json: bool = False) -> None:
+    """Evaluate on the held-out tasks, with no training.
+
+    Args:
+        recipe: A TOML file, or the name of a packaged recipe.
+        overrides: key=value with a dotted key, such as eval.samples=8.
+        checkpoint: A run folder. Its latest checkpoint is evaluated in place of the recipe's model.
+        json: Print the result as JSON.
+    """
+    from atoll.cli.display import Display
+    from atoll.cli.text import describe_report
+    from atoll.run import api
+    from atoll.run.load import parse_overrides
+
+    with Display(training=False) as display:
+        result = api.evaluate(recipe, parse_overrides(overrides), checkpoint=checkpoint, watcher=display)
+    print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))
+
+
+@app.command
+def report(run: Path, /, *, json: bool = False) -> None:
+    """Say whether the policy got better, and if not, why.
+
+    Args:
+        run: A run folder.
+        json: Print the report as JSON.
+    """
+    from atoll.cli.text import describe_report
+    from atoll.run.folder import RunFolder
+
+    result = RunFolder.open(run).report()
+    print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))
+
+
+@app.command
+def export(run: Path, /) -> None:
+    """Print a run's episodes as JSON Lines.
+
+    Args:
+        run: A run folder.
+    """
+    from atoll.run.folder import RunFolder, exported
+
+    for episode in RunFolder.open(run).episodes():
+        print(jsonlib.dumps(exported(episode)))
+
+
+@app.command
+def recipes(name: str | None = None, /) -> None:
+    """List the packaged recipes, or print one to copy.
+
+    Args:
+        name: The recipe to print.
+    """
+    from atoll import recipes as packaged
+
+    if name is None:
+        for each in packaged.names():
+            print(f"{each:16}{packaged.path(each).read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+    elif name in packaged.names():
+        print(packaged.path(name).read_text("utf-8"), end="")
+    else:
+        raise UserError(f"there is no packaged recipe {name!r}; there are {', '.join(packaged.names())}")
+
+
+@app.command
+def doctor(recipe: str | None = None, /, *overrides: str) -> None:
+    """Check the machine, and a recipe on it, before any costly work. Exits 1 if a check fails.
+
+    Args:
+        recipe: A TOML file, or the name of a packaged recipe.
+        overrides: key=value with a dotted key.
+    """
+    from atoll.cli.text import printable
+    from atoll.run.doctor import examine
+    from atoll.run.load import load, parse_overrides
+
+    checks = examine(load(recipe, parse_overrides(overrides)) if recipe else None)
+    for check in checks:
+        print(f"{'ok' if check.ok else 'FAIL':6}{check.name:12}{printable(check.detail)}")
+    sys.exit(0 if all(check.ok for check in checks) else 1)
+
+
+@app.command
+def serve(
+    model: str,
+    /,
+    *,
+    port: int | None = None,
+    host: str = "127.0.0.1",
+    workers: int | None = None,
+    key: Annotated[str | None, Parameter(env_var="ATOLL_API_KEY")] = None,
+    temperature: float = 1.0,
+    max_tokens: int = 512,
+    precision: Literal["auto", "fp32", "bf16"] = "auto",
+) -> None:
+    """Serve a model over OpenAI's Chat Completions and Responses, and Anthropic's Messages.
+
+    Args:
+        model: A hub name, or a model's folder.
+        port: By default, a free one.
+        host: The address to listen on. Any but loopback needs a key.
+        workers: Processes that serve requests. The default fits the cores.
+        key: The API key that clients must send. Without one, any key is accepted.
+        temperature: Wins over what a client asks for. 0 is greedy.
+        max_tokens: Tokens of one reply, at most.
+        precision: What the model computes in.
+    """
+    from atoll.run.serve import serve_model
+
+    def ready(url: str) -> None:
+        print(f"Serving {model} at {url}", flush=True)
+
+    gateway = {"host": host, "port": port or None, "workers": workers}
+    serve_model({"name": model, "precision": precision}, gateway, temperature, max_tokens, key, ready)

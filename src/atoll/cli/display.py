@@ -1,0 +1,99 @@
+"""What a run shows while it works: a live panel on a terminal, and a line for each event elsewhere."""
+
+import datetime
+from collections import deque
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from atoll.cli.text import printable
+from atoll.core.records import Episode, Event
+
+BARS = "▁▂▃▄▅▆▇█"
+
+
+class Display:
+    def __init__(self, training: bool) -> None:
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        # Drawn only on events: a thread that redraws would take time from the sampler.
+        self.live = Live(console=self.console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self.training, self.steps, self.evaluation_seconds = training, 0, 0.0
+        self.rewards: list[float] = []
+        self.seconds: deque[float] = deque(maxlen=10)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.live.stop()
+
+    def __call__(self, event: Event, episodes: Sequence[Episode]) -> None:
+        match event["type"]:
+            case "loading":
+                self._say(f"Loading {event['model']}")
+            case "start":
+                self.steps = event["identity"]["steps"]
+                rows = "" if event["shares_prefixes"] else ", in separate rows (it cannot share a prefix)"
+                self._say(f"Model: on {event['device']} in {event['precision']}{rows}")
+                for name, detail in event["checks"].items():
+                    self._say(f"{name.capitalize()}: {detail}")
+                if event["resumed"]:
+                    self._say(f"Resuming from step {event['resumed']}")
+            case "evaluating" if event["done"] % 16 == 0:
+                self._show(_bar("Evaluating", event["done"], event["total"], ""))
+            case "eval":
+                self.evaluation_seconds = event["seconds"]
+                self._say(f"Held-out success at step {event['step']}: {event['success']:.3f}")
+            case "step":
+                self._step(event, episodes)
+            case "stopping":
+                self._say("Saving, then stopping. Ctrl-C again stops at once.")
+            case "stop" if event["reason"] == "interrupted" and self.training:
+                self._say("Saved. The same command resumes.")
+
+    def _step(self, event: Event, episodes: Sequence[Episode]) -> None:
+        self.rewards.append(event["reward"])
+        self.seconds.append(event["seconds"])
+        left = (self.steps - event["step"]) * fmean(self.seconds) + self.evaluation_seconds
+        facts = f"reward {event['reward']:.2f}  {event['seconds']:.1f} s a step  {datetime.timedelta(seconds=round(left))} left"
+        facts += f"  skipped: {event['skipped']}" if event["skipped"] else ""
+        facts += f"  {sum(event['failures'].values())} failed" if event["failures"] else ""
+        if not self.console.is_terminal:
+            return self._say(f"Step {event['step']}/{self.steps}  {facts}")
+        recent = self.rewards[-60:]
+        low, high = min(0.0, *recent), max(1.0, *recent)
+        curve = "".join(BARS[round((reward - low) / (high - low) * (len(BARS) - 1))] for reward in recent)
+        sample = next(episode for episode in episodes if episode.status == "ok")
+        self._show(_bar("Step", event["step"], self.steps, facts), Text(f"Reward {curve}"), _sample(sample))
+
+    def _say(self, line: str) -> None:
+        self.console.print(printable(line))
+
+    def _show(self, *parts: Table | Text | Panel) -> None:
+        if self.console.is_terminal:
+            self.live.start()
+            self.live.update(Group(*parts), refresh=True)
+
+
+def _bar(label: str, done: int, total: int, facts: str) -> Table:
+    row = Table.grid(padding=(0, 1))
+    row.add_row(Text(f"{label} {done}/{total}"), ProgressBar(total, done, width=20), Text(facts))
+    return row
+
+
+def _sample(episode: Episode) -> Panel:
+    def short(text: str) -> str:
+        return printable(text.strip().replace("\n", " ⏎ ")[:240])
+
+    lines = [Text(short(episode.prompt), overflow="fold", no_wrap=False)]
+    lines += [
+        Text(f"> {short(turn.text)}", style="cyan", overflow="fold", no_wrap=False) for turn in episode.turns[-3:]
+    ]
+    return Panel(Group(*lines), title=Text(f"{short(episode.task_id)}: reward {episode.reward:g}"), title_align="left")

@@ -1,0 +1,35 @@
+"""Plain text for a terminal."""
+
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from atoll.report.verdict import Report
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a model or a file must not steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def describe_report(report: "Report") -> str:
+    measured = [(name, value) for name in ("before", "after") if (value := getattr(report, name)) is not None]
+    lines = []
+    if report.steps or not measured:
+        lines.append(f"Verdict: {report.verdict.replace('_', ' ')}, after {report.steps} steps")
+    if measured:
+        values = ", ".join(f"{value:.3f} {name}" if report.steps else f"{value:.3f}" for name, value in measured)
+        lines.append(f"Held-out success (pass@1, {report.tasks} tasks): {values}")
+    if report.gain is not None and report.gain_ci95:
+        lines.append(
+            f"Gain: {report.gain:+.3f} (95% interval {report.gain_ci95[0]:+.3f} to {report.gain_ci95[1]:+.3f})"
+        )
+    if report.train_reward_first is not None:
+        lines.append(
+            f"Training reward: {report.train_reward_first:.3f} at first, {report.train_reward_last:.3f} at last"
+        )
+    lines += [f"! {finding.message}" for finding in report.findings]
+    lines.append(f"Model: {report.model}" if report.model else f"Run folder: {report.out}")
+    return printable("\n".join(lines))

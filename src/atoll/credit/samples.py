@@ -1,0 +1,64 @@
+"""Turn an episode into rows for the learner: each sampled token once, after the very ids it was sampled after.
+
+Turns that extend one another share a row. With `P` a prompt, `O` an observation and `a b c` replies:
+
+    P a O b O c             one row, trained on a, b and c
+    P a O b, then P' c      two rows, since the history was rewritten
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from atoll.core.records import Episode, Sample
+
+
+def branches(episode: Episode) -> list[list[int]]:
+    """For each row, the turns that it trains, in order."""
+    left = {index for index, turn in enumerate(episode.turns) if turn.used and turn.completion_ids}
+    rows = []
+    while left:
+        index: int | None = max(left)
+        row, intact = [], episode.turns[max(left)].length
+        while index is not None:
+            turn = episode.turns[index]
+            if index in left and turn.length <= intact:
+                left.remove(index)
+                row.append(index)
+            index, intact = turn.parent, min(intact, turn.shared)
+        rows.append(row[::-1])
+    return rows[::-1]
+
+
+def to_samples(episode: Episode, targets: float | Sequence[float]) -> list[Sample]:
+    """One sample for each of `branches(episode)`."""
+    starts, count = {}, 0
+    for index, turn in enumerate(episode.turns):
+        starts[index], count = count, count + len(turn.completion_ids) * turn.used
+    each = [float(target) for target in targets] if hasattr(targets, "__iter__") else [float(targets)] * count
+    if len(each) != count:
+        raise ValueError(f"episode {episode.id} has {count} trained tokens, but {len(each)} advantages")
+    samples = []
+    for row in branches(episode):
+        sample = Sample(episode.prompt_ids(row[-1]) + episode.turns[row[-1]].completion_ids, [], [], [], [])
+        for index in row:
+            turn = episode.turns[index]
+            sample.positions.extend(range(turn.length - len(turn.completion_ids), turn.length))
+            sample.logprobs.extend(turn.logprobs)
+            sample.targets.extend(each[starts[index] : starts[index] + len(turn.completion_ids)])
+            sample.versions.extend(version for version, span in turn.versions for _ in range(span))
+        samples.append(sample)
+    return samples
+
+
+def attach_values(episodes: Sequence[Episode], values: Sequence[Sequence[float]]) -> None:
+    """Store the critic's scores of the episodes' samples, given in `to_samples` order, on their turns."""
+    rows = [(episode, row) for episode in episodes for row in branches(episode)]
+    for (episode, row), scores in zip(rows, values, strict=True):
+        remaining = iter(scores)
+        for turn in (episode.turns[index] for index in row):
+            turn.values = [next(remaining) for _ in turn.completion_ids]
+
+
+def without_summaries(episode: Episode) -> Episode:
+    """A view of the episode in which summaries are context only, like observations."""
+    return replace(episode, turns=[replace(t, used=False) if t.kind == "summary" else t for t in episode.turns])

@@ -1,0 +1,77 @@
+"""Why a run may have learned less than it could: the cause, the evidence, and the setting to change."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from atoll.core.records import Event
+
+LIMITS = {"tokens": "sampling.episode_tokens", "context": "sampling.context", "time": "agent.timeout"}
+# A mean gap above this is more than rounding.
+GAP = {"fp32": 1e-3, "bf16": 0.1}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+
+
+def diagnose(
+    events: Sequence[Event], evaluations: Mapping[str, Event], changed: bool, undecided: tuple[float, float] | None
+) -> list[Finding]:
+    start = next((event for event in reversed(events) if event["type"] == "start"), {})
+    steps = [event for event in events if event["type"] == "step"]
+    found = [Finding("tasks", note) for note in start.get("notes", [])]
+    if events and not (events[-1]["type"] == "stop" and events[-1]["reason"] == "finished"):
+        why = events[-1].get("error") or (
+            "it was interrupted" if events[-1]["type"] == "stop" else "it is running, or was killed"
+        )
+        found.append(Finding("unfinished", f"The run has not finished: {why}."))
+    if steps:
+        found += _training(steps, changed, start["precision"])
+    found += _episodes("training", steps)
+    for name, evaluation in evaluations.items():
+        found += _episodes(f"the evaluation {name} training", [evaluation])
+    if undecided:
+        solved, tasks = sum(sum(event["solved"]) for event in evaluations.values()), len(evaluations["after"]["solved"])
+        message = f"{tasks} held-out tasks with {solved} successes leave the gain between {undecided[0]:+.2f} and "
+        found.append(Finding("undecided", f"{message}{undecided[1]:+.2f}. Add eval_tasks, or train for more steps."))
+    return found
+
+
+def _training(steps: Sequence[Event], changed: bool, precision: str) -> Iterator[Finding]:
+    skipped = Counter(step["skipped"] for step in steps)
+    if skipped["no gradient"] > len(steps) / 2:
+        yield Finding(
+            "no_signal",
+            f"In {skipped['no gradient']} of {len(steps)} steps every advantage was zero: the rollouts of each task "
+            f"had equal rewards (mean {fmean(step['reward'] for step in steps):.2f}). Use tasks that the model solves "
+            "only sometimes, or raise algorithm.group_size.",
+        )
+    if count := sum("not finite" in (step["skipped"], step.get("critic", {}).get("skipped")) for step in steps):
+        yield Finding("not_finite", f"{count} steps were skipped as their gradient was not finite. Lower algorithm.lr.")
+    if not changed:
+        cause = "every step was skipped" if not skipped[None] else "algorithm.lr is too low to move them"
+        yield Finding("unchanged", f"The sampler's weights never changed: {cause}.")
+    gaps = [step["gap"]["0"]["mean"] for step in steps if "0" in step["gap"]]
+    if gaps and fmean(gaps) > GAP[precision]:
+        message = f"With equal weights, the sampler's and the learner's log-probabilities differ by {fmean(gaps):.3g}."
+        yield Finding("sampler_gap", f"{message} Try model.precision = 'fp32'.")
+    account = steps[-1]["account"]
+    if account["stale"] > account["drawn"] / 5:
+        yield Finding("stale", f"{account['stale']} of {account['drawn']} tasks went stale. Raise max_lag.")
+
+
+def _episodes(where: str, events: Sequence[Event]) -> Iterator[Finding]:
+    total = sum(event["episodes"] for event in events)
+    failures = sum((Counter(event["failures"]) for event in events), Counter())
+    if failures:
+        classes = ", ".join(f"{count} {kind}" for kind, count in failures.most_common())
+        example = next(event["failure_example"] for event in events if event["failures"])
+        yield Finding("failures", f"In {where}, {failures.total()} of {total} episodes failed ({classes}): {example}")
+    for stop, key in LIMITS.items():
+        count = sum(event["stops"].get(stop, 0) for event in events)
+        if count > (0 if stop == "time" else total / 5):
+            yield Finding("limit", f"In {where}, {count} of {total} episodes ran out of {stop}. Raise {key}.")

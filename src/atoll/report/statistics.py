@@ -1,0 +1,65 @@
+"""The numbers behind a verdict."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from atoll.core.records import Episode
+
+RESAMPLES = 10_000
+# A kind of task as common as this many in n goes unseen among n tasks with probability 2.5%.
+UNSEEN = -math.log(0.025)
+
+
+def pass_at_k(successes: int, samples: int, k: int) -> float:
+    """The chance that at least one of k rollouts succeeds, without bias (Chen et al. 2021)."""
+    return 1 - math.comb(samples - successes, k) / math.comb(samples, k)
+
+
+def gain_interval(differences: Sequence[float]) -> tuple[float, float]:
+    """The 95% interval of the mean difference, from resampling tasks in pairs.
+
+    Resampling knows only the tasks that it is given, and claims certainty when they all agree. So the interval is never
+    narrower than the share of tasks that could have gone unseen.
+    """
+    count, gain = len(differences), fmean(differences)
+    values, counts = np.unique(differences, return_counts=True)
+    means = np.random.default_rng(0).multinomial(count, counts / count, RESAMPLES) @ values / count
+    low, high = np.quantile(means, [0.025, 0.975]).tolist()
+    return max(-1.0, min(low, gain - UNSEEN / count)), min(1.0, max(high, gain + UNSEEN / count))
+
+
+def explained_variance(rows: Sequence[tuple[Sequence[float], Sequence[float]]], by_episode: bool) -> float | None:
+    """`1 − Var(return − value) / Var(return)` over each episode's (returns, values). None if all returns are equal."""
+    rows = [row for row in rows if row[0]]
+    if len({value for returns, _ in rows for value in returns}) < 2:
+        return None
+    returns, values = (np.concatenate([row[column] for row in rows]) for column in (0, 1))
+    weights = np.concatenate([np.full(len(row[0]), 1 / len(row[0]) if by_episode else 1.0) for row in rows])
+
+    def variance(x: np.ndarray) -> float:
+        return float(np.average((x - np.average(x, weights=weights)) ** 2, weights=weights))
+
+    return 1 - variance(returns - values) / variance(returns)
+
+
+def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """What the tape says of a step's or an evaluation's episodes. A failed one has no reward, and is not a success."""
+    ended = [episode for episode in episodes if episode.status != "aborted"]
+    rewards = [episode.reward for episode in ended if episode.reward is not None]
+    logprobs = [logprob for episode in ended for turn in episode.turns for logprob in turn.logprobs]
+    failed = [episode for episode in ended if episode.failure]
+    return {
+        "episodes": len(ended),
+        "reward": fmean(rewards) if rewards else None,
+        "success": fmean(episode.success for episode in ended) if ended else None,
+        "failures": Counter(episode.failure for episode in failed),
+        "failure_example": failed[0].detail if failed else None,
+        "stops": Counter(episode.stop for episode in ended if episode.status == "ok"),
+        "sampled_tokens": len(logprobs),
+        "entropy": -fmean(logprobs) if logprobs else None,
+    }

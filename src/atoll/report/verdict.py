@@ -1,0 +1,95 @@
+"""Did the policy get better? Decided from the tape alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal
+
+from atoll.core.records import Event
+from atoll.report.findings import Finding, diagnose
+from atoll.report.statistics import gain_interval, pass_at_k
+
+Verdict = Literal["improved", "no_change", "worse", "inconclusive", "not_evaluated"]
+NEGLIGIBLE = 0.05
+# With fewer successes than this, before and after together, the tasks were out of reach and show nothing.
+FEW = 5
+
+
+@dataclass(frozen=True)
+class Report:
+    """`before`, `after`, `gain` and `gain_ci95` are of held-out pass@1."""
+
+    verdict: Verdict
+    policy_changed: bool
+    steps: int
+    before: float | None = None
+    after: float | None = None
+    gain: float | None = None
+    gain_ci95: tuple[float, float] | None = None
+    tasks: int = 0  # held out
+    pass_at_k: dict[str, list[float]] = field(default_factory=dict)  # for "before" and "after", from k = 1
+    reward_before: float | None = None
+    reward_after: float | None = None
+    train_reward_first: float | None = None  # over the first and the last tenth of the steps
+    train_reward_last: float | None = None
+    findings: list[Finding] = field(default_factory=list)
+    out: str = ""
+    model: str | None = None  # the trained model's folder
+
+
+def judge(events: Sequence[Event], out: str = "", model: str | None = None) -> Report:
+    """`events` are those of a tape that no rollback undid."""
+    steps = [event for event in events if event["type"] == "step"]
+    hashes = [event["hash"] for event in events if event["type"] == "publish"]
+    before, after = _pair(events)
+    evaluations = {name: event for name, event in {"before": before, "after": after}.items() if event}
+    curves = {name: _curve(event) for name, event in evaluations.items()}
+    verdict: Verdict = "not_evaluated"
+    gain = interval = None
+    if before and after:
+        differences = [(a - b) / after["samples"] for b, a in zip(before["solved"], after["solved"], strict=True)]
+        gain, interval = fmean(differences), gain_interval(differences)
+        verdict = _verdict(interval, sum(before["solved"]) + sum(after["solved"]))
+    rewards, tenth = [step["reward"] for step in steps], max(1, len(steps) // 10)
+    changed = before["weights"] != after["weights"] if before and after else bool(hashes) and hashes[0] != hashes[-1]
+    return Report(
+        verdict=verdict,
+        policy_changed=changed,
+        steps=steps[-1]["step"] if steps else after["step"] if after else 0,
+        before=curves["before"][0] if before else None,
+        after=curves["after"][0] if after else None,
+        gain=gain,
+        gain_ci95=interval,
+        tasks=max((len(event["solved"]) for event in evaluations.values()), default=0),
+        pass_at_k=curves,
+        reward_before=before["reward"] if before else None,
+        reward_after=after["reward"] if after else None,
+        train_reward_first=fmean(rewards[:tenth]) if steps else None,
+        train_reward_last=fmean(rewards[-tenth:]) if steps else None,
+        findings=diagnose(events, evaluations, changed, interval if verdict == "inconclusive" else None),
+        out=out,
+        model=model,
+    )
+
+
+def _pair(events: Sequence[Event]) -> tuple[Event | None, Event | None]:
+    """The base policy's evaluation and the latest policy's, both under the run's latest evaluation settings."""
+    start = next((event for event in reversed(events) if event["type"] == "start"), {})
+    last = max((event["step"] for event in events if event["type"] == "step"), default=1)
+    alike = [event for event in events if event["type"] == "eval" and event["settings"] == start.get("evaluation")]
+    before, after = [e for e in alike if e["step"] == 0], [e for e in alike if e["step"] >= last]
+    return before[-1] if before else None, after[-1] if after else None
+
+
+def _curve(evaluation: Event) -> list[float]:
+    samples = evaluation["samples"]
+    return [fmean(pass_at_k(solved, samples, k) for solved in evaluation["solved"]) for k in range(1, samples + 1)]
+
+
+def _verdict(interval: tuple[float, float], successes: int) -> Verdict:
+    low, high = interval
+    if low > 0:
+        return "improved"
+    if high < 0:
+        return "worse"
+    return "no_change" if low > -NEGLIGIBLE and high < NEGLIGIBLE and successes >= FEW else "inconclusive"

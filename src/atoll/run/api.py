@@ -1,0 +1,123 @@
+"""`train` and `evaluate`: check all that can be checked, claim the folder, and only then load a model."""
+
+import asyncio
+import itertools
+import os
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from atoll.core.errors import RunError, UserError
+from atoll.core.records import Check
+from atoll.report.verdict import Report
+from atoll.run import checkpoints
+from atoll.run.critics import check_pretrained
+from atoll.run.folder import RunFolder
+from atoll.run.load import load
+from atoll.run.plan import Plan
+
+if TYPE_CHECKING:
+    from atoll.run.launch import Launch
+    from atoll.run.run import Watcher
+
+PathLike = str | os.PathLike[str]
+
+
+def train(recipe: PathLike, overrides: Mapping[str, Any] | None = None, *, watcher: "Watcher | None" = None) -> Report:
+    """Train as `atoll train` does, resuming if the run folder has a checkpoint.
+
+    `recipe` is a TOML file or a packaged name, and `overrides` has dotted keys, such as `{"algorithm.lr": 1e-5}`.
+    `watcher` is called with each event and its episodes. Raises `UserError`, `RunError`, or, once the run is saved,
+    `KeyboardInterrupt`.
+    """
+    plan = Plan.make(load(recipe, overrides), ("train", "eval"))
+    with RunFolder.claim(Path(plan.recipe.out)) as folder:
+        folder.refuse_changes(plan.identity(), plan.made_for)
+        resume, damaged = checkpoints.latest(folder.path / "checkpoints")
+        if damaged and not resume:
+            raise UserError(f"{damaged[0]} is damaged, and there is no earlier one: remove it to start again")
+        if resume and resume.step > plan.recipe.steps:
+            raise UserError(f"{folder.path} is already at step {resume.step}, past steps = {plan.recipe.steps}")
+        if not resume:
+            check_pretrained(plan)
+        checks = _passed(plan) + [
+            Check("checkpoint", False, f"{path.name} is damaged, so not used") for path in damaged
+        ]
+        _launch(plan, folder, checks, watcher, lambda launch: launch.train(resume))
+        return folder.report()
+
+
+def evaluate(
+    recipe: PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    checkpoint: PathLike | None = None,
+    watcher: "Watcher | None" = None,
+) -> Report:
+    """Evaluate the recipe's model, or the latest checkpoint of the run folder `checkpoint`, as `atoll eval` does."""
+    plan = Plan.make(load(recipe, overrides), ("eval",))
+    saved = baseline = None
+    if checkpoint is not None:
+        source = RunFolder.open(Path(checkpoint))
+        saved = checkpoints.latest(source.path / "checkpoints")[0]
+        if not saved:
+            raise UserError(f"{source.path} has no whole checkpoint")
+        wanted = {"type": "eval", "step": 0, "settings": plan.evaluation()}.items()
+        for event in source.tape.live():
+            if wanted <= event.items():
+                baseline = {key: value for key, value in event.items() if key not in ("type", "time", "prev", "file")}
+    out = Path(plan.recipe.out)
+    if (out / "events.jsonl").exists():  # a run's own tape is left as it is
+        out = next(path for n in itertools.count(1) if not (path := out / "evals" / str(n)).exists())
+    with RunFolder.claim(out) as folder:
+        _launch(plan, folder, _passed(plan), watcher, lambda launch: launch.evaluate(saved, baseline))
+        return folder.report()
+
+
+def _passed(plan: Plan) -> list[Check]:
+    checks = plan.checks()
+    if failed := [check for check in checks if not check.ok]:
+        raise UserError("; ".join(f"{check.name}: {check.detail}" for check in failed))
+    return checks
+
+
+def _launch(
+    plan: Plan,
+    folder: RunFolder,
+    checks: list[Check],
+    watcher: "Watcher | None",
+    work: Callable[["Launch"], Coroutine[Any, Any, None]],
+) -> None:
+    """Run on a thread of its own: the caller may have an event loop already, and Ctrl-C must not cut an update."""
+    watcher = watcher or (lambda *_: None)
+    watcher({"type": "loading", "model": plan.recipe.model.name}, ())
+    from atoll.run.launch import Launch
+    from atoll.run.run import Interrupted
+
+    runner, ended = asyncio.Runner(loop_factory=asyncio.new_event_loop), Future[None]()
+    launch, loop = Launch(plan, folder, checks, watcher, asyncio.Event()), runner.get_loop()
+
+    def main() -> None:
+        try:
+            with runner:
+                runner.run(work(launch))
+            ended.set_result(None)
+        except BaseException as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=main, name="atoll-run", daemon=True).start()
+    try:
+        while not ended.done():
+            wait([ended], timeout=0.5)
+    except KeyboardInterrupt:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(launch.stop.set)
+            launch.watcher({"type": "stopping"}, ())
+    try:
+        ended.result()
+    except Interrupted:
+        raise KeyboardInterrupt from None
+    except OSError as error:
+        raise RunError(f"{error}. Once that is mended, the same command resumes from the last checkpoint") from error

@@ -1,0 +1,80 @@
+"""Checkpoints: one folder each, atomic, and checked by hash before use."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from atoll.core.settings import Settings
+from atoll.run.files import file_hash, remove_folder, write_folder
+
+# Training runs this many times as long as the last checkpoint took before the next is due: a cost of 4%.
+SPACING = 24
+# Until one has been timed.
+BYTES_PER_SECOND = 5e8
+
+
+class CheckpointSettings(Settings):
+    every: int | None = Field(default=None, ge=1)
+    """Steps between checkpoints. By default, as often as costs under 5% of the time."""
+    keep: int = Field(default=2, ge=1)
+    """How many of the latest are kept."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    state: dict[str, Any]
+
+
+def latest(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest whole checkpoint, and any newer ones that are damaged."""
+    damaged = []
+    for path in reversed(_all(folder)):
+        if checkpoint := read(path):
+            return checkpoint, damaged
+        damaged.append(path)
+    return None, damaged
+
+
+def read(path: Path) -> Checkpoint | None:
+    try:
+        state = json.loads((path / "state.json").read_bytes())
+        whole = all(file_hash(path / name) == digest for name, digest in state["files"].items())
+        return Checkpoint(path, state["step"], state) if whole else None
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _all(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("step-*") if path.name.removeprefix("step-").isdigit())
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, settings: CheckpointSettings, step: int, expected_bytes: int) -> None:
+        self.folder, self.settings, self.step = folder, settings, step
+        self._due_at = time.monotonic() + SPACING * (0.01 + expected_bytes / BYTES_PER_SECOND)
+
+    def due(self, step: int) -> bool:
+        every = self.settings.every
+        return step % every == 0 if every else time.monotonic() >= self._due_at
+
+    def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> float:
+        """Returns the seconds that it took."""
+        start = time.monotonic()
+        with write_folder(self.folder / f"step-{step:08d}") as draft:
+            write(draft)
+            files = {file.name: file_hash(file) for file in sorted(draft.iterdir())}
+            (draft / "state.json").write_text(json.dumps({"step": step, **state, "files": files}))
+        # A later one can only be a damaged one that the run went back from.
+        kept = [path for path in _all(self.folder) if int(path.name.removeprefix("step-")) <= step]
+        for path in set(_all(self.folder)) - set(kept[-self.settings.keep :]):
+            remove_folder(path)
+        seconds = time.monotonic() - start
+        self.step, self._due_at = step, time.monotonic() + SPACING * seconds
+        return seconds

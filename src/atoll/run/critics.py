@@ -1,0 +1,153 @@
+"""Fit a critic to stored episodes, measure one on held-out episodes, and bind it to what it was made from."""
+
+import json
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from atoll.core.errors import RunError, UserError
+from atoll.core.records import Episode
+from atoll.credit.advantages import returns
+from atoll.credit.samples import attach_values, without_summaries
+from atoll.report.statistics import explained_variance
+from atoll.run import checkpoints
+from atoll.run.algorithms import WithCritic
+from atoll.run.files import file_hash, write_folder
+from atoll.run.folder import RunFolder
+from atoll.run.plan import Plan, digest
+
+if TYPE_CHECKING:
+    from atoll.learn.critic import Critic
+
+FORMAT = 1
+WEIGHTS = "critic.safetensors"
+
+
+def pretrain(plan: Plan, runs: Sequence[Path], out: Path, epochs: int, tell: Callable[[str], None]) -> dict[str, Any]:
+    """Fit on the runs' training episodes. Held-out ones are left for `measure`."""
+    algorithm = _algorithm(plan)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already: choose another --out")
+    episodes = [episode for episode in _graded(plan, runs) if episode.split == "train"]
+    if len({episode.reward for episode in episodes}) < 2:
+        found = f"all {len(episodes)} have reward {episodes[0].reward:g}" if episodes else "there are none"
+        raise UserError(f"a critic needs graded training episodes with different rewards, but {found}")
+    check_pretrained(plan)
+
+    from safetensors.torch import save_file
+
+    from atoll.run.update import value_samples
+
+    critic, size = _critic(plan), algorithm.tasks_per_step * algorithm.group_size
+    load_pretrained(plan, critic)
+    # A group stays together, since it shares a prefix.
+    groups: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, []).append(episode)
+    for epoch in range(epochs):
+        shuffled = random.Random(f"{plan.recipe.seed}/{epoch}").sample(list(groups.values()), len(groups))
+        order = [episode for group in shuffled for episode in group]
+        updates = [critic.step(value_samples(order[i : i + size], algorithm.gamma)) for i in range(0, len(order), size)]
+        if not (losses := [update.loss for update in updates if update.loss is not None]):
+            raise RunError("every update of the critic was not finite: lower algorithm.critic.lr")
+        tell(f"epoch {epoch + 1}/{epochs}: loss {sum(losses) / len(losses):.4f} over {len(order)} episodes")
+    with write_folder(out) as draft:
+        save_file(dict(critic.optimizer.masters), draft / WEIGHTS)
+        data = digest([(e.id, e.reward, [(t.new_ids, t.completion_ids) for t in e.turns]) for e in episodes])
+        manifest = {
+            "format": FORMAT,
+            **plan.made_for,
+            "data": data,
+            "episodes": len(episodes),
+            "tasks": sorted({episode.task_id for episode in episodes}),
+            "weights": file_hash(draft / WEIGHTS),
+        }
+        (draft / "critic.json").write_text(json.dumps(manifest | {"hash": digest(manifest)}, indent=1))
+    return manifest
+
+
+def measure(plan: Plan, source: Path, runs: Sequence[Path]) -> dict[str, Any]:
+    """Explained variance of a pretrained critic, or of a run's own, on evaluation episodes of tasks it never saw."""
+    algorithm = _algorithm(plan)
+    if (source / "events.jsonl").exists():
+        folder, saved = RunFolder.open(source), checkpoints.latest(source / "checkpoints")[0]
+        if not saved or not (saved.path / WEIGHTS).exists():
+            raise UserError(f"{source} has no checkpoint with a critic")
+        _refuse_differences(source, (folder.last("start") or {})["made_for"], plan.made_for)
+        weights, seen = saved.path / WEIGHTS, {e.task_id for e in folder.episodes() if e.split == "train"}
+    else:
+        weights, seen = source / WEIGHTS, set(_manifest(plan, source)["tasks"])
+    held_out = [e for e in _graded(plan, runs) if e.split == "eval" and e.task_id not in seen]
+
+    # Values belong to a policy, so each evaluated step is its own set.
+    sets = {step: [e for e in held_out if e.step == step] for step in sorted({e.step for e in held_out})}
+    mixed = {step: episodes for step, episodes in sets.items() if len({e.reward for e in episodes}) > 1}
+    result: dict[str, Any] = {"held_out_episodes": len(held_out), "sets": []}
+    if mixed:
+        from atoll.run.update import value_samples
+
+        critic = _critic(plan)
+        critic.optimizer.load_weights(weights)
+        for step, episodes in mixed.items():
+            attach_values(episodes, critic.score(value_samples(episodes, algorithm.gamma)))
+            rows = [
+                (returns(e, algorithm.gamma), [v for turn in e.turns if turn.used for v in turn.values or ()])
+                for e in episodes
+            ]
+            variance = {"by_episode": explained_variance(rows, True), "by_token": explained_variance(rows, False)}
+            result["sets"].append({"step": step, "episodes": len(episodes), **variance})
+    return result
+
+
+def check_pretrained(plan: Plan) -> None:
+    if (algorithm := plan.recipe.with_critic) and algorithm.critic.pretrained:
+        _manifest(plan, Path(algorithm.critic.pretrained))
+
+
+def load_pretrained(plan: Plan, critic: "Critic | None") -> None:
+    if critic and (folder := _algorithm(plan).critic.pretrained):
+        critic.optimizer.load_weights(Path(folder) / WEIGHTS)
+
+
+def _algorithm(plan: Plan) -> WithCritic:
+    if not plan.recipe.with_critic:
+        raise UserError(f'{plan.recipe.algorithm.name} has no critic: set algorithm.name = "sao" or "ppo"')
+    return plan.recipe.with_critic
+
+
+def _critic(plan: Plan) -> "Critic":
+    from atoll.model.hardware import choose
+    from atoll.run.update import make_critic
+
+    return make_critic(plan, choose(plan.recipe.model))
+
+
+def _manifest(plan: Plan, folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / "critic.json").read_bytes())
+        claimed, weights = manifest.pop("hash"), file_hash(folder / WEIGHTS)
+    except (OSError, ValueError, KeyError, AttributeError, TypeError):
+        raise UserError(f"{folder} is not a critic from `atoll critic pretrain`") from None
+    if manifest.get("format") != FORMAT:
+        raise UserError(f"{folder} has format {manifest.get('format')}; this atoll reads format {FORMAT}")
+    if claimed != digest(manifest) or weights != manifest["weights"]:
+        raise UserError(f"{folder} was changed after it was made: its weights or its data no longer match its hash")
+    _refuse_differences(folder, manifest, plan.made_for)
+    return manifest
+
+
+def _refuse_differences(source: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    if different := [key.replace("_", " ") for key in ours if theirs.get(key) != ours[key]]:
+        raise UserError(f"{source} was made with another {' and '.join(different)} than this recipe's")
+
+
+def _graded(plan: Plan, runs: Sequence[Path]) -> list[Episode]:
+    episodes = []
+    for run in runs:
+        folder = RunFolder.open(run)
+        # Stored episodes are token ids, which mean the same only under the same tokenizer and template.
+        ours = {"tokenizer_or_template": plan.renderer.fingerprint}
+        _refuse_differences(run, (folder.last("start") or {}).get("made_for", {}), ours)
+        episodes += [episode for episode in folder.episodes() if episode.status == "ok" and episode.turns]
+    return episodes if plan.recipe.algorithm.train_summaries else [without_summaries(e) for e in episodes]

@@ -1,0 +1,130 @@
+"""The recipe: every part's settings, and the rules that span them."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import tomli_w
+from pydantic import Field, SerializeAsAny, model_validator
+
+from atoll.agents.base import AgentSettings
+from atoll.agents.builtin import BuiltinSettings
+from atoll.agents.codex import CodexSettings
+from atoll.agents.command import CommandSettings
+from atoll.agents.function import FunctionSettings
+from atoll.core.settings import REFERENCE, Location, Settings
+from atoll.envs.answer import AnswerSettings
+from atoll.envs.base import EnvSettings
+from atoll.envs.custom import CustomSettings
+from atoll.envs.harbor import HarborSettings
+from atoll.envs.shell import ShellSettings
+from atoll.gateway.gateway import GatewaySettings
+from atoll.gateway.render import ChatSettings
+from atoll.learn.settings import LearnerSettings
+from atoll.model.settings import ModelSettings
+from atoll.run.algorithms import PRESETS, Algorithm, Grpo, WithCritic
+from atoll.run.checkpoints import CheckpointSettings
+from atoll.sample.settings import SamplingSettings
+
+AGENTS = {"builtin": BuiltinSettings, "command": CommandSettings, "function": FunctionSettings, "codex": CodexSettings}
+ENVS = {"shell": ShellSettings, "answer": AnswerSettings, "harbor": HarborSettings}
+# Tables whose keys depend on one of them: that key, its default, and the settings for each of its values.
+VARIANTS: dict[str, tuple[str, str | None, Mapping[str, type[Settings]]]] = {
+    "agent": ("kind", "builtin", AGENTS),
+    "algorithm": ("name", "grpo", PRESETS),
+    "envs": ("kind", None, ENVS),
+}
+
+
+def variant(table: str, values: Mapping[str, Any]) -> type[Settings] | None:
+    key, default, choices = VARIANTS[table]
+    chosen = values.get(key, default)
+    if not isinstance(chosen, str):
+        return None
+    return CustomSettings if table == "envs" and REFERENCE.fullmatch(chosen) else choices.get(chosen)
+
+
+class EvalSettings(Settings):
+    samples: int = Field(default=4, ge=1)
+    """Rollouts for each held-out task."""
+    temperature: float | None = Field(default=None, ge=0)
+    """By default, the training temperature. 0 is greedy."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """Sample from the likeliest tokens that hold this share."""
+    top_k: int | None = Field(default=None, ge=1)
+    """Sample from this many of the likeliest tokens."""
+    max_tokens: int | None = Field(default=None, ge=1)
+    """Tokens of one turn. By default, as in training."""
+    episode_tokens: int | None = Field(default=None, ge=1)
+    """Tokens sampled in one episode. By default, as in training."""
+
+    @model_validator(mode="after")
+    def _greedy_has_no_choice(self) -> Self:
+        if self.temperature == 0 and (self.top_p or self.top_k):
+            raise ValueError("top_p and top_k have no effect at temperature 0")
+        return self
+
+
+class Recipe(Settings):
+    out: Location
+    """The run folder. By default, `runs/` and the recipe's name."""
+    steps: int = Field(default=100, ge=0)
+    """Training steps."""
+    seed: int = 0
+    """Decides the order of tasks and every sampled token."""
+    max_lag: int = Field(default=0, ge=0)
+    """How many steps old a trained token may be. With 0, rollouts and the learner take turns."""
+    concurrency: int = Field(default=64, ge=1)
+    """Episodes under way at once, at most."""
+    repeatable: bool = False
+    """Batch requests in lockstep, so that a run, broken or not, always ends with the same weights."""
+    model: ModelSettings
+    sampling: SamplingSettings = SamplingSettings()
+    chat: ChatSettings = ChatSettings()
+    agent: SerializeAsAny[AgentSettings] = BuiltinSettings()
+    algorithm: SerializeAsAny[Algorithm] = Grpo()
+    learner: LearnerSettings = LearnerSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    eval: EvalSettings = EvalSettings()
+    gateway: GatewaySettings = GatewaySettings()
+    envs: list[SerializeAsAny[EnvSettings]] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _every_key_counts(self) -> Self:
+        for table, why in self._idle_tables().items():
+            if keys := sorted(getattr(self, table).model_fields_set):
+                raise ValueError(f"{table}.{keys[0]} has no effect, since {why}")
+        builtin = self.agent if isinstance(self.agent, BuiltinSettings) else None
+        if builtin and not builtin.compaction and not self.algorithm.train_summaries:
+            raise ValueError("algorithm.train_summaries has no effect without [agent.compaction]")
+        if self.repeatable and (self.max_lag or not builtin or self.model.device not in ("auto", "cpu")):
+            raise ValueError("repeatable needs max_lag = 0, the built-in agent and the CPU")
+        if len(set(self.env_names)) < len(self.envs):
+            raise ValueError(f"two [[envs]] have the same name: {', '.join(self.env_names)}")
+        return self
+
+    def _idle_tables(self) -> dict[str, str]:
+        idle = {}
+        if not any(env.eval_tasks for env in self.envs):
+            idle["eval"] = "no [[envs]] has eval_tasks"
+        if not self.agent.uses_gateway:
+            idle["gateway"] = "the built-in agent calls the model in process"
+        return idle
+
+    @property
+    def env_names(self) -> list[str]:
+        kinds = [env.kind.rsplit(":", 1)[-1] for env in self.envs]
+        return [
+            env.name or (kind if kinds.count(kind) == 1 else f"{kind}-{index}")
+            for index, (env, kind) in enumerate(zip(self.envs, kinds, strict=True))
+        ]
+
+    @property
+    def with_critic(self) -> WithCritic | None:
+        return self.algorithm if isinstance(self.algorithm, WithCritic) else None
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key that has a value and an effect. It loads again as the same recipe."""
+        return self.model_dump(mode="json", exclude_none=True, exclude=set(self._idle_tables()))
+
+    def toml(self) -> str:
+        return tomli_w.dumps(self.resolved(), multiline_strings=True)

@@ -1,0 +1,185 @@
+"""Decide which tasks are rolled out, and which finished groups make the next step.
+
+A synchronous run is the case `max_lag = 0`: only one step's groups are ever under way.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from atoll.core.errors import RunError
+from atoll.core.records import Episode
+from atoll.run.pool import Job, Pool
+
+
+class Draw(NamedTuple):
+    cursor: int  # its place in the order of tasks
+    attempt: int = 0  # how often it went stale before
+
+
+@dataclass
+class Account:
+    """Tasks so far. Those drawn and not counted here are pending."""
+
+    drawn: int = 0
+    trained: int = 0
+    filtered: int = 0
+    failed: int = 0
+    stale: int = 0
+
+
+@dataclass
+class Batch:
+    groups: list[list[Episode]]  # to train: the graded episodes of each
+    episodes: list[Episode]  # to store: those, and all that failed or were dropped since the last batch
+
+
+@dataclass(eq=False)
+class _Group:
+    draw: Draw
+    launched: int  # the policy version at the time
+    jobs: list[Job] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)
+    done: bool = False
+
+    def oldest(self, default: int) -> int:
+        return min((e.oldest_version for e in self.episodes if e.oldest_version is not None), default=default)
+
+
+class Scheduler:
+    """`plan` gives the episodes of a draw, each with the coroutine function that fills it in."""
+
+    def __init__(
+        self,
+        plan: Callable[[Draw], list[tuple[Episode, Callable[[], Any]]]],
+        pool: Pool,
+        *,
+        size: int,
+        max_lag: int,
+        steps: int,
+        drop_equal: bool = False,
+        state: dict[str, Any] | None = None,
+    ) -> None:
+        self.plan, self.pool, self.size, self.max_lag, self.steps = plan, pool, size, max_lag, steps
+        self.drop_equal = drop_equal
+        state = state or {"cursor": 0, "account": {}, "pending": [], "again": []}
+        self.cursor: int = state["cursor"]
+        self.account = Account(**state["account"])
+        self._resumed = [Draw(*draw) for draw in state["pending"]]  # drawn before a restart, and not yet launched
+        self._again = [Draw(*draw) for draw in state["again"]]  # went stale, and to be drawn again first
+        self._groups: list[_Group] = []
+        self._taken = 0  # groups that the learner has now
+        self._dropped: list[Episode] = []
+        self._streak: list[list[Episode]] = []  # groups failed or filtered since the last good one
+        self._version = 0
+        self._changed = asyncio.Event()
+
+    def state(self) -> dict[str, Any]:
+        pending = [group.draw for group in self._groups] + self._resumed
+        return {
+            "cursor": self.cursor,
+            "account": vars(self.account).copy(),
+            "pending": pending,
+            "again": [*self._again],
+        }
+
+    def tally(self) -> dict[str, int]:
+        return {**vars(self.account), "pending": len(self._groups) + len(self._resumed)}
+
+    async def take(self, version: int) -> Batch:
+        """The groups for the step from `version`, the longest waiting first. Rollouts go on after it returns."""
+        self._version, self._taken = version, 0
+        while True:
+            self._changed.clear()
+            self.pool.check()
+            self._give_up_if_stuck()
+            for group in [g for g in self._groups if g.oldest(version) < version - self.max_lag]:
+                self._drop_stale(group)
+            self._fill()
+            ready = sorted((g for g in self._groups if g.done), key=lambda g: (g.oldest(version), g.draw))
+            # A second attempt is waited for, or a slow task could go stale for ever and never be trained.
+            owed = [g for g in self._groups if g.draw.attempt and g.launched <= version - self.max_lag]
+            if len(ready) >= self.size and all(g.done for g in owed[: self.size]):
+                break
+            await self._changed.wait()
+        chosen = sorted(sorted(ready, key=lambda g: g not in owed)[: self.size], key=lambda g: g.draw)
+        self._groups = [group for group in self._groups if group not in chosen]
+        self._taken, self.account.trained = len(chosen), self.account.trained + len(chosen)
+        dropped, self._dropped = sorted(self._dropped, key=lambda episode: episode.id), []
+        graded = [[episode for episode in group.episodes if episode.status == "ok"] for group in chosen]
+        return Batch(graded, [episode for group in chosen for episode in group.episodes] + dropped)
+
+    def stop(self) -> None:
+        """Abort what is under way. It stays pending."""
+        self.steps = 0
+        self.pool.cancel([job for group in self._groups for job in group.jobs])
+
+    def _fill(self) -> None:
+        # Back-pressure: start nothing that would wait for more than `max_lag` steps, or beyond the last step.
+        window = self.size * min(self.max_lag + 1, self.steps - self._version) - self._taken
+        while len(self._groups) < window and self.pool.has_room and len(self._streak) < self._patience:
+            group = _Group(self._draw(), self._version)
+            self._groups.append(group)
+            for episode, play in self.plan(group.draw):
+                group.episodes.append(episode)
+                group.jobs.append(self.pool.submit(play, partial(self._finished, group)))
+
+    def _draw(self) -> Draw:
+        if self._resumed:
+            return self._resumed.pop(0)
+        self.account.drawn += 1
+        if self._again:
+            return self._again.pop(0)
+        self.cursor += 1
+        return Draw(self.cursor - 1)
+
+    def _finished(self, group: _Group) -> None:
+        if group in self._groups and all(job.finished for job in group.jobs):
+            rewards = {episode.reward for episode in group.episodes if episode.status == "ok"}
+            if not rewards:
+                self.account.failed += 1
+                self._streak.append(self._drop(group, None))
+            elif self.drop_equal and len(rewards) == 1:
+                self.account.filtered += 1
+                self._streak.append(self._drop(group, "filtered"))
+            else:
+                group.done, self._streak = True, []
+        self._fill()
+        self._changed.set()
+
+    def _drop_stale(self, group: _Group) -> None:
+        self.account.stale += 1
+        self._again.append(Draw(group.draw.cursor, group.draw.attempt + 1))
+        for episode, job in zip(self._drop(group, "stale"), group.jobs, strict=True):
+            if not job.finished:
+                episode.status = "aborted"
+        self.pool.cancel(group.jobs)
+
+    def _drop(self, group: _Group, why: Any) -> list[Episode]:
+        self._groups.remove(group)
+        for episode in group.episodes:
+            episode.dropped = why
+        self._dropped += group.episodes
+        return group.episodes
+
+    @property
+    def _patience(self) -> int:
+        return max(16, 4 * self.size)
+
+    def _give_up_if_stuck(self) -> None:
+        # Failures come back sooner than successes, so wait for the groups that are still running.
+        if len(self._streak) < self._patience or not all(group.done for group in self._groups):
+            return
+        episodes = [episode for group in self._streak for episode in group]
+        outcomes = Counter(
+            f"had reward {e.reward:g}" if e.reward is not None else f"failed ({e.failure}: {e.detail})"
+            for e in episodes
+        )
+        told = "; ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common(3))
+        raise RunError(
+            f"{len(self._streak)} groups in a row gave nothing to train on, as their episodes failed or had equal "
+            f"rewards. Of {len(episodes)} episodes, {told}"
+        )
