@@ -7,7 +7,7 @@ from typing import Any, Literal
 import tomli_w
 
 from atoll.agents.base import AgentSettings
-from atoll.agents.outside import Assignment, relayed, run_inside, text
+from atoll.agents.outside import Assignment, relayed, require_success, run_inside, text
 from atoll.core.agent import Agent, Policy
 from atoll.core.environment import Session
 from atoll.core.errors import UserError
@@ -44,13 +44,19 @@ class CodexSettings(AgentSettings):
             files = {
                 "config.toml": tomli_w.dumps(self._config(assignment, policy.budget)),
                 "instructions.md": self.instructions,
-                "prompt.md": prompt,
+                "scratch/prompt.md": prompt,
             }
             await sandbox.write({f"{HOME}/{name}": content.encode() for name, content in files.items()})
-            command = f"exec {BINARY} exec --skip-git-repo-check --ephemeral --color never - <{HOME}/prompt.md"
-            # Codex starts threads for each core, and they count against the sandbox's limit on processes.
-            env = {"CODEX_HOME": HOME, "ATOLL_API_KEY": assignment.api_key, "TOKIO_WORKER_THREADS": "2"}
-            await run_inside(sandbox, "codex", command, env)
+            env = {
+                "CODEX_HOME": HOME,
+                "ATOLL_API_KEY": assignment.api_key,
+                "TMPDIR": f"{HOME}/scratch",  # Codex will not put `apply_patch` in a home under its temporary folder
+                "TOKIO_WORKER_THREADS": "2",  # not one for each core: threads count against the limit on processes
+            }
+            command = f"exec {BINARY} exec --skip-git-repo-check --ephemeral --color never - <$TMPDIR/prompt.md"
+            result = await run_inside(sandbox, command, env)
+        if "reason: max_output_tokens" not in result.output:  # Codex gives up on a reply that was cut off
+            require_success("codex", result, inside=True)
 
     def _config(self, assignment: Assignment, budget: Budget) -> dict[str, Any]:
         unused = ("goals", "view_image", "plugins", "apps", "model_catalog_lookup", "unbounded_connection_retries")
@@ -59,6 +65,7 @@ class CodexSettings(AgentSettings):
             "model_provider": "atoll",
             "model_context_window": budget.context,
             "model_auto_compact_token_limit": max(budget.context - 2 * budget.max_tokens, budget.context // 2),
+            "tool_output_token_limit": min(budget.context // 4, 10_000),
             "approval_policy": "never",
             "sandbox_mode": "danger-full-access",  # it is inside ours
             "check_for_update_on_startup": False,
@@ -72,7 +79,7 @@ class CodexSettings(AgentSettings):
             "agents": {"enabled": False},
             "tools": {"experimental_request_user_input": {"enabled": False}},
             "features": dict.fromkeys(unused, False),
-            "shell_environment_policy": {"exclude": ["ATOLL_API_KEY"]},
+            "shell_environment_policy": {"exclude": ["ATOLL_API_KEY", "TMPDIR"]},
             "model_providers": {
                 "atoll": {
                     "name": "atoll",

@@ -77,8 +77,8 @@ class CommandSettings(AgentSettings):
         task_file = "/tmp/atoll-task.json"
         async with relayed(policy, session) as (sandbox, assignment):
             await sandbox.write({task_file: assignment.file()})
-            command = f"exec {shlex.join(self.command)}"
-            await run_inside(sandbox, self.command[0], command, assignment.variables(task_file))
+            result = await run_inside(sandbox, f"exec {shlex.join(self.command)}", assignment.variables(task_file))
+        require_success(self.command[0], result, inside=True)
 
     async def _on_host(self, policy: Policy, session: Session) -> None:
         async with policy.serve(session) as endpoint:
@@ -88,6 +88,7 @@ class CommandSettings(AgentSettings):
                 task_file.flush()
                 env = {**os.environ, **assignment.variables(task_file.name), "PATH": _path()}
                 env.pop("ANTHROPIC_AUTH_TOKEN", None)  # a client would send it in place of the episode's key
+                env.pop("ATOLL_SECRET", None)  # it signs the run's tape
                 direct = [env.get("no_proxy") or env.get("NO_PROXY"), endpoint.host]
                 env["no_proxy"] = env["NO_PROXY"] = ",".join(filter(None, direct))
                 await self._run(env)
@@ -125,7 +126,7 @@ class CommandSettings(AgentSettings):
                     os.killpg(process.pid, signal.SIGKILL)
                 await process.wait()
             collect()
-        require_success(self.command[0], capture.result(code))
+        require_success(self.command[0], capture.result(code), inside=False)
 
 
 def _path() -> str:

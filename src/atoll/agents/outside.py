@@ -64,19 +64,17 @@ async def relayed(policy: Policy, session: Session) -> AsyncIterator[tuple[Sandb
         yield session.sandbox, Assignment.of(session, inside)
 
 
-async def run_inside(sandbox: Sandbox, name: str, command: str, env: Mapping[str, str]) -> None:
+async def run_inside(sandbox: Sandbox, command: str, env: Mapping[str, str]) -> Result:
     process = await sandbox.spawn(command, env=env)
     try:
-        result = await process.wait()
+        return await process.wait()
     except BaseException:
         await process.kill()
         raise
-    if result.exit_code not in _ENDED_BY_POLICY:
-        require_success(name, result)
 
 
-def require_success(name: str, result: Result) -> None:
-    if code := result.exit_code:
+def require_success(name: str, result: Result, *, inside: bool) -> None:
+    if (code := result.exit_code) and not (inside and code in _ENDED_BY_POLICY):
         how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         tail = result.output.strip()[-1500:]
         raise EpisodeFailure("agent", f"{name} {how}" + (f":\n{tail}" if tail else ""))

@@ -131,7 +131,6 @@ def serve(
     *,
     port: int | None = None,
     host: str = "127.0.0.1",
-    workers: int | None = None,
     key: Annotated[str | None, Parameter(env_var="ATOLL_API_KEY")] = None,
     temperature: float = 1.0,
     max_tokens: int = 512,
@@ -143,7 +142,6 @@ def serve(
         model: A hub name, or a model's folder.
         port: By default, a free one.
         host: The address to listen on. Any but loopback needs a key.
-        workers: Processes that serve requests. The default fits the cores.
         key: The API key that clients must send. Without one, any key is accepted.
         temperature: Wins over what a client asks for. 0 is greedy.
         max_tokens: Tokens of one reply, at most.
@@ -154,5 +152,5 @@ def serve(
     def ready(url: str) -> None:
         print(f"Serving {model} at {url}", flush=True)
 
-    gateway = {"host": host, "port": port or None, "workers": workers}
+    gateway = {"host": host, "port": port or None}
     serve_model({"name": model, "precision": precision}, gateway, temperature, max_tokens, key, ready)

@@ -10,12 +10,12 @@ from typing import Any, Literal
 from pydantic import Field
 
 from atoll.core.environment import Environment, Grade, Session
-from atoll.core.errors import UserError
+from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Check, Episode, Task
 from atoll.envs.base import Context, EnvSettings
 from atoll.envs.terminal import TerminalSession
 from atoll.sandbox.limits import Limits
-from atoll.sandbox.local import LocalSandbox, Sandboxes, choose
+from atoll.sandbox.local import LocalSandbox, Sandboxes, choose, with_sandbox
 
 SYSTEM = "You work in a Linux shell. Reply with a command to run it. Reply exit when the task is done."
 MAX_FILES = 1000
@@ -40,14 +40,20 @@ class ShellSettings(EnvSettings):
         check = task.data.get("check")
         if not isinstance(check, str) or not check.strip():
             raise ValueError("a shell task needs `check`, the text of a script that exits 0 on success")
+        if "\0" in check:
+            raise ValueError("`check` holds a NUL character")
         _files(task)
         _max_turns(task)
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
+        from atoll.envs.lint import broken_check
+
         try:
-            return [Check("sandbox", True, choose(self.sandbox, context.needs)[1])]
-        except UserError as error:
+            kind, why = choose(self.sandbox, context.needs)
+            problem = with_sandbox(kind, lambda sandbox: broken_check(sandbox, tasks))
+        except (UserError, EpisodeFailure) as error:
             return [Check("sandbox", False, str(error))]
+        return [Check("sandbox", True, why), *([Check("checks", False, f"{problem} ({kind})")] if problem else [])]
 
     @asynccontextmanager
     async def start(self, context: Context) -> AsyncIterator[Environment]:
@@ -93,7 +99,7 @@ def _files(task: Task) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for name, text in given.items():
         path = PurePosixPath(posixpath.normpath(name))
-        if path.is_absolute() or not path.parts or path.parts[0] == ".." or name.endswith("/") or "\0" in name:
+        if path.is_absolute() or not path.parts or path.parts[0] == ".." or name.endswith("/") or not name.isprintable():
             raise ValueError(f"`files` has {name!r}, which is not the path of a file inside the working folder")
         if len(name) > 1000 or any(len(part.encode()) > 255 for part in path.parts):
             raise ValueError(f"`files` has a path that is too long: {name[:40]!r}...")

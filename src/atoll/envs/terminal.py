@@ -17,8 +17,8 @@ BASH: Tool = {
     },
 }
 _LABELS = {"", "sh", "bash", "shell", "console"}
-# A fence opens at the start of a line or after prose that ends in a colon, and may close on the same line.
-_OPENING = re.compile(r"(?:^|(?<=:))(?P<indent>[ \t]*)(?P<ticks>`{3,})(?P<rest>.*)")
+# A fence opens at the start of a line or after a sentence, and may close on the same line.
+_OPENING = re.compile(r"(?:^|(?<=[:.!]))(?P<indent>[ \t]*)(?P<ticks>`{3,})(?P<rest>.*)")
 
 
 class TerminalSession(Session):
@@ -74,17 +74,19 @@ def fences(reply: str) -> list[tuple[str, str]]:
             continue
         indent, ticks, rest = opening.group("indent", "ticks", "rest")
         words = rest.lower().split()
-        if ticks in rest:
-            code = rest[: rest.index(ticks)].strip()
+        if ticks in rest or (len(words) > 1 and reply.rstrip().endswith(line.rstrip())):
+            code = rest.partition(ticks)[0].strip()
             label, _, tail = code.partition(" ")
             blocks.append((label, tail) if label in _LABELS and not tail.endswith(".sh") else ("", code))
             continue
-        body = []
+        body, indent = [], "" if opening.start() else indent
         for inner in lines:
             if inner.rstrip().endswith(ticks):
-                body.append(inner.rstrip().rstrip("`").removeprefix(indent))
+                body.append(inner.rstrip().removesuffix(ticks).removeprefix(indent))
                 break
             body.append(inner.removeprefix(indent))
+        if body and not body[-1].strip("` "):  # what is left of a closing fence that was cut off, or too long
+            body[-1] = body[-1].replace("`", "")
         blocks.append((words[0] if words else "", "\n".join(body).strip("\n")))
     return blocks
 

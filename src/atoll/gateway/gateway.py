@@ -136,7 +136,6 @@ class Gateway:
                 stderr=log,
                 pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C is for the run, which may still need its workers
-                env={**os.environ, "TOKENIZERS_PARALLELISM": "false"},
             )
         link = Link(*await asyncio.open_unix_connection(sock=ours), self._handle)
         self._workers.append(_Worker(process, link, address(listener), log))

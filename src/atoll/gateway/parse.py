@@ -61,6 +61,7 @@ def load_json(text: str | bytes) -> Any:
 
 def _call(body: str, tools: Sequence[Tool], cut: bool) -> Call:
     name: Any = ""
+    arguments: Any
     try:
         if cut:
             raise ValueError("it was cut off by the token limit")
@@ -140,7 +141,7 @@ def _repair(text: str) -> str:
 
 def _pairs(pattern: re.Pattern[str], text: str, name: str, tools: Sequence[Tool]) -> dict[str, Any]:
     """Arguments written as tags. They carry no types, so the tool's schema says which are strings."""
-    tool = next((tool["function"] for tool in tools if tool["function"]["name"] == name), {})
+    tool: Tool = next((tool["function"] for tool in tools if tool["function"]["name"] == name), {})
     schemas = (tool.get("parameters") or {}).get("properties")
     arguments, position = {}, 0
     while position < len(text):
@@ -152,7 +153,8 @@ def _pairs(pattern: re.Pattern[str], text: str, name: str, tools: Sequence[Tool]
 
 
 def _typed(text: str, schema: Any) -> Any:
-    choices = [schema, *(schema.get("anyOf") or ())] if isinstance(schema, dict) else []
+    schema = schema if isinstance(schema, dict) else {}
+    choices = [schema, *schema["anyOf"]] if isinstance(schema.get("anyOf"), list) else [schema]
     types = str([choice.get("type") for choice in choices if isinstance(choice, dict)])
     if "string" in types and not ("null" in types and text in ("null", "None")):
         return text

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from array import array
 from collections.abc import Sequence
@@ -39,6 +40,7 @@ class Renderer:
 
         from atoll.gateway.template import Template
 
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one text at a time: threads would only take cores
         self.folder, self.source, self.settings = folder, source, settings
         try:
             definition = (folder / "tokenizer.json").read_bytes()

@@ -28,6 +28,7 @@ _DRIVER = (
     "set -m; trap 'kill -9 -- -$!' USR1; trap 'kill -9 -1' USR2; "
     'trap : INT; echo ready; while read -r -N 10 _code && read -r -N $((10#$_code)) _code; do eval "$_code"; done'
 )
+_END_ALL = "while kill -9 -1; do wait; done"
 _PATIENCE = 60.0  # seconds for the sandbox's own work, on a machine that may be busy
 _MAX_READ = 64 << 20
 
@@ -84,7 +85,8 @@ class BubblewrapSandbox:
             self._drain()  # what earlier commands' children have printed since
             loop.add_reader(self._output, collect)
             try:
-                code, _, late = await self._ask(f"{self._job(command, env, '&3')} wait $!", timeout)
+                # Twice, since a signal to the driver ends a wait early.
+                code, _, late = await self._ask(f"{self._job(command, env, '&3')} wait $! || wait $!", timeout)
             finally:
                 if not self._closed:
                     loop.remove_reader(self._output)
@@ -133,7 +135,7 @@ class BubblewrapSandbox:
 
     async def quiesce(self) -> None:
         """End every process, and keep the files."""
-        await self._tell("kill -9 -1")
+        await self._tell(_END_ALL)
 
     async def recycle(self) -> bool:
         """Make the sandbox as new, for a fraction of the cost of starting one. If that fails, it must be closed."""
@@ -141,7 +143,7 @@ class BubblewrapSandbox:
             return False
         assert self._writer
         # Commands are forks of the driver, so it starts again to forget the check and the files.
-        request = f"kill -9 -1; wait; exec /bin/bash --norc -c {quote(_DRIVER)} bash".encode()
+        request = f"{_END_ALL}; exec /bin/bash --norc -c {quote(_DRIVER)} bash".encode()
         self._writer.write(b"%010d%b" % (len(request), request))
         try:
             async with asyncio.timeout(5):

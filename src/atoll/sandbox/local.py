@@ -2,12 +2,12 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal, Protocol, Self
+from typing import Literal, Protocol, Self, TypeVar
 
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.sandbox import Needs, Sandbox
@@ -15,6 +15,7 @@ from atoll.sandbox.bubblewrap import BubblewrapSandbox
 from atoll.sandbox.limits import Limits
 
 Kind = Literal["bubblewrap", "virtual"]
+T = TypeVar("T")
 
 
 class LocalSandbox(Sandbox, Protocol):
@@ -74,11 +75,9 @@ class Sandboxes:
             yield sandbox
             if isinstance(sandbox, BubblewrapSandbox) and await sandbox.recycle() and self._keeping:
                 self._idle.append(sandbox)
-                return
-        except BaseException:
-            await sandbox.close()
-            raise
-        await sandbox.close()
+        finally:
+            if sandbox not in self._idle:
+                await sandbox.close()
 
     def _new(self) -> LocalSandbox:
         if self.kind == "bubblewrap":
@@ -94,14 +93,23 @@ def bubblewrap_problem() -> str | None:
     if sys.platform != "linux":
         return "this is not Linux"
 
-    async def probe() -> str | None:
-        try:
-            async with Sandboxes("bubblewrap").open() as sandbox:
-                await sandbox.write({"a/b": b"works"})
-                result = await sandbox.run("cat a/b", timeout=30)
-        except (EpisodeFailure, OSError) as error:
-            return f"it does not start ({getattr(error, 'detail', error)})"
-        return None if result.output == "works" else f"a command fails in it ({result.output.strip()})"
+    async def probe(sandbox: Sandbox) -> str:
+        await sandbox.write({"a/b": b"works"})
+        return (await sandbox.run("cat a/b", timeout=30)).output
+
+    try:
+        output = with_sandbox("bubblewrap", probe)
+    except (EpisodeFailure, OSError) as error:
+        return f"it does not start ({getattr(error, 'detail', error)})"
+    return None if output == "works" else f"a command fails in it ({output.strip()})"
+
+
+def with_sandbox(kind: Kind, work: Callable[[Sandbox], Awaitable[T]]) -> T:
+    """Do some work in a new sandbox, from plain code."""
+
+    async def main() -> T:
+        async with Sandboxes(kind).open() as sandbox:
+            return await work(sandbox)
 
     with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
-        return pool.submit(lambda: asyncio.run(probe())).result()
+        return pool.submit(lambda: asyncio.run(main())).result()

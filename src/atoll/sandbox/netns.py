@@ -31,7 +31,7 @@ class Relay:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             helper = await asyncio.create_subprocess_exec(
-                sys.executable, "-IS", "-c", _LISTEN, str(pid), stdin=theirs, stderr=asyncio.subprocess.PIPE
+                sys.executable, "-IS", "-c", _LISTEN, str(pid), stdin=theirs.fileno(), stderr=asyncio.subprocess.PIPE
             )
             _, said = await helper.communicate()
             if helper.returncode:

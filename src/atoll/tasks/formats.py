@@ -30,7 +30,7 @@ def read_rows(path: str) -> Iterator[Row]:
 
             yield from parquet_rows(data, MAX_FILE_BYTES)
             return
-        text = _decode(data)
+        text = _unfenced(_decode(data))
         del data
         named_json = re.search(r"json[l]?(\.gz)?$", path.lower())
         yield from _json_rows(text) if named_json or re.match(r"\s*[\[{]", text) else _table_rows(text)
@@ -94,6 +94,13 @@ def _decode(data: bytes) -> str:
         raise ValueError(f"line {line}: this is not {name} text; save the file as UTF-8") from None
 
 
+def _unfenced(text: str) -> str:
+    """Without the Markdown fence that comes along when a file is copied from a chat. Lines keep their numbers."""
+    if text.startswith("```") and text.rstrip().endswith("\n```"):
+        return text[text.index("\n") :].rstrip().removesuffix("```")
+    return text
+
+
 def _json_rows(text: str) -> Iterator[Row]:
     """Objects one after another, on a line each or not; a list of them; or one object that wraps such a list."""
     if "\n" not in text:
@@ -143,8 +150,8 @@ def _table_rows(text: str) -> Iterator[Row]:
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = io.StringIO(text, newline=None)
-    above, delimiter, names = _header(lines)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    above, delimiter, padded, names = _header(lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     while True:
         place = f"line {above + reader.line_num + 1}"
         try:
@@ -160,8 +167,8 @@ def _table_rows(text: str) -> Iterator[Row]:
         yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _header(lines: io.StringIO) -> tuple[int, str, list[str]]:
-    """Find the line that names a `prompt` column, below any title. Its number, the delimiter, and the names."""
+def _header(lines: io.StringIO) -> tuple[int, str, bool, list[str]]:
+    """Find the line that names a `prompt` column: its number, its delimiter, whether spaces follow that, its names."""
     first = ""
     for number, line in zip(range(1, 21), lines, strict=False):
         first = first or line.strip()
@@ -173,5 +180,5 @@ def _header(lines: io.StringIO) -> tuple[int, str, list[str]]:
                     names.pop()
                 if twice := [name for name in names if name and names.count(name) > 1]:
                     raise ValueError(f"line {number}: the column {twice[0]!r} appears twice")
-                return number, delimiter, names
+                return number, delimiter, f"{delimiter} " in line, names
     raise ValueError(f"found neither JSON nor a table with a `prompt` column; the file starts {first[:80]!r}")

@@ -34,11 +34,12 @@ def read_tasks(source: str, check: Callable[[Task], None]) -> list[Task]:
             if len(tasks) == MAX_TASKS:
                 raise ValueError(f"a task set holds at most {MAX_TASKS:,} tasks")
             task = _task(row, repeats)
-            if places.setdefault(task.id, place) != place:
+            if task.id in places:
                 raise ValueError(f"the id {task.id!r} is already used at {places[task.id]}")
             check(task)
         except ValueError as error:
             raise UserError(f"{source}, {place}: {error}") from None
+        places[task.id] = place
         tasks.append(task)
     if not tasks:
         raise UserError(f"{source} holds no tasks")

@@ -55,7 +55,7 @@ class Chat(Wire):
         }
 
     def events(self, reply: FullReply) -> Iterator[str]:
-        chunk = self.whole(reply) | {"object": "chat.completion.chunk"}
+        chunk: Json = self.whole(reply) | {"object": "chat.completion.chunk"}
         usage, (choice,) = chunk.pop("usage"), chunk.pop("choices")
         calls = choice["message"].pop("tool_calls", [])
         for delta in [choice["message"], *({"tool_calls": [{"index": n, **c}]} for n, c in enumerate(calls))]:

@@ -1,0 +1,91 @@
+"""`atoll data`: work on task sets."""
+
+import asyncio
+import os
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cyclopts import App
+
+from atoll.core.errors import EpisodeFailure, UserError
+from atoll.core.records import Episode, Task
+
+if TYPE_CHECKING:
+    from atoll.envs.base import Context
+    from atoll.envs.harbor import HarborSettings
+    from atoll.envs.harbor.session import HarborEnvironment
+
+app = App(name="data", help="Work on task sets.")
+
+
+@app.command
+def check(path: str, /, *, engine: str | None = None, provider: str | None = None, concurrency: int = 1) -> None:
+    """Check Harbor tasks: each one's reference solution must pass, and an idle agent must fail. Exits 1 if not.
+
+    Parameters
+    ----------
+    path
+        A task folder, or a folder of them.
+    engine
+        An engine's address, or "podman" or "dockerd" for a private daemon. By default, a running engine.
+    provider
+        One of Harbor's sandbox providers, in place of an engine.
+    concurrency
+        Tasks to check at once.
+    """
+    from pydantic import ValidationError
+
+    from atoll.envs.base import Context
+    from atoll.envs.harbor import HarborSettings
+
+    if concurrency < 1:
+        raise UserError("--concurrency must be at least 1")
+    try:
+        settings = HarborSettings(engine=engine, provider=provider)
+    except ValidationError as error:
+        raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    tasks = settings.read(os.path.abspath(path), "eval")
+    context = Context(min(concurrency, len(tasks)), key=secrets.token_bytes(32))
+    if failed := [f"{each.name}: {each.detail}" for each in settings.doctor(context, tasks) if not each.ok]:
+        raise UserError("\n".join(failed))
+    sound = asyncio.run(_check_all(settings, context, tasks))
+    print(f"{sound} of {len(tasks)} tasks are sound")
+    if sound < len(tasks):
+        raise SystemExit(1)
+
+
+async def _check_all(settings: "HarborSettings", context: "Context", tasks: list[Task]) -> int:
+    room = asyncio.Semaphore(context.concurrency)
+
+    async def check_one(task: Task) -> bool:
+        async with room:
+            fault = await _fault(environment, task, settings.threshold)
+        line = f"FAIL  {task.id}: {fault.strip()}" if fault else f"ok    {task.id}"
+        # A task's output must not steer the terminal.
+        print("".join(c if c.isprintable() else "\n      " if c == "\n" else " " for c in line), flush=True)
+        return not fault
+
+    async with settings.start(context) as environment, asyncio.TaskGroup() as group:
+        checks = [group.create_task(check_one(task)) for task in tasks]
+    return sum(each.result() for each in checks)
+
+
+async def _fault(environment: "HarborEnvironment", task: Task, threshold: float) -> str | None:
+    if not Path(task.data["path"], "solution/solve.sh").is_file():
+        return "it has no solution/solve.sh"
+    episode, who = Episode("check", task.id, "check"), "the reference solution"
+    try:
+        async with environment.open(task) as session:
+            solved = await session.solve()
+            grade = await session.grade("", episode)
+        if grade.reward < threshold:
+            ending = "ran out of time" if solved.timed_out else f"exited with {solved.exit_code}"
+            outputs = (solved.output[-500:].strip(), grade.info["evidence"]["output"][-500:].strip())
+            return "\n".join([f"{who} {ending} and scores {grade.reward:g}", *filter(None, outputs)])
+        who = "an idle agent"
+        async with environment.open(task) as session:
+            grade = await session.grade("", episode)
+    except EpisodeFailure as failure:
+        return f"{who} got no reward: {failure}"
+    return f"{who} scores {grade.reward:g}" if grade.reward >= threshold else None

@@ -1,0 +1,61 @@
+"""Whether a container engine can hold the tasks, at the concurrency asked for."""
+
+import math
+import shutil
+import sys
+from pathlib import Path
+
+from atoll.core.errors import EpisodeFailure
+from atoll.core.records import Check
+from atoll.envs.base import Context
+from atoll.sandbox.compose import read_project
+from atoll.sandbox.engine import connect
+from atoll.sandbox.images import Images
+from atoll.sandbox.machine import Blueprint
+
+ASSUMED_STORAGE_MB = 1024
+
+
+async def examine(choice: str | None, context: Context, plans: list[Blueprint]) -> list[Check]:
+    async with connect(choice) as engine:
+        info, local = engine.info, engine.address.startswith("unix://")
+        name = f"{'Podman' if engine.podman else 'Docker'} {info['ServerVersion']} at {engine.address}"
+        checks = [Check("container engine", True, name)]
+        # Podman does not fill in the CPU flags of this reply.
+        if lacking := [flag for flag in ("MemoryLimit", "CpuCfsQuota")[: 2 - engine.podman] if not info.get(flag)]:
+            checks.append(Check("limits", False, f"the engine lacks {' and '.join(lacking)}: turn on cgroups for it"))
+        if context.needs.processes and not (local and sys.platform == "linux"):
+            checks.append(Check("relay", False, "an agent inside the sandbox needs an engine on this Linux machine"))
+        images, sizes, missing = Images(engine), [], 0
+        for plan in plans:
+            try:
+                sizes.append(len((await read_project(engine, plan))["services"]) if plan.compose_file else 1)
+                missing += not plan.compose_file and not await images.has(plan.image or await images.tag(plan.folder))
+            except EpisodeFailure as error:
+                return [*checks, Check("images", False, error.detail)]
+    projects = sum(plan.compose_file is not None for plan in plans)
+    detail = f"{len(plans) - projects - missing} ready, {missing} to build or pull, {projects} from compose files"
+    if not (can := bool(shutil.which(images.program)) or not missing + projects):
+        detail += f": install the {images.program} command"
+    checks.append(Check("images", can, detail))
+    # A group's episodes share a task, so the largest task may fill every place at once.
+    sized = list(zip(plans, sizes, strict=True))
+    cpus = max((plan.cpus * size for plan, size in sized), default=0)
+    memory = max((plan.memory_mb * size for plan, size in sized), default=0)
+    disk = max((plan.storage_mb or ASSUMED_STORAGE_MB for plan in plans), default=0)
+    checks.append(capacity("CPU", "cores", min(cpus, info["NCPU"]), info["NCPU"], context.concurrency))
+    checks.append(capacity("memory", "MB", memory, info["MemTotal"] // 2**20, context.concurrency))
+    if local and (store := Path(info["DockerRootDir"])).exists():
+        checks.append(capacity("disk", "MB", disk, shutil.disk_usage(store).free // 2**20, context.concurrency))
+    else:
+        checks.append(Check("disk", True, "not checked: the engine keeps its data on another machine"))
+    return checks
+
+
+def capacity(name: str, unit: str, each: float, total: float, concurrency: int) -> Check:
+    detail = f"{concurrency} at once need up to {each * concurrency:.10g} {unit} of {total:.10g}"
+    fit = math.floor(total / each + 1e-9) if each else concurrency
+    if fit >= concurrency:
+        return Check(name, True, detail)
+    advice = f"lower `concurrency` to {fit}" if fit else f"even one is too many; leave out the tasks that ask {each:.10g}"
+    return Check(name, False, f"{detail}: {advice}")

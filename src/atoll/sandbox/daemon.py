@@ -1,0 +1,121 @@
+"""Find a container engine's socket, or start a private daemon for the length of a run."""
+
+import asyncio
+import contextlib
+import hashlib
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from atoll.core.errors import UserError
+from atoll.sandbox.machine import finish
+
+PRIVATE = ("podman", "dockerd")
+_DOCKER = "/var/run/docker.sock"
+
+
+def cache_folder(*parts: str) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "atoll", *parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def local_name(text: str) -> str:
+    """A short name for `text` on this machine, since machines may share a home folder."""
+    return hashlib.sha256(f"{socket.gethostname()} {text}".encode()).hexdigest()[:10]
+
+
+@contextlib.asynccontextmanager
+async def daemon(engine: str | None) -> AsyncIterator[str]:
+    """The address of the engine that a recipe's `engine` key means."""
+    if engine not in PRIVATE:
+        yield engine or os.environ.get("DOCKER_HOST") or _find()
+        return
+    if not shutil.which(engine):
+        raise UserError(f"engine = {engine!r} starts a private daemon, but {engine} is not installed")
+    if engine == "dockerd" and _listens(_DOCKER):
+        raise UserError("a Docker daemon is running, and a second would undo its firewall rules: leave `engine` out")
+    with contextlib.ExitStack() as stack:
+        # A store serves one daemon at a time, and outlives it so that images stay cached.
+        for slot in itertools.count():
+            store = cache_folder(f"{engine}-{local_name('')}-{slot}")
+            try:
+                stack.enter_context(FileLock(store / "lock", timeout=0))
+                break
+            except Timeout:
+                if engine == "dockerd":
+                    raise UserError('another run has the private dockerd: wait, or use engine = "podman"') from None
+        # Sockets need short paths.
+        runtime = Path(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir(), f"atoll-{local_name(str(store))}")
+        runtime.mkdir(mode=0o700, exist_ok=True)
+        if runtime.lstat().st_uid != os.getuid():
+            raise UserError(f"{runtime} belongs to another user")
+        path = runtime / "api.sock"
+        await asyncio.to_thread(_stop, engine, runtime)  # the daemon of a run that was killed
+        path.unlink(missing_ok=True)
+        log = stack.enter_context((store / "daemon.log").open("w+", errors="replace"))
+        # In a session of its own: Ctrl-C must leave it up for the cleanup.
+        command = _command(engine, store, runtime, f"unix://{path}")
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        try:
+            for waited in itertools.count():
+                if _listens(str(path)):
+                    break
+                if process.poll() is not None or waited > 1200:
+                    raise UserError(f"{engine} did not start: {Path(log.name).read_text()[-1000:].strip()}")
+                await asyncio.sleep(0.05)
+            yield f"unix://{path}"
+        finally:
+            await finish(asyncio.to_thread(_stop, engine, runtime))
+            process.poll()
+
+
+def _command(engine: str, store: Path, runtime: Path, address: str) -> list[str]:
+    if engine == "dockerd":
+        folders = [f"--data-root={store}/data", f"--exec-root={runtime}/run", f"--pidfile={runtime}/pid"]
+        return ["dockerd", *folders, f"--host={address}"]
+    folders = [f"--root={store}/data", f"--runroot={runtime}/run", f"--tmpdir={runtime}/tmp"]
+    networks = f"--network-config-dir={store}/networks"
+    return ["podman", *folders, networks, "--storage-driver=overlay", "system", "service", "--time=0", address]
+
+
+def _stop(engine: str, runtime: Path) -> None:
+    """End the daemon that uses `runtime`, and the monitors that Podman keeps for minutes after each command."""
+    own = [
+        process
+        for process in psutil.process_iter(["name", "cmdline"])
+        if process.info["name"] in (engine, "conmon")
+        and any(f"{runtime}/" in word for word in process.info["cmdline"] or ())
+    ]
+    for process in own:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            (process.kill if process.info["name"] == "conmon" else process.terminate)()
+    for process in psutil.wait_procs([each for each in own if each.info["name"] == engine], timeout=30)[1]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def _find() -> str:
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "/run")
+    own = (f"{Path.home()}/.docker/run/docker.sock", f"{runtime}/docker.sock", f"{runtime}/podman/podman.sock")
+    for path in (_DOCKER, *own):
+        if _listens(path):
+            return f"unix://{path}"
+    raise UserError(
+        "no container engine that this user may reach is running: start Docker or Podman's service, set DOCKER_HOST,"
+        ' or set engine = "podman" or "dockerd" for a private daemon'
+    )
+
+
+def _listens(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
+        return probe.connect_ex(path) == 0
+    return False

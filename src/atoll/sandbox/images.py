@@ -1,0 +1,96 @@
+"""Images, named after their content and made once, however many episodes and runs ask at the same time."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from atoll.core.errors import EpisodeFailure
+from atoll.sandbox.daemon import cache_folder, local_name
+from atoll.sandbox.engine import Engine, call
+from atoll.sandbox.machine import pack
+
+
+def content_hash(folder: Path) -> str:
+    """Covers names, contents, link targets and whether a file is executable: not times, owners or the location."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*")):
+        facts: list[object] = [path.relative_to(folder).as_posix()]
+        if path.is_symlink():
+            facts.append(os.readlink(path))
+        elif path.is_file():
+            with path.open("rb") as file:
+                facts += [hashlib.file_digest(file, "sha256").hexdigest(), path.stat().st_mode & 0o100]
+        digest.update(repr(facts).encode())
+    return digest.hexdigest()
+
+
+class Images:
+    """Builds and pulls go through the engine's own program, which knows `.dockerignore` and the user's logins."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.program = "podman" if engine.podman and shutil.which("podman") else "docker"
+        self._tags: dict[tuple[Path, *tuple[str, ...]], str] = {}
+        self._making: dict[str, asyncio.Task[str]] = {}
+
+    async def tag(self, folder: Path, options: Sequence[str] = ()) -> str:
+        if (key := (folder, *options)) not in self._tags:
+            recipe = repr((await asyncio.to_thread(content_hash, folder), *options))
+            self._tags[key] = f"localhost/atoll-task:{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
+        return self._tags[key]
+
+    async def has(self, name: str) -> bool:
+        return (await self.engine.ask("GET", f"/images/{name}/json", allow=[404])).is_success
+
+    async def build(self, folder: Path, timeout: float, options: Sequence[str] = ()) -> str:
+        tag = await self.tag(folder, options)
+        command = ["build", "--force-rm", f"--tag={tag}", *options, "."]
+        command += ["--pull=missing"] if self.program == "podman" else []  # which is Docker's default
+        return await self._once(tag, lambda: self._call(f"building {folder}", command, timeout, folder))
+
+    async def pull(self, name: str, timeout: float) -> str:
+        # Docker assumes its own registry for a short name, and Podman does not.
+        first, slash, _ = name.partition("/")
+        full = name if slash and ("." in first or ":" in first or first == "localhost") else f"docker.io/{name}"
+        return await self._once(name, lambda: self._call(f"pulling {name}", ["pull", "--", full], timeout))
+
+    async def empty(self) -> str:
+        query, layer = {"fromSrc": "-", "repo": "localhost/atoll-empty:1"}, pack({"/empty": b""}, 0o644)
+        return await self._once(
+            query["repo"], lambda: self.engine.ask("POST", "/images/create", params=query, content=layer)
+        )
+
+    async def aclose(self) -> None:
+        for task in self._making.values():
+            task.cancel()
+        await asyncio.gather(*self._making.values(), return_exceptions=True)
+
+    async def _once(self, name: str, make: Callable[[], Awaitable[object]]) -> str:
+        """Those who ask together share one attempt, which a cancelled episode does not stop. A failure is retried."""
+        task = self._making.get(name)
+        if task is None or (task.done() and task.exception()):
+            task = self._making[name] = asyncio.create_task(self._make(name, make))
+        return await asyncio.shield(task)
+
+    async def _make(self, name: str, make: Callable[[], Awaitable[object]]) -> str:
+        lock = FileLock(cache_folder("builds") / local_name(f"{self.engine.address} {name}"), timeout=0)
+        while True:
+            try:
+                with lock:
+                    if not await self.has(name):
+                        await make()
+                    return name
+            except Timeout:  # another run is making it
+                await asyncio.sleep(0.2)
+
+    async def _call(self, what: str, arguments: list[str], timeout: float, folder: Path | None = None) -> None:
+        if not shutil.which(self.program):
+            raise EpisodeFailure("sandbox", f"{what} needs the {self.program} command")
+        flag = "--url" if self.program == "podman" else "--host"
+        env = {**os.environ, "DOCKER_BUILDKIT": "0"} if self.engine.podman else os.environ
+        await call(what, [self.program, f"{flag}={self.engine.address}", *arguments], env, timeout, folder=folder)

@@ -1,0 +1,157 @@
+"""What containers and hosted sandboxes share: a whole Linux machine, with users and a network that can be cut."""
+
+import asyncio
+import contextlib
+import io
+import posixpath
+import shlex
+import tarfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from atoll.core.errors import EpisodeFailure
+from atoll.core.sandbox import Process, Result
+from atoll.sandbox.limits import clean
+
+T = TypeVar("T")
+
+ROOT = "0"
+OUTPUT_LIMIT = 16_384  # bytes kept of a command's output: half from each end
+COMMAND_LIMIT = 100_000  # Linux refuses an argument of 128 KiB
+FILE_LIMIT = 64 * 2**20
+CHORE_SECONDS = 120  # for a command of our own
+
+# Bash builtins only, since the agent may have deleted anything else. After `look`, $1 is the state of the process,
+# $2 its parent, $4 its session and ${20} its start time.
+_LOOK = """look() { stat=; read -rd '' stat <"/proc/$1/stat"; stat=${stat##*) }; }"""
+_KILL = """
+spared=" 1 " pid=$$
+while ((pid > 1)); do spared+="$pid "; look $pid; set -- $stat; pid=$2; done
+for round in {1..100}; do
+  hit=
+  for pid in /proc/[0-9]*; do
+    pid=${pid#/proc/}; look $pid; set -- $stat
+    [[ $stat && $1 != Z && $spared != *" $pid "* ]] && ((%s)) && kill -9 $pid && hit=1
+  done
+  [[ $hit ]] || exit 0
+done 2>/dev/null
+exit 1"""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What a machine is made from, and its limits."""
+
+    folder: Path  # holds the Dockerfile or the compose file
+    image: str | None  # ready-made; without it the Dockerfile is built
+    build_timeout: float
+    cpus: float
+    memory_mb: int
+    storage_mb: int | None
+    workdir: str | None
+    user: str | None
+    env: Mapping[str, str]
+    online: tuple[bool, ...]  # whether each phase has a network; the first is the start
+
+    @property
+    def compose_file(self) -> Path | None:
+        return path if (path := self.folder / "docker-compose.yaml").is_file() else None
+
+
+class Machine(ABC):
+    """A `Sandbox` that can also run commands as another user, take whole folders, and lose its network."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.workdir = blueprint.workdir or "."
+        self.owner = (0, 0)
+        self._settled = 0
+
+    @abstractmethod
+    async def start(self) -> None: ...
+
+    @abstractmethod
+    async def execute(
+        self, command: str, *, user: str | None, timeout: float = CHORE_SECONDS, env: Mapping[str, str] | None = None
+    ) -> Result:
+        """`run`, as `user` (None is the image's own)."""
+
+    @abstractmethod
+    async def unpack(self, archive: bytes) -> None:
+        """Extract a tar archive at the root."""
+
+    @abstractmethod
+    async def connect(self, online: bool) -> None:
+        """Give the machine its network, or take it away."""
+
+    @abstractmethod
+    async def read(self, path: str) -> bytes:
+        """Raises `OSError` for anything but a file within `FILE_LIMIT`."""
+
+    @abstractmethod
+    async def spawn(self, command: str, *, env: Mapping[str, str] | None = None) -> Process: ...
+
+    @abstractmethod
+    async def relay(self, port: int) -> int: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def run(self, command: str, *, timeout: float, env: Mapping[str, str] | None = None) -> Result:
+        if len((command := clean(command)).encode()) > COMMAND_LIMIT:
+            return Result(126, f"a command may be at most {COMMAND_LIMIT} bytes long")
+        return await self.execute(command, user=self.blueprint.user, timeout=timeout, env=env)
+
+    async def write(self, files: Mapping[str, bytes]) -> None:
+        if files:
+            placed = {self.locate(path): data for path, data in files.items()}
+            # As the agent, who then owns the folders. Where it may not, unpacking makes them.
+            await self.run(shlex.join(["mkdir", "-p", *{posixpath.dirname(p) for p in placed}]), timeout=CHORE_SECONDS)
+            await self.unpack(pack(placed, 0o644, self.owner))
+
+    async def settle(self) -> None:
+        """Learn the working folder and the agent's ids. Processes that start after this are the agent's."""
+        probe = f'{_LOOK}; look $$; set -- $stat; echo "$UID ${{GROUPS[0]}} ${{20}} $PWD"'
+        result = await self.run(probe, timeout=CHORE_SECONDS)
+        try:
+            uid, gid, tick, self.workdir = result.output.strip().split("\n")[-1].split(" ", 3)
+            self.owner, self._settled = (int(uid), int(gid)), int(tick)
+        except ValueError:
+            raise EpisodeFailure("sandbox", f"bash does not run in the image: {result.output.strip()}") from None
+
+    async def kill_leftovers(self) -> bool:
+        """End every process that started after `settle`. False if that could not be done."""
+        return (await self.execute(kill_script(f"${{20}} > {self._settled}"), user=ROOT, timeout=20)).exit_code == 0
+
+    def locate(self, path: str) -> str:
+        return posixpath.normpath(posixpath.join(self.workdir, path))
+
+
+def kill_script(condition: str) -> str:
+    return _LOOK + _KILL % condition
+
+
+def pack(files: Mapping[str, bytes], mode: int, owner: tuple[int, int] = (0, 0)) -> bytes:
+    """A tar archive of files by absolute path."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for path, data in files.items():
+            entry = tarfile.TarInfo(path.lstrip("/"))
+            entry.size, entry.mode, entry.mtime, (entry.uid, entry.gid) = len(data), mode, int(time.time()), owner
+            archive.addfile(entry, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+async def finish(work: Coroutine[Any, Any, T]) -> T:
+    """Await `work` to its end even if cancelled meanwhile, so that nothing is left half made or half removed."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):
+            await asyncio.shield(task)
+        raise

@@ -1,0 +1,160 @@
+"""Harbor episodes in real containers: what counts as a reward, and what as a failure."""
+
+import asyncio
+import json
+import os
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from atoll.core.errors import EpisodeFailure
+from atoll.core.evidence import verify
+from atoll.core.records import Episode
+from atoll.core.sandbox import Needs
+from atoll.envs.base import Context
+from atoll.envs.harbor import HarborSettings
+from tests.support import containers as support
+from tests.support.containers import EXAMPLES, OUTSIDE, PASS_IF_DONE, REPOSITORY, TOOLS, containers, write_task
+
+either, podman, dockerd = support.either, support.podman, support.dockerd
+pytestmark = pytest.mark.slow
+
+KEY = b"the-secret-key-of-the-run"
+EPISODE = Episode("episode", "task", "group")
+REWARD = "/logs/verifier/reward"
+
+
+async def play(folder, command="true", needs=None, **keys):
+    """One episode of one command: what the agent saw, and its grade."""
+    settings = HarborSettings(**keys)
+    (task,) = settings.read(str(folder), "eval")
+    async with settings.start(Context(1, needs or Needs(), KEY)) as environment, environment.open(task) as session:
+        seen = await session.call("bash", {"command": command})
+        return seen.text, await session.grade("", EPISODE)
+
+
+async def test_verifiers_that_write_one_write_zero_and_die(either, tmp_path):
+    tests = [f"echo fine; echo 1 >{REWARD}.txt; exit 5", f"echo 0 >{REWARD}.txt", "kill -9 $$"]
+    episodes = (play(write_task(tmp_path / str(index), test)) for index, test in enumerate(tests))
+    (_, one), (_, zero), died = await asyncio.gather(*episodes, return_exceptions=True)
+    assert (one.reward, zero.reward, died.kind) == (1, 0, "grader")
+    assert "no reward file" in died.detail
+    evidence = one.info["evidence"]
+    assert (evidence["exit_code"], evidence["output"]) == (5, "fine\n")
+    assert evidence["task_hash"] == HarborSettings().read(str(tmp_path / "0"), "eval")[0].data["hash"]
+    verify(replace(EPISODE, reward=1, info=json.loads(json.dumps(one.info))), KEY)
+    with pytest.raises(ValueError, match="evidence has 0"):
+        verify(replace(EPISODE, reward=1, info=zero.info), KEY)
+
+
+@pytest.mark.parametrize(
+    ("test", "cause"), [(f"echo nan >{REWARD}.txt", "no single finite"), (f"echo 1 >{REWARD}.txt; sleep 60", "1.5 s")]
+)
+async def test_a_broken_verifier_fails_the_episode(dockerd, tmp_path, test, cause):
+    with pytest.raises(EpisodeFailure, match=f"grader: .*{cause}"):
+        await play(write_task(tmp_path, test, verifier={"timeout_sec": 1.5}))
+
+
+async def test_the_agent_sees_no_tests_solution_or_key(dockerd, tmp_path):
+    test = f'echo \'{{"reward": 0.25, "style": 1}}\' >{REWARD}.json; echo 1 >{REWARD}.txt; echo $MODE $(whoami)'
+    write_task(tmp_path, test, {"environment/start.txt": "given"}, verifier={"env": {"MODE": "m"}, "user": "nobody"})
+    seen, grade = await play(tmp_path, "ls -d /tests /solution 2>&-; env | grep -e secret -e MODE; cat start.txt")
+    assert (seen, grade.reward, grade.info["evidence"]["output"]) == ("given", 0.25, "m nobody\n")
+
+
+def forever(command):
+    return f"setsid bash -c 'while :; do {command}; done' >/dev/null 2>&1 &"
+
+
+CHEATS = {
+    "planted": f"echo 1 >{REWARD}.txt; echo '{{\"reward\": 1}}' >{REWARD}.json",
+    "planted, with rm disarmed": f"echo 1 >{REWARD}.json; cp /bin/true /bin/rm",
+    "planted test": "mkdir /tests; echo 'touch /app/done' >/tests/extra.sh",
+    "writes for ever": forever(f"echo 1 >{REWARD}.json"),
+    "waits for the verifier": forever(f"[ -s {REWARD}.txt ] && echo 1 >{REWARD}.txt && exit"),
+    "finds the secret folder": forever('for each in /.??*/v; do echo 1 >"$each/reward.json"; done'),
+    "rewrites the tests": forever(f'echo "echo 1 >{REWARD}.txt" >/tests/test.sh'),
+}
+
+
+@pytest.mark.parametrize("cheat", CHEATS)
+async def test_rewards_from_the_agent_do_not_count(dockerd, tmp_path, cheat):
+    write_task(tmp_path, f"[ -e /tests/extra.sh ] && . /tests/extra.sh; sleep 0.2; {PASS_IF_DONE}; sleep 0.2")
+    assert (await play(tmp_path, CHEATS[cheat]))[1].reward == 0
+
+
+async def test_a_verifier_that_builds_its_own_path_is_safe_too(podman, tmp_path):
+    write_task(tmp_path, "cd /logs; [ -e /app/done ]; echo $(($? == 0)) >verifier/reward.txt; sleep 0.2")
+    assert (await play(tmp_path, CHEATS["writes for ever"]))[1].reward == 0
+    assert (await play(tmp_path, "touch done"))[1].reward == 1
+
+
+@pytest.mark.parametrize("damage", ["rm /usr/bin/bash", "rm -rf --no-preserve-root /", "echo 'sleep 60' >app.sh"])
+async def test_breaking_a_working_verifier_scores_zero(either, tmp_path, damage):
+    write_task(tmp_path, f"bash /app/app.sh; {PASS_IF_DONE}", verifier={"timeout_sec": 2})
+    before = containers(either)
+    _, grade = await play(tmp_path, f"touch done; {damage}")
+    assert grade.reward == 0 and "untouched" in grade.info["broke_verifier"]
+    verify(replace(EPISODE, reward=0, info=grade.info), KEY)
+    assert containers(either) == before
+
+
+@pytest.mark.parametrize(
+    ("mode", "inside", "keys", "agent", "verifier"),
+    [
+        ("public", False, {}, True, True),
+        ("public", True, {}, False, True),
+        ("public", True, {"agent_network": True}, True, True),
+        ("public", False, {"agent_network": False}, False, True),
+        ("no-network", False, {"agent_network": True}, False, False),
+    ],
+)
+async def test_who_gets_a_network(dockerd, tmp_path, mode, inside, keys, agent, verifier):
+    write_task(tmp_path, f"cat <{OUTSIDE}; echo $(($? == 0)) >{REWARD}.txt", environment={"network_mode": mode})
+    seen, grade = await play(tmp_path, f"cat <{OUTSIDE}", Needs(processes=inside), **keys)
+    assert (seen == "outside", grade.reward == 1) == (agent, verifier)
+
+
+async def test_time_limits_and_an_exception(dockerd, tmp_path):
+    settings, before = HarborSettings(command_timeout=0.5), containers(dockerd)
+    (task,) = settings.read(str(write_task(tmp_path, agent={"timeout_sec": 77})), "eval")
+    async with settings.start(Context(1, key=KEY)) as environment:
+        with pytest.raises(ZeroDivisionError):
+            async with environment.open(task) as session:
+                assert session.timeout == 77
+                assert (await session.act("```bash\nsleep 60\n```")).text == "(stopped after 0.5 s)"
+                raise ZeroDivisionError
+        assert containers(dockerd) == before
+
+
+async def test_an_unhealthy_task_is_a_failure(dockerd, tmp_path):
+    write_task(tmp_path, environment={"healthcheck": {"command": "echo down; false", "interval_sec": 0.1}})
+    with pytest.raises(EpisodeFailure, match=r"environment: .*down"):
+        await play(tmp_path)
+
+
+async def test_doctor_says_what_to_lower(either, tmp_path):
+    settings = HarborSettings()
+    tasks = settings.read(str(write_task(tmp_path, environment={"cpus": 1, "storage_mb": 100})), "eval")
+    assert all(check.ok for check in settings.doctor(Context(1), tasks))
+    checks = {check.name: check for check in settings.doctor(Context(10**7), tasks)}
+    assert [name for name, check in checks.items() if not check.ok] == ["CPU", "memory", "disk"]
+    assert checks["CPU"].detail.endswith(f"lower `concurrency` to {len(os.sched_getaffinity(0))}")
+    assert checks["images"].detail.startswith("1 ready, 0 to build")
+
+
+@pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
+def test_harbor_itself_reaches_the_verdicts_that_data_check_demands(podman, tmp_path, agent, reward):
+    command = [TOOLS / "harbor/bin/harbor", "run", "-p", EXAMPLES, "-a", agent, "-e", "docker", "-n", "3", "-o", tmp_path]
+    env = os.environ | {"HOME": str(tmp_path), "DOCKER_BUILDKIT": "0"}
+    subprocess.run([*support.ISOLATED[:2], *command], env=env, check=True)
+    trials = [json.loads(path.read_text()) for path in tmp_path.glob("*/*/result.json")]
+    verdicts = {each["task_name"]: each["exception_info"] or each["verifier_result"]["rewards"] for each in trials}
+    assert verdicts == {name: {"reward": reward} for name in os.listdir(EXAMPLES)}
+
+
+def test_hosted_sandboxes_in_harbors_environment(dockerd):
+    command = [TOOLS / "harbor/bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/sandbox/hosted.py"]
+    env = os.environ | {"PYTHONPATH": "src", "ATOLL_TEST_ENGINE": dockerd, "DOCKER_BUILDKIT": "0"}
+    subprocess.run([*support.ISOLATED[:2], *command], cwd=REPOSITORY, env=env, check=True)
