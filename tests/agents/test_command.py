@@ -52,7 +52,11 @@ async def test_what_the_program_is_given_and_what_is_left(tmp_path, monkeypatch)
     env = dict(line.partition("=")[::2] for line in (tmp_path / "env").read_text().splitlines())
     assert env["OPENAI_BASE_URL"] == env["ANTHROPIC_BASE_URL"] + "/v1"
     assert env["OPENAI_API_KEY"] == env["ANTHROPIC_API_KEY"] != ""
-    assert env["MINE"] == "kept" and not {"ANTHROPIC_AUTH_TOKEN", "ATOLL_SECRET"} & {*env} and "127.0.0.1" in env["NO_PROXY"]
+    assert (
+        env["MINE"] == "kept"
+        and not {"ANTHROPIC_AUTH_TOKEN", "ATOLL_SECRET"} & {*env}
+        and "127.0.0.1" in env["NO_PROXY"]
+    )
     messages = [{"role": "user", "content": TASK.prompt}]
     assert json.loads((tmp_path / "task").read_text()) == {"prompt": TASK.prompt, "messages": messages, "tools": [BASH]}
     assert not Path(env["ATOLL_TASK"]).exists()

@@ -138,6 +138,10 @@ def test_rewards_are_read_exactly_and_noise_never_raises(reward, noise):
     assert all(isinstance(parse_reward(name, noise), float | None) for name in ("reward.txt", "reward.json"))
 
 
-@pytest.mark.parametrize("data", [b"", b"NaN", b"1e999", b"9" * 400, b'{"a": 1, "b": 0}', b'"1"', b"[" * 9999], ids=lambda data: repr(data[:9]))
+@pytest.mark.parametrize(
+    "data",
+    [b"", b"NaN", b"1e999", b"9" * 400, b'{"a": 1, "b": 0}', b'"1"', b"[" * 9999],
+    ids=lambda data: repr(data[:9]),
+)
 def test_what_is_no_reward(data):
     assert parse_reward("reward.txt", data) is parse_reward("reward.json", data) is None

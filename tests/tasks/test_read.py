@@ -29,7 +29,9 @@ def table(rows, delimiter=",", header=str):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter)
     writer.writerow(map(header, rows[0]))
-    writer.writerows([json.dumps(v) if isinstance(v, dict | list) else v for v in map(row.get, rows[0])] for row in rows)
+    writer.writerows(
+        [json.dumps(v) if isinstance(v, dict | list) else v for v in map(row.get, rows[0])] for row in rows
+    )
     return text.getvalue()
 
 

@@ -61,8 +61,10 @@ class Display:
     def _step(self, event: Event, episodes: Sequence[Episode]) -> None:
         self.rewards.append(event["reward"])
         self.seconds.append(event["seconds"])
-        left = (self.steps - event["step"]) * fmean(self.seconds) + self.evaluation_seconds
-        facts = f"reward {event['reward']:.2f}  {event['seconds']:.1f} s a step  {datetime.timedelta(seconds=round(left))} left"
+        left = round((self.steps - event["step"]) * fmean(self.seconds) + self.evaluation_seconds)
+        facts = (
+            f"reward {event['reward']:.2f}  {event['seconds']:.1f} s a step  {datetime.timedelta(seconds=left)} left"
+        )
         facts += f"  skipped: {event['skipped']}" if event["skipped"] else ""
         facts += f"  {sum(event['failures'].values())} failed" if event["failures"] else ""
         if not self.console.is_terminal:

@@ -99,7 +99,13 @@ def _files(task: Task) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for name, text in given.items():
         path = PurePosixPath(posixpath.normpath(name))
-        if path.is_absolute() or not path.parts or path.parts[0] == ".." or name.endswith("/") or not name.isprintable():
+        if (
+            path.is_absolute()
+            or not path.parts
+            or path.parts[0] == ".."
+            or name.endswith("/")
+            or not name.isprintable()
+        ):
             raise ValueError(f"`files` has {name!r}, which is not the path of a file inside the working folder")
         if len(name) > 1000 or any(len(part.encode()) > 255 for part in path.parts):
             raise ValueError(f"`files` has a path that is too long: {name[:40]!r}...")

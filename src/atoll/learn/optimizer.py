@@ -40,7 +40,10 @@ class Optimizer:
         parameter.grad = None
         if master.grad is None:
             master.grad = torch.empty_like(master)
-        (master.grad.add_ if name in self._fresh else master.grad.copy_)(gradient)
+        if gradient.is_sparse:
+            (master.grad if name in self._fresh else master.grad.zero_()).add_(gradient.float())
+        else:
+            (master.grad.add_ if name in self._fresh else master.grad.copy_)(gradient)
         self._fresh.add(name)
 
     @torch.no_grad()

@@ -18,6 +18,8 @@ from atoll.model import attention
 from atoll.model.hardware import Hardware
 from atoll.model.settings import SIDE_FILES
 
+FEW_ROWS = 256
+
 
 class Network:
     """Loads in fp32. `shares_prefixes` says whether a tree of tokens can go through it in one pass."""
@@ -28,6 +30,13 @@ class Network:
         self.model = _load(folder).to(self.device).eval()
         self.body = self.model.base_model
         self.config = self.model.config.get_text_config()
+        if hardware.device == "cpu":
+            # A step touches few of its rows, and a dense gradient would clear and add up all of them.
+            self.model.get_input_embeddings().sparse = True
+        if hardware == Hardware("cpu", "fp32"):
+            for layer in self.model.modules():
+                if type(layer) is torch.nn.Linear and layer.bias is None:
+                    layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
         with torch.no_grad():
             self.shares_prefixes = self._probe()
 
@@ -122,6 +131,15 @@ class Network:
             pass
         self.model.set_attn_implementation(own)
         return False
+
+
+def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    """With few rows, as in decoding, a CPU is a third faster with the weight on the left and the rows in eights."""
+    count = inputs.numel() // layer.in_features
+    if torch.is_grad_enabled() or not 0 < count <= FEW_ROWS:
+        return torch.nn.functional.linear(inputs, layer.weight)
+    rows = torch.nn.functional.pad(inputs.reshape(count, -1), (0, 0, 0, -count % (4 if count <= 4 else 8)))
+    return (layer.weight @ rows.T).T[:count].contiguous().view(*inputs.shape[:-1], layer.out_features)
 
 
 def _load(folder: Path) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,12 +48,27 @@ def fetch(name: str) -> Path:
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = [*SIDE_FILES, "*.safetensors"]
+    files: dict[str, Any] = {
+        "allow_patterns": [*SIDE_FILES, "*.safetensors"],
+        "ignore_patterns": ["*/*", "consolidated*"],
+    }
+    # The cache comes first, so that a resume needs no network and is not upset by a newer revision.
+    with suppress(Exception):
+        if _is_whole(folder := Path(snapshot_download(name, local_files_only=True, **files))):
+            return folder
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+        return Path(snapshot_download(name, **files))
     except Exception as error:
         cause = describe(error).splitlines()[0]
         raise UserError(f"model {name!r} is not a folder, and the hub did not give it ({cause})") from error
+
+
+def _is_whole(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    weights = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return all(
+        (folder / name).exists() for name in {"config.json", "tokenizer.json", "tokenizer_config.json", *weights}
+    )
 
 
 def context_length(folder: Path) -> int | None:

@@ -43,7 +43,9 @@ class Container(Machine):
             await self._start_project()
         else:
             timeout = plan.build_timeout
-            image = await (self.images.pull(plan.image, timeout) if plan.image else self.images.build(plan.folder, timeout))
+            image = await (
+                self.images.pull(plan.image, timeout) if plan.image else self.images.build(plan.folder, timeout)
+            )
             binds = [{"Type": "bind", "Source": str(s), "Target": t, "ReadOnly": True} for t, s in self.mounts.items()]
             env = [f"{name}={value}" for name, value in plan.env.items()]
             self.id = await self._hold({"Image": image, "Cmd": compose.IDLE, "Env": env}, {"Mounts": binds})

@@ -122,7 +122,15 @@ async def _clear(engine: Engine, record: Path) -> list[str]:
     return left
 
 
-async def call(what: str, command: Sequence[str], env: Mapping[str, str], timeout: float, *, text: str = "", folder: Path | None = None) -> str:
+async def call(
+    what: str,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    timeout: float,
+    *,
+    text: str = "",
+    folder: Path | None = None,
+) -> str:
     """The output of one of the engine's programs, given `text` as its input."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(

@@ -13,7 +13,16 @@ from typing import Any, NoReturn
 
 from atoll.core.errors import EpisodeFailure, UserError, describe
 from atoll.core.sandbox import Result
-from atoll.sandbox.machine import CHORE_SECONDS, COMMAND_LIMIT, FILE_LIMIT, OUTPUT_LIMIT, ROOT, Blueprint, Machine, finish
+from atoll.sandbox.machine import (
+    CHORE_SECONDS,
+    COMMAND_LIMIT,
+    FILE_LIMIT,
+    OUTPUT_LIMIT,
+    ROOT,
+    Blueprint,
+    Machine,
+    finish,
+)
 
 _CUT = "\n... (cut by the sandbox) ...\n"
 # Providers return output whole and do not all end a command on time, so both limits are kept inside. The last line
@@ -66,7 +75,9 @@ class Hosted(Machine):
                 environment_name=plan.folder.parent.name,
                 session_id=self.name,
                 trial_paths=paths,
-                task_env_config=EnvironmentConfig(docker_image=plan.image, build_timeout_sec=plan.build_timeout, **limits),
+                task_env_config=EnvironmentConfig(
+                    docker_image=plan.image, build_timeout_sec=plan.build_timeout, **limits
+                ),
                 persistent_env=dict(plan.env),
                 network_policy=_policy(plan.online[0]),
                 phase_network_policies=[_policy(online) for online in plan.online[1:]],

@@ -57,5 +57,7 @@ def capacity(name: str, unit: str, each: float, total: float, concurrency: int) 
     fit = math.floor(total / each + 1e-9) if each else concurrency
     if fit >= concurrency:
         return Check(name, True, detail)
-    advice = f"lower `concurrency` to {fit}" if fit else f"even one is too many; leave out the tasks that ask {each:.10g}"
+    advice = (
+        f"lower `concurrency` to {fit}" if fit else f"even one is too many; leave out the tasks that ask {each:.10g}"
+    )
     return Check(name, False, f"{detail}: {advice}")

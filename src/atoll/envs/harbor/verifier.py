@@ -28,7 +28,9 @@ async def run_verifier(machine: Machine, task: TaskFolder) -> Verdict:
     """
     tests = await asyncio.to_thread(task.files, "tests", "/tests")
     secret = f"/.{secrets.token_hex(5)}/v"  # as long as LOGS
-    aimed = {path: data if b"\0" in data else data.replace(LOGS.encode(), secret.encode()) for path, data in tests.items()}
+    aimed = {
+        path: data if b"\0" in data else data.replace(LOGS.encode(), secret.encode()) for path, data in tests.items()
+    }
     if aimed != tests:
         verdict = await _attempt(machine, task, aimed, secret)
         stray = f"for each in {{{LOGS},{secret}}}/reward.{{json,txt}}; do [[ -e $each ]] && exit 1; done; exit 0"
