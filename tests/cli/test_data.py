@@ -30,7 +30,8 @@ def test_each_kind_of_unsound_task_is_named(dockerd, tmp_path, capsys):
         check(str(tmp_path))
     assert capsys.readouterr().out.splitlines() == [
         "FAIL  free: an idle agent scores 1",
-        "FAIL  silent: the reference solution got no reward: grader: the verifier wrote no reward file, and exited with 0",
+        "FAIL  silent: the reference solution got no reward: grader: "
+        "the verifier wrote no reward file, and exited with 0",
         "ok    sound",
         "FAIL  unsolved: it has no solution/solve.sh",
         "FAIL  wrong: the reference solution exited with 3 and scores 0",

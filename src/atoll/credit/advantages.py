@@ -22,7 +22,7 @@ def reward(episode: Episode) -> float:
 
 def group_relative(groups: Groups, divide: bool = False) -> Advantages:
     """GRPO (Shao et al. 2024): reward − the group's mean, divided on request by its sample deviation."""
-    advantages = {}
+    advantages: dict[str, float] = {}
     for group in groups:
         rewards = [reward(episode) for episode in group]
         mean = statistics.mean(rewards)  # exact, so that equal rewards give exactly zero

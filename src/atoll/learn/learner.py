@@ -65,7 +65,8 @@ class Learner(ABC):
         """One update on the mean loss of all trained tokens, however they are packed."""
         tokens = sum(len(sample.positions) for sample in samples)
         active = [index for index, sample in enumerate(samples) if self._has_gradient(sample)]
-        loss, computed, scores = 0.0, 0, {}
+        loss, computed = 0.0, 0
+        scores: dict[int, list[float]] = {}
         for pack, outputs in self._forward([samples[index] for index in active]):
             members = [active[index] for index in pack.samples]
             share = self._loss(outputs, [samples[index] for index in members]) / tokens

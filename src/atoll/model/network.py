@@ -36,7 +36,7 @@ class Network:
         if hardware == Hardware("cpu", "fp32"):
             for layer in self.model.modules():
                 if type(layer) is torch.nn.Linear and layer.bias is None:
-                    layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
+                    layer.forward = partial(_linear, layer)
         with torch.no_grad():
             self.shares_prefixes = self._probe()
 

@@ -12,8 +12,9 @@ from typing import Any
 
 TRAIN, HELD_OUT = 100, 10  # tasks of each family
 
-_NOUNS = """apple river stone cloud tiger lemon piano ocean bread candle forest silver rocket garden planet winter coffee
-mirror pepper castle dragon engine flower guitar harbor island jacket kitten ladder monkey orange pencil rabbit salmon"""
+_NOUNS = """apple river stone cloud tiger lemon piano ocean bread candle forest silver rocket garden planet winter
+coffee mirror pepper castle dragon engine flower guitar harbor island jacket kitten ladder monkey orange pencil
+rabbit salmon"""
 _PLACES = "archive docs photos build music old inbox drafts assets temp public videos projects cache work games"
 _WORDS = "red green blue yellow purple brown black white north south east west spring summer autumn morning night"
 FILES, FOLDERS, WORDS = [f"{noun}.txt" for noun in _NOUNS.split()], _PLACES.split(), _WORDS.split()
@@ -26,8 +27,8 @@ OPENING = [
     {"role": "assistant", "content": "echo hello > greeting.txt"},
     {"role": "user", "content": ASK.format("show help.txt, then do what it says")},
     {"role": "assistant", "content": "cat help.txt"},
-    {"role": "user", "content": "Append the date to log.txt."},
-    {"role": "assistant", "content": "date >> log.txt"},
+    {"role": "user", "content": "List the files in home."},
+    {"role": "assistant", "content": "ls home"},
 ]
 
 Folder = dict[str, list[str] | None]  # the lines of each file; None is a folder
@@ -161,7 +162,8 @@ def _task(name: str, wording: str, rng: random.Random) -> dict[str, Any]:
 
 @functools.cache
 def _generate() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    training, held_out = [], []
+    training: list[dict[str, Any]] = []
+    held_out: list[dict[str, Any]] = []
     for name, family in FAMILIES.items():
         rng, (*seen, unseen) = random.Random(name), family.wordings.split("|")
         # Held-out tasks come first and take their solutions with them, so that no wording of one is trained on.

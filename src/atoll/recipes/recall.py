@@ -14,11 +14,9 @@ from atoll.core.environment import Observation, Session
 from atoll.core.records import Episode, Task
 
 # Every word is one token for SmolLM2, so all pages are equally long.
-TRAINED = """apple river stone cloud tiger lemon piano ocean bread candle forest silver rocket garden planet winter coffee
-mirror pepper castle dragon engine flower guitar island jacket ladder monkey pencil rabbit salmon button"""
-UNSEEN = (
-    "anchor bridge camera desert eagle finger ginger hammer marble needle pocket ribbon shadow temple tunnel wallet"
-)
+TRAINED = """apple river stone cloud tiger lemon piano ocean bread candle forest silver rocket garden planet winter
+coffee mirror pepper castle dragon engine flower guitar island jacket ladder monkey pencil rabbit salmon button"""
+UNSEEN = "anchor bridge camera desert eagle finger ginger hammer marble needle pocket shadow temple tunnel wallet"
 THINGS = "door wall roof floor table chair lamp sofa fence gate boat car"
 COLOURS = "red green blue yellow purple brown black white"
 
@@ -34,7 +32,7 @@ def _tasks(name: str, passwords: list[str], count: int) -> Iterator[dict[str, An
     rng = random.Random(name)
     for number in range(count):
         password = passwords[number % len(passwords)]
-        facts = [f"The {thing} is {rng.choice(COLOURS.split())}." for thing in rng.sample(THINGS.split(), 10)]
+        facts = [f"The {thing} is {rng.choice(COLOURS.split())}." for thing in rng.sample(THINGS.split(), 8)]
         first = rng.sample([*facts[:4], f"The password is {password}."], 5)
         pages = [" ".join(first), " ".join(facts[4:]) + "\nWhat is the password?"]
         yield {"id": f"{name}-{number}", "prompt": OPENING, "pages": pages, "password": password}

@@ -66,7 +66,7 @@ def _training(steps: Sequence[Event], changed: bool, precision: str) -> Iterator
 
 def _episodes(where: str, events: Sequence[Event]) -> Iterator[Finding]:
     total = sum(event["episodes"] for event in events)
-    failures = sum((Counter(event["failures"]) for event in events), Counter())
+    failures: Counter[str] = sum((Counter(event["failures"]) for event in events), Counter())
     if failures:
         classes = ", ".join(f"{count} {kind}" for kind, count in failures.most_common())
         example = next(event["failure_example"] for event in events if event["failures"])

@@ -34,7 +34,7 @@ class Checkpoint:
 
 def latest(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
     """The newest whole checkpoint, and any newer ones that are damaged."""
-    damaged = []
+    damaged: list[Path] = []
     for path in reversed(_all(folder)):
         if checkpoint := read(path):
             return checkpoint, damaged

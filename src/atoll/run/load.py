@@ -163,7 +163,7 @@ def build(kind: Any, values: Any, prefix: str, base: Path) -> Any:
         if not (kind := variant(table, values)):
             told = f"cannot be {values[selector]!r}" if selector in values else "is missing"
             raise UserError(f"{prefix}{selector} {told}{nearest(str(values.get(selector, '')), choices)}")
-    built = {}
+    built: dict[str, Any] = {}
     for key, value in values.items():
         if key not in kind.model_fields:
             raise _unknown(kind, prefix, key)

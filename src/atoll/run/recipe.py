@@ -25,8 +25,13 @@ from atoll.run.algorithms import PRESETS, Algorithm, Grpo, WithCritic
 from atoll.run.checkpoints import CheckpointSettings
 from atoll.sample.settings import SamplingSettings
 
-AGENTS = {"builtin": BuiltinSettings, "command": CommandSettings, "function": FunctionSettings, "codex": CodexSettings}
-ENVS = {"shell": ShellSettings, "answer": AnswerSettings, "harbor": HarborSettings}
+AGENTS: dict[str, type[Settings]] = {
+    "builtin": BuiltinSettings,
+    "command": CommandSettings,
+    "function": FunctionSettings,
+    "codex": CodexSettings,
+}
+ENVS: dict[str, type[Settings]] = {"shell": ShellSettings, "answer": AnswerSettings, "harbor": HarborSettings}
 # Tables whose keys depend on one of them: that key, its default, and the settings for each of its values.
 VARIANTS: dict[str, tuple[str, str | None, Mapping[str, type[Settings]]]] = {
     "agent": ("kind", "builtin", AGENTS),

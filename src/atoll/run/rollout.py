@@ -31,7 +31,8 @@ class Rollouts:
     def group(self, split: Split, index: int, name: str, size: int, *seeds: object) -> list[tuple[Episode, Play]]:
         """`size` episodes of a task, each with what plays it."""
         env, task = self.plan.tasks[split][index]
-        recipe, prompt, members = self.plan.recipe, str(task.messages()[-1].get("content"))[-500:], []
+        recipe, prompt = self.plan.recipe, str(task.messages()[-1].get("content"))[-500:]
+        members: list[tuple[Episode, Play]] = []
         for member in range(size):
             seed = derive_seed(recipe.seed, split, *seeds, member)
             episode = Episode(f"{name}.{member}", task.id, name, recipe.env_names[env], split, seed=seed, prompt=prompt)

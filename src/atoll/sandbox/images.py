@@ -35,7 +35,7 @@ class Images:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.program = "podman" if engine.podman and shutil.which("podman") else "docker"
-        self._tags: dict[tuple[Path, *tuple[str, ...]], str] = {}
+        self._tags: dict[tuple[object, ...], str] = {}
         self._making: dict[str, asyncio.Task[str]] = {}
 
     async def tag(self, folder: Path, options: Sequence[str] = ()) -> str:
