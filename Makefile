@@ -22,7 +22,7 @@ lint: .venv/dev
 # Each runs even if one before it missed a target. `make bench BENCH=gateway` runs one.
 BENCH ?= quickstart step sao compaction asynchronous gateway sandbox
 bench: .venv/dev
-	@status=0; for name in $(BENCH); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	@status=0; for name in $(BENCH); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 docs: .venv/dev
 	$(BIN)/python scripts/keys.py > docs/keys.md

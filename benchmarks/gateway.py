@@ -1,4 +1,4 @@
-"""The gateway's overhead, its capacity and its start-up: `python benchmarks/gateway.py`.
+"""The gateway's overhead, its capacity and its start-up.
 
 The sampler answers at once, so the time of a call is all overhead: HTTP both ways, rendering, tokenising, the link to
 the run's process, and recording.
@@ -11,15 +11,15 @@ import statistics
 import sys
 import time
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from atoll.core.environment import Session
 from atoll.core.records import Episode
 from atoll.core.sampling import Budget, Completion
 from atoll.gateway.gateway import Gateway, GatewaySettings, address, listen
 from atoll.gateway.render import ChatSettings, Renderer
+from atoll.model.settings import fetch
+from benchmarks.common import MODEL, conclude
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALLS = 200
 ECHO = """
 import socket, sys, uvicorn
@@ -179,13 +179,8 @@ async def measure(folder):
 
 
 def main():
-    from huggingface_hub import snapshot_download
-
-    targets = asyncio.run(measure(Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]))))
-    for target, met in targets.items():
-        print(f"{'met' if met else 'MISSED'}: {target}")
-    return int(not all(targets.values()))
+    conclude(asyncio.run(measure(fetch(MODEL))))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

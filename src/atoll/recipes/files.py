@@ -187,3 +187,11 @@ def train() -> list[dict[str, Any]]:
 
 def held_out() -> list[dict[str, Any]]:
     return _generate()[1]
+
+
+def one_command() -> list[dict[str, Any]]:
+    return [task for task in train() if task["max_turns"] == 1]
+
+
+def one_command_held_out() -> list[dict[str, Any]]:
+    return [task for task in held_out() if task["max_turns"] == 1]

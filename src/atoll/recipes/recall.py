@@ -17,7 +17,7 @@ from atoll.core.records import Episode, Task
 TRAINED = """apple river stone cloud tiger lemon piano ocean bread candle forest silver rocket garden planet winter
 coffee mirror pepper castle dragon engine flower guitar island jacket ladder monkey pencil rabbit salmon button"""
 UNSEEN = "anchor bridge camera desert eagle finger ginger hammer marble needle pocket shadow temple tunnel wallet"
-THINGS = "door wall roof floor table chair lamp sofa fence gate boat car"
+THINGS = "door wall roof floor table chair lamp desk fence gate boat car"
 COLOURS = "red green blue yellow purple brown black white"
 
 OPENING = [

@@ -1,0 +1,58 @@
+"""Run the real command as a user would, and say which targets were met."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from atoll.model.settings import fetch
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ATOLL = [sys.executable, "-m", "atoll"]
+
+
+@dataclass
+class Trained:
+    seconds: float  # from the command's start to its exit
+    gigabytes: float  # peak resident memory
+    report: dict
+    events: list[dict]
+
+    @property
+    def steps(self):
+        return [event for event in self.events if event["type"] == "step"]
+
+    def __str__(self):
+        report, (low, high) = self.report, self.report["gain_ci95"]
+        gain = (
+            f"{report['before']:.3f} to {report['after']:.3f}, gain {report['gain']:+.3f} ({low:+.3f} to {high:+.3f})"
+        )
+        return f"{gain}, {self.seconds:.0f} s, {self.gigabytes:.1f} GB, {self.events[0]['precision']}"
+
+
+def ask(*words):
+    return json.loads(subprocess.run([*ATOLL, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def train(recipe, out, *overrides):
+    fetch(MODEL)  # the download is not timed
+    start = time.monotonic()
+    command = [*ATOLL, "train", str(recipe), f"out={out}", *overrides]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.monotonic() - start
+    if status:
+        sys.exit(output)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    events = [json.loads(line) for line in Path(out, "events.jsonl").read_text().splitlines()]
+    return Trained(seconds, peak, ask("report", out), events)
+
+
+def conclude(targets):
+    for target, met in targets.items():
+        print(f"{'met' if met else 'MISSED'}: {target}")
+    sys.exit(not all(targets.values()))

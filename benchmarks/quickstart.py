@@ -1,0 +1,47 @@
+"""The quickstart on seeds 0, 1 and 2: its gain, time and memory; the sampler's gap; and the time of `--help`."""
+
+import statistics
+import subprocess
+import tempfile
+import time
+
+from benchmarks.common import ATOLL, conclude, train
+
+
+def run(*overrides):
+    with tempfile.TemporaryDirectory() as out:
+        return train("quickstart", out, *overrides)
+
+
+def help_seconds():
+    start = time.monotonic()
+    subprocess.run([*ATOLL, "--help"], check=True, stdout=subprocess.DEVNULL)
+    return time.monotonic() - start
+
+
+def main():
+    helping = statistics.median(help_seconds() for _ in range(9))
+    print(f"atoll --help: {helping:.2f} s", flush=True)
+    runs = []
+    for seed in range(3):
+        runs.append(run(f"seed={seed}"))
+        print(f"seed {seed}: {runs[-1]}", flush=True)
+    exact = [each for each in runs if each.events[0]["precision"] == "fp32"]
+    exact = exact or [run("model.precision=fp32", "steps=10", "eval=", "envs.0.eval_tasks=")]
+    gaps = [step["gap"]["0"] for each in exact for step in each.steps]
+    gap = max(each["max"] for each in gaps)
+    print(f"largest gap in fp32, over {sum(each['tokens'] for each in gaps)} tokens: {gap:.1e}")
+    conclude(
+        {
+            "a gain of 0.35 on each seed": all(each.report["gain"] >= 0.35 for each in runs),
+            "each interval clear of zero": all(each.report["gain_ci95"][0] > 0 for each in runs),
+            "within 5 minutes": all(each.seconds <= 300 for each in runs),
+            "under 6 GB": all(each.gigabytes < 6 for each in runs),
+            "sampler and learner within 1e-3": gap < 1e-3,
+            "--help in under half a second": helping < 0.5,
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()
