@@ -5,6 +5,7 @@ trying them for a step each. Both then run from the base model, and the first st
 """
 
 import asyncio
+import itertools
 import multiprocessing
 import tempfile
 import time
@@ -83,7 +84,7 @@ def trl_seconds(options, steps):
         trainer = GRPOTrainer(MODEL, reward, config, Dataset.from_list(drawn), callbacks=[Clock()])
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    return [after - before for before, after in zip(ends, ends[1:], strict=False)]
+    return [after - before for before, after in itertools.pairwise(ends)]
 
 
 def apart(options, steps):

@@ -16,3 +16,10 @@ settings.load_profile("seeded")
 def models(tmp_path_factory):
     """`models(arch)` is the folder of a tiny model, made once."""
     return functools.cache(lambda arch="llama": tiny_model(tmp_path_factory.mktemp(arch), arch))
+
+
+@pytest.fixture
+def project(tmp_path, models):
+    from tests.support.runs import Project
+
+    return Project(tmp_path, models())

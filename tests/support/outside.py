@@ -52,7 +52,7 @@ class Trial:
     async def run(self, agent, env, task):
         act = agent.build()
         async with (
-            Gateway(self.renderer, self.sampler, GatewaySettings(workers=1)) as gateway,
+            Gateway(self.renderer, self.sampler, GatewaySettings(workers=1) if agent.uses_gateway else None) as gateway,
             env.start(Context(1, agent.needs(), b"k" * 32)) as environment,
             environment.open(task) as session,
         ):

@@ -1,0 +1,136 @@
+"""The scheduler under seeded orders of wake-ups, failures, aborts and restarts."""
+
+import asyncio
+import json
+import random
+from collections import Counter
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from atoll.core.errors import RunError
+from atoll.core.records import Episode, Turn
+from atoll.run.pool import Pool
+from atoll.run.scheduler import Scheduler
+
+
+async def ticks(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+class World:
+    def __init__(self, seed=0, group=2, failing=0.0, reward=None):
+        self.rng, self.group, self.failing, self.reward = random.Random(seed), group, failing, reward
+        self.version = self.running = self.most = 0
+
+    def plan(self, draw):
+        episodes = [Episode(f"{draw}{n}", str(draw.cursor), str(draw)) for n in range(self.group)]
+        return [(episode, partial(self.play, episode)) for episode in episodes]
+
+    async def play(self, episode):
+        self.running += 1
+        self.most = max(self.most, self.running)
+        try:
+            for _ in range(2):
+                await ticks(int(self.rng.lognormvariate(1, 1.3)))
+                episode.turns.append(Turn(None, 0, [1], [2], [0.0], [(self.version, 1)], ""))
+            if self.rng.random() < self.failing:
+                episode.status, episode.failure, episode.detail = "failed", "sandbox", "it would not start"
+            else:
+                episode.reward = self.rng.randrange(3) if self.reward is None else self.reward
+        finally:
+            self.running -= 1
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 10**6),
+    size=st.integers(1, 4),
+    lag=st.integers(0, 3),
+    limit=st.integers(1, 24),
+    failing=st.sampled_from([0, 0.2]),
+    drop_equal=st.booleans(),
+    restarts=st.sets(st.integers(1, 9), max_size=3),
+)
+def test_every_task_is_accounted_for_and_none_is_too_old(seed, size, lag, limit, failing, drop_equal, restarts):
+    async def main():
+        world, pool, steps, fates = World(seed, 3, failing), Pool(limit), 10, Counter()
+        make = partial(Scheduler, world.plan, size=size, max_lag=lag, steps=steps, drop_equal=drop_equal)
+        scheduler, trained = make(pool), []
+        for version in range(steps):
+            batch = await asyncio.wait_for(scheduler.take(version), 20)
+            state, tally = json.loads(json.dumps(scheduler.state())), scheduler.tally()
+            assert len(batch.groups) == size and all(batch.groups)
+            for episode in (episode for group in batch.groups for episode in group):
+                assert episode.status == "ok" and not episode.dropped and episode.oldest_version >= version - lag
+            assert not drop_equal or all(len({e.reward for e in group}) > 1 for group in batch.groups)
+            trained += [group[0].task_id for group in batch.groups]
+            for group in {episode.group for episode in batch.episodes}:
+                members = [episode for episode in batch.episodes if episode.group == group]
+                fates[members[0].dropped or ("trained" if any(e.status == "ok" for e in members) else "failed")] += 1
+            assert Counter(tally) == fates + Counter(drawn=fates.total() + tally["pending"], pending=tally["pending"])
+            assert tally["pending"] <= size * lag
+
+            await ticks(world.rng.randrange(12))  # the learner's step
+            world.version += 1
+            if world.version in restarts:
+                scheduler.stop()
+                await pool.close()
+                scheduler = make(pool := Pool(limit), state=state)
+        await pool.close()
+        assert len(set(trained)) == len(trained)
+        # Each task up to the cursor ended in exactly one way, or waits to be drawn again.
+        assert len(trained) + fates["failed"] + fates["filtered"] + len(state["again"]) == state["cursor"]
+        assert world.most <= limit and not world.running and (lag or not fates["stale"])
+
+    asyncio.run(main())
+
+
+async def test_rollouts_go_on_while_the_learner_steps_only_with_a_lag():
+    for lag, ahead in [(0, 0), (2, 8)]:
+        scheduler = Scheduler(World().plan, Pool(4), size=4, max_lag=lag, steps=10)
+        await scheduler.take(0)
+        await ticks(3000)
+        assert scheduler.tally()["pending"] == ahead and not scheduler.pool.running
+
+
+async def test_a_task_that_is_always_slow_is_still_trained():
+    world, gate = World(group=1), asyncio.Event()
+
+    def plan(draw):
+        async def slow():
+            episode.turns.append(Turn(None, 0, [1], [2], [0.0], [(world.version, 1)], ""))
+            await (asyncio.sleep(0.05) if draw.attempt else gate.wait())
+            episode.reward = 1
+
+        ((episode, play),) = world.plan(draw)
+        return [(episode, slow if draw.cursor == 0 else play)]
+
+    scheduler, seen = Scheduler(plan, Pool(8), size=2, max_lag=1, steps=8), []
+    for world.version in range(8):
+        seen += (await scheduler.take(world.version)).episodes
+    assert [(e.status, e.dropped) for e in seen if e.task_id == "0"] == [("aborted", "stale"), ("ok", None)]
+
+
+@pytest.mark.parametrize(
+    ("world", "told"), [({"reward": 1}, "had reward 1"), ({"failing": 1}, r"failed \(sandbox: it would not start")]
+)
+async def test_redraws_are_bounded_and_the_message_says_what_came_back(world, told):
+    scheduler = Scheduler(World(**world).plan, Pool(8), size=2, max_lag=0, steps=5, drop_equal=True)
+    with pytest.raises(RunError, match=told):
+        await scheduler.take(0)
+    assert scheduler.tally()["drawn"] <= 20
+
+
+async def test_a_rollout_that_raises_surfaces_with_its_cause():
+    async def broken():
+        raise KeyError("the cause")
+
+    plays = iter([asyncio.Event().wait, broken])
+    scheduler = Scheduler(lambda _: [(Episode("e", "t", "g"), next(plays))], Pool(8), size=2, max_lag=0, steps=1)
+    with pytest.raises(RunError, match="KeyError: 'the cause'"):
+        await scheduler.take(0)
+    await scheduler.pool.close()
