@@ -10,8 +10,8 @@ from atoll.run.recipe import VARIANTS, Recipe
 
 HEAD = """# Recipe keys
 
-Every key of a [recipe](recipes.md). `make docs` writes this page from the source. Where the default is blank, the key is
-required, or its meaning says what happens without it."""
+Every key of a [recipe](recipes.md). `make docs` writes this page from the source. Where the default is blank, the key
+is required, or its meaning says what happens without it."""
 
 
 def rows(kind: type[Settings], prefix: str = "") -> Iterator[tuple[str, str, str]]:

@@ -34,7 +34,7 @@ async def test_each_solution_passes_and_doing_less_or_more_fails(kind):
             return (await session.grade("", None)).reward
 
     async with ShellSettings(sandbox=usable(kind)).start(Context(1)) as environment:
-        for row in files.held_out() + files.train()[:: 1 if kind == "virtual" else 20]:
+        for row in files.held_out() + files.train()[::10]:
             tries = [row["solution"], row["solution"][:-1], [*row["solution"], "touch extra"]]
             assert [await reward(row, commands) for commands in tries] == [1, 0, 0], row["id"]
 

@@ -1,4 +1,4 @@
-"""A key, changed from its default, changes something that can be seen. Agents' and environments' have their own tests."""
+"""A key, changed from its default, changes something that can be seen."""
 
 import re
 
@@ -23,7 +23,7 @@ CHANGES = {
     COMPACTING: """algorithm.train_summaries=false agent.compaction.limit=1 agent.compaction.keep_turns=0
         agent.compaction.max_tokens=3 agent.compaction.prompt=Why?""",
 }
-# These need a race, a measure of memory, or files. The tests of the loop, the scheduler, the parts and resuming set them.
+# These need a race, a measure of memory, or files. They are set in the tests of their own parts.
 ELSEWHERE = re.compile(
     r"out|max_lag|concurrency|repeatable|model\.(name|device)|sampling\.cache_mb|learner\.gradient_checkpointing"
     r"|algorithm\.(credit|loss|bounds|critic\.pretrained)|agent\.(kind|timeout|tools)|(chat|gateway|envs)\..*"

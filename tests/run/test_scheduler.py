@@ -62,7 +62,7 @@ def test_every_task_is_accounted_for_and_none_is_too_old(seed, size, lag, limit,
         scheduler, trained = make(pool), []
         for version in range(steps):
             batch = await asyncio.wait_for(scheduler.take(version), 20)
-            state, tally = json.loads(json.dumps(scheduler.state())), scheduler.tally()
+            state, tally = json.loads(json.dumps(batch.state)), batch.account
             assert len(batch.groups) == size and all(batch.groups)
             for episode in (episode for group in batch.groups for episode in group):
                 assert episode.status == "ok" and not episode.dropped and episode.oldest_version >= version - lag

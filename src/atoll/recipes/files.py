@@ -164,21 +164,23 @@ def _task(name: str, wording: str, rng: random.Random) -> dict[str, Any]:
 def _generate() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     training: list[dict[str, Any]] = []
     held_out: list[dict[str, Any]] = []
-    for name, family in FAMILIES.items():
-        rng, (*seen, unseen) = random.Random(name), family.wordings.split("|")
-        # Held-out tasks come first and take their solutions with them, so that no wording of one is trained on.
-        taken: set[str] = set()
-        for number in range(HELD_OUT + TRAIN):
-            held = number < HELD_OUT
-            wording = unseen if held and number % 2 else seen[number // 2 % len(seen)]
-            while (solution := str((task := _task(name, wording, rng))["solution"])) in taken:
-                pass
-            if held:
-                taken.add(solution)
-            (held_out if held else training).append(
-                {"id": f"{name}-{number}", "new_wording": wording is unseen, **task}
-            )
+    # Held-out tasks come first and take their prompts and solutions with them, so that no wording of one is trained on.
+    taken: set[str] = set()
+    for tasks, numbers in ((held_out, range(HELD_OUT)), (training, range(HELD_OUT, HELD_OUT + TRAIN))):
+        for name, family in FAMILIES.items():
+            rng, (*seen, unseen) = random.Random(f"{name}{numbers[0]}"), family.wordings.split("|")
+            for number in numbers:
+                wording = unseen if tasks is held_out and number % 2 else seen[number // 2 % len(seen)]
+                while taken & _marks(task := _task(name, wording, rng)):
+                    pass
+                if tasks is held_out:
+                    taken |= _marks(task)
+                tasks.append({"id": f"{name}-{number}", "new_wording": wording is unseen, **task})
     return training, held_out
+
+
+def _marks(task: dict[str, Any]) -> set[str]:
+    return {task["prompt"][-1]["content"], str(task["solution"])}
 
 
 def train() -> list[dict[str, Any]]:

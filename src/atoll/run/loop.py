@@ -43,13 +43,13 @@ async def train(run: Run, learners: Learners, resume: Checkpoint | None) -> None
         while step < recipe.steps:
             started = time.monotonic()
             batch = await run.unless_stopped(scheduler.take(step))
-            state, account, sampled = {"tasks": scheduler.state()}, scheduler.tally(), time.monotonic()
+            state, sampled = {"tasks": batch.state}, time.monotonic()
             facts = await run.compute(learners.step, batch.groups, step)
             step += 1
             await publish(step)
             timing = {"seconds": time.monotonic() - started, "rollout_seconds": sampled - started}
             facts |= summarise(batch.episodes) | timing
-            run.record("step", batch.episodes, f"train-{step:08d}", step=step, account=account, **facts)
+            run.record("step", batch.episodes, f"train-{step:08d}", step=step, account=batch.account, **facts)
             if checkpoints.due(step):
                 await save()
     except Interrupted:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from atoll.core import plugins
 from atoll.core.agent import Agent
 from atoll.core.errors import UserError
 from atoll.core.records import Check, Split, Task
@@ -45,7 +46,8 @@ class Plan:
             key = "tasks" if splits[0] == "train" else "eval_tasks"
             raise UserError(f"there is nothing to {splits[0]} on: set envs.0.{key}")
         agent = recipe.agent.build()
-        recipe.algorithm.build_credit()
+        for reference in filter(None, (recipe.algorithm.credit, recipe.algorithm.loss)):
+            plugins.load(reference)
         model = fetch(recipe.model.name)
         limit, wanted = context_length(model), recipe.sampling.context
         if limit and wanted and wanted > limit:

@@ -35,6 +35,9 @@ class Account:
 class Batch:
     groups: list[list[Episode]]  # to train: the graded episodes of each
     episodes: list[Episode]  # to store: those, and all that failed or were dropped since the last batch
+    # As they stood when it was taken, since rollouts go on: what a checkpoint keeps, and what the tape says.
+    state: dict[str, Any]
+    account: dict[str, int]
 
 
 @dataclass(eq=False)
@@ -77,7 +80,7 @@ class Scheduler:
         self._version = 0
         self._changed = asyncio.Event()
 
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         pending = [group.draw for group in self._groups] + self._resumed
         return {
             "cursor": self.cursor,
@@ -110,7 +113,8 @@ class Scheduler:
         self._taken, self.account.trained = len(chosen), self.account.trained + len(chosen)
         dropped, self._dropped = sorted(self._dropped, key=lambda episode: episode.id), []
         graded = [[episode for episode in group.episodes if episode.status == "ok"] for group in chosen]
-        return Batch(graded, [episode for group in chosen for episode in group.episodes] + dropped)
+        episodes = [episode for group in chosen for episode in group.episodes] + dropped
+        return Batch(graded, episodes, self._state(), self.tally())
 
     def stop(self) -> None:
         """Abort what is under way. It stays pending."""

@@ -40,6 +40,15 @@ class Learners:
 
     def step(self, groups: Groups, version: int) -> dict[str, Any]:
         """Train from `version` to the next. Returns what the tape says of it."""
+        try:
+            return self._step(groups, version)
+        except RunError:
+            raise
+        except Exception as error:
+            advice = ". Lower learner.micro_batch_tokens" if "memory" in describe(error).lower() else ""
+            raise RunError(f"the learner failed: {describe(error)}{advice}") from error
+
+    def _step(self, groups: Groups, version: int) -> dict[str, Any]:
         originals = [episode for group in groups for episode in group]
         if not self.algorithm.train_summaries:
             groups = [[without_summaries(episode) for episode in group] for group in groups]
