@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 
 from atoll.core.settings import Settings
-from atoll.envs.custom import CustomSettings
 from atoll.run.load import subtable
-from atoll.run.recipe import VARIANTS, Recipe
+from atoll.run.recipe import CUSTOM, VARIANTS, Recipe
 
 HEAD = """# Recipe keys
 
@@ -43,9 +42,9 @@ def section(title: str, choices: Mapping[str, type[Settings]], selector: str = "
 print(HEAD)
 section("Top level", {"": Recipe})
 for table in Recipe.model_fields:
-    if table == "envs":
-        section("`[[envs]]`", {**VARIANTS[table][2], "file.py:Name": CustomSettings}, "kind")
-    elif table in VARIANTS:
-        section(f"`[{table}]`", VARIANTS[table][2], VARIANTS[table][0])
+    if table in VARIANTS:
+        selector, _, choices = VARIANTS[table]
+        own = {"file.py:Name": CUSTOM[table]} if table in CUSTOM else {}
+        section("`[[envs]]`" if table == "envs" else f"`[{table}]`", {**choices, **own}, selector)
     elif settings := subtable(Recipe, table):
         section(f"`[{table}]`", {"": settings})

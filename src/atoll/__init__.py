@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from atoll.core.environment import Environment, Grade, Grader, Observation, Session
     from atoll.core.errors import RunError, UserError
     from atoll.core.records import Episode, Task, Turn
-    from atoll.core.sandbox import Sandbox
+    from atoll.core.sandbox import Result, Sandbox
     from atoll.credit.advantages import Credit
     from atoll.learn.losses import Loss, Rows
     from atoll.report.verdict import Report
@@ -25,6 +25,7 @@ __all__ = [
     "Observation",
     "Policy",
     "Report",
+    "Result",
     "Rows",
     "RunError",
     "Sandbox",

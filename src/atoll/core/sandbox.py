@@ -33,7 +33,10 @@ class Sandbox(Protocol):
 
     Each command starts in a new shell in `workdir`, with no input; files last. Relative paths start at `workdir`.
     What a command does to the sandbox, even destroying it, comes back as a `Result`. A fault of the sandbox's own
-    raises `EpisodeFailure("sandbox", ...)`.
+    raises an exception, and fails the episode.
+
+    Two more async methods are called where they exist: `start()` before anything else, and `quiesce()`, which ends every
+    process and keeps the files, before a check.
     """
 
     workdir: str

@@ -5,17 +5,19 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
 from atoll.core.environment import Environment, Grade, Session
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Check, Episode, Task
+from atoll.core.sandbox import Sandbox
+from atoll.core.settings import REFERENCE, Reference
 from atoll.envs.base import Context, EnvSettings
 from atoll.envs.terminal import TerminalSession
 from atoll.sandbox.limits import Limits
-from atoll.sandbox.local import LocalSandbox, Sandboxes, choose, with_sandbox
+from atoll.sandbox.local import CHOICES, Sandboxes, choose, with_sandbox
 
 SYSTEM = "You work in a Linux shell. Reply with a command to run it. Reply exit when the task is done."
 MAX_FILES = 1000
@@ -25,8 +27,8 @@ MAX_FILE_BYTES = 8_000_000  # of one task's files together
 class ShellSettings(EnvSettings):
     kind: Literal["shell"] = "shell"
     """Tasks done by typing shell commands, and graded by a script."""
-    sandbox: Literal["auto", "bubblewrap", "virtual"] = "auto"
-    """Where commands run. `auto` is bubblewrap if it works on this machine, or else the virtual shell."""
+    sandbox: Reference = "auto"
+    """Where commands run: `bubblewrap`, `virtual`, or your own class. `auto` is bubblewrap where it works."""
     system: str = SYSTEM
     """The system prompt, for tasks whose prompt is a string. Empty for none."""
     command_timeout: float = Field(default=10.0, gt=0, le=86_400)
@@ -35,6 +37,20 @@ class ShellSettings(EnvSettings):
     """Megabytes of memory for an episode's processes. Each writable folder holds a quarter as much."""
     output_limit: int = Field(default=2000, ge=16, le=1 << 20)
     """Bytes of a command's output that the agent is shown: its start and its end."""
+
+    @field_validator("sandbox")
+    @classmethod
+    def _known(cls, sandbox: str) -> str:
+        if sandbox not in CHOICES and not REFERENCE.fullmatch(sandbox):
+            raise ValueError(f"it should be {', '.join(CHOICES)}, or your own class as file.py:Name")
+        return sandbox
+
+    @model_validator(mode="after")
+    def _own_sandbox_has_own_limits(self) -> Self:
+        for key in ("memory_mb", "output_limit"):
+            if self.sandbox not in CHOICES and getattr(self, key) != ShellSettings.model_fields[key].default:
+                raise ValueError(f"{key} has no effect with your own sandbox")
+        return self
 
     def check_task(self, task: Task) -> None:
         check = task.data.get("check")
@@ -77,16 +93,15 @@ class ShellEnvironment:
 
 
 class ShellSession(TerminalSession):
-    sandbox: LocalSandbox
-
-    def __init__(self, sandbox: LocalSandbox, task: Task, settings: ShellSettings) -> None:
+    def __init__(self, sandbox: Sandbox, task: Task, settings: ShellSettings) -> None:
         super().__init__(sandbox, task.messages(settings.system), command_timeout=settings.command_timeout)
         self.max_turns = _max_turns(task)
         self._check = task.data["check"].replace("\r\n", "\n")
 
     async def grade(self, reply: str, episode: Episode) -> Grade:
         # The check never touches the disk, and neither the agent's processes nor its dotfiles are there to meet it.
-        await self.sandbox.quiesce()
+        if hasattr(self.sandbox, "quiesce"):
+            await self.sandbox.quiesce()
         result = await self.sandbox.run(self._check, timeout=self.command_timeout, env={"HOME": "/nonexistent"})
         info: dict[str, Any] = {"exit_code": result.exit_code, "output": result.output, "timed_out": result.timed_out}
         return Grade(float(result.exit_code == 0), {key: value for key, value in info.items() if value})

@@ -10,6 +10,7 @@ from atoll.agents.base import AgentSettings
 from atoll.agents.builtin import BuiltinSettings
 from atoll.agents.codex import CodexSettings
 from atoll.agents.command import CommandSettings
+from atoll.agents.custom import CustomAgentSettings
 from atoll.agents.function import FunctionSettings
 from atoll.core.settings import REFERENCE, Location, Settings
 from atoll.envs.answer import AnswerSettings
@@ -32,6 +33,8 @@ AGENTS: dict[str, type[Settings]] = {
     "codex": CodexSettings,
 }
 ENVS: dict[str, type[Settings]] = {"shell": ShellSettings, "answer": AnswerSettings, "harbor": HarborSettings}
+# The settings for a `kind` that names the user's own class.
+CUSTOM: dict[str, type[Settings]] = {"agent": CustomAgentSettings, "envs": CustomSettings}
 # Tables whose keys depend on one of them: that key, its default, and the settings for each of its values.
 VARIANTS: dict[str, tuple[str, str | None, Mapping[str, type[Settings]]]] = {
     "agent": ("kind", "builtin", AGENTS),
@@ -45,7 +48,7 @@ def variant(table: str, values: Mapping[str, Any]) -> type[Settings] | None:
     chosen = values.get(key, default)
     if not isinstance(chosen, str):
         return None
-    return CustomSettings if table == "envs" and REFERENCE.fullmatch(chosen) else choices.get(chosen)
+    return CUSTOM.get(table) if REFERENCE.fullmatch(chosen) else choices.get(chosen)
 
 
 class EvalSettings(Settings):

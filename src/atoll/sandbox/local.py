@@ -7,27 +7,29 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal, Protocol, Self, TypeVar
+from typing import Self, TypeVar
 
-from atoll.core.errors import EpisodeFailure, UserError
+from atoll.core import plugins
+from atoll.core.errors import EpisodeFailure, UserError, describe
 from atoll.core.sandbox import Needs, Sandbox
 from atoll.sandbox.bubblewrap import BubblewrapSandbox
 from atoll.sandbox.limits import Limits
 
-Kind = Literal["bubblewrap", "virtual"]
+CHOICES = ("auto", "bubblewrap", "virtual")
+Kind = str  # "bubblewrap", "virtual", or a reference to the user's own class
 T = TypeVar("T")
 
 
-class LocalSandbox(Sandbox, Protocol):
-    async def start(self) -> None: ...
-
-    async def quiesce(self) -> None:
-        """End every process, and keep the files."""
-
-
-def choose(wanted: Kind | Literal["auto"], needs: Needs) -> tuple[Kind, str]:
+def choose(wanted: str, needs: Needs) -> tuple[Kind, str]:
     """The sandbox to use, and a line that says which and why. Raises `UserError` if none will do."""
     more = needs.processes or bool(needs.mounts)
+    if wanted not in CHOICES:
+        if needs.mounts:
+            raise UserError(f"this agent mounts files into the sandbox, which {wanted} cannot offer")
+        factory = plugins.load(wanted)
+        if lacking := [name for name in ("run", "write", "read", "close") if not hasattr(factory, name)]:
+            raise UserError(f"{wanted} is not a sandbox class: it has no method `{lacking[0]}`")
+        return wanted, f"your own, {wanted}"
     if wanted == "virtual":
         if more:
             raise UserError(
@@ -64,13 +66,13 @@ class Sandboxes:
         await asyncio.gather(*(sandbox.close() for sandbox in idle))
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[LocalSandbox]:
+    async def open(self) -> AsyncIterator[Sandbox]:
         while self._idle and not self._idle[-1].alive:
             await self._idle.pop().close()
         used = bool(self._idle)
         sandbox = self._idle.pop() if used else self._new()
         try:
-            if not used:
+            if not used and hasattr(sandbox, "start"):
                 await sandbox.start()
             yield sandbox
             if isinstance(sandbox, BubblewrapSandbox) and await sandbox.recycle() and self._keeping:
@@ -79,7 +81,13 @@ class Sandboxes:
             if sandbox not in self._idle:
                 await sandbox.close()
 
-    def _new(self) -> LocalSandbox:
+    def _new(self) -> Sandbox:
+        if self.kind not in CHOICES:
+            try:
+                own: Sandbox = plugins.load(self.kind)()
+            except Exception as error:
+                raise EpisodeFailure("sandbox", f"{self.kind} could not be made: {describe(error)}") from error
+            return own
         if self.kind == "bubblewrap":
             return BubblewrapSandbox(self.limits, self.needs)
         from atoll.sandbox.virtual import VirtualSandbox
