@@ -134,3 +134,11 @@ def test_what_is_kept_for_the_backward_pass_grows_linearly(models, recompute):
 
     assert kept(2400) < 4.1 * kept(600)
     assert (kept(2400) < 3e6) == recompute
+
+
+def test_the_rate_rises_over_the_warm_up(models):
+    learner, rates = actor(models(), lr=4e-3, lr_warmup=3), []
+    for _ in range(5):
+        learner.step(forest())
+        rates.append(learner.optimizer.adam.param_groups[0]["lr"])
+    assert rates == pytest.approx([1e-3, 2e-3, 3e-3, 4e-3, 4e-3])

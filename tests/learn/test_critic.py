@@ -55,3 +55,15 @@ def test_attention_is_frozen_unless_asked_for(models, train_attention):
         learner.step(forest())
     moved = {name for name, master in learner.optimizer.masters.items() if not master.equal(before[name])}
     assert moved == {name for name in before if train_attention or "self_attn" not in name}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+def test_a_shallow_critic_reads_the_first_layers(models, architecture):
+    learner, model = critic(models(architecture), layers=1), reference(models(architecture)).base_model
+    with torch.no_grad():
+        learner.head.weight.fill_(1)
+    first = model(torch.tensor([[3, 4, 5]]), output_hidden_states=True).hidden_states[1]
+    assert learner.score([sample([3, 4, 5, 6], [1, 3])]) == [
+        pytest.approx(model.norm(first)[0, ::2].sum(1).tolist(), abs=1e-4)
+    ]
+    assert not any("layers.1" in name for name in learner.optimizer.masters)

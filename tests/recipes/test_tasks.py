@@ -15,14 +15,14 @@ from tests.support.scripted import ScriptedSampler
 
 
 def test_the_quickstarts_tasks_are_fixed():
-    assert digest([files.train(), files.held_out()]) == "PINNED"
+    assert digest([files.train(), files.held_out()]) == "5e97cc520946c572"
 
 
 def test_held_out_tasks_share_no_instance_and_half_have_new_wordings():
     for key in ("solution", "prompt"):
         assert not {str(task[key]) for task in files.train()} & {str(task[key]) for task in files.held_out()}
-    assert [sum(task["new_wording"] for task in tasks) for tasks in (files.train(), files.held_out())] == [0, 60]
-    assert len({task["family"] for task in files.held_out()}) == 12
+    assert [sum(task["new_wording"] for task in tasks) for tasks in (files.train(), files.held_out())] == [0, 65]
+    assert len({task["family"] for task in files.held_out()}) == 13
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -12,6 +12,7 @@ from atoll.run.folder import RunFolder
 from tests.support.runs import kill
 
 EXACT = ("repeatable=true", "algorithm.name=sao", "algorithm.critic.warmup_steps=1", "algorithm.critic.lr=1e-3")
+EXACT += ("algorithm.lr_warmup=3",)
 
 
 def unbroken(project, *words):

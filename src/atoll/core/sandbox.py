@@ -35,8 +35,8 @@ class Sandbox(Protocol):
     What a command does to the sandbox, even destroying it, comes back as a `Result`. A fault of the sandbox's own
     raises an exception, and fails the episode.
 
-    Two more async methods are called where they exist: `start()` before anything else, and `quiesce()`, which ends every
-    process and keeps the files, before a check.
+    Two more async methods are called where they exist: `start()` before anything else, and `quiesce()`, which ends
+    every process and keeps the files, before a check.
     """
 
     workdir: str

@@ -32,6 +32,7 @@ class Actor(Learner):
         *,
         loss: Loss,
         lr: float,
+        lr_warmup: int = 0,
         clip: float = 1.0,
         temperature: float = 1.0,
         skips_idle_rows: bool = True,
@@ -39,7 +40,7 @@ class Actor(Learner):
         super().__init__(network, settings)
         self.loss, self.temperature, self.skips_idle_rows = loss, temperature, skips_idle_rows
         masters = network.lower_precision()
-        self.optimizer = Optimizer(network.parameters(), masters, dict.fromkeys(masters, lr), clip)
+        self.optimizer = Optimizer(network.parameters(), masters, dict.fromkeys(masters, lr), clip, lr_warmup)
 
     def publish(self, version: int) -> Weights:
         tensors = self.network.parameters()

@@ -22,6 +22,8 @@ class Critic(Learner):
 
     def __init__(self, network: Network, settings: LearnerSettings, critic: CriticSettings, clip: float = 1.0) -> None:
         super().__init__(network, settings)
+        if critic.layers:
+            network.keep_layers(critic.layers)
         self.histogram = critic.head == "hl_gauss"
         self.edges = torch.linspace(*(critic.reward_range or (0.0, 1.0)), BINS + 1, device=network.device)
         width = network.model.get_output_embeddings().in_features

@@ -15,13 +15,19 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 class Optimizer:
     """Gradients leave the model as each is ready, and add up in fp32 over the micro-batches.
 
-    `rates` gives the learning rate of each parameter that trains. The others are frozen.
+    `rates` gives the learning rate of each parameter that trains. The others are frozen. It rises linearly over the
+    first `warmup` updates, since Adam's first ones move every weight by the whole rate, however weak the evidence.
     """
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], masters: Mapping[str, Tensor], rates: Mapping[str, float], clip: float
+        self,
+        parameters: Mapping[str, Tensor],
+        masters: Mapping[str, Tensor],
+        rates: Mapping[str, float],
+        clip: float,
+        warmup: int = 0,
     ) -> None:
-        self.parameters, self.masters, self.clip = parameters, masters, clip
+        self.parameters, self.masters, self.clip, self.warmup = parameters, masters, clip, warmup
         self._trained = list(rates)
         self._fresh: set[str] = set()  # with a gradient from this step
         for name, parameter in parameters.items():
@@ -29,7 +35,7 @@ class Optimizer:
             if name in rates:
                 parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
         groups = [
-            {"params": [masters[name] for name in rates if rates[name] == rate], "lr": rate}
+            {"params": [masters[name] for name in rates if rates[name] == rate], "lr": rate, "full_lr": rate}
             for rate in sorted(set(rates.values()))
         ]
         self.adam = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
@@ -57,9 +63,17 @@ class Optimizer:
         if norm.isfinite():
             if norm > self.clip:
                 torch.nn.utils.clip_grads_with_norm_(masters, self.clip, norm)
+            self._warm_up()
             self.adam.step()
             self._refresh()
         return float(norm)
+
+    def _warm_up(self) -> None:
+        if self.warmup:
+            # Adam's own count is in every checkpoint, so the schedule has no state.
+            updates = max((int(state["step"]) for state in self.adam.state.values()), default=0)
+            for group in self.adam.param_groups:
+                group["lr"] = group["full_lr"] * min(1.0, (updates + 1) / (self.warmup + 1))
 
     def _refresh(self) -> None:
         for name, parameter in self.parameters.items():

@@ -25,6 +25,8 @@ class CriticSettings(Settings):
     """Regression on the return, or classification over 51 bins."""
     reward_range: tuple[float, float] | None = None
     """What the bins of `hl_gauss` span. By default, 0 to 1."""
+    layers: int | None = Field(default=None, ge=1)
+    """Build the critic from only this many of the model's first layers, which makes it cheaper. By default, all."""
     train_attention: bool = False
     """Whether the critic's attention trains too."""
     updates: int = Field(default=2, ge=1)

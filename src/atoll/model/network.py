@@ -47,6 +47,14 @@ class Network:
         network.lower_precision()
         return network
 
+    def keep_layers(self, count: int) -> None:
+        """Drop all but the first `count` layers."""
+        for stack in self.body.modules():
+            if isinstance(stack, torch.nn.ModuleList) and len(stack) == self.config.num_hidden_layers:
+                del stack[count:]
+                return
+        raise UserError(f"model {self.folder}: its layers are not one stack, so some cannot be dropped")
+
     def parameters(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters())
 

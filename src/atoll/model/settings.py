@@ -73,9 +73,17 @@ def _is_whole(folder: Path) -> bool:
 
 def context_length(folder: Path) -> int | None:
     """The longest sequence that the model was made for, if it says."""
+    return _stated(folder, "max_position_embeddings", "n_positions")
+
+
+def layer_count(folder: Path) -> int | None:
+    return _stated(folder, "num_hidden_layers", "n_layer")
+
+
+def _stated(folder: Path, *names: str) -> int | None:
     try:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         config = config.get("text_config") or config
     except (ValueError, AttributeError) as error:
         raise UserError(f"{folder / 'config.json'} is not a JSON object: {error}") from error
-    return config.get("max_position_embeddings") or config.get("n_positions")
+    return next(filter(None, map(config.get, names)), None)

@@ -1,4 +1,4 @@
-"""The quickstart's tasks: small jobs on files, in twelve families. They are fixed, so that figures compare.
+"""The quickstart's tasks: small jobs on files, in thirteen families. They are fixed, so that figures compare.
 
 Each checker describes the whole folder as it should be afterwards, so doing nothing fails, and so does doing more.
 The last wording of each family is never trained on, and half of the held-out tasks use it.
@@ -23,8 +23,8 @@ ASK = "Write a Linux command to {}."
 # The examples show the form of a reply, and one look before an act.
 OPENING = [
     {"role": "system", "content": "You are a Linux shell expert. Reply with one bash command."},
-    {"role": "user", "content": ASK.format("write the word hello to greeting.txt")},
-    {"role": "assistant", "content": "echo hello > greeting.txt"},
+    {"role": "user", "content": ASK.format('write "hello" to greeting.txt')},
+    {"role": "assistant", "content": 'echo "hello" > greeting.txt'},
     {"role": "user", "content": ASK.format("show help.txt, then do what it says")},
     {"role": "assistant", "content": "cat help.txt"},
     {"role": "user", "content": "List the files in home."},
@@ -76,14 +76,23 @@ FAMILIES = {
         "mv {a} {d}",
         "ad",
     ),
+    "delete-two": Family(
+        "delete {a} and {b}|remove both {a} and {b}|remove the files {a} and {b}|erase the two files {a} and {b}",
+        "rm {a} {b}",
+        "abc",
+    ),
+    "executable": Family(
+        "make {a} executable|give {a} execute permission|mark the file {a} as executable|allow {a} to be executed",
+        "chmod +x {a}",
+        "ab",
+    ),
     "write": Family(
-        "write the word {w} to {a}|create {a} containing the word {w}|save the text {w} in {a}"
-        "|store the word {w} in a new file {a}",
+        'write "{w}" to {a}|create {a} containing "{w}"|print "{w}" into the file {a}|save the text "{w}" in {a}',
         "echo {w} > {a}",
     ),
     "append": Family(
-        "append the word {w} to {a}|add the word {w} to the end of {a}|append a line saying {w} to the file {a}"
-        "|append the text {w} at the bottom of {a}",
+        'append "{w}" to {a}|append the text "{w}" to the file {a}|print "{w}" at the end of {a}'
+        '|append a line saying "{w}" to {a}',
         "echo {w} >> {a}",
         "a",
     ),
@@ -92,12 +101,6 @@ FAMILIES = {
         "|sort the file {a} alphabetically, with the output in {b}",
         "sort {a} > {b}",
         "a",
-    ),
-    "join": Family(
-        "concatenate {a} and {b} into {c}|join {a} and {b} into a new file {c}|combine {a} and {b}, saved as {c}"
-        "|merge the files {a} and {b} into {c}",
-        "cat {a} {b} > {c}",
-        "ab",
     ),
     "look-delete": Family(_LOOK, "cat {c}\nrm {a}", "ab", "Delete the file {a}."),
     "look-folder": Family(_LOOK, "cat {c}\nmkdir {d}", "", "Make a directory named {d}."),
@@ -114,10 +117,11 @@ def _changes(family: str, start: Folder, a: str, b: str, c: str, d: str, w: str)
         "rename": ({b: lines}, [a]),
         "copy": ({b: lines}, []),
         "move": ({f"{d}/{a}": lines}, [a]),
+        "delete-two": ({}, [a, b]),
+        "executable": ({}, []),
         "write": ({a: [w]}, []),
         "append": ({a: [*lines, w]}, []),
         "sort": ({b: sorted(lines)}, []),
-        "join": ({c: lines + (start.get(b) or [])}, []),
         "look-delete": ({}, [a]),
         "look-folder": ({d: None}, []),
     }
@@ -142,7 +146,7 @@ def _task(name: str, wording: str, rng: random.Random) -> dict[str, Any]:
     words = rng.sample(WORDS, 9)
     slots: dict[str, Any] = {"a": a, "b": b, "c": c, "d": rng.choice(FOLDERS), "w": words[0]}
     lines = sorted(words[1:6])
-    contents: Folder = {a: [lines[i] for i in (3, 0, 4, 2, 1)], b: words[6:]}  # never in order
+    contents: Folder = {a: [lines[i] for i in (3, 0, 4, 2, 1)], b: words[6:], c: words[7:]}  # never in order
     start: Folder = {slots[key]: contents[slots[key]] for key in family.given if key != "d"}
     if "d" in family.given:
         start[f"{slots['d']}/{b}"] = contents[b]
@@ -150,11 +154,12 @@ def _task(name: str, wording: str, rng: random.Random) -> dict[str, Any]:
         start[c] = [family.note.format(**slots)]
     written, removed = _changes(name, start, **slots)
     solution = family.solution.format(**slots).split("\n")
+    check = _checker({path: lines for path, lines in (start | written).items() if path not in removed})
     return {
         "family": name,
         "prompt": [*OPENING, {"role": "user", "content": ASK.format(wording.format(**slots))}],
         "files": {path: "".join(f"{line}\n" for line in lines or []) for path, lines in start.items()},
-        "check": _checker({path: lines for path, lines in (start | written).items() if path not in removed}),
+        "check": f"{check}\n[ -x {a} ] && [ ! -x {b} ]" if name == "executable" else check,
         "max_turns": len(solution),
         "solution": solution,
     }
@@ -180,7 +185,7 @@ def _generate() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 
 
 def _marks(task: dict[str, Any]) -> set[str]:
-    return {task["prompt"][-1]["content"], str(task["solution"])}
+    return {task["prompt"][-1]["content"], str([sorted(line.split()) for line in task["solution"]])}
 
 
 def train() -> list[dict[str, Any]]:

@@ -32,9 +32,9 @@ def _tasks(name: str, passwords: list[str], count: int) -> Iterator[dict[str, An
     rng = random.Random(name)
     for number in range(count):
         password = passwords[number % len(passwords)]
-        facts = [f"The {thing} is {rng.choice(COLOURS.split())}." for thing in rng.sample(THINGS.split(), 8)]
-        first = rng.sample([*facts[:4], f"The password is {password}."], 5)
-        pages = [" ".join(first), " ".join(facts[4:]) + "\nWhat is the password?"]
+        facts = [f"The {thing} is {rng.choice(COLOURS.split())}." for thing in rng.sample(THINGS.split(), 10)]
+        first = rng.sample([*facts[:5], f"The password is {password}."], 6)
+        pages = [" ".join(first), " ".join(facts[5:]) + "\nWhat is the password?"]
         yield {"id": f"{name}-{number}", "prompt": OPENING, "pages": pages, "password": password}
 
 

@@ -24,6 +24,8 @@ class Algorithm(Settings):
     """Rollouts of each task."""
     lr: float = Field(default=1e-6, ge=0)
     """The policy's learning rate, for AdamW with no weight decay."""
+    lr_warmup: int = Field(default=0, ge=0)
+    """The policy's first updates, over which its learning rate rises linearly."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
     train_summaries: bool = True

@@ -14,7 +14,7 @@ from atoll.core.records import Check, Split, Task
 from atoll.core.sampling import Budget
 from atoll.envs.base import Context
 from atoll.gateway.render import Renderer
-from atoll.model.settings import context_length, fetch
+from atoll.model.settings import context_length, fetch, layer_count
 from atoll.run.files import file_hash
 from atoll.run.recipe import Recipe
 
@@ -52,6 +52,9 @@ class Plan:
         limit, wanted = context_length(model), recipe.sampling.context
         if limit and wanted and wanted > limit:
             raise UserError(f"sampling.context = {wanted} is over the model's own limit of {limit}")
+        depth, kept = layer_count(model), recipe.with_critic and recipe.with_critic.critic.layers
+        if depth and kept and kept > depth:
+            raise UserError(f"algorithm.critic.layers = {kept}, but the model has only {depth}")
         return cls(recipe, tasks, agent, model, Renderer.load(model, recipe.chat), wanted or limit or DEFAULT_CONTEXT)
 
     def env_context(self, key: bytes = b"") -> Context:
@@ -91,6 +94,7 @@ class Plan:
         }
         if algorithm := self.recipe.with_critic:
             made_for["value_head"] = [algorithm.critic.head, *(algorithm.critic.reward_range or (0, 1))]
+            made_for["critic_depth"] = algorithm.critic.layers
         return made_for
 
     def evaluation(self) -> str:
