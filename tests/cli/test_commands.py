@@ -37,7 +37,19 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.parametrize(
     "command",
-    ["train", "eval", "report", "export", "recipes", "doctor", "serve", "data check", "critic pretrain", "critic eval"],
+    [
+        "train",
+        "eval",
+        "report",
+        "gate",
+        "export",
+        "recipes",
+        "doctor",
+        "serve",
+        "data check",
+        "critic pretrain",
+        "critic eval",
+    ],
 )
 def test_each_command_has_help(atoll, command):
     status, out, _ = atoll(*command.split(), "--help")
@@ -96,6 +108,26 @@ def test_a_failed_run_exits_1(atoll, project):
     assert "the grader broke" in atoll("report", project.out)[1]
 
 
+def test_the_gate_needs_a_changed_policy_and_a_checked_tape(atoll, project, monkeypatch):
+    project.train("algorithm.lr=0", f"out={project.folder}/still")
+    assert "no step changed" in atoll("gate", project.folder / "still")[0]
+    monkeypatch.setenv("ATOLL_SECRET", "secret")
+    project.train()
+    assert atoll("gate", project.out)[0] == 0
+    monkeypatch.delenv("ATOLL_SECRET")
+    assert "unchecked" in atoll("gate", project.out)[0] and "warning" in atoll("export", project.out)[2]
+
+
+def test_edited_episodes_are_refused(atoll, project):
+    project.train()
+    file = project.out / "episodes/train-00000002.jsonl"
+    file.write_text(file.read_text(), newline="\r\n")
+    assert atoll("export", project.out)[0] == 0
+    file.write_text(file.read_text().replace('"success":false', '"success":true', 1))
+    status, _, error = atoll("export", project.out)
+    assert status == 2 and "train-00000002.jsonl is damaged or was edited" in error
+
+
 def test_doctor(atoll, project):
     assert atoll("doctor")[0] == atoll("doctor", project.path)[0] == 0
     status, out, _ = atoll("doctor", project.path, "sampling.context=16")
@@ -124,6 +156,9 @@ def test_serve_answers_with_the_real_model():
             client = openai.OpenAI(base_url=process.stdout.readline().split()[-1] + "/v1", api_key="any")
             reply = client.responses.create(model="m", input="What is the capital of France?", max_output_tokens=16)
             assert "Paris" in reply.output_text
+            for nearly_greedy in ({"temperature": 1e-40}, {"temperature": 2, "top_p": 1e-300}):
+                ask = {"model": "m", "input": "What is the capital of France?", "max_output_tokens": 16}
+                assert client.responses.create(**ask, **nearly_greedy).output_text == reply.output_text
         finally:
             process.terminate()
 

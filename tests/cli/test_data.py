@@ -48,6 +48,8 @@ def test_bad_input(tmp_path, monkeypatch):
         (EXAMPLES, {"engine": nowhere, "concurrency": 0}, "at least 1"),
         (EXAMPLES, {"engine": "docker"}, "`engine` must be"),
         (EXAMPLES, {"engine": nowhere}, "no answer"),
+        (EXAMPLES, {"engine": "tcp://127.0.0.1:abc"}, "HOST:PORT"),
+        (EXAMPLES, {"engine": "tcp://127.0.0.1:99999"}, "HOST:PORT"),
     ]:
         with pytest.raises(UserError, match=cause):
             check(str(path), **options)

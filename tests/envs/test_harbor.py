@@ -8,14 +8,17 @@ from dataclasses import replace
 
 import pytest
 
-from atoll.core.errors import EpisodeFailure
+import atoll
+from atoll.core.errors import EpisodeFailure, RunError, UserError
 from atoll.core.evidence import verify
 from atoll.core.records import Episode
 from atoll.core.sandbox import Needs
 from atoll.envs.base import Context
 from atoll.envs.harbor import HarborSettings
+from atoll.run.folder import RunFolder
 from tests.support import containers as support
 from tests.support.containers import EXAMPLES, OUTSIDE, PASS_IF_DONE, REPOSITORY, TOOLS, containers, write_task
+from tests.support.outside import use_codex
 
 either, podman, dockerd = support.either, support.podman, support.dockerd
 pytestmark = pytest.mark.slow
@@ -88,6 +91,43 @@ async def test_a_verifier_that_builds_its_own_path_is_safe_too(podman, tmp_path)
     write_task(tmp_path, "cd /logs; [ -e /app/done ]; echo $(($? == 0)) >verifier/reward.txt; sleep 0.2")
     assert (await play(tmp_path, CHEATS["writes for ever"]))[1].reward == 0
     assert (await play(tmp_path, "touch done"))[1].reward == 1
+
+
+@pytest.mark.parametrize("file", [f"{REWARD}.txt", "$L/verifier/reward.txt"])
+async def test_the_tests_meet_their_own_files_their_own_text_and_the_agents_server(either, tmp_path, file):
+    checks = (
+        "kill -0 $(</app/pid) && grep -qx /logs/verifier/out /app/conf && [ -L /tests/link -a -d /tests/link/empty ]"
+    )
+    write_task(tmp_path, f"L=/logs; mkdir -p /logs/verifier; {checks}; echo $(($? == 0)) >{file}")
+    (tmp_path / "tests/real/empty").mkdir(parents=True)
+    (tmp_path / "tests/link").symlink_to("real")
+    _, grade = await play(tmp_path, "echo /logs/verifier/out >conf; setsid sleep 99 >/dev/null 2>&1 & echo $! >pid")
+    assert (grade.reward, list(grade.info)) == (1, ["evidence"])
+
+
+async def test_a_task_edited_during_the_run_stops_it(dockerd, tmp_path):
+    (task,) = HarborSettings().read(str(write_task(tmp_path)), "eval")
+    async with HarborSettings().start(Context(1, key=KEY)) as environment, environment.open(task) as session:
+        (tmp_path / "task.toml").touch()
+        assert (await session.grade("", EPISODE)).reward == 0
+        write_task(tmp_path, f"echo 1 >{REWARD}.txt")
+        with pytest.raises(RunError, match="changed during the run"):
+            await session.grade("", EPISODE)
+
+
+@pytest.mark.parametrize("recipe", ["terminal-bench", "codex"])
+def test_the_packaged_recipes_train_and_keep_evidence(podman, tmp_path, monkeypatch, models, recipe):
+    use_codex(monkeypatch)
+    before, task = containers(podman), write_task(tmp_path / "task", f"echo 0.$RANDOM >{REWARD}.txt")
+    small = {"steps": 1, "algorithm.tasks_per_step": 1, "algorithm.group_size": 2, "sampling.max_tokens": 8}
+    places = {"out": tmp_path / "run", "model.name": models(), "envs.0.tasks": task}
+    assert atoll.train(recipe, small | places | {"agent.max_turns": 2, "algorithm.lr": 1e-3}).policy_changed
+    folder = RunFolder.open(tmp_path / "run")
+    assert [episode.reward == episode.info["evidence"]["reward"] for episode in folder.episodes()] == [True, True]
+    assert containers(podman) == before
+    (folder.path / "evidence.key").write_text("another")
+    with pytest.raises(UserError, match="signed with another key"):
+        list(folder.episodes())
 
 
 @pytest.mark.parametrize("damage", ["rm /usr/bin/bash", "rm -rf --no-preserve-root /", "echo 'sleep 60' >app.sh"])

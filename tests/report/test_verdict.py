@@ -41,6 +41,18 @@ def test_verdicts(before, after, verdict):
     assert judge(tape(before, after)).verdict == verdict
 
 
+@pytest.mark.parametrize(("before", "after"), [(0, 4), (4, 0)])
+@pytest.mark.parametrize("cause", ["failed", "the same"])
+def test_a_change_that_training_did_not_make_is_inconclusive(before, after, cause):
+    events = tape([before] * 40, [after] * 40)
+    if cause == "failed":
+        events[3 if before else 1] |= {"failures": {"grader": 8}, "failure_example": "down"}
+    else:
+        events[3]["weights"] = "a"
+    report = judge(events)
+    assert report.verdict == "inconclusive" and cause in report.findings[-1].message
+
+
 def test_evaluations_under_other_settings_are_not_compared():
     events = tape([0] * 40, [4] * 40)
     events[1]["settings"] = "other"

@@ -11,8 +11,9 @@ from tests.support.models import tiny_model
 SAO = ("algorithm.name=sao", "algorithm.critic.lr=3e-3", "algorithm.critic.head_lr=1e-2", "agent.max_turns=1")
 
 
-def rows(count):
-    return [{"prompt": f"{n} " + ("no", "yes")[n % 2] * 8, "reward": n % 2} for n in range(count)]
+def rows(count, first=0):
+    """Both sets number their ids from 0."""
+    return [{"id": n, "prompt": f"{first + n} " + ("no", "yes")[n % 2] * 8, "reward": n % 2} for n in range(count)]
 
 
 def measured(project, capsys, critic, **options):
@@ -24,7 +25,7 @@ def measured(project, capsys, critic, **options):
 @pytest.fixture
 def critic(project):
     project.tasks(rows(20))
-    project.tasks(rows(6), "eval_tasks")
+    project.tasks(rows(6, 20), "eval_tasks")
     project.train("steps=10", "agent.max_turns=1")
     pretrain(str(project.path), *SAO, episodes=[project.out], out=project.folder / "critic", epochs=8)
     return project.folder / "critic"
@@ -69,5 +70,6 @@ def test_equal_rewards_make_no_critic_and_no_figure(project, capsys):
 
 def test_a_task_that_was_trained_on_is_not_held_out(project, capsys):
     project.tasks(rows(4))
-    project.train(*SAO, f"envs.0.eval_tasks={project.folder}/train.jsonl")
+    project.tasks([{**row, "id": f"again{n}"} for n, row in enumerate(rows(4))], "eval_tasks")
+    assert "4 of the 4 held-out tasks are also training tasks" in project.train(*SAO).findings[0].message
     assert measured(project, capsys, project.out) == {"held_out_episodes": 0, "sets": []}

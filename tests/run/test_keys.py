@@ -7,13 +7,14 @@ import pytest
 from atoll.run.load import all_keys
 
 SAO = "algorithm.name=sao algorithm.critic.warmup_steps=0"
-COMPACTING = "agent.compaction={prompt='Sum.'} sampling.context=110 agent.max_turns=4"
+COMPACTING = "agent.compaction={prompt='Sum.'} sampling.context=210 agent.max_turns=8"
 # What is set on both sides, and the changes to try under it.
 CHANGES = {
     "": """steps=3 seed=1 model.precision=bf16 sampling.temperature=0.5 sampling.max_tokens=3 sampling.episode_tokens=5
         sampling.context=32 agent.max_turns=1 agent.show_context=true agent.context_warning=99999 algorithm.name=sao
         algorithm.tasks_per_step=3 algorithm.group_size=3 algorithm.lr=0.1 algorithm.max_grad_norm=1e-9
-        algorithm.lr_warmup=3 algorithm.divide_by_std=true algorithm.drop_equal_groups=true learner.micro_batch_tokens=20 checkpoint.every=1
+        algorithm.lr_warmup=3 algorithm.divide_by_std=true algorithm.drop_equal_groups=true
+        learner.micro_batch_tokens=20 checkpoint.every=1
         eval.samples=2 eval.temperature=0 eval.top_p=0.5 eval.top_k=2 eval.max_tokens=2 eval.episode_tokens=5""",
     "checkpoint.every=1": "checkpoint.keep=1",
     SAO: """algorithm.name=ppo algorithm.gae_lambda=0.1 algorithm.gamma=0.5 algorithm.critic.lr=0.1

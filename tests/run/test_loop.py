@@ -10,6 +10,7 @@ import atoll
 from atoll.core.errors import RunError, UserError
 from atoll.model.weights import content_hash
 from atoll.sample.engine import Engine
+from tests.support.models import tiny_model
 
 SAO = ("algorithm.name=sao", "algorithm.group_size=1", "algorithm.tasks_per_step=16", "algorithm.critic.lr=1e-3")
 
@@ -123,12 +124,14 @@ def test_the_users_own_credit_and_loss(project):
         "def credit(groups): return {e.id: 3.0 for group in groups for e in group}\n"
         "def loss(rows): return rows.advantages + 0 * rows.logprobs\n"
         "def broken(rows): return rows.nothing\n"
+        "def summed(rows): return loss(rows).sum()\n"
     )
     mine = f"{project.folder}/mine.py"
     project.train(f"algorithm.credit={mine}:credit", f"algorithm.loss={mine}:loss")
     assert [step["loss"] for step in project.events("step")] == pytest.approx([3, 3])
-    with pytest.raises(RunError, match="no attribute 'nothing'"):
-        project.train(f"algorithm.loss={mine}:broken", f"out={project.folder}/other")
+    for name, told in [("broken", "no attribute 'nothing'"), ("summed", "each token's loss")]:
+        with pytest.raises(RunError, match=told):
+            project.train(f"algorithm.loss={mine}:{name}", f"out={project.folder}/other")
 
 
 def test_an_evaluation_repeats_the_runs_own_and_leaves_its_tape_alone(project):
@@ -162,6 +165,24 @@ def test_bad_input_is_refused_before_a_model_loads(project, monkeypatch, word, t
     with pytest.raises(UserError, match=told):
         project.train(word.replace("FOLDER", str(project.folder)))
     assert not project.out.exists()
+
+
+def test_a_checkpoint_is_compared_with_its_own_base_under_the_settings_asked_for(project):
+    project.hold_out()
+    project.train()
+    report = atoll.evaluate(project.path, {"eval.samples": 3}, checkpoint=project.out)
+    assert report.policy_changed and [len(curve) for curve in report.pass_at_k.values()] == [3, 3]
+    with pytest.raises(UserError, match="another base model"):
+        atoll.evaluate(project.path, {"model.name": tiny_model(project.folder / "m", seed=1)}, checkpoint=project.out)
+    (project.out / "checkpoints/step-00000002/actor.safetensors").write_bytes(b"torn")
+    with pytest.raises(UserError, match="step-00000002 is damaged"):
+        atoll.evaluate(project.path, checkpoint=project.out)
+
+
+def test_a_reward_outside_the_critics_bins_stops_the_run(project):
+    project.tasks([{"reward": -5}])
+    with pytest.raises(RunError, match=r"-5 is outside algorithm\.critic\.reward_range"):
+        project.train(*SAO, "algorithm.critic.head=hl_gauss")
 
 
 def test_bf16_trains_and_keeps_fp32_masters(project):

@@ -1,14 +1,18 @@
 import random
 import resource
+import shutil
 import signal
 import time
 from collections import Counter
 
 import pytest
 
+import atoll
 from atoll.core.errors import UserError
 from atoll.run.checkpoints import Checkpoints, CheckpointSettings
+from atoll.run.doctor import examine
 from atoll.run.folder import RunFolder
+from atoll.run.load import load
 from tests.support.runs import kill
 
 EXACT = ("repeatable=true", "algorithm.name=sao", "algorithm.critic.warmup_steps=1", "algorithm.critic.lr=1e-3")
@@ -130,6 +134,40 @@ def test_a_resume_may_add_an_evaluation_and_gets_the_base_policys_too(project):
     report = project.train("steps=7", "concurrency=3", "eval.samples=2", "learner.micro_batch_tokens=30")
     assert project.events("eval")[0]["weights"] == project.events("publish")[0]["hash"]
     assert report.reward_after > report.reward_before and report.steps == 7
+
+
+def test_a_project_may_move_and_an_edited_grader_gets_a_new_baseline(project, models, tmp_path_factory):
+    project.values["envs"][0] = {"kind": "answer", "tasks": "train.jsonl", "grader": "grader.py:score"}
+    project.values["model"]["name"] = shutil.copytree(models(), project.folder / "model").name
+    project.hold_out(20)
+    (project.folder / "grader.py").write_text("def score(task, reply): return 0.0")
+    assert project.train().before == 0
+    moved = shutil.copytree(project.folder, tmp_path_factory.mktemp("moved") / "project")
+    (moved / "grader.py").write_text("def score(task, reply): return 1.0")
+    report = atoll.train(moved / "recipe.toml", {"steps": 3})
+    assert (report.steps, report.before, report.gain, len(project.events("step", moved / "run"))) == (3, 1, 0, 3)
+
+
+def test_without_its_checkpoints_a_trained_model_is_not_overwritten(project):
+    project.train()
+    shutil.rmtree(project.out / "checkpoints")
+    before = project.snapshot()
+    for attempt in (project.train, lambda: examine(load(project.path))):
+        with pytest.raises(UserError, match="its checkpoints are gone"):
+            attempt()
+    assert project.snapshot() == before
+
+
+@pytest.mark.slow
+def test_a_stop_saves_even_if_nobody_reads_the_output(project):
+    project.train()
+    process = project.start("steps=100000", "checkpoint.every=100000")
+    project.wait_for(process, "step", 4)
+    process.stdout.close()
+    process.terminate()
+    assert process.wait() == 130
+    assert project.events("checkpoint")[-1]["step"] == project.events("step")[-1]["step"]
+    assert RunFolder.open(project.out).report().model is None  # what is there is of step 2
 
 
 def test_checkpoints_cost_under_a_twentieth_of_the_time(tmp_path, monkeypatch):

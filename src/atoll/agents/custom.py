@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from typing import Any
+from typing import Any, cast
 
 from pydantic import Field
 
@@ -24,7 +24,6 @@ class CustomAgentSettings(AgentSettings):
         if not inspect.isclass(factory) or not inspect.iscoroutinefunction(factory.__call__):
             raise UserError(f"{self.kind} must be a class with a method `async def __call__(self, policy, session)`")
         try:
-            agent: Agent = factory(**copy.deepcopy(self.options))
+            return cast(Agent, factory(**copy.deepcopy(self.options)))
         except (Exception, SystemExit) as error:
             raise UserError(f"{self.kind} could not start: {describe(error)}") from error
-        return agent

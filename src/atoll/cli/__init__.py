@@ -28,10 +28,15 @@ def main() -> None:
         _fail(130, "stopped")
     except BrokenPipeError:  # as in `atoll export RUN | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _fail(1, f"error: {error}")
 
 
 def _fail(status: int, message: str) -> None:
     from atoll.cli.text import printable
 
-    print(f"atoll: {printable(message)}", file=sys.stderr)
+    try:
+        print(f"atoll: {printable(message)}", file=sys.stderr, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     sys.exit(status)

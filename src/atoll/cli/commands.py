@@ -4,12 +4,15 @@ import json as jsonlib
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
 
 from atoll.cli.critic import app as critic_app
 from atoll.core.errors import UserError
+
+if TYPE_CHECKING:
+    from atoll.run.folder import RunFolder
 
 app = App(
     name="atoll",
@@ -20,6 +23,15 @@ app = App(
 )
 app.command(critic_app, name="critic")
 app.command("atoll.cli.data:app", name="data", help="Check task sets.")
+
+
+def _open(run: Path) -> "RunFolder":
+    from atoll.run.folder import RunFolder
+
+    folder = RunFolder.open(run)
+    if folder.tape.locked:
+        print("atoll: warning: this run is keyed, and nothing in it is checked without ATOLL_SECRET", file=sys.stderr)
+    return folder
 
 
 @app.command
@@ -69,10 +81,24 @@ def report(run: Path, /, *, json: bool = False) -> None:
         json: Print the report as JSON.
     """
     from atoll.cli.text import describe_report
-    from atoll.run.folder import RunFolder
 
-    result = RunFolder.open(run).report()
+    result = _open(run).report()
     print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))
+
+
+@app.command
+def gate(run: Path, /) -> None:
+    """Exit 0 if the tape proves that an update reached the sampler, and 1 if not.
+
+    Args:
+        run: A run folder.
+    """
+    from atoll.report.verdict import first_update
+
+    tape = _open(run).tape
+    if tape.locked or not (event := first_update(tape.live())):
+        sys.exit("Not proven: " + ("the tape is unchecked" if tape.locked else "no step changed the sampler's weights"))
+    print(f"Proven: the sampler acknowledged the new weights of step {event['step']}, {event['hash']}")
 
 
 @app.command
@@ -82,9 +108,9 @@ def export(run: Path, /) -> None:
     Args:
         run: A run folder.
     """
-    from atoll.run.folder import RunFolder, exported
+    from atoll.run.folder import exported
 
-    for episode in RunFolder.open(run).episodes():
+    for episode in _open(run).episodes():
         print(jsonlib.dumps(exported(episode)))
 
 
@@ -119,8 +145,9 @@ def doctor(recipe: str | None = None, /, *overrides: str) -> None:
     from atoll.run.load import load, parse_overrides
 
     checks = examine(load(recipe, parse_overrides(overrides)) if recipe else None)
+    width = max(len(check.name) for check in checks) + 2
     for check in checks:
-        print(f"{'ok' if check.ok else 'FAIL':6}{check.name:12}{printable(check.detail)}")
+        print(f"{'ok' if check.ok else 'FAIL':6}{check.name:{width}}{printable(check.detail)}")
     sys.exit(0 if all(check.ok for check in checks) else 1)
 
 
@@ -143,7 +170,7 @@ def serve(
         port: By default, a free one.
         host: The address to listen on. Any but loopback needs a key.
         key: The API key that clients must send. Without one, any key is accepted.
-        temperature: Wins over what a client asks for. 0 is greedy.
+        temperature: For a request that names none. 0 is greedy.
         max_tokens: Tokens of one reply, at most.
         precision: What the model computes in.
     """

@@ -19,9 +19,15 @@ from atoll.core.records import Episode, Event
 BARS = "▁▂▃▄▅▆▇█"
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on unseen. Ctrl-C ends a `tee` first, and the run has yet to save."""
+        self.quiet = True
+
+
 class Display:
     def __init__(self, training: bool) -> None:
-        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         # Drawn only on events: a thread that redraws would take time from the sampler.
         self.live = Live(console=self.console, auto_refresh=False, transient=True, redirect_stdout=False)
         self.training, self.steps, self.evaluation_seconds = training, 0, 0.0
@@ -46,6 +52,8 @@ class Display:
                     self._say(f"{name.capitalize()}: {detail}")
                 if event["resumed"]:
                     self._say(f"Resuming from step {event['resumed']}")
+            case "rollback":
+                self._say(f"The steps after {event['step']} were not saved, and are done again")
             case "evaluating" if event["done"] % 16 == 0:
                 self._show(_bar("Evaluating", event["done"], event["total"], ""))
             case "eval":
@@ -54,7 +62,9 @@ class Display:
             case "step":
                 self._step(event, episodes)
             case "stopping":
-                self._say("Saving, then stopping. Ctrl-C again stops at once.")
+                self._say(
+                    "Saving, then stopping. Ctrl-C again stops at once, and leaves any containers to the next run."
+                )
             case "stop" if event["reason"] == "interrupted" and self.training:
                 self._say("Saved. The same command resumes.")
 

@@ -32,9 +32,20 @@ def load(reference: str) -> Any:
     return getattr(module, name)
 
 
+def source(reference: str) -> Path | None:
+    """The file that holds the code, if `reference` names any."""
+    if not (match := REFERENCE.fullmatch(reference)):
+        return None
+    if match["where"].endswith(".py"):
+        return Path(match["where"])
+    load(reference)
+    file = getattr(sys.modules[match["where"]], "__file__", None)
+    return Path(file) if file else None
+
+
 def _import_file(path: Path) -> ModuleType:
-    source = path.read_bytes()
-    name = f"atoll_user_{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    code = path.read_bytes()
+    name = f"atoll_user_{path.stem}_{hashlib.sha256(bytes(path) + code).hexdigest()[:12]}"
     if name not in sys.modules:
         # So that the file can import its neighbours, as it could when run as a script.
         if str(path.parent) not in sys.path:
@@ -42,7 +53,7 @@ def _import_file(path: Path) -> ModuleType:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         try:
-            exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+            exec(compile(code, path, "exec", dont_inherit=True), module.__dict__)
         except BaseException:
             del sys.modules[name]
             raise

@@ -71,6 +71,7 @@ class Episode:
     step: int = 0
     seed: int = 0
     prompt: str = ""  # the end of the task's prompt, for people to read
+    task_hash: str = ""  # of its content, whatever its id
     status: Literal["ok", "failed", "aborted"] = "ok"
     dropped: Literal["stale", "filtered"] | None = None  # why its group was not trained
     failure: FailureClass | None = None

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from atoll.core.environment import Environment
 from atoll.core.records import Check, Split, Task
@@ -41,6 +41,10 @@ class EnvSettings(Settings):
 
     def check_task(self, task: Task) -> None:
         """Raise `ValueError` if this environment cannot run the task."""
+
+    def content(self, task: Task) -> Any:
+        """What makes the task the one that it is: neither its id, nor where its files lie."""
+        return task.prompt, {key: value for key, value in task.data.items() if key != "id"}
 
     def findings(self, train: list[Task]) -> list[str]:
         """What the report must say about training on these tasks."""

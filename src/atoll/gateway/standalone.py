@@ -49,6 +49,8 @@ class _Conversations:
         )
         if not (0 <= budget.temperature <= 2 and 0 < budget.top_p <= 1 and 0 <= budget.top_k < 2**31):
             raise BadRequest("'temperature' must be from 0 to 2, 'top_p' above 0 and at most 1, and 'top_k' at least 0")
+        if budget.temperature < 0.01:  # as good as greedy, and dividing by it could overflow
+            budget = replace(budget, temperature=0)
 
         async def sample(draft: Draft) -> Sampled:
             self._tokens += TURN_TOKENS

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from atoll.core.errors import RunError
 from atoll.core.records import Sample
 from atoll.learn.learner import Learner
 from atoll.learn.losses import Loss, Rows
@@ -83,7 +84,10 @@ class Actor(Learner):
             advantages=padded([sample.targets for sample in samples]),
             mask=padded([[1.0] * len(sample.positions) for sample in samples]).bool(),
         )
-        return torch.where(rows.mask, self.loss(rows), 0.0).sum()
+        losses = self.loss(rows)
+        if (shape := getattr(losses, "shape", None)) != rows.mask.shape:
+            raise RunError(f"algorithm.loss must give each token's loss, in the shape {rows.mask.shape}, not {shape}")
+        return torch.where(rows.mask, losses, 0.0).sum()
 
 
 def gap_by_lag(samples: Sequence[Sample], scores: Mapping[int, list[float]], version: int) -> dict[str, dict]:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from atoll.core.errors import RunError
 from atoll.core.records import Sample
 from atoll.learn.learner import Learner
 from atoll.learn.optimizer import Optimizer
@@ -50,6 +51,9 @@ class Critic(Learner):
         if not self.histogram:
             return (outputs[:, 0] - returns).square().sum()
         # HL-Gauss (Farebrother et al. 2024): cross-entropy against a Gaussian round the return, cut into the bins.
-        centre = returns.clamp(self.edges[0], self.edges[-1])[:, None]
-        mass = torch.erf((self.edges - centre) / (2**0.5 * SIGMA * (self.edges[1] - self.edges[0]))).diff(dim=1)
+        if len(outside := returns[returns != returns.clamp(self.edges[0], self.edges[-1])]):
+            raise RunError(f"a return of {outside[0]:g} is outside algorithm.critic.reward_range: widen it")
+        mass = torch.erf((self.edges - returns[:, None]) / (2**0.5 * SIGMA * (self.edges[1] - self.edges[0]))).diff(
+            dim=1
+        )
         return -(mass / mass.sum(1, keepdim=True) * outputs.log_softmax(-1)).sum()

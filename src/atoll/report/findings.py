@@ -34,7 +34,10 @@ def diagnose(
     found += _episodes("training", steps)
     for name, evaluation in evaluations.items():
         found += _episodes(f"the evaluation {name} training", [evaluation])
-    if undecided:
+    if undecided and not undecided[0] <= 0 <= undecided[1]:
+        cause = "episodes that failed could account for it" if changed else "the weights are the same"
+        found.append(Finding("undecided", f"Held-out success moved, but {cause}. Look at the environment first."))
+    elif undecided:
         solved, tasks = sum(sum(event["solved"]) for event in evaluations.values()), len(evaluations["after"]["solved"])
         message = f"{tasks} held-out tasks with {solved} successes leave the gain between {undecided[0]:+.2f} and "
         found.append(Finding("undecided", f"{message}{undecided[1]:+.2f}. Add eval_tasks, or train for more steps."))
@@ -50,10 +53,14 @@ def _training(steps: Sequence[Event], changed: bool, precision: str) -> Iterator
             f"had equal rewards (mean {fmean(step['reward'] for step in steps):.2f}). Use tasks that the model solves "
             "only sometimes, or raise algorithm.group_size.",
         )
-    if count := sum("not finite" in (step["skipped"], step.get("critic", {}).get("skipped")) for step in steps):
-        yield Finding("not_finite", f"{count} steps were skipped as their gradient was not finite. Lower algorithm.lr.")
+    of_critic = sum(step.get("critic", {}).get("skipped") == "not finite" for step in steps)
+    if count := of_critic or skipped["not finite"]:
+        rate = "algorithm.critic.lr and head_lr" if of_critic else "algorithm.lr"
+        yield Finding("not_finite", f"{count} steps were skipped as their gradient was not finite. Lower {rate}.")
     if not changed:
         cause = "every step was skipped" if not skipped[None] else "algorithm.lr is too low to move them"
+        if skipped["critic warm-up"] == len(steps):
+            cause = "the run ended within algorithm.critic.warmup_steps"
         yield Finding("unchanged", f"The sampler's weights never changed: {cause}.")
     gaps = [step["gap"]["0"]["mean"] for step in steps if "0" in step["gap"]]
     if gaps and fmean(gaps) > GAP[precision]:

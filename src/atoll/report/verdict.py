@@ -49,7 +49,7 @@ def judge(events: Sequence[Event], out: str = "", model: str | None = None) -> R
     if before and after:
         differences = [(a - b) / after["samples"] for b, a in zip(before["solved"], after["solved"], strict=True)]
         gain, interval = fmean(differences), gain_interval(differences)
-        verdict = _verdict(interval, sum(before["solved"]) + sum(after["solved"]))
+        verdict = _verdict(interval, before, after)
     rewards, tenth = [step["reward"] for step in steps], max(1, len(steps) // 10)
     changed = before["weights"] != after["weights"] if before and after else bool(hashes) and hashes[0] != hashes[-1]
     return Report(
@@ -72,6 +72,13 @@ def judge(events: Sequence[Event], out: str = "", model: str | None = None) -> R
     )
 
 
+def first_update(events: Sequence[Event]) -> Event | None:
+    """The first publication of a step that changed the weights, which the sampler acknowledged."""
+    stepped = {event["step"] for event in events if event["type"] == "step" and not event["skipped"]}
+    served = [event for event in events if event["type"] == "publish" and event["hash"] == event["acknowledged"]]
+    return next((event for event in served if event["step"] in stepped and event["hash"] != served[0]["hash"]), None)
+
+
 def _pair(events: Sequence[Event]) -> tuple[Event | None, Event | None]:
     """The base policy's evaluation and the latest policy's, both under the run's latest evaluation settings."""
     start = next((event for event in reversed(events) if event["type"] == "start"), {})
@@ -86,10 +93,11 @@ def _curve(evaluation: Event) -> list[float]:
     return [fmean(pass_at_k(solved, samples, k) for solved in evaluation["solved"]) for k in range(1, samples + 1)]
 
 
-def _verdict(interval: tuple[float, float], successes: int) -> Verdict:
-    low, high = interval
-    if low > 0:
-        return "improved"
-    if high < 0:
-        return "worse"
+def _verdict(interval: tuple[float, float], before: Event, after: Event) -> Verdict:
+    (low, high), successes = interval, sum(before["solved"]) + sum(after["solved"])
+    # Failed episodes count as unsolved, so fewer of them would pass for a gain.
+    mended = (sum(before["failures"].values()) - sum(after["failures"].values())) / after["episodes"]
+    if low > 0 or high < 0:
+        real = before["weights"] != after["weights"] and (low > mended if low > 0 else high < mended)
+        return "inconclusive" if not real else "improved" if low > 0 else "worse"
     return "no_change" if low > -NEGLIGIBLE and high < NEGLIGIBLE and successes >= FEW else "inconclusive"

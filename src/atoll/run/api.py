@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Check
 from atoll.report.verdict import Report
-from atoll.run import checkpoints
 from atoll.run.critics import check_pretrained
-from atoll.run.folder import RunFolder
+from atoll.run.folder import RunFolder, refuse_differences
 from atoll.run.load import load
 from atoll.run.plan import Plan
 
@@ -35,11 +34,7 @@ def train(recipe: PathLike, overrides: Mapping[str, Any] | None = None, *, watch
     plan = Plan.make(load(recipe, overrides), ("train", "eval"))
     with RunFolder.claim(Path(plan.recipe.out)) as folder:
         folder.refuse_changes(plan.identity(), plan.made_for)
-        resume, damaged = checkpoints.latest(folder.path / "checkpoints")
-        if damaged and not resume:
-            raise UserError(f"{damaged[0]} is damaged, and there is no earlier one: remove it to start again")
-        if resume and resume.step > plan.recipe.steps:
-            raise UserError(f"{folder.path} is already at step {resume.step}, past steps = {plan.recipe.steps}")
+        resume, damaged = folder.resume_point(plan.recipe.steps)
         if not resume:
             check_pretrained(plan)
         checks = _passed(plan) + [
@@ -61,13 +56,14 @@ def evaluate(
     saved = baseline = None
     if checkpoint is not None:
         source = RunFolder.open(Path(checkpoint))
-        saved = checkpoints.latest(source.path / "checkpoints")[0]
-        if not saved:
-            raise UserError(f"{source.path} has no whole checkpoint")
-        wanted = {"type": "eval", "step": 0, "settings": plan.evaluation()}.items()
+        saved, made_for = source.trained(), (source.last("start") or {})["made_for"]
+        refuse_differences(source.path, made_for, {"base_model": plan.made_for["base_model"]})
+        wanted = {"type": "eval", "step": 0, "settings": plan.evaluation}.items()
         for event in source.tape.live():
-            if wanted <= event.items():
-                baseline = {key: value for key, value in event.items() if key not in ("type", "time", "prev", "file")}
+            if wanted <= event.items() and not event["failures"]:
+                baseline = {
+                    key: value for key, value in event.items() if key not in ("type", "time", "prev", "file", "sha256")
+                }
     out = Path(plan.recipe.out)
     if (out / "events.jsonl").exists():  # a run's own tape is left as it is
         out = next(path for n in itertools.count(1) if not (path := out / "evals" / str(n)).exists())

@@ -11,10 +11,9 @@ from atoll.core.records import Episode
 from atoll.credit.advantages import returns
 from atoll.credit.samples import attach_values, without_summaries
 from atoll.report.statistics import explained_variance
-from atoll.run import checkpoints
 from atoll.run.algorithms import WithCritic
 from atoll.run.files import file_hash, write_folder
-from atoll.run.folder import RunFolder
+from atoll.run.folder import RunFolder, check_place, refuse_differences
 from atoll.run.plan import Plan, digest
 
 if TYPE_CHECKING:
@@ -29,6 +28,7 @@ def pretrain(plan: Plan, runs: Sequence[Path], out: Path, epochs: int, tell: Cal
     algorithm = _algorithm(plan)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists already: choose another --out")
+    check_place(out)
     episodes = [episode for episode in _graded(plan, runs) if episode.split == "train"]
     if len({episode.reward for episode in episodes}) < 2:
         found = f"all {len(episodes)} have reward {episodes[0].reward:g}" if episodes else "there are none"
@@ -60,7 +60,7 @@ def pretrain(plan: Plan, runs: Sequence[Path], out: Path, epochs: int, tell: Cal
             **plan.made_for,
             "data": data,
             "episodes": len(episodes),
-            "tasks": sorted({episode.task_id for episode in episodes}),
+            "tasks": sorted({episode.task_hash for episode in episodes}),
             "weights": file_hash(draft / WEIGHTS),
         }
         (draft / "critic.json").write_text(json.dumps(manifest | {"hash": digest(manifest)}, indent=1))
@@ -71,14 +71,15 @@ def measure(plan: Plan, source: Path, runs: Sequence[Path]) -> dict[str, Any]:
     """Explained variance of a pretrained critic, or of a run's own, on evaluation episodes of tasks it never saw."""
     algorithm = _algorithm(plan)
     if (source / "events.jsonl").exists():
-        folder, saved = RunFolder.open(source), checkpoints.latest(source / "checkpoints")[0]
-        if not saved or not (saved.path / WEIGHTS).exists():
+        folder = RunFolder.open(source)
+        saved = folder.trained()
+        if not (saved.path / WEIGHTS).exists():
             raise UserError(f"{source} has no checkpoint with a critic")
-        _refuse_differences(source, (folder.last("start") or {})["made_for"], plan.made_for)
-        weights, seen = saved.path / WEIGHTS, {e.task_id for e in folder.episodes() if e.split == "train"}
+        refuse_differences(source, (folder.last("start") or {})["made_for"], plan.made_for)
+        weights, seen = saved.path / WEIGHTS, {e.task_hash for e in folder.episodes() if e.split == "train"}
     else:
         weights, seen = source / WEIGHTS, set(_manifest(plan, source)["tasks"])
-    held_out = [e for e in _graded(plan, runs) if e.split == "eval" and e.task_id not in seen]
+    held_out = [e for e in _graded(plan, runs) if e.split == "eval" and e.task_hash not in seen]
 
     # Values belong to a policy, so each evaluated step is its own set.
     sets = {step: [e for e in held_out if e.step == step] for step in sorted({e.step for e in held_out})}
@@ -133,13 +134,8 @@ def _manifest(plan: Plan, folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} has format {manifest.get('format')}; this atoll reads format {FORMAT}")
     if claimed != digest(manifest) or weights != manifest["weights"]:
         raise UserError(f"{folder} was changed after it was made: its weights or its data no longer match its hash")
-    _refuse_differences(folder, manifest, plan.made_for)
+    refuse_differences(folder, manifest, plan.made_for)
     return manifest
-
-
-def _refuse_differences(source: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
-    if different := [key.replace("_", " ") for key in ours if theirs.get(key) != ours[key]]:
-        raise UserError(f"{source} was made with another {' and '.join(different)} than this recipe's")
 
 
 def _graded(plan: Plan, runs: Sequence[Path]) -> list[Episode]:
@@ -148,6 +144,6 @@ def _graded(plan: Plan, runs: Sequence[Path]) -> list[Episode]:
         folder = RunFolder.open(run)
         # Stored episodes are token ids, which mean the same only under the same tokenizer and template.
         ours = {"tokenizer_or_template": plan.renderer.fingerprint}
-        _refuse_differences(run, (folder.last("start") or {}).get("made_for", {}), ours)
+        refuse_differences(run, (folder.last("start") or {}).get("made_for", {}), ours)
         episodes += [episode for episode in folder.episodes() if episode.status == "ok" and episode.turns]
     return episodes if plan.recipe.algorithm.train_summaries else [without_summaries(e) for e in episodes]

@@ -15,7 +15,7 @@ from atoll.envs.base import Context
 from atoll.envs.shell import ShellSettings
 from atoll.model.settings import ModelSettings
 from atoll.run.critics import check_pretrained
-from atoll.run.folder import RunFolder
+from atoll.run.folder import RunFolder, check_place
 from atoll.run.plan import Plan
 from atoll.run.recipe import Recipe
 
@@ -30,7 +30,10 @@ def examine(recipe: Recipe | None) -> list[Check]:
         plan = Plan.make(recipe, ("train", "eval") if trains else ("eval",))
         check_pretrained(plan)
         if trains:
-            RunFolder(Path(recipe.out)).refuse_changes(plan.identity(), plan.made_for)
+            check_place(Path(recipe.out))
+            folder = RunFolder(Path(recipe.out))
+            folder.refuse_changes(plan.identity(), plan.made_for)
+            folder.resume_point(recipe.steps)
 
     import torch
 
@@ -56,6 +59,7 @@ def _tasks(plan: Plan) -> list[Check]:
     longest = max(len(plan.renderer.encode(plan.renderer.render(task.messages()))) for _, task in first)
     counts = f"{len(plan.tasks['train'])} to train on, {len(plan.tasks['eval'])} held out"
     fits = f"the longest of the first {len(first)} prompts takes {longest} of {plan.context} tokens"
+    fits += ", before any system prompt and tools are added"
     return [Check("tasks", True, counts), Check("context", longest < plan.context, fits)]
 
 

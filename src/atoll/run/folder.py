@@ -1,6 +1,8 @@
 """The run folder: what it holds, who may write to it, and what a resume may change."""
 
+import hashlib
 import json
+import os
 import re
 import secrets
 import shutil
@@ -15,15 +17,16 @@ from atoll.core import evidence
 from atoll.core.errors import UserError
 from atoll.core.records import Episode, Event, Turn
 from atoll.report.verdict import Report, judge
+from atoll.run.checkpoints import Checkpoint, latest
 from atoll.run.files import PARTIAL, write_file
 from atoll.run.tape import SECRET, Tape, secret
 
 FORMAT = 1
 LOCK = ".lock"
-# Where it runs, how long, and what is logged or evaluated. Task files are compared by content, so they may move.
+# Where it runs, how long, and what is logged or evaluated. Tasks, model and template are compared by content.
 FREE = re.compile(
     r"out|steps|concurrency|model\.device|sampling\.cache_mb|(eval|checkpoint|learner|gateway)\..*"
-    r"|envs\.\d+\.(eval_tasks|threshold)"
+    r"|envs\.\d+\.(eval_tasks|threshold)|model\.name|chat\.template|agent\.folder|algorithm\.critic\.pretrained"
 )
 
 
@@ -49,9 +52,8 @@ class RunFolder:
         """For writing. The lock dies with the process, so a kill never leaves it behind."""
         lock = FileLock(path / LOCK, blocking=False, thread_local=False)
         try:
+            check_place(path)
             path.mkdir(parents=True, exist_ok=True)
-            if not (path / "events.jsonl").exists() and any(entry.name != LOCK for entry in path.iterdir()):
-                raise UserError(f"{path} is not empty and is not a run folder: choose another `out`")
             lock.acquire()
         except Timeout:
             raise UserError(f"{path} is in use by another run: wait for it, or choose another `out`") from None
@@ -75,8 +77,26 @@ class RunFolder:
         return next((event for event in reversed(self.tape.events) if event["type"] == kind), None)
 
     def report(self) -> Report:
-        model = self.path / "model"
-        return judge(self.tape.live(), str(self.path), str(model) if model.is_dir() else None)
+        events, model = self.tape.live(), self.path / "model"
+        last = next((event["type"] for event in reversed(events) if event["type"] in ("step", "model")), None)
+        return judge(events, str(self.path), str(model) if last == "model" and model.is_dir() else None)
+
+    def trained(self) -> Checkpoint:
+        """The latest checkpoint, for reading."""
+        saved, damaged = latest(self.path / "checkpoints")
+        if damaged or not saved:
+            raise UserError(f"{damaged[0]} is damaged" if damaged else f"{self.path} has no checkpoint")
+        return saved
+
+    def resume_point(self, steps: int) -> tuple[Checkpoint | None, list[Path]]:
+        """Where training goes on from, and any later checkpoints that are damaged."""
+        saved, damaged = latest(self.path / "checkpoints")
+        if not saved and (damaged or self.last("checkpoint")):
+            lost = f"{damaged[0]} is damaged, and there is no earlier one" if damaged else "its checkpoints are gone"
+            raise UserError(f"{self.path} cannot be resumed: {lost}. Choose another `out` to start again")
+        if saved and saved.step > steps:
+            raise UserError(f"{self.path} is already at step {saved.step}, past steps = {steps}")
+        return saved, damaged
 
     def refuse_changes(self, identity: dict[str, Any], made_for: dict[str, Any]) -> None:
         """A folder that has trained belongs to the recipe that trained it."""
@@ -109,18 +129,20 @@ class RunFolder:
         if not self.key():
             write_file(self.path / "evidence.key", secrets.token_hex(32).encode(), 0o600)
 
-    def write_episodes(self, name: str, episodes: Iterable[Episode]) -> str:
+    def write_episodes(self, name: str, episodes: Iterable[Episode]) -> dict[str, str]:
+        """Returns what the tape says of the file."""
         lines = (json.dumps(episode, default=_plain, separators=(",", ":")) + "\n" for episode in episodes)
-        write_file(self.path / "episodes" / f"{name}.jsonl", "".join(lines).encode())
-        return f"episodes/{name}.jsonl"
+        file, data = f"episodes/{name}.jsonl", "".join(lines).encode()
+        write_file(self.path / file, data)
+        return {"file": file, "sha256": hashlib.sha256(data).hexdigest()}
 
     def episodes(self) -> Iterator[Episode]:
-        """Those of every step and evaluation that stands. One whose evidence does not hold is refused."""
+        """Those of every step and evaluation that stands. A file or evidence that was altered is refused."""
         signed: list[str] = []
         for event in self.tape.live():
             signed = event.get("signed_envs", signed)
             if event.get("file"):
-                for episode in self._read(self.path / event["file"]):
+                for episode in self._read(self.path / event["file"], event["sha256"]):
                     if episode.env in signed and not self.tape.locked:
                         try:
                             evidence.verify(episode, self.key())
@@ -128,23 +150,35 @@ class RunFolder:
                             raise UserError(f"{self.path / event['file']}: {error}") from None
                     yield episode
 
-    def _read(self, file: Path) -> Iterator[Episode]:
-        number = 0
+    def _read(self, file: Path, sha256: str) -> Iterator[Episode]:
         try:
-            with file.open("rb") as lines:
-                for number, line in enumerate(lines, 1):  # noqa: B007 (named in the error)
-                    row = json.loads(line)
-                    turns = [Turn(**turn | {"versions": [*map(tuple, turn["versions"])]}) for turn in row["turns"]]
-                    yield Episode(**row | {"turns": turns})
+            lines = file.read_bytes().splitlines()
         except OSError as error:
             raise UserError(f"{file}: {error.strerror}") from None
-        except (ValueError, TypeError, KeyError):
-            raise UserError(f"{file}, line {number}: this is not an episode, so the file is damaged") from None
+        if hashlib.sha256(b"".join(line + b"\n" for line in lines)).hexdigest() != sha256:
+            raise UserError(f"{file} is damaged or was edited: it does not have the hash that the tape gives")
+        for row in map(json.loads, lines):
+            turns = [Turn(**turn | {"versions": [*map(tuple, turn["versions"])]}) for turn in row["turns"]]
+            yield Episode(**row | {"turns": turns})
 
     def tidy(self) -> None:
         """Remove what a killed run was in the middle of writing."""
         for leftover in [*self.path.glob(f"*{PARTIAL}"), *self.path.glob(f"*/*{PARTIAL}")]:
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+
+
+def check_place(path: Path) -> None:
+    """Refuse an `out` that holds something else, or cannot be written."""
+    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+        raise UserError(f"{path} cannot be made: {nearest} is not a folder that you may write to")
+    if nearest == path and not (path / "events.jsonl").exists() and any(entry.name != LOCK for entry in path.iterdir()):
+        raise UserError(f"{path} is not empty and is not a run folder: choose another `out`")
+
+
+def refuse_differences(source: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    if different := [key.replace("_", " ") for key in ours if theirs.get(key) != ours[key]]:
+        raise UserError(f"{source} was made with another {' and '.join(different)} than this recipe's")
 
 
 def exported(episode: Episode) -> dict[str, Any]:

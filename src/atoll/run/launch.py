@@ -61,11 +61,11 @@ class Launch:
             network = await compute(Network.for_sampling, self.plan.model, await compute(self._hardware))
 
             async def measure(run: Run) -> None:
-                weights = await compute(_weights, network, checkpoint)
                 if baseline:
                     run.record("eval", **baseline)
-                await run.publish(weights)
-                await run.evaluate(weights.version, again=True)
+                for saved in [None] * (not baseline) + [checkpoint] * bool(checkpoint):
+                    await run.publish(weights := await compute(_weights, network, saved))
+                    await run.evaluate(weights.version, again=True)
 
             await self._run(compute, Engine(network, compute, self.plan.recipe.sampling.cache_mb), 0, measure)
 
@@ -108,7 +108,7 @@ class Launch:
             signed_envs=[name for name, env in zip(plan.recipe.env_names, plan.recipe.envs, strict=True) if env.signed],
             identity=plan.identity(),
             made_for=plan.made_for,
-            evaluation=plan.evaluation(),
+            evaluation=plan.evaluation,
             resumed=step,
         )
         self.watcher(start, ())

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from atoll.core.agent import Agent
 from atoll.core.errors import UserError
 from atoll.core.records import Check, Split, Task
 from atoll.core.sampling import Budget
+from atoll.core.settings import REFERENCE
 from atoll.envs.base import Context
 from atoll.gateway.render import Renderer
 from atoll.model.settings import context_length, fetch, layer_count
@@ -23,6 +25,13 @@ DEFAULT_CONTEXT = 4096  # for a model that does not state its own
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def _references(values: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """Where a resolved recipe names the user's code."""
+    tables = [values["agent"], values.get("algorithm", {}), *values["envs"]]
+    keys = ("kind", "function", "grader", "sandbox", "credit", "loss")
+    return [(table, key) for table in tables for key in keys if REFERENCE.fullmatch(table.get(key, ""))]
 
 
 @dataclass(frozen=True)
@@ -74,22 +83,37 @@ class Plan:
 
     def notes(self) -> list[str]:
         """What the report must say about the tasks."""
-        return [
-            note for index, env in enumerate(self.recipe.envs) for note in env.findings(self.of_env(index, "train"))
-        ]
+        envs, held_out = self.recipe.envs, self.hashes["eval"]
+        notes = [note for index, env in enumerate(envs) for note in env.findings(self.of_env(index, "train"))]
+        if seen := sum(map(set(self.hashes["train"]).__contains__, held_out)):
+            notes.append(f"{seen} of the {len(held_out)} held-out tasks are also training tasks, so they prove little.")
+        return notes
+
+    @cached_property
+    def hashes(self) -> dict[Split, list[str]]:
+        """Of each task's content."""
+        envs = self.recipe.envs
+        return {split: [digest(envs[env].content(task)) for env, task in rows] for split, rows in self.tasks.items()}
+
+    def _listing(self, split: Split) -> list[tuple[int, str, str]]:
+        return [(env, task.id, each) for (env, task), each in zip(self.tasks[split], self.hashes[split], strict=True)]
 
     def identity(self) -> dict[str, Any]:
         """The recipe, with each set of training tasks as the hash of its content."""
         values = self.recipe.resolved()
         for index, env in enumerate(values["envs"]):
-            env["tasks"] = digest([vars(task) for task in self.of_env(index, "train")])
+            env["tasks"] = digest([row for row in self._listing("train") if row[0] == index])
+        for table, key in _references(values):
+            table[key] = os.path.basename(table[key])  # so that a project may move
         return values
 
     @cached_property
     def made_for(self) -> dict[str, Any]:
         """What a run's tokens, weights and critic are only good with."""
         made_for: dict[str, Any] = {
-            "base_model": digest([file_hash(file) for file in sorted(self.model.glob("*.safetensors"))]),
+            "base_model": digest(
+                [*map(file_hash, [self.model / "config.json", *sorted(self.model.glob("*.safetensors"))])]
+            ),
             "tokenizer_or_template": self.renderer.fingerprint,
         }
         if algorithm := self.recipe.with_critic:
@@ -97,15 +121,23 @@ class Plan:
             made_for["critic_depth"] = algorithm.critic.layers
         return made_for
 
+    @cached_property
     def evaluation(self) -> str:
-        """A hash of all that an evaluation depends on, the weights aside. Only equal ones may be compared."""
+        """A hash of all that an evaluation depends on but the trained weights: the user's code too, as it was at the
+        start. Only equal ones may be compared."""
         values = self.recipe.resolved()
+        del values["algorithm"]
+        for table, key in _references(values):
+            file = plugins.source(table[key])
+            table[key] = [table[key].rsplit(":")[-1], file_hash(file) if file and file.is_file() else None]
         for env in values["envs"]:
             env.pop("tasks", None), env.pop("eval_tasks", None)
-        tasks = [(env, vars(task)) for env, task in self.tasks["eval"]]
-        return digest(
-            [tasks, vars(self.budget("eval", 0)), *map(values.get, ("seed", "chat", "agent", "eval", "envs"))]
-        )
+        folder, agent = values["agent"].pop("folder", "."), values["agent"]
+        scripts = [file_hash(Path(folder, w)) for w in agent.get("command", ()) if os.path.isfile(Path(folder, w))]
+        values["chat"].pop("template", None)
+        model = self.made_for["base_model"], self.renderer.fingerprint
+        settings = map(values.get, ("seed", "chat", "agent", "eval", "envs"))
+        return digest([model, self._listing("eval"), vars(self.budget("eval", 0)), scripts, *settings])
 
     def budget(self, split: Split, seed: int, max_turns: int | None = None) -> Budget:
         sampling = self.recipe.sampling

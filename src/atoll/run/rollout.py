@@ -36,6 +36,7 @@ class Rollouts:
         for member in range(size):
             seed = derive_seed(recipe.seed, split, *seeds, member)
             episode = Episode(f"{name}.{member}", task.id, name, recipe.env_names[env], split, seed=seed, prompt=prompt)
+            episode.task_hash = self.plan.hashes[split][index]
             members.append((episode, partial(self._play, env, task, episode)))
         return members
 

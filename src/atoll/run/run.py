@@ -51,7 +51,7 @@ class Run:
         for episode in stored:
             episode.step = fields["step"]
         if stored:
-            fields["file"] = self.folder.write_episodes(name, stored)
+            fields |= self.folder.write_episodes(name, stored)
         self.watcher(self.folder.tape.append(kind, **fields), stored)
 
     async def publish(self, weights: Weights) -> None:
@@ -67,7 +67,7 @@ class Run:
     def has_evaluated(self, step: int, weights: str | None = None) -> bool:
         if not self.plan.tasks["eval"]:
             return True
-        wanted = {"type": "eval", "step": step, "settings": self.plan.evaluation()}
+        wanted = {"type": "eval", "step": step, "settings": self.plan.evaluation}
         wanted |= {"weights": weights} if weights else {}
         # One with failures is not trusted twice: their cause may have been mended.
         return any(wanted.items() <= e.items() and not e["failures"] for e in self.folder.tape.live())
@@ -103,7 +103,7 @@ class Run:
             name,
             step=step,
             weights=self.served,
-            settings=self.plan.evaluation(),
+            settings=self.plan.evaluation,
             samples=samples,
             solved=[sum(episode.success for episode, _ in group) for group in groups],
             seconds=time.monotonic() - started,

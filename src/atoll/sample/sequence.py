@@ -87,5 +87,5 @@ def _truncate(probabilities: Tensor, top_p: float, top_k: int) -> Tensor:
         return probabilities
     ranked, order = probabilities.topk(min(top_k or probabilities.shape[1], probabilities.shape[1]))
     before = ranked.cumsum(-1) - ranked
-    ranked = ranked.masked_fill(before >= top_p * ranked.sum(-1, keepdim=True), 0)
+    ranked = ranked.masked_fill((before >= top_p * ranked.sum(-1, keepdim=True)) & (before > 0), 0)
     return torch.zeros_like(probabilities).scatter_(1, order, ranked)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import secrets
 import signal
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -25,6 +26,10 @@ class Engine:
         scheme, _, where = address.partition("://")
         if scheme not in ("unix", "tcp") or not where:
             raise UserError(f"the container engine's address must start with unix:// or tcp://, unlike {address!r}")
+        if scheme == "tcp" and not (
+            (port := re.fullmatch(r"[\w.:\[\]-]+:(\d+)/?", where)) and 0 < int(port[1]) < 65536
+        ):
+            raise UserError(f"the container engine's address must be tcp://HOST:PORT, unlike {address!r}")
         self.address = address
         self.run_id = secrets.token_hex(8)
         self.info: dict[str, Any] = {}

@@ -18,6 +18,7 @@ from atoll.core.sandbox import Process, Result
 from atoll.sandbox.limits import clean
 
 T = TypeVar("T")
+Entry = bytes | str | None  # a file's content, a link's target, or a folder
 
 ROOT = "0"
 OUTPUT_LIMIT = 16_384  # bytes kept of a command's output: half from each end
@@ -135,14 +136,19 @@ def kill_script(condition: str) -> str:
     return _LOOK + _KILL % condition
 
 
-def pack(files: Mapping[str, bytes], mode: int, owner: tuple[int, int] = (0, 0)) -> bytes:
-    """A tar archive of files by absolute path."""
+def pack(files: Mapping[str, Entry], mode: int, owner: tuple[int, int] = (0, 0)) -> bytes:
+    """A tar archive of entries by absolute path."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for path, data in files.items():
             entry = tarfile.TarInfo(path.lstrip("/"))
-            entry.size, entry.mode, entry.mtime, (entry.uid, entry.gid) = len(data), mode, int(time.time()), owner
-            archive.addfile(entry, io.BytesIO(data))
+            entry.mode, entry.mtime, (entry.uid, entry.gid) = mode, int(time.time()), owner
+            if isinstance(data, bytes):
+                entry.size = len(data)
+                archive.addfile(entry, io.BytesIO(data))
+            else:
+                entry.type, entry.linkname = tarfile.SYMTYPE if data else tarfile.DIRTYPE, data or ""
+                archive.addfile(entry)
     return buffer.getvalue()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import shlex
 import time
 from collections.abc import AsyncIterator, Callable
@@ -10,12 +11,13 @@ from pathlib import Path
 
 from atoll.core import evidence
 from atoll.core.environment import Grade
-from atoll.core.errors import EpisodeFailure
+from atoll.core.errors import EpisodeFailure, RunError
 from atoll.core.records import Episode, Task
 from atoll.core.sandbox import Result
 from atoll.envs.harbor.task import Healthcheck, TaskFolder, load_task
 from atoll.envs.harbor.verifier import LOGS, run_verifier
 from atoll.envs.terminal import TerminalSession
+from atoll.sandbox.images import content_hash
 from atoll.sandbox.machine import ROOT, Blueprint, Machine, pack
 
 SYSTEM = (
@@ -78,7 +80,8 @@ class HarborSession(TerminalSession):
 
     async def grade(self, reply: str, episode: Episode) -> Grade:
         verdict = await run_verifier(self.sandbox, self.folder)
-        info: dict[str, object] = {}
+        await asyncio.to_thread(_require_unchanged, self.task)
+        info: dict[str, object] = {"ended_processes": "a stray reward file appeared"} if verdict.killed else {}
         if verdict.reward is None:
             await self.sandbox.close()  # first, so that an episode never holds two
             async with self.environment.machine(self.folder) as untouched:
@@ -97,6 +100,19 @@ class HarborSession(TerminalSession):
             task_hash=self.task.data["hash"],
         )
         return Grade(reward, info)
+
+
+def _require_unchanged(task: Task) -> None:
+    """The evidence names the task by the hash that it had at the start, and rewards must compare."""
+    path = Path(task.data["path"])
+    stamps = tuple((each, (s := each.lstat()).st_size, s.st_ctime_ns) for each in sorted(path.rglob("*")))
+    if _hash(path, hash(stamps)) != task.data["hash"]:
+        raise RunError(f"{path} was changed during the run: undo that to resume")
+
+
+@functools.lru_cache(maxsize=4096)
+def _hash(path: Path, stamp: int) -> str:
+    return content_hash(path)
 
 
 async def _until_healthy(machine: Machine, check: Healthcheck) -> None:

@@ -69,6 +69,9 @@ class HarborSettings(EnvSettings):
             raise UserError(f"{error.filename}: {error.strerror}") from error
         return tasks
 
+    def content(self, task: Task) -> str:
+        return str(task.data["hash"])
+
     def findings(self, train: list[Task]) -> list[str]:
         if not (marked := [task.id for task in train if task.data["canary"]]):
             return []

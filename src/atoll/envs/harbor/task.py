@@ -1,5 +1,6 @@
 """Read a task folder. The keys and their defaults follow Harbor 0.26."""
 
+import os
 import re
 import tomllib
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from atoll.core.errors import UserError
-from atoll.sandbox.machine import Blueprint
+from atoll.sandbox.machine import Blueprint, Entry
 
 TEXT_LIMIT = 2**20  # of the instruction and of task.toml
 COPY_LIMIT = 2**30  # of a folder that is copied into the sandbox
@@ -126,11 +127,16 @@ class TaskFolder:
             online=(start, acting and agent_network, grading),
         )
 
-    def files(self, name: str, target: str) -> dict[str, bytes]:
-        """The files of one of its folders, by the paths that they take in the sandbox."""
-        folder = self.path / name
-        found = (path for path in folder.rglob("*") if path.is_file())
-        return {f"{target}/{path.relative_to(folder).as_posix()}": path.read_bytes() for path in found}
+    def files(self, name: str, target: str) -> dict[str, Entry]:
+        """What one of its folders holds, by the paths that it takes in the sandbox."""
+        folder, entries = self.path / name, dict[str, Entry]()
+        for path in sorted(folder.rglob("*")):
+            place = f"{target}/{path.relative_to(folder).as_posix()}"
+            if path.is_symlink() and path.resolve().is_relative_to(folder.resolve()):
+                entries[place] = os.path.relpath(path.resolve(), path.parent.resolve())
+            else:  # a link to a file elsewhere in the task would lead nowhere, so the file is copied
+                entries[place] = path.read_bytes() if path.is_file() else None
+        return entries
 
     def has_canary(self) -> bool:
         for path in self.path.rglob("*"):
@@ -157,6 +163,12 @@ def load_task(path: Path) -> TaskFolder:
     for link in path.rglob("*"):
         if link.is_symlink() and not (link.exists() and link.resolve().is_relative_to(path)):
             raise UserError(f"{link}: this link leads nowhere, or out of the task's folder")
+        if (
+            link.is_symlink()
+            and link.is_dir()
+            and not link.resolve().is_relative_to(path / link.relative_to(path).parts[0])
+        ):
+            raise UserError(f"{link}: a link to a folder must stay within {link.relative_to(path).parts[0]}/")
     config = _config(path / "task.toml")
     if not (instruction := _CANARY_HEAD.sub("", _text(path / "instruction.md"))).strip():
         raise UserError(f"{path / 'instruction.md'}: the instruction is empty")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from atoll.core.sandbox import Result
 from atoll.envs.harbor.task import TaskFolder
-from atoll.sandbox.machine import ROOT, Machine, pack
+from atoll.sandbox.machine import ROOT, Entry, Machine, pack
 
 LOGS = "/logs/verifier"
 
@@ -18,30 +18,31 @@ class Verdict:
     result: Result
     reward: float | None = None
     problem: str = ""  # why there is no reward
+    killed: bool = False  # whether the agent's processes were ended first
 
 
 async def run_verifier(machine: Machine, task: TaskFolder) -> Verdict:
     """Many tasks ask for a running server, so the agent's processes live on, and one of them may write rewards.
 
-    The tests are therefore pointed at a folder with a secret name, which is moved aside as they end. If a reward still
-    shows up where the tests no longer write, the agent's processes are ended and the tests run again, unchanged.
+    Tests that spell out the reward file's path are pointed at a folder with a secret name, which is moved aside as they
+    end. If a reward shows up that the tests did not write, the agent's processes are ended and the tests run again.
     """
     tests = await asyncio.to_thread(task.files, "tests", "/tests")
-    secret = f"/.{secrets.token_hex(5)}/v"  # as long as LOGS
-    aimed = {
-        path: data if b"\0" in data else data.replace(LOGS.encode(), secret.encode()) for path, data in tests.items()
-    }
-    if aimed != tests:
-        verdict = await _attempt(machine, task, aimed, secret)
-        stray = f"for each in {{{LOGS},{secret}}}/reward.{{json,txt}}; do [[ -e $each ]] && exit 1; done; exit 0"
-        if (await machine.execute(stray, user=ROOT)).exit_code == 0:
-            return verdict
+    secret = f"/.{secrets.token_hex(5)}/v"
+    old, new = f"{LOGS}/reward.".encode(), f"{secret}/reward.".encode()
+    aimed = {path: d.replace(old, new) if isinstance(d, bytes) and b"\0" not in d else d for path, d in tests.items()}
+    verdict = await _attempt(machine, task, aimed, LOGS if aimed == tests else secret)
+    if aimed == tests:
+        await machine.execute(f"rm -f {LOGS}/reward.*", user=ROOT)
+    stray = f"for each in {{{LOGS},{secret}}}/reward.{{json,txt}}; do [[ -e $each ]] && exit 1; done; exit 0"
+    if (await machine.execute(stray, user=ROOT)).exit_code == 0:
+        return verdict
     if not await machine.kill_leftovers():
         return Verdict(Result(126, ""), problem="could not start, as the shell is broken or processes would not end")
-    return await _attempt(machine, task, tests, LOGS)
+    return replace(await _attempt(machine, task, tests, LOGS), killed=True)
 
 
-async def _attempt(machine: Machine, task: TaskFolder, tests: dict[str, bytes], logs: str) -> Verdict:
+async def _attempt(machine: Machine, task: TaskFolder, tests: dict[str, Entry], logs: str) -> Verdict:
     settings, sealed = task.config.verifier, f"{logs}.{secrets.token_hex(8)}"
     clear = f"rm -rf /tests {LOGS} && mkdir /tests && (umask 0; mkdir -p {LOGS} {logs})"
     result = await machine.execute(clear, user=ROOT)
