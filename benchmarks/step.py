@@ -20,7 +20,7 @@ from atoll.run.load import load
 from atoll.tasks.draw import Order
 from benchmarks.common import MODEL, conclude, train
 
-STEPS = 4
+STEPS = 3
 # Gradient checkpointing, on by default, only costs time here, and vLLM has no CPU build.
 CANDIDATES = {
     "one batch of 48": {},

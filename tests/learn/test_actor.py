@@ -5,6 +5,7 @@ import torch
 
 from atoll.learn import actor as actor_module
 from atoll.model import attention
+from atoll.run.algorithms import Grpo
 from tests.support.models import ARCHITECTURES
 from tests.support.tensors import actor, flat_logprobs, forest, gradients, reference, sample
 
@@ -136,9 +137,9 @@ def test_what_is_kept_for_the_backward_pass_grows_linearly(models, recompute):
     assert (kept(2400) < 3e6) == recompute
 
 
-def test_the_rate_rises_over_the_warm_up(models):
-    learner, rates = actor(models(), lr=4e-3, lr_warmup=3), []
+def test_the_rate_warms_up_and_then_halves(models):
+    learner, rates = actor(models(), lr=4e-3, schedule=Grpo(lr_warmup=3, lr_half_life=1).schedule), []
     for _ in range(5):
         learner.step(forest())
         rates.append(learner.optimizer.adam.param_groups[0]["lr"])
-    assert rates == pytest.approx([1e-3, 2e-3, 3e-3, 4e-3, 4e-3])
+    assert rates == pytest.approx([1e-3, 2e-3, 3e-3, 4e-3, 2e-3])

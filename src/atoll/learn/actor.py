@@ -12,7 +12,7 @@ from atoll.core.errors import RunError
 from atoll.core.records import Sample
 from atoll.learn.learner import Learner
 from atoll.learn.losses import Loss, Rows
-from atoll.learn.optimizer import Optimizer
+from atoll.learn.optimizer import Optimizer, Schedule
 from atoll.learn.settings import LearnerSettings
 from atoll.model.network import Network
 from atoll.model.weights import Weights, content_hash
@@ -33,7 +33,7 @@ class Actor(Learner):
         *,
         loss: Loss,
         lr: float,
-        lr_warmup: int = 0,
+        schedule: Schedule | None = None,
         clip: float = 1.0,
         temperature: float = 1.0,
         skips_idle_rows: bool = True,
@@ -41,7 +41,7 @@ class Actor(Learner):
         super().__init__(network, settings)
         self.loss, self.temperature, self.skips_idle_rows = loss, temperature, skips_idle_rows
         masters = network.lower_precision()
-        self.optimizer = Optimizer(network.parameters(), masters, dict.fromkeys(masters, lr), clip, lr_warmup)
+        self.optimizer = Optimizer(network.parameters(), masters, dict.fromkeys(masters, lr), clip, schedule)
 
     def publish(self, version: int) -> Weights:
         tensors = self.network.parameters()

@@ -1,6 +1,6 @@
 """AdamW on fp32 master weights, whatever the model computes in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -10,13 +10,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+# The share of the learning rate, given the updates so far.
+Schedule = Callable[[int], float]
 
 
 class Optimizer:
     """Gradients leave the model as each is ready, and add up in fp32 over the micro-batches.
 
-    `rates` gives the learning rate of each parameter that trains. The others are frozen. It rises linearly over the
-    first `warmup` updates, since Adam's first ones move every weight by the whole rate, however weak the evidence.
+    `rates` gives the learning rate of each parameter that trains. The others are frozen.
     """
 
     def __init__(
@@ -25,9 +26,9 @@ class Optimizer:
         masters: Mapping[str, Tensor],
         rates: Mapping[str, float],
         clip: float,
-        warmup: int = 0,
+        schedule: Schedule | None = None,
     ) -> None:
-        self.parameters, self.masters, self.clip, self.warmup = parameters, masters, clip, warmup
+        self.parameters, self.masters, self.clip, self.schedule = parameters, masters, clip, schedule
         self._trained = list(rates)
         self._fresh: set[str] = set()  # with a gradient from this step
         for name, parameter in parameters.items():
@@ -63,17 +64,16 @@ class Optimizer:
         if norm.isfinite():
             if norm > self.clip:
                 torch.nn.utils.clip_grads_with_norm_(masters, self.clip, norm)
-            self._warm_up()
+            self._set_rates()
             self.adam.step()
             self._refresh()
         return float(norm)
 
-    def _warm_up(self) -> None:
-        if self.warmup:
-            # Adam's own count is in every checkpoint, so the schedule has no state.
-            updates = max((int(state["step"]) for state in self.adam.state.values()), default=0)
-            for group in self.adam.param_groups:
-                group["lr"] = group["full_lr"] * min(1.0, (updates + 1) / (self.warmup + 1))
+    def _set_rates(self) -> None:
+        # Adam's own count is in every checkpoint, so the schedule has no state.
+        updates = max((int(state["step"]) for state in self.adam.state.values()), default=0) if self.schedule else 0
+        for group in self.adam.param_groups:
+            group["lr"] = group["full_lr"] * (self.schedule(updates) if self.schedule else 1.0)
 
     def _refresh(self) -> None:
         for name, parameter in self.parameters.items():

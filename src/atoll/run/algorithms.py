@@ -26,6 +26,8 @@ class Algorithm(Settings):
     """The policy's learning rate, for AdamW with no weight decay."""
     lr_warmup: int = Field(default=0, ge=0)
     """The policy's first updates, over which its learning rate rises linearly."""
+    lr_half_life: float | None = Field(default=None, gt=0)
+    """After the warm-up, the policy's learning rate halves every this many updates. By default it stays."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
     train_summaries: bool = True
@@ -34,6 +36,12 @@ class Algorithm(Settings):
     """Your own credit function, in place of the preset's."""
     loss: Reference | None = None
     """Your own loss, in place of the preset's."""
+
+    def schedule(self, updates: int) -> float:
+        """The share of `lr` for the next update. It does not depend on `steps`, which a resume may change."""
+        if updates < self.lr_warmup:
+            return (updates + 1) / (self.lr_warmup + 1)
+        return 0.5 ** ((updates - self.lr_warmup) / self.lr_half_life) if self.lr_half_life else 1.0
 
     def build_credit(self) -> Credit:
         return plugins.load(self.credit) if self.credit else self._credit()

@@ -31,7 +31,7 @@ class Learners:
             recipe.learner,
             loss=self.algorithm.build_loss(),
             lr=self.algorithm.lr,
-            lr_warmup=self.algorithm.lr_warmup,
+            schedule=self.algorithm.schedule,
             clip=self.algorithm.max_grad_norm,
             temperature=recipe.sampling.temperature,
             skips_idle_rows=not self.algorithm.loss,
