@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -67,3 +68,12 @@ def test_a_shallow_critic_reads_the_first_layers(models, architecture):
         pytest.approx(model.norm(first)[0, ::2].sum(1).tolist(), abs=1e-4)
     ]
     assert not any("layers.1" in name for name in learner.optimizer.masters)
+
+
+def test_a_value_may_depend_on_earlier_logprobs_and_never_on_its_own_tokens(models):
+    learner = critic(models(), sees_logprobs=True)
+    with torch.no_grad():
+        learner.head.weight.normal_(generator=torch.Generator().manual_seed(0))
+    usual = sample([3, 4, 5, 6], [1, 2, 3], logprob=-0.1)
+    one, other = learner.score([usual, replace(usual, logprobs=[-0.1, -4.0, -0.1])])
+    assert [a == pytest.approx(b) for a, b in zip(one, other, strict=True)] == [True, True, False]

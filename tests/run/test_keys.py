@@ -20,7 +20,8 @@ CHANGES = {
     "checkpoint.every=1": "checkpoint.keep=1",
     SAO: """algorithm.name=ppo algorithm.gae_lambda=0.1 algorithm.gamma=0.5 algorithm.critic.lr=0.1
         algorithm.critic.head_lr=0.1 algorithm.critic.head=hl_gauss algorithm.critic.train_attention=true
-        algorithm.critic.layers=1 algorithm.critic.updates=1 algorithm.critic.warmup_steps=1""",
+        algorithm.critic.layers=1 algorithm.critic.updates=1 algorithm.critic.warmup_steps=1
+        algorithm.critic.sees_logprobs=true""",
     f"{SAO} algorithm.critic.head=hl_gauss": "algorithm.critic.reward_range=[0,2]",
     COMPACTING: """algorithm.train_summaries=false agent.compaction.limit=1 agent.compaction.keep_turns=0
         agent.compaction.max_tokens=3 agent.compaction.prompt=Why?""",

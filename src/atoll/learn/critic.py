@@ -1,5 +1,7 @@
 """The critic's learner: the model's body under a value head."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor, nn
 
@@ -27,7 +29,8 @@ class Critic(Learner):
             network.keep_layers(critic.layers)
         self.histogram = critic.head == "hl_gauss"
         self.edges = torch.linspace(*(critic.reward_range or (0.0, 1.0)), BINS + 1, device=network.device)
-        width = network.model.get_output_embeddings().in_features
+        self.sees_logprobs = critic.sees_logprobs
+        width = network.model.get_output_embeddings().in_features * (2 if critic.sees_logprobs else 1)
         self.head = nn.Linear(width, BINS if self.histogram else 1, device=network.device)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
@@ -41,7 +44,13 @@ class Critic(Learner):
         self.optimizer = Optimizer(parameters, masters, rates, clip)
 
     def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample]) -> Tensor:
-        return self.head(hidden.index_select(0, nodes).float())
+        features = hidden.index_select(0, nodes).float()
+        if self.sees_logprobs:
+            # Only of earlier tokens: a baseline must not depend on the action that it is a baseline for.
+            sums = [total for sample in samples for total in accumulate(sample.logprobs[:-1], initial=0.0)]
+            surprise = 1 - (self._tensor(sums, torch.float32) / 2).exp()
+            features = torch.cat([features, features * surprise[:, None]], dim=1)
+        return self.head(features)
 
     def _scores(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1) @ ((self.edges[1:] + self.edges[:-1]) / 2) if self.histogram else outputs[:, 0]

@@ -27,6 +27,8 @@ class CriticSettings(Settings):
     """What the bins of `hl_gauss` span. By default, 0 to 1."""
     layers: int | None = Field(default=None, ge=1)
     """Build the critic from only this many of the model's first layers, which makes it cheaper. By default, all."""
+    sees_logprobs: bool = False
+    """Tell the value head how unlikely the tokens sampled so far were. In short episodes, that foretells failure."""
     train_attention: bool = False
     """Whether the critic's attention trains too."""
     updates: int = Field(default=2, ge=1)

@@ -117,8 +117,9 @@ class Plan:
             "tokenizer_or_template": self.renderer.fingerprint,
         }
         if algorithm := self.recipe.with_critic:
-            made_for["value_head"] = [algorithm.critic.head, *(algorithm.critic.reward_range or (0, 1))]
-            made_for["critic_depth"] = algorithm.critic.layers
+            critic = algorithm.critic
+            made_for["value_head"] = [critic.head, *(critic.reward_range or (0, 1)), critic.sees_logprobs]
+            made_for["critic_depth"] = critic.layers
         return made_for
 
     @cached_property
