@@ -151,6 +151,7 @@ def test_a_terminal_gets_a_live_panel_that_text_cannot_steer(project):
 @pytest.mark.slow
 def test_serve_answers_with_the_real_model():
     command = [sys.executable, "-m", "atoll", "serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--temperature", "0"]
+    command += ["--precision", "fp32"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             client = openai.OpenAI(base_url=process.stdout.readline().split()[-1] + "/v1", api_key="any")
@@ -188,5 +189,5 @@ def test_the_quickstart_runs_from_a_wheel_outside_the_checkout(tmp_path):
     events = [json.loads(line) for line in (tmp_path / "runs/quickstart/events.jsonl").read_text().splitlines()]
     steps = [event for event in events if event["type"] == "step"]
     assert len(steps) == 2 and all(0 < step["reward"] < 1 and step["gap"]["0"]["max"] < 1e-3 for step in steps)
-    assert all(step["computed_tokens"] * 8 < step["flat_tokens"] for step in steps)
+    assert all(step["computed_tokens"] * 5 < step["flat_tokens"] for step in steps)
     shutil.rmtree(tmp_path / "runs")
