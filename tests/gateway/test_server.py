@@ -39,6 +39,8 @@ async def test_the_episodes_tools_sandbox_and_answer(served):
         assert (await s.http.get("episode/tools")).json() == {"tools": [BASH]}
         called = await s.http.post("episode/call", json={"name": "bash", "arguments": '{"command": "ls"}'})
         assert called.json() == {"text": "bash ran ls", "done": False}
+        # What the model wrote is run and graded, and is never a bad request that fails the agent.
+        assert (await s.http.post("episode/run", json={"command": "echo a\0b"})).json()["output"] == "ab\n"
         (await s.http.put("episode/file", params={"path": "a/b c"}, content=b"\xff\x00")).raise_for_status()
         assert (await s.http.get("episode/file", params={"path": "a/b c"})).content == b"\xff\x00"
         ran = (await s.http.post("episode/run", json={"command": "ls a; exit 3"})).json()

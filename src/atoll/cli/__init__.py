@@ -1,7 +1,6 @@
 """The atoll command. Commands import what they need when they run, so that `--help` is instant."""
 
 import os
-import signal
 import sys
 
 from atoll.core.errors import RunError, UserError
@@ -14,7 +13,6 @@ def main() -> None:
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice saves, as Ctrl-C does
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

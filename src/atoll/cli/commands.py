@@ -1,6 +1,7 @@
 """The commands."""
 
 import json as jsonlib
+import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -47,6 +48,7 @@ def train(recipe: str, /, *overrides: str) -> None:
     from atoll.run import api
     from atoll.run.load import parse_overrides
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice saves, as Ctrl-C does
     with Display(training=True) as display:
         result = api.train(recipe, parse_overrides(overrides), watcher=display)
     print(describe_report(result))
@@ -67,6 +69,7 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: Path | None = None, js
     from atoll.run import api
     from atoll.run.load import parse_overrides
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Display(training=False) as display:
         result = api.evaluate(recipe, parse_overrides(overrides), checkpoint=checkpoint, watcher=display)
     print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))

@@ -185,8 +185,8 @@ def _arguments(request: Request, verb: str, data: bytes) -> Json:
         made = call("", take(body, "name", str), take(body, "arguments", (dict, str), {}))
         return made["function"]
     command, timeout = take(body, "command", str), take(body, "timeout", (int, float), COMMAND_SECONDS)
-    if not 0 < timeout <= MAX_COMMAND_SECONDS or "\0" in command:
-        raise BadRequest(f"'timeout' must be above 0 and at most {MAX_COMMAND_SECONDS}, and 'command' must hold no NUL")
+    if not 0 < timeout <= MAX_COMMAND_SECONDS:
+        raise BadRequest(f"'timeout' must be above 0 and at most {MAX_COMMAND_SECONDS}")
     return {"command": command, "timeout": timeout}
 
 
