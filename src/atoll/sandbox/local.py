@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from atoll.core import plugins
 from atoll.core.errors import EpisodeFailure, UserError, describe
 from atoll.core.sandbox import Needs, Sandbox
 from atoll.sandbox.bubblewrap import BubblewrapSandbox
@@ -26,7 +25,7 @@ def choose(wanted: str, needs: Needs) -> tuple[Kind, str]:
     if wanted not in CHOICES:
         if needs.mounts:
             raise UserError(f"this agent mounts files into the sandbox, which {wanted} cannot offer")
-        factory = plugins.load(wanted)
+        factory = _load(wanted)
         if lacking := [name for name in ("run", "write", "read", "close") if not hasattr(factory, name)]:
             raise UserError(f"{wanted} is not a sandbox class: it has no method `{lacking[0]}`")
         return wanted, f"your own, {wanted}"
@@ -45,6 +44,12 @@ def choose(wanted: str, needs: Needs) -> tuple[Kind, str]:
             "(apt install bubblewrap)"
         )
     return "virtual", f"virtual, a built-in shell with no real programs; not bubblewrap, because {problem}"
+
+
+def _load(reference: str) -> Any:
+    from atoll.core import plugins  # only here, so that bubblewrap needs nothing but the standard library
+
+    return plugins.load(reference)
 
 
 @dataclass
@@ -84,7 +89,7 @@ class Sandboxes:
     def _new(self) -> Sandbox:
         if self.kind not in CHOICES:
             try:
-                own: Sandbox = plugins.load(self.kind)()
+                own: Sandbox = _load(self.kind)()
             except Exception as error:
                 raise EpisodeFailure("sandbox", f"{self.kind} could not be made: {describe(error)}") from error
             return own
