@@ -70,10 +70,12 @@ class Optimizer:
         return float(norm)
 
     def _set_rates(self) -> None:
+        if not self.schedule:
+            return
         # Adam's own count is in every checkpoint, so the schedule has no state.
-        updates = max((int(state["step"]) for state in self.adam.state.values()), default=0) if self.schedule else 0
+        updates = max((int(state["step"]) for state in self.adam.state.values()), default=0)
         for group in self.adam.param_groups:
-            group["lr"] = group["full_lr"] * (self.schedule(updates) if self.schedule else 1.0)
+            group["lr"] = group["full_lr"] * self.schedule(updates)
 
     def _refresh(self) -> None:
         for name, parameter in self.parameters.items():

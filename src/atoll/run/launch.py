@@ -60,12 +60,17 @@ class Launch:
         with Compute() as compute:
             network = await compute(Network.for_sampling, self.plan.model, await compute(self._hardware))
 
+            async def serve_and_evaluate(run: Run, saved: Checkpoint | None) -> None:
+                await run.publish(weights := await compute(_weights, network, saved))
+                await run.evaluate(weights.version, again=True)
+
             async def measure(run: Run) -> None:
                 if baseline:
                     run.record("eval", **baseline)
-                for saved in [None] * (not baseline) + [checkpoint] * bool(checkpoint):
-                    await run.publish(weights := await compute(_weights, network, saved))
-                    await run.evaluate(weights.version, again=True)
+                else:
+                    await serve_and_evaluate(run, None)
+                if checkpoint:
+                    await serve_and_evaluate(run, checkpoint)
 
             await self._run(compute, Engine(network, compute, self.plan.recipe.sampling.cache_mb), 0, measure)
 
