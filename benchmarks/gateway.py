@@ -80,10 +80,12 @@ async def connect(host, port, key=""):
 
 
 @asynccontextmanager
-async def episode(gateway, seed):
+async def episode(gateway, seed, jitter=0.0):
     record = Episode(str(seed), "task", "group")
     async with (
-        gateway.policy(record, Budget(seed, max_tokens=64, context=100_000)).serve(NoTask()) as endpoint,
+        gateway.policy(Parrot(gateway.renderer, jitter), record, Budget(seed, max_tokens=64, context=100_000)).serve(
+            NoTask()
+        ) as endpoint,
         connect(endpoint.host, endpoint.port, endpoint.key) as post,
     ):
         yield record, post
@@ -124,7 +126,7 @@ async def crowd(renderer, episodes=500, turns=4, workers=2):
 
     async def one(gateway, number):
         history, tags = [], [f"episode {number}, turn {turn}." for turn in range(turns)]
-        async with episode(gateway, number) as (record, post):
+        async with episode(gateway, number, jitter=0.05) as (record, post):
             await all_open.wait()
             for tag in tags:
                 history.append({"role": "user", "content": tag})
@@ -136,7 +138,7 @@ async def crowd(renderer, episodes=500, turns=4, workers=2):
             for index, turn in enumerate(record.turns)
         )
 
-    async with Gateway(renderer, Parrot(renderer, jitter=0.05), GatewaySettings(workers=workers)) as gateway:
+    async with Gateway(renderer, GatewaySettings(workers=workers)) as gateway:
         start = time.perf_counter()
         right = await asyncio.gather(*(one(gateway, number) for number in range(episodes)))
         return sum(right), time.perf_counter() - start
@@ -153,7 +155,7 @@ async def measure(folder):
         try:
             async with (
                 connect(*address(listener)) as echo,
-                Gateway(renderer, Parrot(renderer), GatewaySettings(workers=1)) as gateway,
+                Gateway(renderer, GatewaySettings(workers=1)) as gateway,
             ):
                 short, long = [await overhead(gateway, echo, tokenizer, tokens) for tokens in (4000, 40_000)]
         finally:
@@ -167,7 +169,7 @@ async def measure(folder):
     print(f"500 episodes at once: {right} of 2000 turns recorded rightly, in {seconds:.1f} s")
 
     start = time.perf_counter()
-    async with Gateway(renderer, Parrot(renderer), GatewaySettings(workers=32)):
+    async with Gateway(renderer, GatewaySettings(workers=32)):
         ready = time.perf_counter() - start
     print(f"32 workers ready in {ready:.1f} s")
     return {

@@ -25,13 +25,13 @@ class Echo(Session):
 async def served():
     """`async with served(script) as s`: an episode on a real worker, with Qwen3's template."""
     chat = renderer("qwen3")
-    async with Gateway(chat, None, GatewaySettings(workers=1, max_request_mb=1)) as gateway:
+    async with Gateway(chat, GatewaySettings(workers=1, max_request_mb=1)) as gateway:
 
         @asynccontextmanager
         async def serve(script, sandbox=None, **limits):
-            sampler = gateway.sampler = ScriptedSampler(chat, script)
+            sampler = ScriptedSampler(chat, script)
             episode, session = Episode("e", "t", "g"), Echo()
-            policy, session.sandbox = gateway.policy(episode, budget(**limits)), sandbox
+            policy, session.sandbox = gateway.policy(sampler, episode, budget(**limits)), sandbox
             async with policy.serve(session) as endpoint:
                 headers = {"authorization": f"Bearer {endpoint.key}"}
                 async with httpx.AsyncClient(base_url=f"{endpoint.url}/v1", headers=headers, verify=False) as http:

@@ -27,8 +27,11 @@ async def status(endpoint):
 
 async def test_a_worker_ignores_ctrl_c_and_its_death_ends_the_run():
     chat, others = renderer("smollm2"), workers()
-    async with Gateway(chat, ScriptedSampler(chat, ["ok"]), ONE) as gateway:
-        (worker,), policy = workers() - others, gateway.policy(Episode("e", "t", "g"), budget())
+    async with Gateway(chat, ONE) as gateway:
+        (worker,), policy = (
+            workers() - others,
+            gateway.policy(ScriptedSampler(chat, ["ok"]), Episode("e", "t", "g"), budget()),
+        )
         with pytest.raises(RunError, match="killed by signal 9"):
             async with policy.serve(NoTask()) as endpoint:
                 worker.send_signal(signal.SIGINT)
@@ -41,8 +44,8 @@ async def test_a_worker_ignores_ctrl_c_and_its_death_ends_the_run():
 
 async def test_a_broken_sampler_ends_the_run_and_no_worker_is_left():
     chat, others = renderer("smollm2"), workers()
-    async with Gateway(chat, ScriptedSampler(chat, [RunError("the engine died")]), ONE) as gateway:
-        policy = gateway.policy(Episode("e", "t", "g"), budget())
+    async with Gateway(chat, ONE) as gateway:
+        policy = gateway.policy(ScriptedSampler(chat, [RunError("the engine died")]), Episode("e", "t", "g"), budget())
         async with policy.serve(NoTask()) as endpoint:
             assert await status(endpoint) == 500
         with pytest.raises(RunError, match="the engine died"):
@@ -52,7 +55,7 @@ async def test_a_broken_sampler_ends_the_run_and_no_worker_is_left():
 
 async def test_a_port_in_use_is_a_user_error():
     with listen("127.0.0.1", 0) as taken, pytest.raises(UserError, match=r"cannot listen on 127\.0\.0\.1, port"):
-        async with Gateway(renderer("smollm2"), None, GatewaySettings(port=address(taken)[1])):
+        async with Gateway(renderer("smollm2"), GatewaySettings(port=address(taken)[1])):
             pass
 
 
@@ -62,7 +65,7 @@ from atoll.gateway.gateway import Gateway, GatewaySettings
 from atoll.gateway.render import ChatSettings, Renderer
 
 async def main():
-    async with Gateway(Renderer.load(pathlib.Path(sys.argv[1]), ChatSettings()), None, GatewaySettings(workers=2)):
+    async with Gateway(Renderer.load(pathlib.Path(sys.argv[1]), ChatSettings()), GatewaySettings(workers=2)):
         print(flush=True)
         await asyncio.Future()
 

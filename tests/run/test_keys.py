@@ -15,7 +15,7 @@ CHANGES = {
         agent.show_context=true agent.context_warning=99999 algorithm.name=sao
         algorithm.tasks_per_step=3 algorithm.group_size=3 algorithm.lr=0.1 algorithm.max_grad_norm=1e-9
         algorithm.lr_warmup=3 algorithm.divide_by_std=true algorithm.drop_equal_groups=true
-        learner.micro_batch_tokens=20 checkpoint.every=1
+        learner.micro_batch_tokens=20 checkpoint.every=1 algorithm.kl=0.5 eval.every=1
         eval.samples=2 eval.temperature=0 eval.top_p=0.5 eval.top_k=2 eval.max_tokens=2 eval.episode_tokens=5""",
     "checkpoint.every=1": "checkpoint.keep=1",
     SAO: """algorithm.name=ppo algorithm.gae_lambda=0.1 algorithm.gamma=0.5 algorithm.critic.lr=0.1
@@ -30,6 +30,8 @@ CHANGES = {
 ELSEWHERE = re.compile(
     r"out|max_lag|concurrency|repeatable|model\.(name|device)|sampling\.cache_mb|learner\.gradient_checkpointing"
     r"|algorithm\.(credit|loss|bounds|critic\.pretrained)|agent\.(kind|timeout|tools)|(chat|gateway|envs)\..*"
+    r"|publish_every|secrets|model\.attention|learner\.(offload_.*|.*_parallel)"
+    r"|(lora|sampler|eval\.sampler|cluster|cloud|storage|tinker|islands)(\..*)?"
 )
 
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import atoll
 from atoll.core.errors import RunError, UserError
 from atoll.model.weights import content_hash
-from atoll.sample.engine import Engine
+from atoll.sample import engine
 from tests.support.models import tiny_model
 
 SAO = ("algorithm.name=sao", "algorithm.group_size=1", "algorithm.tasks_per_step=16", "algorithm.critic.lr=1e-3")
@@ -47,7 +47,7 @@ def test_sampler_and_learner_agree_at_any_temperature(project, models, architect
 
 
 def test_a_sampler_that_keeps_old_weights_stops_the_run(project, monkeypatch):
-    monkeypatch.setattr(Engine, "_load", lambda self, weights: content_hash(self.network.parameters()))
+    monkeypatch.setattr(engine._Into, "__call__", lambda self, part: None)
     with pytest.raises(RunError, match="the sampler serves weights"):
         project.train("max_lag=1")
     assert project.events("stop")[0]["reason"] == "failed" and not project.events("step")
@@ -67,7 +67,7 @@ def test_a_step_is_two_critic_updates_then_values_then_one_actor_update(project,
     for method in ("step", "score"):
 
         def spy(self, samples, original=getattr(Learner, method), method=method):  # noqa: B008
-            calls.append(f"{self.name} {method}")
+            calls.append(f"{type(self).__name__.lower()} {method}")
             return original(self, samples)
 
         monkeypatch.setattr(Learner, method, spy)
@@ -174,7 +174,7 @@ def test_a_checkpoint_is_compared_with_its_own_base_under_the_settings_asked_for
     assert report.policy_changed and [len(curve) for curve in report.pass_at_k.values()] == [3, 3]
     with pytest.raises(UserError, match="another base model"):
         atoll.evaluate(project.path, {"model.name": tiny_model(project.folder / "m", seed=1)}, checkpoint=project.out)
-    (project.out / "checkpoints/step-00000002/actor.safetensors").write_bytes(b"torn")
+    min(project.out.glob("checkpoints/step-00000002/actor/*")).write_bytes(b"torn")
     with pytest.raises(UserError, match="step-00000002 is damaged"):
         atoll.evaluate(project.path, checkpoint=project.out)
 

@@ -108,7 +108,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(project):
     project.train(*words)
     whole = project.state()
     assert sorted(path.name[-1] for path in (project.out / "checkpoints").iterdir()) == ["3", "4"]
-    (project.out / "checkpoints/step-00000004/critic.safetensors").write_bytes(b"torn")
+    min(project.out.glob("checkpoints/step-00000004/critic/*")).write_bytes(b"torn")
     project.train(*words)
     assert project.state() == whole and project.events("start")[-1]["resumed"] == 3
 

@@ -99,8 +99,8 @@ async def test_a_reply_spans_a_publication_and_no_old_prefix_is_reused(models, t
         reply = asyncio.create_task(engine.generate(request))
         while engine.decoder.computed_tokens < len(PROMPT) + 3:
             await asyncio.sleep(0)
-        weights = learner.publish(1)
-        assert await engine.publish(weights) == weights.hash
+        weights = learner.publish(1, [await engine.begin()])
+        assert await engine.commit(weights) == weights.hash
         completion = await reply
     (_, old), (version, new) = completion.versions
     assert (version, old + new) == (1, 60)

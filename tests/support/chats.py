@@ -109,7 +109,7 @@ def recorded(chat, script, **limits):
     """An in-process policy that says `script`, its episode, and its sampler. `chat` is a family or a renderer."""
     chat = renderer(chat) if isinstance(chat, str) else chat
     sampler, episode = ScriptedSampler(chat, script), Episode("e", "t", "g")
-    return Gateway(chat, sampler, None).policy(episode, budget(**limits)), episode, sampler
+    return Gateway(chat, None).policy(sampler, episode, budget(**limits)), episode, sampler
 
 
 def user(text):

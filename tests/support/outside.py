@@ -52,11 +52,11 @@ class Trial:
     async def run(self, agent, env, task):
         act = agent.build()
         async with (
-            Gateway(self.renderer, self.sampler, GatewaySettings(workers=1) if agent.uses_gateway else None) as gateway,
+            Gateway(self.renderer, GatewaySettings(workers=1) if agent.uses_gateway else None) as gateway,
             env.start(Context(1, agent.needs(), b"k" * 32)) as environment,
             environment.open(task) as session,
         ):
-            self.policy = gateway.policy(self.episode, self.budget)
+            self.policy = gateway.policy(self.sampler, self.episode, self.budget)
             answer = await act(self.policy, session)
             grade = await session.grade(self.policy.answer if answer is None else answer, self.episode)
         return getattr(grade, "reward", grade)

@@ -54,6 +54,8 @@ class Display:
                     self._say(f"Resuming from step {event['resumed']}")
             case "rollback":
                 self._say(f"The steps after {event['step']} were not saved, and are done again")
+            case "replaced":
+                self._say(f"The {event['part']} {event['index']} died, and is replaced: {event['cause']}")
             case "evaluating" if event["done"] % 16 == 0:
                 self._show(_bar("Evaluating", event["done"], event["total"], ""))
             case "eval":

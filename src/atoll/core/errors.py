@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-FailureClass = Literal["sandbox", "environment", "grader", "agent", "sampler", "timeout"]
+FailureClass = Literal["sandbox", "environment", "grader", "agent", "sampler", "timeout", "worker"]
 
 
 class UserError(Exception):
@@ -23,6 +23,14 @@ class EpisodeFailure(Exception):
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.detail}"
+
+
+class Lost(EpisodeFailure):
+    """A sampler or a rollout worker died. It is replaced, and the episode is played again."""
+
+
+class LearnerLost(RunError):
+    """A learner rank died. The run goes on from its last checkpoint."""
 
 
 class LimitReached(Exception):

@@ -114,6 +114,7 @@ class Sample:
     logprobs: list[float]
     targets: list[float]  # advantages for the actor, returns for the critic
     versions: list[int]
+    reference: list[float] | None = None  # the reference model's log-probabilities, if the loss needs them
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,10 @@ class Override(str):
     """A value from the command line: as a path, it starts at the working folder and not at the recipe's."""
 
 
+def is_url(value: str) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.-]+(://|::)", value))
+
+
 def locate(value: str, info: ValidationInfo) -> str:
     """The absolute path that `value` means, given where it was written."""
     base = Path.cwd() if isinstance(value, Override) else (info.context or {}).get("base", Path.cwd())

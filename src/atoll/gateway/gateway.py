@@ -78,8 +78,8 @@ class _Served:
 class Gateway:
     """Use it as an async context manager. With `settings` None there are no workers, and no `serve`."""
 
-    def __init__(self, renderer: Renderer, sampler: Sampler, settings: GatewaySettings | None) -> None:
-        self.renderer, self.sampler, self._settings = renderer, sampler, settings
+    def __init__(self, renderer: Renderer, settings: GatewaySettings | None) -> None:
+        self.renderer, self._settings = renderer, settings
         self._workers: list[_Worker] = []
         self._links: list[asyncio.Task[None]] = []
         self._served: dict[str, _Served] = {}
@@ -116,8 +116,8 @@ class Gateway:
         for worker in workers:
             worker.log.close()
 
-    def policy(self, episode: Episode, budget: Budget) -> "RecordedPolicy":
-        return RecordedPolicy(self, episode, budget)
+    def policy(self, sampler: Sampler, episode: Episode, budget: Budget) -> "RecordedPolicy":
+        return RecordedPolicy(self, sampler, episode, budget)
 
     async def watch(self) -> NoReturn:
         """Raises `RunError` as soon as a worker dies."""
@@ -204,10 +204,10 @@ class Gateway:
 class RecordedPolicy:
     """The model as one episode sees it. Each turn is in `episode.turns` as soon as it is sampled."""
 
-    def __init__(self, gateway: Gateway, episode: Episode, budget: Budget) -> None:
+    def __init__(self, gateway: Gateway, sampler: Sampler, episode: Episode, budget: Budget) -> None:
         self.budget, self.native_tools = budget, gateway.renderer.native_tools
         self._gateway = gateway
-        self._ledger = Ledger(gateway.renderer, gateway.sampler, episode, budget)
+        self._ledger = Ledger(gateway.renderer, sampler, episode, budget)
         self._recorder = Recorder(gateway.renderer)
         self._submitted: str | None = None
 

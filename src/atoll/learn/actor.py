@@ -5,17 +5,16 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from atoll.core.errors import RunError
 from atoll.core.records import Sample
 from atoll.learn.learner import Learner
-from atoll.learn.losses import Loss, Rows
+from atoll.learn.losses import Loss, total
 from atoll.learn.optimizer import Optimizer, Schedule
 from atoll.learn.settings import LearnerSettings
 from atoll.model.network import Network
-from atoll.model.weights import Weights, content_hash
+from atoll.model.weights import PROBE, Receiver, Weights, content_hash
 
 # Logits held at once: 128 MB in fp32.
 LOGIT_CHUNK = 2**25
@@ -23,8 +22,6 @@ LOGIT_CHUNK = 2**25
 
 class Actor(Learner):
     """`skips_idle_rows` promises that `loss` has no gradient on a row whose advantages are all zero."""
-
-    name = "actor"
 
     def __init__(
         self,
@@ -40,14 +37,28 @@ class Actor(Learner):
     ) -> None:
         super().__init__(network, settings)
         self.loss, self.temperature, self.skips_idle_rows = loss, temperature, skips_idle_rows
+        self.shares_prefixes = network.shares_prefixes
         masters = network.lower_precision()
         self.optimizer = Optimizer(network.parameters(), masters, dict.fromkeys(masters, lr), clip, schedule)
 
-    def publish(self, version: int) -> Weights:
-        tensors = self.network.parameters()
-        return Weights(version, tensors, content_hash(tensors))
+    def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
+        raise RunError("the model has no adapter to turn off")
 
-    def export(self, folder: Path) -> None:
+    def publish(self, version: int, receivers: Sequence[Receiver] = ()) -> Weights:
+        tensors = self.network.parameters()
+        for receiver in receivers:
+            receiver(tensors)
+        probed = any(receiver.as_saved for receiver in receivers)
+        return Weights(version, content_hash(tensors), self._probe() if probed else [])
+
+    def _probe(self) -> list[float]:
+        temperature, self.temperature = self.temperature, 1.0
+        try:
+            return self.score([Sample(PROBE, list(range(1, len(PROBE))), [], [], [])])[0]
+        finally:
+            self.temperature = temperature
+
+    def export(self, folder: Path, merged: bool = False) -> None:
         self.network.save(folder, self.optimizer.masters)
 
     def _has_gradient(self, sample: Sample) -> bool:
@@ -73,21 +84,7 @@ class Actor(Learner):
         return logprobs.flatten().index_select(0, rows * logits.shape[1] + tokens)
 
     def _loss(self, outputs: Tensor, samples: list[Sample]) -> Tensor:
-        def padded(rows: Sequence[Sequence[float]]) -> Tensor:
-            return pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], True).to(outputs.device)
-
-        logprobs = pad_sequence(list(outputs.split([len(sample.positions) for sample in samples])), True)
-        rows = Rows(
-            logprobs=logprobs,
-            old_logprobs=logprobs.detach(),
-            sampler_logprobs=padded([sample.logprobs for sample in samples]),
-            advantages=padded([sample.targets for sample in samples]),
-            mask=padded([[1.0] * len(sample.positions) for sample in samples]).bool(),
-        )
-        losses = self.loss(rows)
-        if (shape := getattr(losses, "shape", None)) != rows.mask.shape:
-            raise RunError(f"algorithm.loss must give each token's loss, in the shape {rows.mask.shape}, not {shape}")
-        return torch.where(rows.mask, losses, 0.0).sum()
+        return total(self.loss, outputs, samples)
 
 
 def gap_by_lag(samples: Sequence[Sample], scores: Mapping[int, list[float]], version: int) -> dict[str, dict]:

@@ -21,8 +21,6 @@ ATTENTION = {"self_attn", "linear_attn", "attn", "attention", "self_attention"}
 class Critic(Learner):
     """Its samples' targets are returns. A token's value is read at the position before it."""
 
-    name = "critic"
-
     def __init__(self, network: Network, settings: LearnerSettings, critic: CriticSettings, clip: float = 1.0) -> None:
         super().__init__(network, settings)
         if critic.layers:

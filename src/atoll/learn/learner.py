@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,26 +12,14 @@ from torch import Tensor
 from atoll.core.records import Sample
 from atoll.learn.optimizer import Optimizer
 from atoll.learn.pack import Pack, pack_rows, pack_trees
+from atoll.learn.protocol import Update
 from atoll.learn.settings import LearnerSettings
 from atoll.model.attention import TreeAttention
 from atoll.model.network import Network
-
-
-@dataclass(frozen=True)
-class Update:
-    """What one step did. `skipped` says why the weights did not move, if they did not."""
-
-    loss: float | None
-    grad_norm: float | None
-    skipped: str | None
-    tokens: int  # trained: the loss's denominator
-    flat_tokens: int  # what separate rows would have cost
-    computed_tokens: int
-    scores: dict[int, list[float]]  # `score` of each sample that was computed, before the update
+from atoll.model.weights import Part
 
 
 class Learner(ABC):
-    name: str
     optimizer: Optimizer
 
     def __init__(self, network: Network, settings: LearnerSettings) -> None:
@@ -83,10 +70,25 @@ class Learner(ABC):
         return Update(loss if math.isfinite(loss) else None, norm, None, tokens, flat, computed, scores)
 
     def save(self, folder: Path) -> None:
-        self.optimizer.save(folder, self.name)
+        self.optimizer.save(folder)
 
-    def load(self, folder: Path) -> None:
-        self.optimizer.load(folder, self.name)
+    def load(self, folder: Path, weights_only: bool = False) -> None:
+        self.optimizer.load(folder, weights_only)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(self.optimizer.masters[name].shape) for name in self.optimizer.trained}
+
+    def read(self, names: Sequence[str]) -> Part:
+        return {name: self.optimizer.masters[name].to("cpu", copy=True) for name in names}
+
+    def write(self, part: Part) -> None:
+        self.optimizer.write(part)
+
+    def offload(self) -> None:
+        self.network.model.to("cpu")
+
+    def wake(self) -> None:
+        self.network.model.to(self.network.device)
 
     def _forward(self, samples: Sequence[Sample]) -> Iterator[tuple[Pack, Tensor]]:
         network = self.network

@@ -1,10 +1,15 @@
 """Policy losses. Each gives a loss for every token; the learner sums them and divides by the step's token count."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from atoll.core.errors import RunError
+from atoll.core.records import Sample
 
 # The cap on the weight that corrects for the sampler.
 MAX_CORRECTION = 2.0
@@ -20,11 +25,40 @@ class Rows:
     sampler_logprobs: Tensor
     advantages: Tensor
     mask: Tensor  # False on padding
+    reference_logprobs: Tensor | None = None  # the reference model's, with `algorithm.kl`
 
 
 class Loss(Protocol):
     def __call__(self, rows: Rows, /) -> Tensor:
         """[rows, trained tokens]"""
+
+
+def total(loss: Loss, logprobs: Tensor, samples: Sequence[Sample]) -> Tensor:
+    """The sum of `loss` over the trained tokens of `samples`, whose `logprobs` come one after another."""
+
+    def padded(rows: Sequence[Sequence[float]]) -> Tensor:
+        return pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], True).to(logprobs.device)
+
+    table = pad_sequence(list(logprobs.split([len(sample.positions) for sample in samples])), True)
+    rows = Rows(
+        logprobs=table,
+        old_logprobs=table.detach(),
+        sampler_logprobs=padded([sample.logprobs for sample in samples]),
+        advantages=padded([sample.targets for sample in samples]),
+        mask=padded([[1.0] * len(sample.positions) for sample in samples]).bool(),
+        reference_logprobs=padded([sample.reference or [] for sample in samples]) if samples[0].reference else None,
+    )
+    losses = loss(rows)
+    if (shape := getattr(losses, "shape", None)) != rows.mask.shape:
+        raise RunError(f"algorithm.loss must give each token's loss, in the shape {rows.mask.shape}, not {shape}")
+    return torch.where(rows.mask, losses, 0.0).sum()
+
+
+def with_kl(rows: Rows, loss: Loss, weight: float) -> Tensor:
+    """Adds Schulman's estimate of the KL to the reference: `exp(d) − d − 1`, with `d = lp_ref − lp`."""
+    assert rows.reference_logprobs is not None
+    difference = rows.reference_logprobs - rows.logprobs
+    return loss(rows) + weight * (difference.expm1() - difference)
 
 
 def clipped(rows: Rows, bounds: tuple[float, float]) -> Tensor:

@@ -29,7 +29,7 @@ class Optimizer:
         schedule: Schedule | None = None,
     ) -> None:
         self.parameters, self.masters, self.clip, self.schedule = parameters, masters, clip, schedule
-        self._trained = list(rates)
+        self.trained = list(rates)
         self._fresh: set[str] = set()  # with a gradient from this step
         for name, parameter in parameters.items():
             parameter.requires_grad_(name in rates)
@@ -57,9 +57,9 @@ class Optimizer:
     def step(self) -> float:
         """Apply the clipped gradient, unless it is not finite. Returns its norm before clipping."""
         fresh, self._fresh = self._fresh, set()
-        for name in set(self._trained) - fresh:
+        for name in set(self.trained) - fresh:
             self.masters[name].grad = None
-        masters = [self.masters[name] for name in self._trained if name in fresh]
+        masters = [self.masters[name] for name in self.trained if name in fresh]
         norm = torch.nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
         if norm.isfinite():
             if norm > self.clip:
@@ -82,21 +82,24 @@ class Optimizer:
             if parameter.data_ptr() != self.masters[name].data_ptr():
                 parameter.data.copy_(self.masters[name])
 
-    def save(self, folder: Path, name: str) -> None:
-        save_file(dict(self.masters), folder / f"{name}.safetensors")
-        state = {key: self.adam.state.get(self.masters[key]) for key in self._trained}
+    def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        save_file({name: self.masters[name] for name in self.trained}, folder / "weights.safetensors")
+        state = {key: self.adam.state.get(self.masters[key]) for key in self.trained}
         moments = {f"{key}/{moment}": held[moment] for key, held in state.items() if held for moment in MOMENTS}
-        save_file(moments, folder / f"{name}.optimizer.safetensors")
+        save_file(moments, folder / "optimizer.safetensors")
 
-    def load_weights(self, file: Path) -> None:
-        with safe_open(file, "pt") as weights:
-            for key, master in self.masters.items():
-                master.copy_(weights.get_tensor(key))
+    def write(self, part: Mapping[str, Tensor]) -> None:
+        for key, tensor in part.items():
+            self.masters[key].copy_(tensor)
         self._refresh()
 
-    def load(self, folder: Path, name: str) -> None:
-        self.load_weights(folder / f"{name}.safetensors")
-        with safe_open(folder / f"{name}.optimizer.safetensors", "pt") as moments:
+    def load(self, folder: Path, weights_only: bool = False) -> None:
+        with safe_open(folder / "weights.safetensors", "pt") as weights:
+            self.write({key: weights.get_tensor(key) for key in self.trained})
+        if weights_only:
+            return
+        with safe_open(folder / "optimizer.safetensors", "pt") as moments:
             for entry in moments.keys():  # noqa: SIM118 (it is not a dict)
                 key, moment = entry.rsplit("/", 1)
                 master = self.masters[key]

@@ -1,4 +1,4 @@
-"""The `[learner]` and `[algorithm.critic]` tables."""
+"""The `[learner]`, `[tinker]` and `[algorithm.critic]` tables."""
 
 from typing import Literal, Self
 
@@ -14,6 +14,19 @@ class LearnerSettings(Settings):
     """Tokens in one forward pass, a shared prefix counted once. By default 1,024 on a CPU, and 8,192 elsewhere."""
     gradient_checkpointing: bool | None = None
     """Compute layers again in the backward pass. By default, only for a sequence longer than a micro-batch."""
+    tensor_parallel: int = Field(default=1, ge=1)
+    """Ranks that split each layer's matrices between them."""
+    context_parallel: int = Field(default=1, ge=1)
+    """Ranks that split each tree's tokens between them, for very long episodes."""
+    offload_optimizer: bool = False
+    """Keep master weights, gradients and Adam's state in the host's memory, and not the GPU's."""
+    offload_activations: bool = False
+    """Keep what the backward pass needs in the host's memory."""
+
+
+class TinkerSettings(Settings):
+    url: str | None = None
+    """The service's address. By default, the SDK's."""
 
 
 class CriticSettings(Settings):

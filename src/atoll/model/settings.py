@@ -9,7 +9,8 @@ from typing import Any, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from atoll.core.errors import UserError, describe
-from atoll.core.settings import Settings, locate
+from atoll.core.settings import Settings, is_url, locate
+from atoll.storage.download import local
 
 # Everything but the weights: configuration, tokenizer and chat template.
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
@@ -17,44 +18,57 @@ SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 
 class ModelSettings(Settings):
     name: str = Field(min_length=1)
-    """A Hugging Face hub name, or a folder."""
+    """A Hugging Face hub name, a folder, or a folder's URL."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where it runs. `auto` takes CUDA, else MPS if a probe shows it right and faster, else the CPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """What it computes in; master weights are always fp32. `auto` takes bf16 only where it is faster."""
+    attention: str = "auto"
+    """The learner's attention kernel."""
 
     @field_validator("name", mode="before")
     @classmethod
     def _folder_or_hub_name(cls, name: Any, info: ValidationInfo) -> Any:
-        if not isinstance(name, str) or not name:
+        if not isinstance(name, str) or not name or is_url(name):
             return name
         path = locate(name, info)
         return path if os.path.isdir(path) or name.startswith((".", "~")) else str(name)
 
 
-def fetch(name: str) -> Path:
+class LoraSettings(Settings):
+    rank: int = Field(default=16, ge=1)
+    """The adapter's rank."""
+    alpha: float | None = Field(default=None, gt=0)
+    """The adapter's output is scaled by `alpha / rank`. By default, twice the rank."""
+    targets: list[str] | None = Field(default=None, min_length=1)
+    """The layers to adapt, by the ends of their names. By default, every linear layer but the output and routers."""
+    merge: bool = False
+    """Also save the model with the adapter merged in, as `merged/` in the run folder."""
+
+
+def fetch(name: str, weights: bool = True) -> Path:
     """The local folder of a model, downloaded if need be."""
-    folder = Path(name) if os.path.isabs(name) else _download(name)
+    folder = local(name) if os.path.isabs(name) or is_url(name) else _download(name, weights)
     if not folder.is_dir():
         raise UserError(f"model {name}: no such folder")
     if not (folder / "config.json").is_file():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model" / "config.json").is_file() else ""
         raise UserError(f"model {name}: there is no config.json, so it is not a transformers model{hint}")
-    if not any(folder.glob("*.safetensors")):
+    if weights and not any(folder.glob("*.safetensors")):
         raise UserError(f"model {name}: there are no .safetensors weights, and atoll loads no other kind")
     return folder
 
 
-def _download(name: str) -> Path:
+def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     files: dict[str, Any] = {
-        "allow_patterns": [*SIDE_FILES, "*.safetensors"],
+        "allow_patterns": [*SIDE_FILES, *["*.safetensors"] * weights],
         "ignore_patterns": ["*/*", "consolidated*"],
     }
     # The cache comes first, so that a resume needs no network and is not upset by a newer revision.
     with suppress(Exception):
-        if _is_whole(folder := Path(snapshot_download(name, local_files_only=True, **files))):
+        if _is_whole(folder := Path(snapshot_download(name, local_files_only=True, **files)), weights):
             return folder
     try:
         return Path(snapshot_download(name, **files))
@@ -63,11 +77,12 @@ def _download(name: str) -> Path:
         raise UserError(f"model {name!r} is not a folder, and the hub did not give it ({cause})") from error
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, with_weights: bool) -> bool:
     index = folder / "model.safetensors.index.json"
     weights = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
     return all(
-        (folder / name).exists() for name in {"config.json", "tokenizer.json", "tokenizer_config.json", *weights}
+        (folder / name).exists()
+        for name in {"config.json", "tokenizer.json", "tokenizer_config.json", *(weights if with_weights else ())}
     )
 
 

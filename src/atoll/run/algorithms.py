@@ -30,6 +30,8 @@ class Algorithm(Settings):
     """After the warm-up, the policy's learning rate halves every this many updates. By default it stays."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
+    kl: float = Field(default=0.0, ge=0)
+    """The weight of a penalty on the KL to the starting model."""
     train_summaries: bool = True
     """Whether the summaries written for a compaction are trained like other tokens."""
     credit: Reference | None = None
@@ -47,7 +49,15 @@ class Algorithm(Settings):
         return plugins.load(self.credit) if self.credit else self._credit()
 
     def build_loss(self) -> "Loss":
-        return plugins.load(self.loss) if self.loss else self._loss()
+        from atoll.learn.losses import with_kl
+
+        loss = plugins.load(self.loss) if self.loss else self._loss()
+        return partial(with_kl, loss=loss, weight=self.kl) if self.kl else loss
+
+    @property
+    def skips_idle_rows(self) -> bool:
+        """Whether a row whose advantages are all zero is known to have no gradient."""
+        return not self.loss and not self.kl
 
     @abstractmethod
     def _credit(self) -> Credit: ...

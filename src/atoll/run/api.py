@@ -58,12 +58,8 @@ def evaluate(
         source = RunFolder.open(Path(checkpoint))
         saved, made_for = source.trained(), (source.last("start") or {})["made_for"]
         refuse_differences(source.path, made_for, {"base_model": plan.made_for["base_model"]})
-        wanted = {"type": "eval", "step": 0, "settings": plan.evaluation}.items()
-        for event in source.tape.live():
-            if wanted <= event.items() and not event["failures"]:
-                baseline = {
-                    key: value for key, value in event.items() if key not in ("type", "time", "prev", "file", "sha256")
-                }
+        if event := source.evaluation(0, plan.evaluation):
+            baseline = {key: event[key] for key in event if key not in ("type", "time", "prev", "file", "sha256")}
     out = Path(plan.recipe.out)
     if (out / "events.jsonl").exists():  # a run's own tape is left as it is
         out = next(path for n in itertools.count(1) if not (path := out / "evals" / str(n)).exists())

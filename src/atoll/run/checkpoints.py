@@ -69,7 +69,7 @@ class Checkpoints:
         start = time.monotonic()
         with write_folder(self.folder / f"step-{step:08d}") as draft:
             write(draft)
-            files = {file.name: file_hash(file) for file in sorted(draft.iterdir())}
+            files = {f.relative_to(draft).as_posix(): file_hash(f) for f in sorted(draft.rglob("*")) if f.is_file()}
             (draft / "state.json").write_text(json.dumps({"step": step, **state, "files": files}))
         # A later one can only be a damaged one that the run went back from.
         kept = [path for path in _all(self.folder) if int(path.name.removeprefix("step-")) <= step]

@@ -17,10 +17,10 @@ from atoll.run.folder import RunFolder, check_place, refuse_differences
 from atoll.run.plan import Plan, digest
 
 if TYPE_CHECKING:
-    from atoll.learn.critic import Critic
+    from atoll.learn.protocol import Learning
 
 FORMAT = 1
-WEIGHTS = "critic.safetensors"
+WEIGHTS = "weights.safetensors"
 
 
 def pretrain(plan: Plan, runs: Sequence[Path], out: Path, epochs: int, tell: Callable[[str], None]) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def pretrain(plan: Plan, runs: Sequence[Path], out: Path, epochs: int, tell: Cal
             raise RunError("every update of the critic was not finite: lower algorithm.critic.lr")
         tell(f"epoch {epoch + 1}/{epochs}: loss {sum(losses) / len(losses):.4f} over {len(order)} episodes")
     with write_folder(out) as draft:
-        save_file(dict(critic.optimizer.masters), draft / WEIGHTS)
+        save_file(dict(critic.read(list(critic.shapes()))), draft / WEIGHTS)
         data = digest([(e.id, e.reward, [(t.new_ids, t.completion_ids) for t in e.turns]) for e in episodes])
         manifest = {
             "format": FORMAT,
@@ -73,12 +73,12 @@ def measure(plan: Plan, source: Path, runs: Sequence[Path]) -> dict[str, Any]:
     if (source / "events.jsonl").exists():
         folder = RunFolder.open(source)
         saved = folder.trained()
-        if not (saved.path / WEIGHTS).exists():
+        if not (saved.path / "critic").exists():
             raise UserError(f"{source} has no checkpoint with a critic")
         refuse_differences(source, (folder.last("start") or {})["made_for"], plan.made_for)
-        weights, seen = saved.path / WEIGHTS, {e.task_hash for e in folder.episodes() if e.split == "train"}
+        weights, seen = saved.path / "critic", {e.task_hash for e in folder.episodes() if e.split == "train"}
     else:
-        weights, seen = source / WEIGHTS, set(_manifest(plan, source)["tasks"])
+        weights, seen = source, set(_manifest(plan, source)["tasks"])
     held_out = [e for e in _graded(plan, runs) if e.split == "eval" and e.task_hash not in seen]
 
     # Values belong to a policy, so each evaluated step is its own set.
@@ -89,7 +89,7 @@ def measure(plan: Plan, source: Path, runs: Sequence[Path]) -> dict[str, Any]:
         from atoll.run.update import value_samples
 
         critic = _critic(plan)
-        critic.optimizer.load_weights(weights)
+        critic.load(weights, weights_only=True)
         for step, episodes in mixed.items():
             attach_values(episodes, critic.score(value_samples(episodes, algorithm.gamma)))
             rows = [
@@ -106,9 +106,9 @@ def check_pretrained(plan: Plan) -> None:
         _manifest(plan, Path(algorithm.critic.pretrained))
 
 
-def load_pretrained(plan: Plan, critic: "Critic | None") -> None:
+def load_pretrained(plan: Plan, critic: "Learning | None") -> None:
     if critic and (folder := _algorithm(plan).critic.pretrained):
-        critic.optimizer.load_weights(Path(folder) / WEIGHTS)
+        critic.load(Path(folder), weights_only=True)
 
 
 def _algorithm(plan: Plan) -> WithCritic:
@@ -117,11 +117,11 @@ def _algorithm(plan: Plan) -> WithCritic:
     return plan.recipe.with_critic
 
 
-def _critic(plan: Plan) -> "Critic":
+def _critic(plan: Plan) -> "Learning":
     from atoll.model.hardware import choose
-    from atoll.run.update import make_critic
+    from atoll.run.models import make_critic
 
-    return make_critic(plan, choose(plan.recipe.model))
+    return make_critic(plan.recipe, plan.model, choose(plan.recipe.model))
 
 
 def _manifest(plan: Plan, folder: Path) -> dict[str, Any]:

@@ -32,8 +32,9 @@ def write_folder(path: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for file in draft.iterdir():
-            _sync(file)
+        for file in draft.rglob("*"):
+            if file.is_file():
+                _sync(file)
         remove_folder(path)
         draft.rename(path)
         if os.name == "posix":

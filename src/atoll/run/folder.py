@@ -25,7 +25,8 @@ FORMAT = 1
 LOCK = ".lock"
 # Where it runs, how long, and what is logged or evaluated. Tasks, model and template are compared by content.
 FREE = re.compile(
-    r"out|steps|concurrency|model\.device|sampling\.cache_mb|(eval|checkpoint|learner|gateway)\..*"
+    r"out|steps|concurrency|secrets|model\.(device|attention)|sampling\.cache_mb|lora\.merge|tinker\.url"
+    r"|(eval|checkpoint|learner|gateway|sampler|cluster|cloud|storage)\..*"
     r"|envs\.\d+\.(eval_tasks|threshold)|model\.name|chat\.template|agent\.folder|algorithm\.critic\.pretrained"
 )
 
@@ -75,6 +76,11 @@ class RunFolder:
 
     def last(self, kind: str) -> Event | None:
         return next((event for event in reversed(self.tape.events) if event["type"] == kind), None)
+
+    def evaluation(self, step: int, settings: str, weights: str | None = None) -> Event | None:
+        """One that stands and can be used again. One with failures cannot: their cause may have been mended."""
+        wanted = {"type": "eval", "step": step, "settings": settings} | ({"weights": weights} if weights else {})
+        return next((e for e in reversed(self.tape.live()) if wanted.items() <= e.items() and not e["failures"]), None)
 
     def report(self) -> Report:
         events, model = self.tape.live(), self.path / "model"

@@ -5,29 +5,26 @@ import importlib.metadata
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from safetensors.torch import load_file
-
-from atoll.core.errors import RunError, UserError, describe
-from atoll.core.records import Check
-from atoll.core.sampling import Sampler
-from atoll.gateway.gateway import Gateway
+from atoll.core.errors import LearnerLost, RunError, UserError, describe
+from atoll.core.records import Check, Split
 from atoll.model.compute import Compute
-from atoll.model.hardware import Hardware, choose
-from atoll.model.network import Network
-from atoll.model.weights import Weights, content_hash
 from atoll.run import loop
 from atoll.run.checkpoints import Checkpoint
 from atoll.run.critics import load_pretrained
 from atoll.run.files import write_file
 from atoll.run.folder import FORMAT, RunFolder
+from atoll.run.placement import Placement
 from atoll.run.plan import Plan
 from atoll.run.pool import Lockstep, Pool
-from atoll.run.rollout import Rollouts
+from atoll.run.rollouts import Rollouts
 from atoll.run.run import Interrupted, Run, Watcher
+from atoll.run.samplers import MAX_DEATHS, Samplers
 from atoll.run.update import Learners
-from atoll.sample.engine import Engine
+
+Work = Callable[[Run], Awaitable[None]]
 
 
 @dataclass
@@ -39,54 +36,52 @@ class Launch:
     stop: asyncio.Event
 
     async def train(self, resume: Checkpoint | None) -> None:
-        recipe = self.plan.recipe
-        with Compute() as compute, Compute() as beside:
-            hardware = await compute(self._hardware)
-            learners = await compute(Learners, self.plan, hardware)
-            if not resume:
-                await compute(load_pretrained, self.plan, learners.critic)
-            # With a lag, the sampler works while the learner does, so it needs its own thread and its own weights.
-            if recipe.max_lag:
-                engine = Engine(
-                    await beside(Network.for_sampling, self.plan.model, hardware), beside, recipe.sampling.cache_mb
-                )
-            else:
-                engine = Engine(learners.actor.network, compute, recipe.sampling.cache_mb)
-            await self._run(
-                compute, engine, resume.step if resume else 0, lambda run: loop.train(run, learners, resume)
-            )
+        deaths = 0
+        while True:
+            try:
+                return await self._run(True, resume, partial(loop.train, resume=resume))
+            except LearnerLost:
+                earlier, (resume, _) = resume, self.folder.resume_point(self.plan.recipe.steps)
+                deaths = deaths + 1 if resume == earlier else 1
+                if deaths >= MAX_DEATHS:
+                    raise
 
     async def evaluate(self, checkpoint: Checkpoint | None, baseline: dict[str, Any] | None) -> None:
-        with Compute() as compute:
-            network = await compute(Network.for_sampling, self.plan.model, await compute(self._hardware))
+        async def measure(run: Run) -> None:
+            if baseline:
+                run.record("eval", **baseline)
+            else:
+                await run.evaluate(again=True)
+            if checkpoint:
+                await run.advance(checkpoint.step, partial(run.learners.actor.load, checkpoint.path / "actor", True))
+                await run.evaluate(again=True)
 
-            async def serve_and_evaluate(run: Run, saved: Checkpoint | None) -> None:
-                await run.publish(weights := await compute(_weights, network, saved))
-                await run.evaluate(weights.version, again=True)
+        await self._run(False, None, measure)
 
-            async def measure(run: Run) -> None:
-                if baseline:
-                    run.record("eval", **baseline)
-                else:
-                    await serve_and_evaluate(run, None)
-                if checkpoint:
-                    await serve_and_evaluate(run, checkpoint)
-
-            await self._run(compute, Engine(network, compute, self.plan.recipe.sampling.cache_mb), 0, measure)
-
-    def _hardware(self) -> Hardware:
-        settings, start = self.plan.recipe.model, self.folder.last("start")
-        if self.plan.recipe.repeatable:
+    def _placement(self, compute: Compute, trains: bool) -> Placement:
+        recipe, start = self.plan.recipe, self.folder.last("start")
+        model = recipe.model
+        if recipe.repeatable:
             # The probe is a race, which a resume must not run again.
             earlier = {"precision": start["precision"]} if start and self.folder.has_trained else {}
-            settings = settings.model_copy(update={"device": "cpu", **earlier})
-        return choose(settings)
+            model = model.model_copy(update={"device": "cpu", **earlier})
+        return Placement(self.plan, compute, self.folder.path / "logs", model, trains)
 
-    async def _run(self, compute: Compute, engine: Engine, step: int, work: Callable[[Run], Awaitable[None]]) -> None:
-        self._begin(engine.network, step)
+    async def _run(self, trains: bool, resume: Checkpoint | None, work: Work) -> None:
+        with Compute() as compute:
+            async with self._placement(compute, trains) as place:
+                learners = await compute(Learners, self.plan.recipe, place)
+                if not resume:
+                    await compute(load_pretrained, self.plan, learners.critic)
+                if self.plan.recipe.sampler.shares_gpu:
+                    await compute(learners.offload)
+                self._begin(place, learners, resume.step if resume else 0)
+                await self._to_the_end(place, learners, work)
+
+    async def _to_the_end(self, place: Placement, learners: Learners, work: Work) -> None:
         ending: dict[str, str] = {"reason": "finished"}
         try:
-            async with self._parts(compute, engine) as run:
+            async with self._parts(place, learners) as run:
                 await work(run)
         except BaseException as error:
             while isinstance(error, BaseExceptionGroup):
@@ -97,57 +92,59 @@ class Launch:
             )
             raise error from error.__cause__
         finally:
-            self.watcher(self.folder.tape.append("stop", **ending), ())
+            self._record("stop", **ending)
 
-    def _begin(self, network: Network, step: int) -> None:
-        plan, tape = self.plan, self.folder.tape
-        undone = any(event.get("step", 0) > step for event in tape.live())
-        start = tape.append(
+    def _record(self, kind: str, **fields: Any) -> None:
+        self.watcher(self.folder.tape.append(kind, **fields), ())
+
+    def _begin(self, place: Placement, learners: Learners, step: int) -> None:
+        plan = self.plan
+        undone = any(event.get("step", 0) > step for event in self.folder.tape.live())
+        signed = [name for name, env in zip(plan.recipe.env_names, plan.recipe.envs, strict=True) if env.signed]
+        self._record(
             "start",
             format=FORMAT,
             atoll=importlib.metadata.version("atoll"),
-            **vars(network.hardware),
-            shares_prefixes=network.shares_prefixes,
+            **vars(place.hardware),
+            shares_prefixes=learners.actor.shares_prefixes,
             checks={check.name: check.detail for check in self.checks},
             notes=plan.notes(),
-            signed_envs=[name for name, env in zip(plan.recipe.env_names, plan.recipe.envs, strict=True) if env.signed],
+            signed_envs=signed,
             identity=plan.identity(),
             made_for=plan.made_for,
             evaluation=plan.evaluation,
             resumed=step,
         )
-        self.watcher(start, ())
         if undone:
-            self.watcher(tape.append("rollback", step=step), ())
+            self._record("rollback", step=step)
         self.folder.tidy()
         write_file(self.folder.path / "recipe.toml", plan.recipe.toml().encode())
-        if start["signed_envs"]:
+        if signed:
             self.folder.make_key()
 
     @asynccontextmanager
-    async def _parts(self, compute: Compute, engine: Engine) -> AsyncIterator[Run]:
-        plan, recipe, key = self.plan, self.plan.recipe, self.folder.key()
-        pool = Pool(recipe.concurrency)
-        sampler: Sampler = Lockstep(engine, pool) if recipe.repeatable else engine
+    async def _parts(self, place: Placement, learners: Learners) -> AsyncIterator[Run]:
+        plan, recipe = self.plan, self.plan.recipe
+        pools: dict[Split, Pool] = {}
+        samplers: dict[Split, Samplers] = {}
+        for split, settings in recipe.samplers.items():
+            pools[split] = Pool(recipe.concurrency)
+            samplers[split] = Samplers(split, settings.count, partial(place.server, split), self._record)
+        kept = list(samplers.values())
+        pools.setdefault("eval", pools["train"])
+        samplers.setdefault("eval", samplers["train"])
+        lockstep = Lockstep(pools["train"]) if recipe.repeatable else None
         async with AsyncExitStack() as stack:
-            environments = [await stack.enter_async_context(env.start(plan.env_context(key))) for env in recipe.envs]
-            gateway = Gateway(plan.renderer, sampler, recipe.gateway if recipe.agent.uses_gateway else None)
-            await stack.enter_async_context(gateway)
-            stack.push_async_callback(pool.close)
-            # If the sampler or a worker fails, the group cancels the loop, and raises that cause.
+            player = await stack.enter_async_context(place.player(self.folder.key(), self._record))
+            for pool in pools.values():
+                stack.push_async_callback(pool.close)
+            # If a part fails for good, the group cancels the loop, and raises that cause.
             async with asyncio.TaskGroup() as group:
-                services = [group.create_task(engine.run()), group.create_task(gateway.watch())]
-                rollouts = Rollouts(plan, environments, gateway, key)
-                yield Run(plan, self.folder, compute, engine, pool, rollouts, self.stop, self.watcher)
+                services = [*map(group.create_task, [place.watch(), player.watch(), *(each.run() for each in kept)])]
+                rollouts = Rollouts(plan, player, samplers, lockstep)
+                run = Run(plan, self.folder, place.compute, learners, pools, rollouts, group, self.stop, self.watcher)
+                for each in kept:
+                    await run.unless_stopped(each.ready())
+                yield run
                 for service in services:
                     service.cancel()
-
-
-def _weights(network: Network, checkpoint: Checkpoint | None) -> Weights:
-    tensors = network.parameters()
-    if checkpoint:
-        saved = load_file(checkpoint.path / "actor.safetensors")
-        if {name: t.shape for name, t in saved.items()} != {name: t.shape for name, t in tensors.items()}:
-            raise UserError(f"{checkpoint.path} holds another kind of model than the recipe's")
-        tensors = {name: saved[name].to(tensor.dtype) for name, tensor in tensors.items()}
-    return Weights(checkpoint.step if checkpoint else 0, tensors, content_hash(tensors))

@@ -1,19 +1,16 @@
 """The one loop. Synchronous training is `max_lag = 0`, and evaluation is the loop without a learner."""
 
 import time
+from functools import partial
 
 from atoll.report.statistics import summarise
 from atoll.run.checkpoints import Checkpoint, Checkpoints
 from atoll.run.run import Interrupted, Run
 from atoll.run.scheduler import Scheduler
-from atoll.run.update import Learners
 
 
-async def train(run: Run, learners: Learners, resume: Checkpoint | None) -> None:
-    recipe, algorithm, actor = run.plan.recipe, run.plan.recipe.algorithm, learners.actor
-
-    async def publish(version: int) -> None:
-        await run.publish(await run.compute(actor.publish, version))
+async def train(run: Run, resume: Checkpoint | None) -> None:
+    recipe, algorithm, learners = run.plan.recipe, run.plan.recipe.algorithm, run.learners
 
     async def save() -> None:
         if step > checkpoints.step:
@@ -22,18 +19,18 @@ async def train(run: Run, learners: Learners, resume: Checkpoint | None) -> None
 
     # The base policy is measured first, and again on a resume that changed what is evaluated.
     if not resume or not run.has_evaluated(0):
-        await publish(0)
-        await run.evaluate(0)
+        await run.evaluate()
     step, state = (resume.step, {"tasks": resume.state["tasks"]}) if resume else (0, {"tasks": None})
     if resume:
-        await run.compute(learners.load, resume.path)
-        await publish(step)
+        await run.advance(step, partial(learners.load, resume.path))
+    await run.publish("train")
     checkpoints = Checkpoints(run.folder.path / "checkpoints", recipe.checkpoint, step, learners.checkpoint_bytes())
     scheduler = Scheduler(
         run.training_group,
-        run.pool,
+        run.pools["train"],
         size=algorithm.tasks_per_step,
         max_lag=recipe.max_lag,
+        publish_every=recipe.publish_every,
         steps=recipe.steps,
         drop_equal=getattr(algorithm, "drop_equal_groups", False),
         state=state["tasks"],
@@ -44,14 +41,15 @@ async def train(run: Run, learners: Learners, resume: Checkpoint | None) -> None
             started = time.monotonic()
             batch = await run.unless_stopped(scheduler.take(step))
             state, sampled = {"tasks": batch.state}, time.monotonic()
-            facts = await run.compute(learners.step, batch.groups, step)
+            facts = await run.advance(step + 1, partial(learners.step, batch.groups, step))
             step += 1
-            await publish(step)
             timing = {"seconds": time.monotonic() - started, "rollout_seconds": sampled - started}
             facts |= summarise(batch.episodes) | timing
             run.record("step", batch.episodes, f"train-{step:08d}", step=step, account=batch.account, **facts)
             if checkpoints.due(step):
                 await save()
+            if recipe.eval.every and step % recipe.eval.every == 0 and step < recipe.steps:
+                await run.evaluate(beside=True)
     except Interrupted:
         scheduler.stop()
         await save()
@@ -59,6 +57,7 @@ async def train(run: Run, learners: Learners, resume: Checkpoint | None) -> None
     finally:
         scheduler.stop()
 
+    await run.publish("train")
     await save()
-    await run.export(actor)
-    await run.evaluate(step)
+    await run.export()
+    await run.evaluate()

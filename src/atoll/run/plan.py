@@ -57,7 +57,7 @@ class Plan:
         agent = recipe.agent.build()
         for reference in filter(None, (recipe.algorithm.credit, recipe.algorithm.loss)):
             plugins.load(reference)
-        model = fetch(recipe.model.name)
+        model = fetch(recipe.model.name, weights=not recipe.tinker)
         limit, wanted = context_length(model), recipe.sampling.context
         if limit and wanted and wanted > limit:
             raise UserError(f"sampling.context = {wanted} is over the model's own limit of {limit}")
@@ -70,7 +70,7 @@ class Plan:
         recipe = self.recipe
         training = recipe.algorithm.tasks_per_step * recipe.algorithm.group_size * (recipe.max_lag + 1)
         most = max(training * bool(self.tasks["train"]), len(self.tasks["eval"]) * recipe.eval.samples)
-        return Context(min(recipe.concurrency, most), recipe.agent.needs(), key)
+        return Context(min(recipe.concurrency, most) * len(recipe.samplers), recipe.agent.needs(), key)
 
     def of_env(self, index: int, *splits: Split) -> list[Task]:
         return [task for split in splits for env, task in self.tasks[split] if env == index]
@@ -136,6 +136,7 @@ class Plan:
         folder, agent = values["agent"].pop("folder", "."), values["agent"]
         scripts = [file_hash(Path(folder, w)) for w in agent.get("command", ()) if os.path.isfile(Path(folder, w))]
         values["chat"].pop("template", None)
+        values["eval"] = self.recipe.eval.model_dump(exclude={"every", "sampler"})
         model = self.made_for["base_model"], self.renderer.fingerprint
         settings = map(values.get, ("seed", "chat", "agent", "eval", "envs"))
         return digest([model, self._listing("eval"), vars(self.budget("eval", 0)), scripts, *settings])
@@ -144,6 +145,6 @@ class Plan:
         sampling = self.recipe.sampling
         settings = sampling.model_dump(include={"temperature", "max_tokens", "episode_tokens"})
         if split == "eval":
-            settings |= self.recipe.eval.model_dump(exclude={"samples"}, exclude_none=True)
+            settings |= self.recipe.eval.model_dump(exclude={"samples", "every", "sampler"}, exclude_none=True)
         limit = self.recipe.agent.max_turns
         return Budget(seed=seed, context=self.context, max_turns=min(limit, max_turns or limit), **settings)

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.sampling import Completion, Request, Sampler
@@ -73,17 +74,20 @@ class Pool:
 
 
 class Lockstep:
-    """A sampler that holds requests until every running episode has one, then sends them in a fixed order.
+    """Holds requests until every running episode has one, then sends them in a fixed order.
 
     The last bits of a matrix product depend on the batch. Here batches no longer depend on timing, so a run repeats.
     """
 
-    def __init__(self, sampler: Sampler, pool: Pool) -> None:
-        self.sampler, self.pool = sampler, pool
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
         self._held: dict[asyncio.Future[None], Request] = {}
         pool.on_change = self._release
 
-    async def generate(self, request: Request) -> Completion:
+    def of(self, sampler: Sampler) -> Sampler:
+        return cast(Sampler, SimpleNamespace(generate=partial(self._generate, sampler)))
+
+    async def _generate(self, sampler: Sampler, request: Request) -> Completion:
         turn = asyncio.get_running_loop().create_future()
         self._held[turn] = request
         self._release()
@@ -91,7 +95,7 @@ class Lockstep:
             await turn
         finally:
             self._held.pop(turn, None)
-        return await self.sampler.generate(request)
+        return await sampler.generate(request)
 
     def _release(self) -> None:
         if len(self._held) >= len(self.pool.running):

@@ -1,7 +1,7 @@
 """The recipe: every part's settings, and the rules that span them."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import tomli_w
 from pydantic import Field, SerializeAsAny, model_validator
@@ -12,6 +12,8 @@ from atoll.agents.codex import CodexSettings
 from atoll.agents.command import CommandSettings
 from atoll.agents.custom import CustomAgentSettings
 from atoll.agents.function import FunctionSettings
+from atoll.cloud.settings import CloudSettings
+from atoll.core.records import Split
 from atoll.core.settings import REFERENCE, Location, Settings
 from atoll.envs.answer import AnswerSettings
 from atoll.envs.base import EnvSettings
@@ -20,11 +22,13 @@ from atoll.envs.harbor import HarborSettings
 from atoll.envs.shell import ShellSettings
 from atoll.gateway.gateway import GatewaySettings
 from atoll.gateway.render import ChatSettings
-from atoll.learn.settings import LearnerSettings
-from atoll.model.settings import ModelSettings
+from atoll.islands.settings import IslandSettings
+from atoll.learn.settings import LearnerSettings, TinkerSettings
+from atoll.model.settings import LoraSettings, ModelSettings
 from atoll.run.algorithms import PRESETS, Algorithm, Grpo, WithCritic
 from atoll.run.checkpoints import CheckpointSettings
-from atoll.sample.settings import SamplingSettings
+from atoll.run.cluster.settings import ClusterSettings
+from atoll.sample.settings import SamplerSettings, SamplingSettings
 
 AGENTS: dict[str, type[Settings]] = {
     "builtin": BuiltinSettings,
@@ -52,6 +56,8 @@ def variant(table: str, values: Mapping[str, Any]) -> type[Settings] | None:
 
 
 class EvalSettings(Settings):
+    every: int | None = Field(default=None, ge=1)
+    """Steps between evaluations. By default, there is one before training and one after."""
     samples: int = Field(default=4, ge=1)
     """Rollouts for each held-out task."""
     temperature: float | None = Field(default=None, ge=0)
@@ -64,6 +70,7 @@ class EvalSettings(Settings):
     """Tokens of one turn. By default, as in training."""
     episode_tokens: int | None = Field(default=None, ge=1)
     """Tokens sampled in one episode. By default, as in training."""
+    sampler: SamplerSettings | None = None
 
     @model_validator(mode="after")
     def _greedy_has_no_choice(self) -> Self:
@@ -81,12 +88,18 @@ class Recipe(Settings):
     """Decides the order of tasks and every sampled token."""
     max_lag: int = Field(default=0, ge=0)
     """How many steps old a trained token may be. With 0, rollouts and the learner take turns."""
+    publish_every: int = Field(default=1, ge=1)
+    """Steps between publications of the weights to the training sampler. At most `max_lag + 1`."""
     concurrency: int = Field(default=64, ge=1)
     """Episodes under way at once, at most."""
     repeatable: bool = False
     """Batch requests in lockstep, so that a run, broken or not, always ends with the same weights."""
+    secrets: list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] | None = None
+    """Names of environment variables to pass on to other machines. Their values are never stored."""
     model: ModelSettings
+    lora: LoraSettings | None = None
     sampling: SamplingSettings = SamplingSettings()
+    sampler: SamplerSettings = SamplerSettings()
     chat: ChatSettings = ChatSettings()
     agent: SerializeAsAny[AgentSettings] = BuiltinSettings()
     algorithm: SerializeAsAny[Algorithm] = Grpo()
@@ -94,6 +107,10 @@ class Recipe(Settings):
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     gateway: GatewaySettings = GatewaySettings()
+    cluster: ClusterSettings | None = None
+    cloud: CloudSettings | None = None
+    tinker: TinkerSettings | None = None
+    islands: IslandSettings | None = None
     envs: list[SerializeAsAny[EnvSettings]] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -129,6 +146,10 @@ class Recipe(Settings):
     @property
     def with_critic(self) -> WithCritic | None:
         return self.algorithm if isinstance(self.algorithm, WithCritic) else None
+
+    @property
+    def samplers(self) -> dict[Split, SamplerSettings]:
+        return {"train": self.sampler, "eval": self.eval.sampler} if self.eval.sampler else {"train": self.sampler}
 
     def resolved(self) -> dict[str, Any]:
         """Every key that has a value and an effect. It loads again as the same recipe."""

@@ -2,23 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from atoll.core.errors import RunError
-from atoll.core.records import Episode, Event
-from atoll.learn.actor import Actor
+from atoll.core.records import Episode, Event, Split
 from atoll.model.compute import Compute
-from atoll.model.weights import Weights
+from atoll.model.weights import Receiver, Weights
 from atoll.report.statistics import summarise
 from atoll.run.files import write_folder
 from atoll.run.folder import RunFolder
 from atoll.run.plan import Plan
 from atoll.run.pool import Pool
-from atoll.run.rollout import Play, Rollouts
+from atoll.run.rollouts import Play, Rollouts
+from atoll.run.samplers import Samplers
 from atoll.run.scheduler import Draw
-from atoll.sample.engine import Engine
+from atoll.run.update import Learners
 from atoll.tasks.draw import Order
 
 T = TypeVar("T")
@@ -32,19 +34,27 @@ class Interrupted(Exception):
 
 @dataclass
 class Run:
+    """Training and evaluation have the same pool and samplers, unless the recipe has `[eval.sampler]`."""
+
     plan: Plan
     folder: RunFolder
     compute: Compute
-    engine: Engine
-    pool: Pool
+    learners: Learners
+    pools: dict[Split, Pool]
     rollouts: Rollouts
+    tasks: asyncio.TaskGroup  # a failure in one of these ends the run
     stop: asyncio.Event
     watcher: Watcher
-    served: str = ""  # the hash of the sampler's weights
-    order: Order = field(init=False)
+    version: int = 0  # of the learner's weights
 
     def __post_init__(self) -> None:
         self.order = Order(len(self.plan.tasks["train"]), self.plan.recipe.seed)
+        self.samplers = self.rollouts.samplers
+        self._current: set[Samplers] = set()  # those that serve the learner's weights
+        self._learner = asyncio.Lock()
+        self._evaluation: asyncio.Task[None] | None = None
+        for split, samplers in self.samplers.items():
+            samplers.restore = partial(self.publish, split, again=True)
 
     def record(self, kind: str, stored: Sequence[Episode] = (), name: str = "", **fields: Any) -> None:
         """Episodes are stored before the event that names their file."""
@@ -54,30 +64,75 @@ class Run:
             fields |= self.folder.write_episodes(name, stored)
         self.watcher(self.folder.tape.append(kind, **fields), stored)
 
-    async def publish(self, weights: Weights) -> None:
-        self.served = await self.engine.publish(weights)
-        self.record("publish", step=weights.version, hash=weights.hash, acknowledged=self.served)
-        if self.served != weights.hash:
-            raise RunError(f"the sampler serves weights {self.served}, but the learner published {weights.hash}")
+    async def advance(self, version: int, change: Callable[[], T]) -> T:
+        """Take the learner's weights to `version`, and publish them if that is due."""
+        async with self._awake():
+            result = await self.compute(change)
+            self.version, self._current = version, set()
+            if version % self.plan.recipe.publish_every == 0:
+                await self._publish(self.samplers["train"])
+        return result
+
+    async def publish(self, split: Split, again: bool = False) -> None:
+        if again or self.samplers[split] not in self._current:
+            async with self._awake():
+                await self._publish(self.samplers[split])
+                # Publishing is also what wakes a sampler that shares the GPU.
+                if self.plan.recipe.sampler.shares_gpu and self.samplers[split] is not self.samplers["train"]:
+                    await self._publish(self.samplers["train"])
+
+    @asynccontextmanager
+    async def _awake(self) -> AsyncIterator[None]:
+        async with self._learner:
+            if self.plan.recipe.sampler.shares_gpu:
+                await self.samplers["train"].sleep()
+                await self.compute(self.learners.wake)
+            yield
+
+    async def _publish(self, samplers: Samplers) -> None:
+        async def send(receivers: list[Receiver]) -> Weights:
+            weights = await self.compute(self.learners.actor.publish, self.version, receivers)
+            # Only now, when the receivers have their copies, and before the sampler takes the GPU back.
+            if self.plan.recipe.sampler.shares_gpu and samplers is self.samplers["train"]:
+                await self.compute(self.learners.offload)
+            return weights
+
+        await samplers.publish(send)
+        self._current.add(samplers)
 
     def training_group(self, draw: Draw) -> list[tuple[Episode, Play]]:
         name = f"train-{draw.cursor:08d}" + (f"-{draw.attempt}" if draw.attempt else "")
         return self.rollouts.group("train", self.order[draw.cursor], name, self.plan.recipe.algorithm.group_size, *draw)
 
     def has_evaluated(self, step: int, weights: str | None = None) -> bool:
-        if not self.plan.tasks["eval"]:
-            return True
-        wanted = {"type": "eval", "step": step, "settings": self.plan.evaluation}
-        wanted |= {"weights": weights} if weights else {}
-        # One with failures is not trusted twice: their cause may have been mended.
-        return any(wanted.items() <= e.items() and not e["failures"] for e in self.folder.tape.live())
+        return not self.plan.tasks["eval"] or bool(self.folder.evaluation(step, self.plan.evaluation, weights))
 
-    async def evaluate(self, step: int, again: bool = False) -> None:
-        """Measure the weights being served. Seeds do not depend on the step, so evaluations can be paired."""
-        if not again and self.has_evaluated(step, self.served):
+    async def evaluate(self, again: bool = False, beside: bool = False) -> None:
+        """Measure the learner's weights. With `beside`, training goes on if evaluation has samplers of its own."""
+        if self._evaluation:
+            await self.unless_stopped(asyncio.wait([self._evaluation]))
+        if not self.plan.tasks["eval"]:
             return
-        started, samples = time.monotonic(), self.plan.recipe.eval.samples
-        name = f"eval-{step:08d}-{len(self.folder.tape.events)}"
+        await self.publish("eval")
+        served = self.samplers["eval"].weights
+        assert served
+        if not again and self.has_evaluated(served.version, served.hash):
+            return
+        if beside and self.plan.recipe.eval.sampler:
+            self._evaluation = self.tasks.create_task(self._evaluate_beside())
+        else:
+            await self._evaluate()
+
+    async def _evaluate_beside(self) -> None:
+        with suppress(Interrupted):  # the loop hears it too, and has yet to save
+            await self._evaluate()
+
+    async def _evaluate(self) -> None:
+        """Seeds do not depend on the step, so evaluations can be paired."""
+        pool, samplers, samples = self.pools["eval"], self.samplers["eval"], self.plan.recipe.eval.samples
+        started, served = time.monotonic(), samplers.weights
+        assert served
+        name = f"eval-{served.version:08d}-{len(self.folder.tape.events)}"
         groups = [
             self.rollouts.group("eval", index, f"{name}-{index}", samples, env, task.id)
             for index, (env, task) in enumerate(self.plan.tasks["eval"])
@@ -86,23 +141,25 @@ class Run:
         ended = asyncio.Semaphore(0)
         for group in groups:
             for _, play in group:
-                self.pool.submit(play, ended.release)
+                pool.submit(play, ended.release)
 
         async def wait() -> None:
             for done in range(len(episodes)):
-                self.watcher({"type": "evaluating", "step": step, "done": done, "total": len(episodes)}, ())
+                self.watcher({"type": "evaluating", "step": served.version, "done": done, "total": len(episodes)}, ())
                 await ended.acquire()
-                self.pool.check()
+                pool.check()
 
         await self.unless_stopped(wait())
+        if samplers.weights and samplers.weights.hash != served.hash:
+            return await self._evaluate()  # a replica was replaced, and only newer weights were to be had
         # What is left in the cache would make the next step differ from that of a resumed run.
-        await self.engine.forget()
+        await samplers.forget()
         self.record(
             "eval",
             episodes,
             name,
-            step=step,
-            weights=self.served,
+            step=served.version,
+            weights=served.hash,
             settings=self.plan.evaluation,
             samples=samples,
             solved=[sum(episode.success for episode, _ in group) for group in groups],
@@ -112,13 +169,16 @@ class Run:
         if all(episode.failure for episode in episodes):
             raise RunError(f"every held-out episode failed, such as: {episodes[0].failure}: {episodes[0].detail}")
 
-    async def export(self, actor: Actor) -> None:
-        def write() -> None:
-            with write_folder(self.folder.path / "model") as draft:
-                actor.export(draft)
+    async def export(self) -> None:
+        def write(name: str) -> None:
+            with write_folder(self.folder.path / name) as draft:
+                self.learners.actor.export(draft, name == "merged")
 
-        await self.compute(write)
-        self.record("model", step=self.engine.version, hash=self.served)
+        lora, served = self.plan.recipe.lora, self.samplers["train"].weights
+        assert served
+        for name in ["model", "merged"] if lora and lora.merge else ["model"]:
+            await self.compute(write, name)
+        self.record("model", step=served.version, hash=served.hash)
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
         """Raises `Interrupted` as soon as the user asks. Only waits go through here: an update is never cut short."""

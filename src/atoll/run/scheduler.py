@@ -63,11 +63,14 @@ class Scheduler:
         size: int,
         max_lag: int,
         steps: int,
+        publish_every: int = 1,
         drop_equal: bool = False,
         state: dict[str, Any] | None = None,
     ) -> None:
         self.plan, self.pool, self.size, self.max_lag, self.steps = plan, pool, size, max_lag, steps
         self.drop_equal = drop_equal
+        # The sampler's weights may be this much older than the learner's, which leaves less of the lag to wait in.
+        self._ahead = max_lag - (publish_every - 1)
         state = state or {"cursor": 0, "account": {}, "pending": [], "again": []}
         self.cursor: int = state["cursor"]
         self.account = Account(**state["account"])
@@ -104,7 +107,7 @@ class Scheduler:
             self._fill()
             ready = sorted((g for g in self._groups if g.done), key=lambda g: (g.oldest(version), g.draw))
             # A second attempt is waited for, or a slow task could go stale for ever and never be trained.
-            owed = [g for g in self._groups if g.draw.attempt and g.launched <= version - self.max_lag]
+            owed = [g for g in self._groups if g.draw.attempt and g.launched <= version - self._ahead]
             if len(ready) >= self.size and all(g.done for g in owed[: self.size]):
                 break
             await self._changed.wait()
@@ -123,7 +126,7 @@ class Scheduler:
 
     def _fill(self) -> None:
         # Back-pressure: start nothing that would wait for more than `max_lag` steps, or beyond the last step.
-        window = self.size * min(self.max_lag + 1, self.steps - self._version) - self._taken
+        window = self.size * min(self._ahead + 1, self.steps - self._version) - self._taken
         while len(self._groups) < window and self.pool.has_room and len(self._streak) < self._patience:
             group = _Group(self._draw(), self._version)
             self._groups.append(group)

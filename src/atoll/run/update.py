@@ -2,48 +2,39 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from atoll.core.errors import RunError, describe
+from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Episode, Sample
 from atoll.credit.advantages import Groups, returns
 from atoll.credit.samples import attach_values, to_samples, without_summaries
-from atoll.learn.actor import Actor, gap_by_lag
-from atoll.learn.critic import Critic
-from atoll.learn.learner import Learner
-from atoll.model.hardware import Hardware
-from atoll.model.network import Network
+from atoll.learn.actor import gap_by_lag
+from atoll.learn.protocol import Learning
 from atoll.report.statistics import explained_variance
-from atoll.run.plan import Plan
+from atoll.run.placement import Placement
+from atoll.run.recipe import Recipe
 
 
 class Learners:
-    """The named models of a run: the actor, and the critic if the algorithm has one."""
+    """The named models of a run: the actor, and a critic and a reference if the algorithm needs them."""
 
-    def __init__(self, plan: Plan, hardware: Hardware) -> None:
-        recipe = plan.recipe
+    def __init__(self, recipe: Recipe, place: Placement) -> None:
         self.algorithm, self.with_critic = recipe.algorithm, recipe.with_critic
         self.credit = self.algorithm.build_credit()
-        self.actor = Actor(
-            Network(plan.model, hardware),
-            recipe.learner,
-            loss=self.algorithm.build_loss(),
-            lr=self.algorithm.lr,
-            schedule=self.algorithm.schedule,
-            clip=self.algorithm.max_grad_norm,
-            temperature=recipe.sampling.temperature,
-            skips_idle_rows=not self.algorithm.loss,
-        )
-        self.critic = make_critic(plan, hardware) if self.with_critic else None
-        self.all: list[Learner] = [self.actor, *([self.critic] if self.critic else [])]
+        self.actor = place.actor()
+        self.critic = place.critic() if place.trains and self.with_critic else None
+        # With LoRA, the reference is the actor with its adapter off.
+        self.reference = place.reference() if place.trains and self.algorithm.kl and not recipe.lora else None
+        self.trained: dict[str, Learning] = {"actor": self.actor} | ({"critic": self.critic} if self.critic else {})
 
     def step(self, groups: Groups, version: int) -> dict[str, Any]:
         """Train from `version` to the next. Returns what the tape says of it."""
         try:
             return self._step(groups, version)
-        except RunError:
+        except (RunError, UserError):
             raise
         except Exception as error:
             advice = ". Lower learner.micro_batch_tokens" if "memory" in describe(error).lower() else ""
@@ -71,10 +62,13 @@ class Learners:
         if self.with_critic and version < self.with_critic.critic.warmup_steps:
             scores = dict(enumerate(self.actor.score(samples[:1])))
             return facts | {"skipped": "critic warm-up", "gap": gap_by_lag(samples, scores, version)}
+        if self.algorithm.kl:
+            base = self.reference.score(samples) if self.reference else self.actor.score_base(samples)
+            samples = [replace(sample, reference=logprobs) for sample, logprobs in zip(samples, base, strict=True)]
         update = vars(self.actor.step(samples)).copy()
         return facts | {"gap": gap_by_lag(samples, update.pop("scores"), version)} | update
 
-    def _fit_critic(self, critic: Critic, episodes: Sequence[Episode]) -> dict[str, Any]:
+    def _fit_critic(self, critic: Learning, episodes: Sequence[Episode]) -> dict[str, Any]:
         assert self.with_critic
         samples = value_samples(episodes, self.with_critic.gamma)
         updates = [critic.step(samples) for _ in range(self.with_critic.critic.updates)]
@@ -88,22 +82,23 @@ class Learners:
         }
 
     def save(self, folder: Path) -> None:
-        for learner in self.all:
-            learner.save(folder)
+        for name, learner in self.trained.items():
+            learner.save(folder / name)
 
     def load(self, folder: Path) -> None:
-        for learner in self.all:
-            learner.load(folder)
+        for name, learner in self.trained.items():
+            learner.load(folder / name)
+
+    def offload(self) -> None:
+        for learner in filter(None, (self.actor, self.critic, self.reference)):
+            learner.offload()
+
+    def wake(self) -> None:
+        for learner in filter(None, (self.actor, self.critic, self.reference)):
+            learner.wake()
 
     def checkpoint_bytes(self) -> int:
-        return sum(12 * master.numel() for learner in self.all for master in learner.optimizer.masters.values())
-
-
-def make_critic(plan: Plan, hardware: Hardware) -> Critic:
-    recipe = plan.recipe
-    assert recipe.with_critic
-    settings = recipe.with_critic.critic
-    return Critic(Network(plan.model, hardware), recipe.learner, settings, recipe.algorithm.max_grad_norm)
+        return sum(12 * math.prod(shape) for learner in self.trained.values() for shape in learner.shapes().values())
 
 
 def value_samples(episodes: Sequence[Episode], gamma: float) -> list[Sample]:

@@ -1,1 +1,1 @@
-"""The embedded sampler."""
+"""Samplers: the embedded engine, vLLM and SGLang."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from typing import NoReturn
 
 import torch
 
@@ -9,7 +10,7 @@ from atoll.core.errors import EpisodeFailure, RunError, describe
 from atoll.core.sampling import Completion, Request
 from atoll.model.compute import Compute
 from atoll.model.network import Network
-from atoll.model.weights import Weights, content_hash
+from atoll.model.weights import Part, Receiver, Weights, content_hash
 from atoll.sample.rows import RowDecoder
 from atoll.sample.sequence import Decoder, Sequence, draw
 from atoll.sample.tree import TreeDecoder, capacity_for
@@ -46,23 +47,27 @@ class Engine:
         finally:
             del self._results[sequence]
 
-    async def publish(self, weights: Weights) -> str:
-        """Serve `weights` from the next pass on. Returns the hash of what is now served.
+    async def begin(self) -> Receiver:
+        """Requests in flight pause, and go on from their tokens so far. Nothing computed by the old weights is kept."""
+        await self._between_passes.acquire()
+        return _Into(self.network)
 
-        Requests in flight pause, and go on from their tokens so far. Nothing computed by the old weights is kept.
-        """
-        async with self._between_passes:
-            served = await self.compute(self._load, weights)
-            self.version = weights.version
-            self._restart()
+    async def commit(self, weights: Weights) -> str:
+        served = await self.compute(content_hash, self.network.parameters())
+        self.version = weights.version
+        self._restart()
+        self._between_passes.release()
         return served
+
+    async def sleep(self) -> None:
+        await self.forget()
 
     async def forget(self) -> None:
         """Drop the prefix cache."""
         async with self._between_passes:
             self._restart()
 
-    async def run(self) -> None:
+    async def run(self) -> NoReturn:
         """Sample until cancelled. Raises `RunError` if the model fails."""
         while True:
             await self._work.wait()
@@ -107,10 +112,15 @@ class Engine:
     def _pass(self) -> None:
         draw(*self.decoder.advance(), self.version)
 
+
+class _Into:
+    as_saved = False
+
+    def __init__(self, network: Network) -> None:
+        self.own = network.parameters()
+
     @torch.no_grad()
-    def _load(self, weights: Weights) -> str:
-        own = self.network.parameters()
-        for name, tensor in weights.tensors.items():
-            if own[name].data_ptr() != tensor.data_ptr():
-                own[name].copy_(tensor)
-        return content_hash(own)
+    def __call__(self, part: Part) -> None:
+        for name, tensor in part.items():
+            if self.own[name].data_ptr() != tensor.data_ptr():
+                self.own[name].copy_(tensor)

@@ -2,45 +2,52 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from atoll.core import evidence
 from atoll.core.environment import Environment, Grade, Session
-from atoll.core.errors import EpisodeFailure, FailureClass, LimitReached, RunError, UserError, describe
-from atoll.core.records import Episode, Split, Task
-from atoll.core.sampling import derive_seed
+from atoll.core.errors import EpisodeFailure, FailureClass, LimitReached, Lost, RunError, UserError, describe
+from atoll.core.records import Episode, Task
+from atoll.core.sampling import Sampler
+from atoll.envs.base import Context
 from atoll.envs.custom import CustomSettings
 from atoll.gateway.gateway import Gateway
 from atoll.run.plan import Plan
 
 AGENT_SECONDS = 600.0
-Play = Callable[[], Coroutine[Any, Any, None]]
+
+
+class Playing(Protocol):
+    async def play(self, env: int, task: Task, episode: Episode, sampler: Any) -> None:
+        """Fill in the episode. Raises `Lost` if its sampler or its worker dies."""
+
+    async def watch(self) -> None:
+        """Runs beside the loop, and raises if no episode can be played any more."""
+
+
+@asynccontextmanager
+async def open_player(plan: Plan, context: Context) -> AsyncIterator["Player"]:
+    recipe = plan.recipe
+    async with AsyncExitStack() as stack:
+        environments = [await stack.enter_async_context(env.start(context)) for env in recipe.envs]
+        gateway = Gateway(plan.renderer, recipe.gateway if recipe.agent.uses_gateway else None)
+        yield Player(plan, environments, await stack.enter_async_context(gateway), context.key)
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class Player:
     plan: Plan
     environments: list[Environment]
     gateway: Gateway
     key: bytes
 
-    def group(self, split: Split, index: int, name: str, size: int, *seeds: object) -> list[tuple[Episode, Play]]:
-        """`size` episodes of a task, each with what plays it."""
-        env, task = self.plan.tasks[split][index]
-        recipe, prompt = self.plan.recipe, str(task.messages()[-1].get("content"))[-500:]
-        members: list[tuple[Episode, Play]] = []
-        for member in range(size):
-            seed = derive_seed(recipe.seed, split, *seeds, member)
-            episode = Episode(f"{name}.{member}", task.id, name, recipe.env_names[env], split, seed=seed, prompt=prompt)
-            episode.task_hash = self.plan.hashes[split][index]
-            members.append((episode, partial(self._play, env, task, episode)))
-        return members
+    async def watch(self) -> None:
+        await self.gateway.watch()
 
-    async def _play(self, env: int, task: Task, episode: Episode) -> None:
+    async def play(self, env: int, task: Task, episode: Episode, sampler: Sampler) -> None:
         settings = self.plan.recipe.envs[env]
         # The built-in environments limit their own set-up and grading. Nothing says that the user's does.
         limit = (self.plan.recipe.agent.timeout or AGENT_SECONDS) if isinstance(settings, CustomSettings) else None
@@ -49,7 +56,7 @@ class Rollouts:
             try:
                 async with _blame("environment", "set-up", limit):
                     session = await stack.enter_async_context(self.environments[env].open(task))
-                answer = await self._work(session, episode)
+                answer = await self._work(session, episode, sampler)
                 async with _blame("grader", "grading", limit):
                     grade = _checked(await session.grade(answer, episode))
             finally:
@@ -60,12 +67,14 @@ class Rollouts:
             if settings.signed:
                 async with _blame("grader", "checking its evidence", None):
                     evidence.verify(episode, self.key)
+        except Lost:
+            raise
         except EpisodeFailure as failure:
-            episode.status, episode.failure, episode.detail = "failed", failure.kind, failure.detail[:4000]
-            episode.reward, episode.success, episode.info = None, False, {}
+            fail(episode, failure)
 
-    async def _work(self, session: Session, episode: Episode) -> str:
-        policy = self.gateway.policy(episode, self.plan.budget(episode.split, episode.seed, session.max_turns))
+    async def _work(self, session: Session, episode: Episode, sampler: Sampler) -> str:
+        budget = self.plan.budget(episode.split, episode.seed, session.max_turns)
+        policy = self.gateway.policy(sampler, episode, budget)
         deadline = asyncio.timeout(self.plan.recipe.agent.timeout or session.timeout or AGENT_SECONDS)
         answer = None
         try:
@@ -90,6 +99,11 @@ class Rollouts:
         if not episode.turns and episode.stop == "time":
             raise EpisodeFailure("timeout", "the agent's time ran out before the model had replied once")
         return policy.answer if answer is None else answer
+
+
+def fail(episode: Episode, failure: EpisodeFailure) -> None:
+    episode.status, episode.failure, episode.detail = "failed", failure.kind, failure.detail[:4000]
+    episode.reward, episode.success, episode.info = None, False, {}
 
 
 @asynccontextmanager

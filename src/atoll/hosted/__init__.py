@@ -1,0 +1,1 @@
+"""Tinker: a hosted learner and sampler."""

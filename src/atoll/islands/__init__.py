@@ -1,0 +1,1 @@
+"""Islands: runs that share their weights now and then, through a syncer."""

@@ -1,0 +1,1 @@
+"""Learner ranks, samplers and rollout workers, placed by Ray."""

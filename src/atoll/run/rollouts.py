@@ -1,0 +1,50 @@
+"""Make a task's episodes, and see each one played, even if a sampler or a worker dies under it."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from atoll.core.errors import Lost
+from atoll.core.records import Episode, Split, Task
+from atoll.core.sampling import derive_seed
+from atoll.run.plan import Plan
+from atoll.run.player import Playing, fail
+from atoll.run.pool import Lockstep
+from atoll.run.samplers import Samplers
+
+# An episode that is there at this many deaths may be their cause.
+ATTEMPTS = 3
+Play = Callable[[], Coroutine[Any, Any, None]]
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    plan: Plan
+    player: Playing
+    samplers: dict[Split, Samplers]
+    lockstep: Lockstep | None
+
+    def group(self, split: Split, index: int, name: str, size: int, *seeds: object) -> list[tuple[Episode, Play]]:
+        """`size` episodes of a task, each with what plays it."""
+        env, task = self.plan.tasks[split][index]
+        recipe, prompt = self.plan.recipe, str(task.messages()[-1].get("content"))[-500:]
+        members: list[tuple[Episode, Play]] = []
+        for member in range(size):
+            seed = derive_seed(recipe.seed, split, *seeds, member)
+            episode = Episode(f"{name}.{member}", task.id, name, recipe.env_names[env], split, seed=seed, prompt=prompt)
+            episode.task_hash = self.plan.hashes[split][index]
+            members.append((episode, partial(self._play, env, task, episode)))
+        return members
+
+    async def _play(self, env: int, task: Task, episode: Episode) -> None:
+        blank = replace(episode, turns=[])
+        for _ in range(ATTEMPTS):
+            try:
+                async with self.samplers[episode.split].lease(episode.group) as server:
+                    sampler = self.lockstep.of(server) if self.lockstep else server
+                    return await self.player.play(env, task, episode, sampler)
+            except Lost as lost:
+                cause = lost
+                vars(episode).update(vars(blank), turns=[])
+        fail(episode, cause)

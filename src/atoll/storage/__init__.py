@@ -1,0 +1,1 @@
+"""Object storage: any fsspec URL in place of a path."""
