@@ -186,20 +186,9 @@ async def test_doctor_says_what_to_lower(either, tmp_path):
 
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
 def test_harbor_itself_reaches_the_verdicts_that_data_check_demands(podman, tmp_path, agent, reward):
-    command = [
-        TOOLS / "harbor/bin/harbor",
-        "run",
-        "-p",
-        EXAMPLES,
-        "-a",
-        agent,
-        "-e",
-        "docker",
-        "-n",
-        "3",
-        "-o",
-        tmp_path,
-    ]
+    # Harbor would delete each trial's image, and with it cached layers that the next trial's build is using.
+    options = ["--agent", agent, "--env", "docker", "--n-concurrent", "1", "--no-delete"]
+    command = [TOOLS / "harbor/bin/harbor", "run", "-p", EXAMPLES, "-o", tmp_path, *options]
     env = os.environ | {"HOME": str(tmp_path), "DOCKER_BUILDKIT": "0"}
     subprocess.run([*support.ISOLATED[:2], *command], env=env, check=True)
     trials = [json.loads(path.read_text()) for path in tmp_path.glob("*/*/result.json")]
