@@ -55,7 +55,7 @@ class Display:
             case "rollback":
                 self._say(f"The steps after {event['step']} were not saved, and are done again")
             case "replaced":
-                self._say(f"The {event['part']} {event['index']} died, and is replaced: {event['cause']}")
+                self._say(f"Replacing a {event['part']} that died: {event['cause']}")
             case "evaluating" if event["done"] % 16 == 0:
                 self._show(_bar("Evaluating", event["done"], event["total"], ""))
             case "eval":

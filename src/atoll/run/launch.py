@@ -21,7 +21,8 @@ from atoll.run.plan import Plan
 from atoll.run.pool import Lockstep, Pool
 from atoll.run.rollouts import Rollouts
 from atoll.run.run import Interrupted, Run, Watcher
-from atoll.run.samplers import MAX_DEATHS, Samplers
+from atoll.run.samplers import Samplers
+from atoll.run.spares import MAX_DEATHS
 from atoll.run.update import Learners
 
 Work = Callable[[Run], Awaitable[None]]
@@ -40,11 +41,12 @@ class Launch:
         while True:
             try:
                 return await self._run(True, resume, partial(loop.train, resume=resume))
-            except LearnerLost:
+            except LearnerLost as lost:
                 earlier, (resume, _) = resume, self.folder.resume_point(self.plan.recipe.steps)
                 deaths = deaths + 1 if resume == earlier else 1
                 if deaths >= MAX_DEATHS:
                     raise
+                self.watcher({"type": "replaced", "part": "learner", "index": 0, "cause": str(lost)}, ())
 
     async def evaluate(self, checkpoint: Checkpoint | None, baseline: dict[str, Any] | None) -> None:
         async def measure(run: Run) -> None:
@@ -65,7 +67,12 @@ class Launch:
             # The probe is a race, which a resume must not run again.
             earlier = {"precision": start["precision"]} if start and self.folder.has_trained else {}
             model = model.model_copy(update={"device": "cpu", **earlier})
-        return Placement(self.plan, compute, self.folder.path / "logs", model, trains)
+        kind = Placement
+        if recipe.cluster:
+            from atoll.run.cluster.placement import Cluster as kind
+        elif recipe.tinker:
+            from atoll.run.hosted import Hosted as kind
+        return kind(self.plan, compute, self.folder.path / "logs", model, trains, self._record)
 
     async def _run(self, trains: bool, resume: Checkpoint | None, work: Work) -> None:
         with Compute() as compute:
@@ -86,7 +93,7 @@ class Launch:
         except BaseException as error:
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
-            told = str(error) if isinstance(error, RunError | UserError) else describe(error)
+            told = self.plan.recipe.redacted(str(error) if isinstance(error, RunError | UserError) else describe(error))
             ending = (
                 {"reason": "interrupted"} if isinstance(error, Interrupted) else {"reason": "failed", "error": told}
             )
@@ -106,6 +113,7 @@ class Launch:
             format=FORMAT,
             atoll=importlib.metadata.version("atoll"),
             **vars(place.hardware),
+            **place.facts,
             shares_prefixes=learners.actor.shares_prefixes,
             checks={check.name: check.detail for check in self.checks},
             notes=plan.notes(),
@@ -135,15 +143,15 @@ class Launch:
         samplers.setdefault("eval", samplers["train"])
         lockstep = Lockstep(pools["train"]) if recipe.repeatable else None
         async with AsyncExitStack() as stack:
-            player = await stack.enter_async_context(place.player(self.folder.key(), self._record))
+            player = await stack.enter_async_context(place.player(self.folder.key()))
             for pool in pools.values():
                 stack.push_async_callback(pool.close)
             # If a part fails for good, the group cancels the loop, and raises that cause.
             async with asyncio.TaskGroup() as group:
-                services = [*map(group.create_task, [place.watch(), player.watch(), *(each.run() for each in kept)])]
+                services = [group.create_task(each.run()) for each in (player, *kept)]
                 rollouts = Rollouts(plan, player, samplers, lockstep)
                 run = Run(plan, self.folder, place.compute, learners, pools, rollouts, group, self.stop, self.watcher)
-                for each in kept:
+                for each in (player, *kept):
                     await run.unless_stopped(each.ready())
                 yield run
                 for service in services:

@@ -1,10 +1,10 @@
 """Where a run's parts are. This is the plain case: all in this process, but for vLLM or SGLang servers."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -19,6 +19,7 @@ from atoll.run.models import make_actor, make_critic
 from atoll.run.plan import Plan
 from atoll.run.player import Playing, open_player
 from atoll.run.serving import open_server
+from atoll.run.spares import Record
 from atoll.sample.engine import Engine
 from atoll.sample.server import Replica, Server
 
@@ -28,8 +29,12 @@ class Placement:
 
     hardware: Hardware
 
-    def __init__(self, plan: Plan, compute: Compute, logs: Path, model: ModelSettings, trains: bool) -> None:
+    def __init__(
+        self, plan: Plan, compute: Compute, logs: Path, model: ModelSettings, trains: bool, record: Record
+    ) -> None:
         self.plan, self.compute, self.logs, self.model, self.trains = plan, compute, logs, model, trains
+        self.record = record
+        self.facts: dict[str, Any] = {}  # for the tape's start
         self._policy: Actor | None = None
 
     async def __aenter__(self) -> Self:
@@ -79,8 +84,5 @@ class Placement:
             raise UserError(f"the learner and the samplers need {end} GPUs or more, {found}: set sampler.shares_gpu")
         return tuple(range(first, end))
 
-    def player(self, key: bytes, record: Callable[..., None]) -> AbstractAsyncContextManager[Playing]:
+    def player(self, key: bytes) -> AbstractAsyncContextManager[Playing]:
         return open_player(self.plan, self.plan.env_context(key))
-
-    async def watch(self) -> None:
-        """Runs beside the loop, and raises if a part dies that cannot be replaced."""

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from atoll.core import plugins
+from atoll.core import extras, plugins
 from atoll.core.agent import Agent
 from atoll.core.errors import UserError
 from atoll.core.records import Check, Split, Task
@@ -54,6 +54,10 @@ class Plan:
         if splits and not tasks[splits[0]]:
             key = "tasks" if splits[0] == "train" else "eval_tasks"
             raise UserError(f"there is nothing to {splits[0]} on: set envs.0.{key}")
+        if recipe.cluster:
+            extras.require("ray", "cluster", "[cluster]")
+        if unset := [name for name in recipe.secrets or () if name not in os.environ]:
+            raise UserError(f"secrets names {unset[0]}, which is not in the environment")
         agent = recipe.agent.build()
         for reference in filter(None, (recipe.algorithm.credit, recipe.algorithm.loss)):
             plugins.load(reference)
@@ -76,9 +80,14 @@ class Plan:
         return [task for split in splits for env, task in self.tasks[split] if env == index]
 
     def checks(self) -> list[Check]:
+        """Of this machine. On a running cluster, each rollout worker checks its own as it starts."""
+        cluster = self.recipe.cluster
+        return [] if cluster and cluster.address else self.machine_checks(self.env_context())
+
+    def machine_checks(self, context: Context) -> list[Check]:
         checks = self.recipe.agent.doctor()
         for index, env in enumerate(self.recipe.envs):
-            checks = checks + env.doctor(self.env_context(), self.of_env(index, "train", "eval"))
+            checks = checks + env.doctor(context, self.of_env(index, "train", "eval"))
         return list(dict.fromkeys(checks))
 
     def notes(self) -> list[str]:

@@ -21,11 +21,13 @@ AGENT_SECONDS = 600.0
 
 
 class Playing(Protocol):
-    async def play(self, env: int, task: Task, episode: Episode, sampler: Any) -> None:
+    async def play(self, env: int, task: Task, episode: Episode, sampler: Sampler) -> None:
         """Fill in the episode. Raises `Lost` if its sampler or its worker dies."""
 
-    async def watch(self) -> None:
+    async def run(self) -> None:
         """Runs beside the loop, and raises if no episode can be played any more."""
+
+    async def ready(self) -> None: ...
 
 
 @asynccontextmanager
@@ -44,8 +46,11 @@ class Player:
     gateway: Gateway
     key: bytes
 
-    async def watch(self) -> None:
+    async def run(self) -> None:
         await self.gateway.watch()
+
+    async def ready(self) -> None:
+        pass
 
     async def play(self, env: int, task: Task, episode: Episode, sampler: Sampler) -> None:
         settings = self.plan.recipe.envs[env]
@@ -70,7 +75,7 @@ class Player:
         except Lost:
             raise
         except EpisodeFailure as failure:
-            fail(episode, failure)
+            fail(episode, EpisodeFailure(failure.kind, self.plan.recipe.redacted(failure.detail)))
 
     async def _work(self, session: Session, episode: Episode, sampler: Sampler) -> str:
         budget = self.plan.budget(episode.split, episode.seed, session.max_turns)

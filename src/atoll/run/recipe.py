@@ -1,5 +1,6 @@
 """The recipe: every part's settings, and the rules that span them."""
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -28,6 +29,7 @@ from atoll.model.settings import LoraSettings, ModelSettings
 from atoll.run.algorithms import PRESETS, Algorithm, Grpo, WithCritic
 from atoll.run.checkpoints import CheckpointSettings
 from atoll.run.cluster.settings import ClusterSettings
+from atoll.run.rules import check_placement
 from atoll.sample.settings import SamplerSettings, SamplingSettings
 
 AGENTS: dict[str, type[Settings]] = {
@@ -115,6 +117,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _every_key_counts(self) -> Self:
+        check_placement(self)
         for table, why in self._idle_tables().items():
             if keys := sorted(getattr(self, table).model_fields_set):
                 raise ValueError(f"{table}.{keys[0]} has no effect, since {why}")
@@ -150,6 +153,20 @@ class Recipe(Settings):
     @property
     def samplers(self) -> dict[Split, SamplerSettings]:
         return {"train": self.sampler, "eval": self.eval.sampler} if self.eval.sampler else {"train": self.sampler}
+
+    @property
+    def gpus_needed(self) -> int:
+        """If it runs on GPUs. Outside a cluster, an embedded sampler is on the learner's."""
+        own = [each for each in self.samplers.values() if not each.shares_gpu]
+        embedded = sum(each.replicas for each in own if each.kind == "embedded")
+        return sum(each.gpus_needed for each in own) + (self.cluster.learner_ranks + embedded if self.cluster else 1)
+
+    def redacted(self, text: str) -> str:
+        """An error from the user's code may quote a secret."""
+        for name in self.secrets or ():
+            if value := os.environ.get(name):
+                text = text.replace(value, f"${name}")
+        return text
 
     def resolved(self) -> dict[str, Any]:
         """Every key that has a value and an effect. It loads again as the same recipe."""
