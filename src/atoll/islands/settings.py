@@ -1,10 +1,89 @@
 """The `[islands]` table."""
 
-from pydantic import Field
+import os
+import re
+from typing import Literal, Self
 
-from atoll.core.settings import Settings
+from pydantic import Field, field_validator, model_validator
+
+from atoll.core import plugins
+from atoll.core.errors import UserError
+from atoll.core.settings import REFERENCE, Reference, Settings
+
+Transport = Literal["fp32", "bf16", "int4"]
+URL = re.compile(r"https?://(\[[\da-fA-F:]+\]|[\w-]+(\.[\w-]+)*)(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
+# A run makes one up for the islands that it starts. Unlike ATOLL_SECRET, it does not key their tapes.
+LOCAL_SECRET = "ATOLL_LOCAL_SECRET"
 
 
 class IslandSettings(Settings):
-    count: int = Field(default=2, ge=1)
-    """How many islands train together."""
+    count: int = Field(default=2, ge=1, le=256)
+    """How many islands train together. Each takes `steps` steps of `tasks_per_step` tasks."""
+    index: int | None = Field(default=None, ge=0)
+    """Which island this is, from 0. By default, all of them are started on this machine."""
+    syncer: Reference | None = None
+    """The URL of `atoll syncer`, or your own subclass of `atoll.Sync`. By default, a syncer is started here."""
+    interval: int = Field(default=8, ge=1)
+    """Steps between two exchanges of the same weights (H). They go in this many fragments, one at each step."""
+    delay: int = Field(default=1, ge=0)
+    """Steps that training goes on for while a fragment travels (τ)."""
+    mix: float = Field(default=0.5, ge=0, lt=1)
+    """The share of its own weights that an island keeps when the global ones arrive (α)."""
+    outer_lr: float = Field(default=1.0, gt=0, le=10)
+    """The outer learning rate. 1, with no momentum, is plain averaging."""
+    outer_momentum: float = Field(default=0.0, ge=0, lt=1)
+    """The outer optimizer's Nesterov momentum."""
+    transport: Transport = "fp32"
+    """How changes travel, both ways. What `bf16` and `int4` round away is sent in a later round."""
+    quorum: int | None = Field(default=None, ge=1)
+    """The fewest islands that may close a round. By default, all."""
+    grace: float = Field(default=10.0, ge=0)
+    """Seconds that a round with its quorum waits for the other live islands."""
+    timeout: float = Field(default=600.0, gt=0)
+    """Seconds without the syncer, or without a quorum of live islands, after which an island gives up."""
+
+    @field_validator("syncer")
+    @classmethod
+    def _url_or_class(cls, syncer: str | None) -> str | None:
+        if syncer is not None and not URL.fullmatch(syncer) and not REFERENCE.fullmatch(syncer):
+            raise ValueError("it should be a URL, such as http://host:7600, or file.py:Name")
+        return syncer
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.index is not None and self.index >= self.count:
+            raise ValueError(f"index counts from 0, so it must be under count = {self.count}")
+        if self.index is not None and not self.syncer:
+            raise ValueError("index needs syncer, the address that the islands meet at")
+        if self.needed > self.count:
+            raise ValueError(f"quorum cannot be over count = {self.count}")
+        if self.own_class:
+            return self
+        if self.delay >= self.interval:
+            raise ValueError(f"delay = {self.delay} must be under interval = {self.interval}")
+        if self.needed == self.count and self.grace != IslandSettings.model_fields["grace"].default:
+            raise ValueError("grace has no effect unless quorum is under count")
+        return self
+
+    @property
+    def needed(self) -> int:
+        return self.quorum or self.count
+
+    @property
+    def own_class(self) -> str | None:
+        return self.syncer if self.syncer and not URL.fullmatch(self.syncer) else None
+
+    def check(self, tasks: int) -> None:
+        """What can be known before a model loads."""
+        if tasks < self.count:
+            raise UserError(f"islands draw disjoint tasks, so {self.count} of them need more than these {tasks}")
+        if self.own_class:
+            plugins.load(self.own_class)
+        elif self.syncer:
+            shared_secret()
+
+
+def shared_secret() -> bytes:
+    if not (secret := os.environ.get(LOCAL_SECRET) or os.environ.get("ATOLL_SECRET")):
+        raise UserError("set ATOLL_SECRET to the same long random text for the syncer and for every island")
+    return os.fsencode(secret)
