@@ -27,6 +27,9 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def answer(self):
+        if self.server.over.is_set():  # the SDK keeps connections for the life of the process
+            self.close_connection = True
+            return
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         try:
             status, result = 200, self.server.route(self.path, body, self.headers.get("x-api-key"))
