@@ -19,7 +19,7 @@ from atoll.core.agent import Agent, Policy
 from atoll.core.environment import Session
 from atoll.core.errors import EpisodeFailure, UserError, describe
 from atoll.core.sandbox import Needs
-from atoll.core.settings import Location
+from atoll.core.settings import LocalPath
 from atoll.sandbox.limits import Capture
 
 MOUNT = "/agent"
@@ -34,7 +34,7 @@ class CommandSettings(AgentSettings):
     """The program and its arguments. No shell reads them."""
     in_sandbox: bool = False
     """Run the program inside the episode's sandbox, and not on the host."""
-    folder: Location | None = None
+    folder: LocalPath | None = None
     """On the host, where the program starts: by default the recipe's folder. In the sandbox, shown at /agent."""
 
     @model_validator(mode="before")

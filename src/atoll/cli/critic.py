@@ -6,12 +6,13 @@ from pathlib import Path
 from cyclopts import App
 
 from atoll.core.errors import UserError
+from atoll.core.settings import is_url
 
 app = App(help="Pretrain a critic, or measure one.")
 
 
 @app.command
-def pretrain(recipe: str, /, *overrides: str, episodes: list[Path], out: Path, epochs: int = 1) -> None:
+def pretrain(recipe: str, /, *overrides: str, episodes: list[str], out: str, epochs: int = 1) -> None:
     """Fit the recipe's critic to stored training episodes. Use the result as algorithm.critic.pretrained.
 
     Args:
@@ -25,15 +26,17 @@ def pretrain(recipe: str, /, *overrides: str, episodes: list[Path], out: Path, e
     from atoll.run.load import load, parse_overrides
     from atoll.run.plan import Plan
 
+    if is_url(out):
+        raise UserError("--out must be a folder on this machine")
     if epochs < 1:
         raise UserError("--epochs must be at least 1")
-    made = critics.pretrain(Plan.make(load(recipe, parse_overrides(overrides)), ()), episodes, out, epochs, print)
+    made = critics.pretrain(Plan.make(load(recipe, parse_overrides(overrides)), ()), episodes, Path(out), epochs, print)
     print(f"Saved in {out}, bound to its data ({made['data']}), base model, tokenizer and template.")
 
 
 @app.command(name="eval")
 def evaluate(
-    recipe: str, /, *overrides: str, critic: Path, episodes: list[Path] | None = None, json: bool = False
+    recipe: str, /, *overrides: str, critic: str, episodes: list[str] | None = None, json: bool = False
 ) -> None:
     """Report a critic's explained variance on held-out episodes with mixed rewards.
 
@@ -46,9 +49,10 @@ def evaluate(
     """
     from atoll.run import critics
     from atoll.run.load import load, parse_overrides
+    from atoll.run.places import is_run
     from atoll.run.plan import Plan
 
-    if not episodes and not (critic / "events.jsonl").exists():
+    if not episodes and not is_run(critic):
         raise UserError(f"{critic} is not a run folder, so say which episodes to use with --episodes RUN")
     result = critics.measure(Plan.make(load(recipe, parse_overrides(overrides)), ()), critic, episodes or [critic])
     if json:

@@ -10,6 +10,7 @@ from cyclopts import App
 
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Episode, Task
+from atoll.core.settings import is_url
 
 if TYPE_CHECKING:
     from atoll.envs.base import Context
@@ -45,7 +46,7 @@ def check(path: str, /, *, engine: str | None = None, provider: str | None = Non
         settings = HarborSettings(engine=engine, provider=provider)
     except ValidationError as error:
         raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-    tasks = settings.read(os.path.abspath(path), "eval")
+    tasks = settings.read(path if is_url(path) else os.path.abspath(path), "eval")
     context = Context(min(concurrency, len(tasks)), key=secrets.token_bytes(32))
     if failed := [f"{each.name}: {each.detail}" for each in settings.doctor(context, tasks) if not each.ok]:
         raise UserError("\n".join(failed))

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 
+from atoll.core.errors import UserError
+
 REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
 
 
@@ -31,6 +33,16 @@ def is_url(value: str) -> bool:
     return bool(re.match(r"[A-Za-z][\w+.-]+(://|::)", value))
 
 
+def refuse_credentials(url: str) -> str:
+    """A URL is written to the tape and to `recipe.toml`. Not a `ValueError`, whose report would repeat it."""
+    if re.search(r"://[^/@]*:[^@]*@|https?://[^/]*@|\?", url):
+        raise UserError(
+            f"a {url.split(':')[0]} URL holds a password, a token or a query, which would be stored with the run: "
+            "give credentials in the environment"
+        )
+    return url
+
+
 def locate(value: str, info: ValidationInfo) -> str:
     """The absolute path that `value` means, given where it was written."""
     base = Path.cwd() if isinstance(value, Override) else (info.context or {}).get("base", Path.cwd())
@@ -40,22 +52,30 @@ def locate(value: str, info: ValidationInfo) -> str:
 def _path(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, os.PathLike):
         value = Override(os.fspath(value))
+    if isinstance(value, str) and is_url(value):
+        raise ValueError("it must be on this machine, and not a URL")
     if value == "":
         raise ValueError("the path is empty")
     return locate(value, info) if isinstance(value, str) else value
 
 
+def _location(value: Any, info: ValidationInfo) -> Any:
+    return refuse_credentials(str(value)) if isinstance(value, str) and is_url(value) else _path(value, info)
+
+
 def _reference(value: Any, info: ValidationInfo) -> Any:
     match = REFERENCE.fullmatch(value) if isinstance(value, str) else None
-    return locate(value, info) if match and match["where"].endswith(".py") else value
+    return _path(value, info) if match and match["where"].endswith(".py") else value
 
 
 def _source(value: Any, info: ValidationInfo) -> Any:
-    return (_reference if isinstance(value, str) and REFERENCE.fullmatch(value) else _path)(value, info)
+    return (_reference if isinstance(value, str) and REFERENCE.fullmatch(value) else _location)(value, info)
 
 
-# A file or folder.
-Location = Annotated[str, BeforeValidator(_path)]
+# A file or folder on this machine.
+LocalPath = Annotated[str, BeforeValidator(_path)]
+# A file or folder, here or at an fsspec URL.
+Location = Annotated[str, BeforeValidator(_location)]
 # A built-in name, or the user's own code as `file.py:Name` or `package.module:Name`.
 Reference = Annotated[str, BeforeValidator(_reference)]
 # A `Location`, or a `Reference` to a function that yields rows.

@@ -14,7 +14,7 @@ from pydantic import Field, JsonValue
 
 from atoll.core.errors import UserError, describe
 from atoll.core.records import Message, Tool
-from atoll.core.settings import Location, Settings
+from atoll.core.settings import LocalPath, Settings
 from atoll.gateway.parse import Call, split_calls, split_reasoning
 
 # Unicode noncharacters. While a template runs, _BREAK sits inside each special token that a message spells out.
@@ -24,7 +24,7 @@ _CACHED_CHARACTERS = 16_000
 
 
 class ChatSettings(Settings):
-    template: Location | None = None
+    template: LocalPath | None = None
     """A Jinja file to use in place of the model's chat template."""
     keep_reasoning: bool = False
     """Keep the reasoning of earlier turns in the prompt, even where the template drops it."""

@@ -1,12 +1,11 @@
 """`train` and `evaluate`: check all that can be checked, claim the folder, and only then load a model."""
 
 import asyncio
-import itertools
 import os
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future, wait
-from pathlib import Path
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from atoll.core.errors import RunError, UserError
@@ -15,6 +14,7 @@ from atoll.report.verdict import Report
 from atoll.run.critics import check_pretrained
 from atoll.run.folder import RunFolder, refuse_differences
 from atoll.run.load import load
+from atoll.run.places import claim, evaluation_place, open_run
 from atoll.run.plan import Plan
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def train(recipe: PathLike, overrides: Mapping[str, Any] | None = None, *, watch
     `KeyboardInterrupt`.
     """
     plan = Plan.make(load(recipe, overrides), ("train", "eval"))
-    with RunFolder.claim(Path(plan.recipe.out)) as folder:
+    with claim(plan.recipe.out, plan.recipe.checkpoint.keep, _teller(watcher)) as folder:
         folder.refuse_changes(plan.identity(), plan.made_for)
         resume, damaged = folder.resume_point(plan.recipe.steps)
         if not resume:
@@ -55,17 +55,18 @@ def evaluate(
     plan = Plan.make(load(recipe, overrides), ("eval",))
     saved = baseline = None
     if checkpoint is not None:
-        source = RunFolder.open(Path(checkpoint))
+        source = open_run(checkpoint)
         saved, made_for = source.trained(), (source.last("start") or {})["made_for"]
-        refuse_differences(source.path, made_for, {"base_model": plan.made_for["base_model"]})
+        refuse_differences(source.name, made_for, {"base_model": plan.made_for["base_model"]})
         if event := source.evaluation(0, plan.evaluation):
             baseline = {key: event[key] for key in event if key not in ("type", "time", "prev", "file", "sha256")}
-    out = Path(plan.recipe.out)
-    if (out / "events.jsonl").exists():  # a run's own tape is left as it is
-        out = next(path for n in itertools.count(1) if not (path := out / "evals" / str(n)).exists())
-    with RunFolder.claim(out) as folder:
+    with claim(evaluation_place(plan.recipe.out), plan.recipe.checkpoint.keep, _teller(watcher)) as folder:
         _launch(plan, folder, _passed(plan), watcher, lambda launch: launch.evaluate(saved, baseline))
         return folder.report()
+
+
+def _teller(watcher: "Watcher | None") -> Callable[[str], None]:
+    return lambda message: watcher({"type": "storage", "message": message}, ()) if watcher else None
 
 
 def _passed(plan: Plan) -> list[Check]:
@@ -103,6 +104,9 @@ def _launch(
     try:
         while not ended.done():
             wait([ended], timeout=0.5)
+            if folder.must_stop:
+                with suppress(RuntimeError):  # the loop has just closed
+                    loop.call_soon_threadsafe(launch.stop.set)
     except KeyboardInterrupt:
         if not loop.is_closed():
             loop.call_soon_threadsafe(launch.stop.set)

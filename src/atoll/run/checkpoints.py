@@ -32,6 +32,10 @@ class Checkpoint:
     state: dict[str, Any]
 
 
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
 def latest(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
     """The newest whole checkpoint, and any newer ones that are damaged."""
     damaged: list[Path] = []
@@ -67,7 +71,7 @@ class Checkpoints:
     def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> float:
         """Returns the seconds that it took."""
         start = time.monotonic()
-        with write_folder(self.folder / f"step-{step:08d}") as draft:
+        with write_folder(self.folder / folder_name(step)) as draft:
             write(draft)
             files = {f.relative_to(draft).as_posix(): file_hash(f) for f in sorted(draft.rglob("*")) if f.is_file()}
             (draft / "state.json").write_text(json.dumps({"step": step, **state, "files": files}))

@@ -13,8 +13,10 @@ from atoll.credit.samples import attach_values, without_summaries
 from atoll.report.statistics import explained_variance
 from atoll.run.algorithms import WithCritic
 from atoll.run.files import file_hash, write_folder
-from atoll.run.folder import RunFolder, check_place, refuse_differences
+from atoll.run.folder import check_place, refuse_differences
+from atoll.run.places import is_run, open_run
 from atoll.run.plan import Plan, digest
+from atoll.storage.download import local
 
 if TYPE_CHECKING:
     from atoll.learn.protocol import Learning
@@ -23,7 +25,7 @@ FORMAT = 1
 WEIGHTS = "weights.safetensors"
 
 
-def pretrain(plan: Plan, runs: Sequence[Path], out: Path, epochs: int, tell: Callable[[str], None]) -> dict[str, Any]:
+def pretrain(plan: Plan, runs: Sequence[str], out: Path, epochs: int, tell: Callable[[str], None]) -> dict[str, Any]:
     """Fit on the runs' training episodes. Held-out ones are left for `measure`."""
     algorithm = _algorithm(plan)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -67,18 +69,18 @@ def pretrain(plan: Plan, runs: Sequence[Path], out: Path, epochs: int, tell: Cal
     return manifest
 
 
-def measure(plan: Plan, source: Path, runs: Sequence[Path]) -> dict[str, Any]:
+def measure(plan: Plan, source: str, runs: Sequence[str]) -> dict[str, Any]:
     """Explained variance of a pretrained critic, or of a run's own, on evaluation episodes of tasks it never saw."""
     algorithm = _algorithm(plan)
-    if (source / "events.jsonl").exists():
-        folder = RunFolder.open(source)
+    if is_run(source):
+        folder = open_run(source)
         saved = folder.trained()
         if not (saved.path / "critic").exists():
             raise UserError(f"{source} has no checkpoint with a critic")
         refuse_differences(source, (folder.last("start") or {})["made_for"], plan.made_for)
         weights, seen = saved.path / "critic", {e.task_hash for e in folder.episodes() if e.split == "train"}
     else:
-        weights, seen = source, set(_manifest(plan, source)["tasks"])
+        weights, seen = local(source), set(_manifest(plan, source)["tasks"])
     held_out = [e for e in _graded(plan, runs) if e.split == "eval" and e.task_hash not in seen]
 
     # Values belong to a policy, so each evaluated step is its own set.
@@ -103,12 +105,12 @@ def measure(plan: Plan, source: Path, runs: Sequence[Path]) -> dict[str, Any]:
 
 def check_pretrained(plan: Plan) -> None:
     if (algorithm := plan.recipe.with_critic) and algorithm.critic.pretrained:
-        _manifest(plan, Path(algorithm.critic.pretrained))
+        _manifest(plan, algorithm.critic.pretrained)
 
 
 def load_pretrained(plan: Plan, critic: "Learning | None") -> None:
     if critic and (folder := _algorithm(plan).critic.pretrained):
-        critic.load(Path(folder), weights_only=True)
+        critic.load(local(folder), weights_only=True)
 
 
 def _algorithm(plan: Plan) -> WithCritic:
@@ -124,10 +126,11 @@ def _critic(plan: Plan) -> "Learning":
     return make_critic(plan.recipe, plan.model, choose(plan.recipe.model))
 
 
-def _manifest(plan: Plan, folder: Path) -> dict[str, Any]:
+def _manifest(plan: Plan, folder: str) -> dict[str, Any]:
+    path = local(folder)
     try:
-        manifest = json.loads((folder / "critic.json").read_bytes())
-        claimed, weights = manifest.pop("hash"), file_hash(folder / WEIGHTS)
+        manifest = json.loads((path / "critic.json").read_bytes())
+        claimed, weights = manifest.pop("hash"), file_hash(path / WEIGHTS)
     except (OSError, ValueError, KeyError, AttributeError, TypeError):
         raise UserError(f"{folder} is not a critic from `atoll critic pretrain`") from None
     if manifest.get("format") != FORMAT:
@@ -138,10 +141,10 @@ def _manifest(plan: Plan, folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _graded(plan: Plan, runs: Sequence[Path]) -> list[Episode]:
+def _graded(plan: Plan, runs: Sequence[str]) -> list[Episode]:
     episodes = []
     for run in runs:
-        folder = RunFolder.open(run)
+        folder = open_run(run)
         # Stored episodes are token ids, which mean the same only under the same tokenizer and template.
         ours = {"tokenizer_or_template": plan.renderer.fingerprint}
         refuse_differences(run, (folder.last("start") or {}).get("made_for", {}), ours)

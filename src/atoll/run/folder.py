@@ -19,32 +19,32 @@ from atoll.core.records import Episode, Event, Turn
 from atoll.report.verdict import Report, judge
 from atoll.run.checkpoints import Checkpoint, latest
 from atoll.run.files import PARTIAL, write_file
-from atoll.run.tape import SECRET, Tape, secret
+from atoll.run.tape import SECRET, TAPE, Tape, secret
 
 FORMAT = 1
 LOCK = ".lock"
+ISLANDS = "islands"  # holds the run folders of the other islands, which write them themselves
 # Where it runs, how long, and what is logged or evaluated. Tasks, model and template are compared by content.
 FREE = re.compile(
     r"out|steps|concurrency|secrets|model\.(device|attention)|sampling\.cache_mb|lora\.merge|tinker\.url"
-    r"|(eval|checkpoint|learner|gateway|sampler|cluster|cloud|storage)\..*"
+    r"|(eval|checkpoint|learner|gateway|sampler|cluster|cloud)\..*|islands\.(syncer|quorum|grace|timeout)"
     r"|envs\.\d+\.(eval_tasks|threshold)|model\.name|chat\.template|agent\.folder|algorithm\.critic\.pretrained"
 )
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.tape = Tape(path / "events.jsonl")
-        if self.tape.events and self.tape.events[0].get("format") != FORMAT:
-            raise UserError(f"{path} has format {self.tape.events[0].get('format')}; this atoll reads format {FORMAT}")
+    """One on this machine. `run.places` opens those at a URL too."""
+
+    def __init__(self, path: Path, tape: Tape | None = None, name: str | None = None) -> None:
+        self.path, self.name, self.tape = path, name or str(path), tape or Tape(path / TAPE)
+        if self.tape.events and (found := self.tape.events[0].get("format")) != FORMAT:
+            raise UserError(f"{self.name} has format {found}; this atoll reads format {FORMAT}")
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
         """For reading."""
-        if not (path / "events.jsonl").is_file():
-            raise UserError(
-                f"{path} is not a run folder: {'it has no events.jsonl' if path.exists() else 'no such folder'}"
-            )
+        if not (path / TAPE).is_file():
+            raise UserError(f"{path} is not a run folder: {f'it has no {TAPE}' if path.exists() else 'no such folder'}")
         return cls(path)
 
     @classmethod
@@ -62,13 +62,35 @@ class RunFolder:
             raise UserError(f"{path} cannot be a run folder: {error.strerror}") from None
         try:
             folder = cls(path)
-            if folder.tape.locked:
-                raise UserError(f"the tape of {path} is keyed: set {SECRET} to go on with it")
+            folder.refuse_locked()
             yield folder
         finally:
             lock.release()
             if [entry.name for entry in path.iterdir()] in ([], [LOCK]):
                 shutil.rmtree(path, ignore_errors=True)
+
+    def refuse_locked(self) -> None:
+        if self.tape.locked:
+            raise UserError(f"the tape of {self.name} is keyed: set {SECRET} to go on with it")
+
+    @property
+    def must_stop(self) -> bool:
+        """Whether what is written here can no longer be kept."""
+        return False
+
+    def _bytes(self, name: str) -> bytes | None:
+        try:
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise UserError(f"{self.path / name}: {error.strerror}") from None
+
+    def _latest(self) -> tuple[Checkpoint | None, list[Path]]:
+        return latest(self.path / "checkpoints")
+
+    def _has_model(self) -> bool:
+        return (self.path / "model").is_dir()
 
     @property
     def has_trained(self) -> bool:
@@ -83,25 +105,25 @@ class RunFolder:
         return next((e for e in reversed(self.tape.live()) if wanted.items() <= e.items() and not e["failures"]), None)
 
     def report(self) -> Report:
-        events, model = self.tape.live(), self.path / "model"
+        events = self.tape.live()
         last = next((event["type"] for event in reversed(events) if event["type"] in ("step", "model")), None)
-        return judge(events, str(self.path), str(model) if last == "model" and model.is_dir() else None)
+        return judge(events, self.name, f"{self.name}/model" if last == "model" and self._has_model() else None)
 
     def trained(self) -> Checkpoint:
         """The latest checkpoint, for reading."""
-        saved, damaged = latest(self.path / "checkpoints")
+        saved, damaged = self._latest()
         if damaged or not saved:
-            raise UserError(f"{damaged[0]} is damaged" if damaged else f"{self.path} has no checkpoint")
+            raise UserError(f"{damaged[0]} is damaged" if damaged else f"{self.name} has no checkpoint")
         return saved
 
     def resume_point(self, steps: int) -> tuple[Checkpoint | None, list[Path]]:
         """Where training goes on from, and any later checkpoints that are damaged."""
-        saved, damaged = latest(self.path / "checkpoints")
+        saved, damaged = self._latest()
         if not saved and (damaged or self.last("checkpoint")):
             lost = f"{damaged[0]} is damaged, and there is no earlier one" if damaged else "its checkpoints are gone"
-            raise UserError(f"{self.path} cannot be resumed: {lost}. Choose another `out` to start again")
+            raise UserError(f"{self.name} cannot be resumed: {lost}. Choose another `out` to start again")
         if saved and saved.step > steps:
-            raise UserError(f"{self.path} is already at step {saved.step}, past steps = {steps}")
+            raise UserError(f"{self.name} is already at step {saved.step}, past steps = {steps}")
         return saved, damaged
 
     def refuse_changes(self, identity: dict[str, Any], made_for: dict[str, Any]) -> None:
@@ -109,7 +131,7 @@ class RunFolder:
         start = self.last("start")
         if not start or not self.has_trained:
             return
-        old, new = dict(_flatten(start["identity"])), dict(_flatten(identity))
+        old, new = dict(flatten(start["identity"])), dict(flatten(identity))
         changes = [
             f"{key} has other tasks" if key.endswith(".tasks") else f"{key} was {old.get(key)!r}, now {new.get(key)!r}"
             for key in {**old, **new}
@@ -120,7 +142,7 @@ class RunFolder:
         ]
         if changes:
             raise UserError(
-                f"{self.path} was made by another recipe ({'; '.join(changes[:5])}). "
+                f"{self.name} was made by another recipe ({'; '.join(changes[:5])}). "
                 "Undo that to resume, or choose another `out`"
             )
 
@@ -128,8 +150,7 @@ class RunFolder:
         """Signs verifiers' evidence: the run's secret if its tape is keyed, or else a key kept in the folder."""
         if self.tape.keyed:
             return secret()
-        file = self.path / "evidence.key"
-        return file.read_bytes() if file.exists() else b""
+        return self._bytes("evidence.key") or b""
 
     def make_key(self) -> None:
         if not self.key():
@@ -139,30 +160,40 @@ class RunFolder:
         """Returns what the tape says of the file."""
         lines = (json.dumps(episode, default=_plain, separators=(",", ":")) + "\n" for episode in episodes)
         file, data = f"episodes/{name}.jsonl", "".join(lines).encode()
+        # A step that is done again gets a new file, since a copy of the tape elsewhere may still stand by the old one.
+        if any(event.get("file") == file for event in self.tape.events):
+            file = f"episodes/{name}-{len(self.tape.events)}.jsonl"
         write_file(self.path / file, data)
         return {"file": file, "sha256": hashlib.sha256(data).hexdigest()}
 
     def episodes(self) -> Iterator[Episode]:
         """Those of every step and evaluation that stands. A file or evidence that was altered is refused."""
         signed: list[str] = []
+        key = self.key()
         for event in self.tape.live():
             signed = event.get("signed_envs", signed)
             if event.get("file"):
-                for episode in self._read(self.path / event["file"], event["sha256"]):
+                for episode in self._read(event["file"], event["sha256"]):
                     if episode.env in signed and not self.tape.locked:
                         try:
-                            evidence.verify(episode, self.key())
+                            evidence.verify(episode, key)
                         except ValueError as error:
-                            raise UserError(f"{self.path / event['file']}: {error}") from None
+                            raise UserError(f"{self.name}/{event['file']}: {error}") from None
                     yield episode
+        for island in self.islands():
+            yield from island.episodes()
 
-    def _read(self, file: Path, sha256: str) -> Iterator[Episode]:
-        try:
-            lines = file.read_bytes().splitlines()
-        except OSError as error:
-            raise UserError(f"{file}: {error.strerror}") from None
+    def islands(self) -> "list[RunFolder]":
+        return [RunFolder(tape.parent) for tape in sorted(self.path.glob(f"{ISLANDS}/*/{TAPE}"))]
+
+    def _read(self, file: str, sha256: str) -> Iterator[Episode]:
+        if (data := self._bytes(file)) is None:
+            raise UserError(f"{self.name}/{file}: No such file")
+        lines = data.splitlines()
         if hashlib.sha256(b"".join(line + b"\n" for line in lines)).hexdigest() != sha256:
-            raise UserError(f"{file} is damaged or was edited: it does not have the hash that the tape gives")
+            raise UserError(
+                f"{self.name}/{file} is damaged or was edited: it does not have the hash that the tape gives"
+            )
         for row in map(json.loads, lines):
             turns = [Turn(**turn | {"versions": [*map(tuple, turn["versions"])]}) for turn in row["turns"]]
             yield Episode(**row | {"turns": turns})
@@ -170,7 +201,8 @@ class RunFolder:
     def tidy(self) -> None:
         """Remove what a killed run was in the middle of writing."""
         for leftover in [*self.path.glob(f"*{PARTIAL}"), *self.path.glob(f"*/*{PARTIAL}")]:
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if leftover.parent != self.path / ISLANDS:
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
 
 def check_place(path: Path) -> None:
@@ -178,11 +210,11 @@ def check_place(path: Path) -> None:
     nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
     if not nearest.is_dir() or not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
         raise UserError(f"{path} cannot be made: {nearest} is not a folder that you may write to")
-    if nearest == path and not (path / "events.jsonl").exists() and any(entry.name != LOCK for entry in path.iterdir()):
+    if nearest == path and not (path / TAPE).exists() and set(os.listdir(path)) - {LOCK, ISLANDS}:
         raise UserError(f"{path} is not empty and is not a run folder: choose another `out`")
 
 
-def refuse_differences(source: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+def refuse_differences(source: str, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
     if different := [key.replace("_", " ") for key in ours if theirs.get(key) != ours[key]]:
         raise UserError(f"{source} was made with another {' and '.join(different)} than this recipe's")
 
@@ -205,11 +237,11 @@ def _plain(value: Any) -> Any:
     return vars(value) if isinstance(value, Episode | Turn) else repr(value)
 
 
-def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and prefix == "envs.":
         value = dict(enumerate(value))
     if isinstance(value, dict) and value:
         for key, item in value.items():
-            yield from _flatten(item, f"{prefix}{key}.")
+            yield from flatten(item, f"{prefix}{key}.")
     elif value != {}:
         yield prefix[:-1], value

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import UserError
+from atoll.storage.download import local
 
 Row = tuple[str, Any]  # where it is ("line 3"), and what it holds
 
@@ -24,7 +25,7 @@ _BETWEEN = re.compile(r"[\s\ufeff]*")  # files joined by `cat` keep their byte-o
 def read_rows(path: str) -> Iterator[Row]:
     """The format is told from the content, since names lie. Raises `UserError`."""
     try:
-        data = _load(path)
+        data = _load(str(local(path)))
         if data.startswith(b"PAR1"):
             from atoll.tasks.parquet import parquet_rows
 

@@ -14,6 +14,7 @@ from atoll.core.errors import RunError, UserError
 from atoll.core.records import Check, Split, Task
 from atoll.core.settings import Location
 from atoll.envs.base import Context, EnvSettings
+from atoll.storage.download import local
 
 if TYPE_CHECKING:
     from atoll.envs.harbor.session import HarborEnvironment
@@ -56,7 +57,7 @@ class HarborSettings(EnvSettings):
 
         tasks = []
         try:
-            for path in find_tasks(Path(source)):
+            for path in find_tasks(local(source)):
                 folder = load_task(path)
                 data = {"path": str(folder.path), "hash": content_hash(folder.path), "canary": folder.has_canary()}
                 if data["canary"] and split == "train" and not self.train_on_canary:

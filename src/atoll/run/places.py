@@ -1,0 +1,148 @@
+"""Open or claim a run wherever it is: in a folder, or at a URL."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from atoll.core.errors import RunError, UserError
+from atoll.core.settings import is_url
+from atoll.run.checkpoints import Checkpoint, latest, read
+from atoll.run.files import remove_folder, write_folder
+from atoll.run.folder import ISLANDS, RunFolder, check_place
+from atoll.run.mirror import Mirror, checkpoint_names, pull
+from atoll.run.plan import Plan
+from atoll.run.tape import TAPE, Tape
+from atoll.storage.download import local
+from atoll.storage.store import StorageError, Store, cache
+
+
+class RemoteRun(RunFolder):
+    """A run at a URL. Its files are fetched as they are needed, and its writer works in a local folder."""
+
+    def __init__(self, store: Store, tape: bytes | None) -> None:
+        """Without `tape`, the local folder's is used."""
+        path = cache("runs", store.url)
+        super().__init__(path, Tape(path / TAPE, tape, f"{store.url}/{TAPE}"), store.url)
+        self.store = store
+        self.mirror: Mirror | None = None
+
+    @property
+    def must_stop(self) -> bool:
+        return bool(self.mirror and self.mirror.failure)
+
+    def _bytes(self, name: str) -> bytes | None:
+        if not self.mirror:
+            return self.store.read(name)
+        # Only episodes stay behind, and for anything else an outage must not hold up the run.
+        return super()._bytes(name) or (self.store.read(name) if name.startswith("episodes/") else None)
+
+    def islands(self) -> list[RunFolder]:
+        tapes = [
+            name for name, info in self.store.files(ISLANDS).items() if name.split("/")[1:] == [TAPE] and info["size"]
+        ]
+        return [open_run(f"{self.name}/{ISLANDS}/{name.split('/')[0]}") for name in tapes]
+
+    def _has_model(self) -> bool:
+        return True  # the tape names nothing that is not there
+
+    def _latest(self) -> tuple[Checkpoint | None, list[Path]]:
+        here, damaged = latest(self.path / "checkpoints") if self.mirror else (None, [])
+        for name in reversed(checkpoint_names(self.tape.events)):
+            if here and here.path == self.path / name:
+                break
+            if "state.json" not in (files := self.store.files(name)):
+                continue
+            if self.mirror:
+                with write_folder(self.path / name) as draft:
+                    for file in files:
+                        self.store.get(f"{name}/{file}", draft / file)
+            if saved := read(path := self.path / name if self.mirror else local(f"{self.name}/{name}")):
+                return saved, [each for each in damaged if each.name > path.name]
+            damaged += [path] * (path not in damaged)
+        return here, damaged
+
+
+def is_run(place: str) -> bool:
+    return bool(Store(place).info(TAPE)) if is_url(place) else Path(place, TAPE).exists()
+
+
+def open_run(place: str | os.PathLike[str]) -> RunFolder:
+    """For reading."""
+    if not is_url(place := os.fspath(place)):
+        return RunFolder.open(Path(place))
+    if not (tape := (store := Store(place)).read(TAPE)):
+        raise UserError(f"{place} is not a run: it has no {TAPE}, or nothing on it yet")
+    return RemoteRun(store, tape)
+
+
+def claim(out: str, keep: int, tell: Callable[[str], None]) -> AbstractContextManager[RunFolder]:
+    """For writing. A URL keeps `keep` checkpoints, and `tell` hears of trouble with it, from another thread."""
+    return _claim_url(Store(out), keep, tell) if is_url(out) else RunFolder.claim(Path(out))
+
+
+@contextmanager
+def _claim_url(store: Store, keep: int, tell: Callable[[str], None]) -> Iterator[RunFolder]:
+    path = cache("runs", store.url)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(f"{path}.lock", blocking=False, thread_local=False).acquire()
+    except Timeout:
+        raise UserError(f"{store.url} is in use by another run: wait for it, or choose another `out`") from None
+    with held:
+        pull(store, path, remote := _remote_tape(store), tell)
+        folder = RemoteRun(store, None)
+        folder.refuse_locked()
+        if not remote:
+            store.put(TAPE, b"")  # shows that we may write, and marks what follows as a run's
+        named = {path / name for name in checkpoint_names(folder.tape.events)}
+        for unnamed in set(path.glob("checkpoints/step-*")) - named:
+            if not unnamed.suffix and (saved := read(unnamed)):  # a kill came before the tape heard of it
+                folder.tape.append("checkpoint", step=saved.step, seconds=0.0)
+        folder.mirror = Mirror(store, folder.tape, remote, keep, tell)
+        cause: BaseException | None = None
+        try:
+            yield folder
+        except Exception as error:
+            cause = error
+            raise
+        finally:
+            try:
+                folder.mirror.close()
+                remove_folder(path)
+                if not folder.tape.events:
+                    with suppress(StorageError):
+                        store.remove(TAPE)
+            except RunError as error:
+                if not cause:
+                    raise
+                tell(str(error))
+
+
+def _remote_tape(store: Store) -> bytes:
+    if (tape := store.read(TAPE) if store.info(TAPE) else None) is None and not store.is_empty(ISLANDS):
+        raise UserError(f"{store.url} is not empty and is not a run: choose another `out`")
+    return tape[: tape.rfind(b"\n") + 1] if tape else b""
+
+
+def evaluation_place(out: str) -> str:
+    """A run's own tape is left as it is."""
+    taken = (lambda place: not Store(place).is_empty()) if is_url(out) else os.path.exists
+    places = (f"{out.rstrip('/')}/evals/{n}" for n in itertools.count(1))
+    return next(place for place in places if not taken(place)) if is_run(out) else out
+
+
+def check_out(plan: Plan) -> Path:
+    """Refuse an `out` that training would refuse, but download no checkpoint. Returns where the run would work."""
+    if is_url(out := plan.recipe.out):
+        folder: RunFolder = RemoteRun(store := Store(out), _remote_tape(store))
+    else:
+        check_place(Path(out))
+        folder = RunFolder(Path(out))
+    folder.refuse_changes(plan.identity(), plan.made_for)
+    if not is_url(out):
+        folder.resume_point(plan.recipe.steps)
+    return folder.path
