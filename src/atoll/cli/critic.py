@@ -6,7 +6,6 @@ from pathlib import Path
 from cyclopts import App
 
 from atoll.core.errors import UserError
-from atoll.core.settings import is_url
 
 app = App(help="Pretrain a critic, or measure one.")
 
@@ -22,6 +21,7 @@ def pretrain(recipe: str, /, *overrides: str, episodes: list[str], out: str, epo
         out: The folder to make.
         epochs: Passes over the episodes.
     """
+    from atoll.core.settings import is_url
     from atoll.run import critics
     from atoll.run.load import load, parse_overrides
     from atoll.run.plan import Plan

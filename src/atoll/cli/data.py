@@ -10,7 +10,6 @@ from cyclopts import App
 
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Episode, Task
-from atoll.core.settings import is_url
 
 if TYPE_CHECKING:
     from atoll.envs.base import Context
@@ -37,6 +36,7 @@ def check(path: str, /, *, engine: str | None = None, provider: str | None = Non
     """
     from pydantic import ValidationError
 
+    from atoll.core.settings import is_url
     from atoll.envs.base import Context
     from atoll.envs.harbor import HarborSettings
 

@@ -29,8 +29,8 @@ class Override(str):
     """A value from the command line: as a path, it starts at the working folder and not at the recipe's."""
 
 
-def is_url(value: str) -> bool:
-    return bool(re.match(r"[A-Za-z][\w+.-]+(://|::)", value))
+def is_url(value: object) -> bool:
+    return isinstance(value, str) and bool(re.match(r"[A-Za-z][\w+.-]+(://|::)", value))
 
 
 def refuse_credentials(url: str) -> str:
@@ -52,7 +52,7 @@ def locate(value: str, info: ValidationInfo) -> str:
 def _path(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, os.PathLike):
         value = Override(os.fspath(value))
-    if isinstance(value, str) and is_url(value):
+    if is_url(value):
         raise ValueError("it must be on this machine, and not a URL")
     if value == "":
         raise ValueError("the path is empty")
@@ -60,7 +60,7 @@ def _path(value: Any, info: ValidationInfo) -> Any:
 
 
 def _location(value: Any, info: ValidationInfo) -> Any:
-    return refuse_credentials(str(value)) if isinstance(value, str) and is_url(value) else _path(value, info)
+    return refuse_credentials(str(value)) if is_url(value) else _path(value, info)
 
 
 def _reference(value: Any, info: ValidationInfo) -> Any:

@@ -53,6 +53,13 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(doomed))
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:
+        shutil.copy(source, target)
+
+
 def file_hash(path: Path) -> str:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:

@@ -4,7 +4,6 @@ The remote tape is the commit: it is always a prefix of the local one, and grows
 Within a folder, the file that makes it usable is written last and removed first.
 """
 
-import os
 import re
 import shutil
 import threading
@@ -16,7 +15,7 @@ from pathlib import Path
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Event
 from atoll.run.checkpoints import folder_name
-from atoll.run.files import remove_folder, write_file
+from atoll.run.files import link_or_copy, remove_folder, write_file
 from atoll.run.tape import TAPE, Tape, live
 from atoll.storage.store import StorageError, Store
 
@@ -206,16 +205,9 @@ def _model_hash(events: list[Event]) -> str | None:
 
 def _pin(folder: Path, pin: Path) -> bool:
     """Hard links keep a folder's files for their upload, whatever retention does to it meanwhile."""
-
-    def link(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copyfile(source, target)
-
     try:
         before = folder.stat().st_ino
-        shutil.copytree(folder, pin, copy_function=link)
+        shutil.copytree(folder, pin, copy_function=link_or_copy)
         return folder.stat().st_ino == before
     except OSError:
         return False
