@@ -6,11 +6,11 @@ import torch
 
 from atoll.learn.critic import Critic
 from atoll.learn.settings import CriticSettings, LearnerSettings
-from tests.support.tensors import forest, gradients, network, reference, sample
+from tests.support.tensors import forest, gradients, reference, sample, skeleton
 
 
 def critic(folder, budget=None, **settings):
-    return Critic(network(folder), LearnerSettings(micro_batch_tokens=budget), CriticSettings(**settings), clip=1e9)
+    return Critic(skeleton(folder), LearnerSettings(micro_batch_tokens=budget), CriticSettings(**settings), clip=1e9)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "qwen3_5"])
@@ -51,10 +51,10 @@ def test_it_learns_each_prompts_mean_return(models, settings):
 @pytest.mark.parametrize("train_attention", [False, True])
 def test_attention_is_frozen_unless_asked_for(models, train_attention):
     learner = critic(models(), lr=1e-2, train_attention=train_attention)
-    before = {name: master.clone() for name, master in learner.optimizer.masters.items()}
+    before = {name: weight.clone() for name, weight in learner.network.parameters().items()}
     for _ in range(2):
         learner.step(forest())
-    moved = {name for name, master in learner.optimizer.masters.items() if not master.equal(before[name])}
+    moved = {name for name, weight in learner.network.parameters().items() if not weight.equal(before[name])}
     assert moved == {name for name in before if train_attention or "self_attn" not in name}
 
 

@@ -11,17 +11,24 @@ from atoll.learn.actor import Actor
 from atoll.learn.losses import clipped
 from atoll.learn.settings import LearnerSettings
 from atoll.model.hardware import Hardware
+from atoll.model.lora import Adapter
 from atoll.model.network import Network
 
 
-def network(folder, precision="fp32"):
-    return Network(folder, Hardware("cpu", precision))
+def network(folder, precision="fp32", lora=None):
+    return Network.for_sampling(folder, Hardware("cpu", precision), lora and partial(Adapter, settings=lora))
 
 
-def actor(folder, precision="fp32", *, lr=1e-3, budget=None, recompute=None, **options):
+def skeleton(folder, precision="fp32", lora=None, kernel="auto", device="cpu"):
+    return Network(
+        folder, Hardware(device, precision), kernel, lora and partial(Adapter, settings=lora, base=str(folder))
+    )
+
+
+def actor(folder, precision="fp32", *, lr=1e-3, budget=None, recompute=None, lora=None, **options):
     settings = LearnerSettings(micro_batch_tokens=budget, gradient_checkpointing=recompute)
     options.setdefault("loss", partial(clipped, bounds=(0.8, 1.2)))
-    return Actor(network(folder, precision), settings, lr=lr, **options)
+    return Actor(skeleton(folder, precision, lora), settings, lr=lr, **options)
 
 
 def reference(folder):
@@ -57,3 +64,23 @@ def forest(seed=0, prompt=12):
 
 def gradients(learner):
     return {name: master.grad for name, master in learner.optimizer.masters.items() if master.grad is not None}
+
+
+class Keeper:
+    """A receiver that keeps what it is sent."""
+
+    def __init__(self, as_saved=True):
+        self.as_saved, self.parts, self.tensors = as_saved, [], {}
+
+    def __call__(self, part):
+        self.parts.append(list(part))
+        self.tensors |= {name: tensor.to("cpu", copy=True) for name, tensor in part.items()}
+
+
+def shake(learner, size=0.1):
+    """Move the weights that start at zero, behind which every gradient would be zero too."""
+    generator = torch.Generator().manual_seed(0)
+    for name, shape in sorted(learner.shapes().items()):
+        if "lora_B" in name or "value_head" in name:
+            learner.write({name: size * torch.randn(shape, generator=generator)})
+    return learner

@@ -1,6 +1,8 @@
 """The policy's learner."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -11,17 +13,24 @@ from atoll.core.errors import RunError
 from atoll.core.records import Sample
 from atoll.learn.learner import Learner
 from atoll.learn.losses import Loss, total
-from atoll.learn.optimizer import Optimizer, Schedule
+from atoll.learn.optimizer import Schedule
 from atoll.learn.settings import LearnerSettings
+from atoll.model import saving
+from atoll.model.loading import by_layer
 from atoll.model.network import Network
-from atoll.model.weights import PROBE, Receiver, Weights, content_hash
+from atoll.model.weights import PROBE, Digest, Part, Receiver, Weights
 
 # Logits held at once: 128 MB in fp32.
 LOGIT_CHUNK = 2**25
+# The most that a receiver is handed at once, unless one tensor is larger.
+PART_BYTES = 2**29
 
 
 class Actor(Learner):
-    """`skips_idle_rows` promises that `loss` has no gradient on a row whose advantages are all zero."""
+    """`skips_idle_rows` promises that `loss` has no gradient on a row whose advantages are all zero.
+
+    Unless it `trains`, it keeps no masters, gradients or optimizer state.
+    """
 
     def __init__(
         self,
@@ -34,22 +43,32 @@ class Actor(Learner):
         clip: float = 1.0,
         temperature: float = 1.0,
         skips_idle_rows: bool = True,
+        trains: bool = True,
     ) -> None:
-        super().__init__(network, settings)
+        super().__init__(network, settings, dict.fromkeys(network.published(), lr), clip, schedule, trains)
         self.loss, self.temperature, self.skips_idle_rows = loss, temperature, skips_idle_rows
         self.shares_prefixes = network.shares_prefixes
-        masters = network.lower_precision()
-        self.optimizer = Optimizer(network.parameters(), masters, dict.fromkeys(masters, lr), clip, schedule)
 
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
-        raise RunError("the model has no adapter to turn off")
+        if not self.network.adapter:
+            raise RunError("the model has no adapter to turn off")
+        with self.network.adapter.off():
+            return self.score(samples)
 
     def publish(self, version: int, receivers: Sequence[Receiver] = ()) -> Weights:
-        tensors = self.network.parameters()
-        for receiver in receivers:
-            receiver(tensors)
-        probed = any(receiver.as_saved for receiver in receivers)
-        return Weights(version, content_hash(tensors), self._probe() if probed else [])
+        adapter, digest = self.network.adapter, Digest()
+        probed = self.ranks.collect(any(receiver.as_saved for receiver in receivers))[0]
+        probe = self._probe() if probed else []
+        buffers = {} if adapter else self.network.buffers()
+        with self._layers([*self.held.shapes, *buffers], exact=False) as layers:
+            for layer in layers:
+                weights = {name: tensor for name, tensor in layer.items() if name not in buffers}
+                digest.add(weights)
+                saved = saving.as_saved(self.network, layer) if probed else {}
+                for receiver in receivers:
+                    for part in saving.bounded((saved if receiver.as_saved else weights).items(), PART_BYTES):
+                        receiver(part)
+        return Weights(version, digest.hex(), probe, adapter.config if adapter else None)
 
     def _probe(self) -> list[float]:
         temperature, self.temperature = self.temperature, 1.0
@@ -59,13 +78,35 @@ class Actor(Learner):
             self.temperature = temperature
 
     def export(self, folder: Path, merged: bool = False) -> None:
-        self.network.save(folder, self.optimizer.masters)
+        network, adapter = self.network, self.network.adapter
+        alone = adapter and not merged
+        names = self.held.shapes if alone else [*self.held.parameters, *network.buffers()]
+        with self._layers(names, exact=True) as layers:
+            if self.ranks.rank == 0 and alone:
+                saving.write_adapter(network, layers, folder)
+            elif self.ranks.rank == 0:
+                saving.write_model(network, map(adapter.merged, layers) if adapter else layers, folder)
+
+    @contextmanager
+    def _layers(self, names: Iterable[str], exact: bool) -> Iterator[Iterator[Part]]:
+        """Whole weights, a layer at a time, for the first rank. The others help to gather them, and are given none."""
+        buffers = self.network.buffers()
+        layers = (
+            {name: buffers[name] if name in buffers else self.held.whole(name, exact) for name in layer}
+            for layer in by_layer(names)
+        )
+        try:
+            yield iter(()) if self.ranks.rank else layers
+        finally:
+            deque(layers, maxlen=0)  # even if the first rank fails, so that none waits for it
 
     def _has_gradient(self, sample: Sample) -> bool:
         return any(sample.targets) or not self.skips_idle_rows
 
-    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample]) -> Tensor:
-        tokens = self._tensor([sample.ids[position] for sample in samples for position in sample.positions])
+    def _given(self, samples: list[Sample]) -> Tensor:
+        return self._tensor([sample.ids[position] for sample in samples for position in sample.positions])
+
+    def _outputs(self, hidden: Tensor, nodes: Tensor, tokens: Tensor) -> Tensor:
         unique, rows = nodes.unique(return_inverse=True)
         size = max(1, LOGIT_CHUNK // self.network.config.vocab_size)
         if len(unique) <= size:

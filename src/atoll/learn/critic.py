@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from atoll.core.errors import RunError
 from atoll.core.records import Sample
 from atoll.learn.learner import Learner
-from atoll.learn.optimizer import Optimizer
 from atoll.learn.settings import CriticSettings, LearnerSettings
 from atoll.model.network import Network
 
@@ -22,31 +21,32 @@ class Critic(Learner):
     """Its samples' targets are returns. A token's value is read at the position before it."""
 
     def __init__(self, network: Network, settings: LearnerSettings, critic: CriticSettings, clip: float = 1.0) -> None:
-        super().__init__(network, settings)
         if critic.layers:
             network.keep_layers(critic.layers)
         self.histogram = critic.head == "hl_gauss"
         self.edges = torch.linspace(*(critic.reward_range or (0.0, 1.0)), BINS + 1, device=network.device)
         self.sees_logprobs = critic.sees_logprobs
         width = network.model.get_output_embeddings().in_features * (2 if critic.sees_logprobs else 1)
-        self.head = nn.Linear(width, BINS if self.histogram else 1, device=network.device)
-        nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
-
+        network.model.set_output_embeddings(None)
         body = {id(parameter) for parameter in network.body.parameters()}
-        parameters = {name: parameter for name, parameter in network.parameters().items() if id(parameter) in body}
-        masters = {name: master for name, master in network.lower_precision().items() if name in parameters}
-        rates = {name: critic.lr for name in parameters if critic.train_attention or not ATTENTION & {*name.split(".")}}
-        for name, parameter in self.head.named_parameters(prefix="value_head"):
-            parameters[name], masters[name], rates[name] = parameter, parameter.data, critic.head_lr
-        self.optimizer = Optimizer(parameters, masters, rates, clip)
+        names = [name for name, parameter in network.published().items() if id(parameter) in body]
+        others = [name for name in names if not ATTENTION & {*name.split(".")}]
+        # An adapter may be on attention alone, as in a mixture of experts.
+        rates = dict.fromkeys(names if critic.train_attention or not others else others, critic.lr)
+        self.head = network.model.value_head = nn.Linear(width, BINS if self.histogram else 1, device="meta")
+        rates |= {"value_head.weight": critic.head_lr, "value_head.bias": critic.head_lr}
+        super().__init__(network, settings, rates, clip)
 
-    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample]) -> Tensor:
+    def _given(self, samples: list[Sample]) -> Tensor:
+        if not self.sees_logprobs:
+            return torch.zeros(sum(len(sample.positions) for sample in samples), device=self.network.device)
+        # Only of earlier tokens: a baseline must not depend on the action that it is a baseline for.
+        sums = [total for sample in samples for total in accumulate(sample.logprobs[:-1], initial=0.0)]
+        return 1 - (self._tensor(sums, torch.float32) / 2).exp()
+
+    def _outputs(self, hidden: Tensor, nodes: Tensor, surprise: Tensor) -> Tensor:
         features = hidden.index_select(0, nodes).float()
         if self.sees_logprobs:
-            # Only of earlier tokens: a baseline must not depend on the action that it is a baseline for.
-            sums = [total for sample in samples for total in accumulate(sample.logprobs[:-1], initial=0.0)]
-            surprise = 1 - (self._tensor(sums, torch.float32) / 2).exp()
             features = torch.cat([features, features * surprise[:, None]], dim=1)
         return self.head(features)
 

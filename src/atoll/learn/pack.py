@@ -8,7 +8,7 @@ The sequences `a b c d` and `a b e f`, trained on their last two tokens, become:
     nodes      [1, 2] and [1, 3]      the tokens whose outputs predict `c d` and `e f`
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,3 +75,21 @@ def pack_rows(samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
         ids = np.array([(_context(samples[i]) + [0] * width)[:width] for i in members])
         nodes = [row * width + np.array(samples[i].positions) - 1 for row, i in enumerate(members)]
         yield Pack(members, nodes, ids)
+
+
+def deal(
+    pack: Callable[[Sequence[Sample], int], Iterator[Pack]], samples: Sequence[Sample], budget: int, teams: int
+) -> list[list[Pack]]:
+    """Rounds of one pack for each team, though the last may lack some. A round lasts as long as its largest pack, so
+    packs are made as small as they can be without adding a round, and those of like size go together."""
+    packs = list(pack(samples, budget))
+    if teams > 1:
+        room, low, high = -(-len(packs) // teams) * teams, 0, min(budget, sum(each.ids.size for each in packs))
+        while high - low > max(1, high // 32):
+            middle = (low + high) // 2
+            if len(smaller := list(pack(samples, middle))) <= room:
+                packs, high = smaller, middle
+            else:
+                low = middle
+        packs.sort(key=lambda each: -each.ids.size)
+    return [packs[start : start + teams] for start in range(0, len(packs), teams)]

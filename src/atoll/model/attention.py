@@ -9,11 +9,18 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
-NAME = "atoll_tree"
+from atoll.core.errors import RunError
+
+NAME, ROWS_NAME = "atoll_tree", "atoll_rows"
 BLOCK = 512
+FUSED = (SDPBackend.CUDNN_ATTENTION.value, SDPBackend.EFFICIENT_ATTENTION.value)
+Spans = list[range]
 
 
 class Attend(Protocol):
@@ -24,12 +31,26 @@ class Attend(Protocol):
 def _dispatch(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
     if any(options.get(feature) is not None for feature in ("softcap", "s_aux", "position_bias")):
         raise NotImplementedError("attention with a cap, sinks or a bias")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    output = options["attend"](module.layer_idx, query[0], key[0], value[0], scale, options.get("sliding_window") or 0)
-    return output.transpose(0, 1)[None], None
+    scale, rows = options.get("scaling") or query.shape[-1] ** -0.5, len(query)
+    flat = (each[0] if rows == 1 else each.transpose(0, 1).flatten(1, 2) for each in (query, key, value))
+    output = options["attend"](module.layer_idx, *flat, scale, options.get("sliding_window") or 0)
+    return output.transpose(0, 1).unflatten(0, (rows, -1)), None
+
+
+def _dispatch_rows(*arguments: Any, **options: Any) -> tuple[Tensor, None]:
+    """The learner brings its kernel. The sampler brings none, and decodes with the model's own cache and masks."""
+    return (_dispatch if "attend" in options else sdpa_attention_forward)(*arguments, **options)
 
 
 AttentionInterface.register(NAME, _dispatch)
+AttentionInterface.register(ROWS_NAME, _dispatch_rows)
+AttentionMaskInterface.register(ROWS_NAME, sdpa_mask)
+
+
+def separate_rows(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The `ends` and `positions` of a table of rows, laid one after another."""
+    index, width = torch.arange(ids.numel(), device=ids.device), ids.shape[1]
+    return (index // width + 1) * width, index % width
 
 
 def bias(visible: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -38,10 +59,16 @@ def bias(visible: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return additive.repeat(len(query) // len(key), 1)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, kernel: str = "auto") -> Tensor:
     # Heads that share their keys are stacked as extra queries, so no key is copied and every kernel takes it.
-    stacked = query.reshape(1, len(key), -1, query.shape[-1])
-    output = functional.scaled_dot_product_attention(stacked, key[None], value[None], attn_mask=mask, scale=scale)
+    inputs = query.reshape(1, len(key), -1, query.shape[-1]), key[None], value[None], mask
+    # Not `sdpa_kernel`: its switches are global, and would also bind a sampler on another thread.
+    if kernel == "unfused":
+        output = torch.ops.aten._scaled_dot_product_attention_math(*inputs, scale=scale)[0]
+    elif kernel == "fused" and torch._fused_sdp_choice(*inputs, scale=scale) not in FUSED:
+        raise RunError("neither cuDNN's kernel nor the memory-efficient one takes these heads on this device")
+    else:
+        output = functional.scaled_dot_product_attention(*inputs, scale=scale)
     return output.reshape(len(query), query.shape[1], -1)
 
 
@@ -49,22 +76,23 @@ class TreeAttention:
     """Tokens in depth-first order: token `j` is an ancestor of `i` exactly when `j <= i < ends[j]`.
 
     A large tree goes block by block, each against its ancestors alone. Its masks are made again in the backward pass,
-    so memory stays linear in the tree.
+    so memory stays linear in the tree. The keys are those of all tokens, and the queries those in `spans`.
     """
 
-    def __init__(self, ends: Tensor, positions: Tensor) -> None:
-        self.ends, self.positions = ends, positions
+    def __init__(self, ends: Tensor, positions: Tensor, kernel: str = "auto", spans: Spans | None = None) -> None:
+        self.ends, self.positions, self.kernel = ends, positions, kernel
+        self.blocks = [span[n : n + BLOCK] for span in spans or [range(len(ends))] for n in range(0, len(span), BLOCK)]
         self.index = torch.arange(len(ends), device=ends.device)
         self.masks: dict[int, Tensor] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        if len(self.ends) <= BLOCK:
+        if len(self.blocks[0]) == len(self.ends):
             if window not in self.masks:
                 self.masks[window] = bias(self._visible(self.index, self.index, window), query, key)
-            return attend(query, key, value, self.masks[window], scale)
+            return attend(query, key, value, self.masks[window], scale, self.kernel)
         blocks = [
-            checkpoint(self._block, n * BLOCK, part, key, value, scale, window, use_reentrant=False)
-            for n, part in enumerate(query.split(BLOCK, dim=1))
+            checkpoint(self._block, block.start, part, key, value, scale, window, use_reentrant=False)
+            for block, part in zip(self.blocks, query.split(list(map(len, self.blocks)), dim=1), strict=True)
         ]
         return torch.cat(blocks, dim=1)
 
@@ -72,7 +100,7 @@ class TreeAttention:
         stop = start + query.shape[1]
         keys = (self.ends[:stop] > start).nonzero()[:, 0]
         mask = bias(self._visible(self.index[start:stop], keys, window), query, key)
-        return attend(query, key.index_select(1, keys), value.index_select(1, keys), mask, scale)
+        return attend(query, key.index_select(1, keys), value.index_select(1, keys), mask, scale, self.kernel)
 
     def _visible(self, queries: Tensor, keys: Tensor, window: int) -> Tensor:
         visible = (keys <= queries[:, None]) & (queries[:, None] < self.ends[keys])

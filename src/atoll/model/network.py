@@ -1,80 +1,126 @@
 """A transformers model, split into hidden states and logits so that both can be computed only where needed."""
 
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from atoll.core.errors import UserError, describe
-from atoll.model import attention
+from atoll.core.errors import UserError
+from atoll.model import attention, loading
 from atoll.model.hardware import Hardware
-from atoll.model.settings import SIDE_FILES
+from atoll.model.lora import Adapter, plain
+from atoll.model.probe import probe
+from atoll.model.weights import Part
 
 FEW_ROWS = 256
 
 
 class Network:
-    """Loads in fp32. `shares_prefixes` says whether a tree of tokens can go through it in one pass."""
+    """It has no weights until `load`, so that a learner can first cut it or shard it.
 
-    def __init__(self, folder: Path, hardware: Hardware) -> None:
+    `shares_prefixes` says whether a tree of tokens can go through it in one pass. `kernel` is `model.attention`.
+    """
+
+    def __init__(
+        self, folder: Path, hardware: Hardware, kernel: str = "auto", adapt: Callable[[Any], Adapter] | None = None
+    ) -> None:
         self.folder, self.hardware, self.device = folder, hardware, torch.device(hardware.device)
-        # Never in training mode: with dropout, the learner would not score the policy that sampled.
-        self.model = _load(folder).to(self.device).eval()
+        self.model = loading.skeleton(folder)
         self.body = self.model.base_model
         self.config = self.model.config.get_text_config()
-        if hardware.device == "cpu":
-            # A step touches few of its rows, and a dense gradient would clear and add up all of them.
-            self.model.get_input_embeddings().sparse = True
-        if hardware == Hardware("cpu", "fp32"):
-            for layer in self.model.modules():
-                if type(layer) is torch.nn.Linear and layer.bias is None:
-                    layer.forward = partial(_linear, layer)
-        with torch.no_grad():
-            self.shares_prefixes = self._probe()
+        for module in self.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
+        self.kernel = kernel
+        self.shares_prefixes, self.takes_kernel = probe(self)
+        self.adapter = adapt(self.model) if adapt else None
 
     @classmethod
-    def for_sampling(cls, folder: Path, hardware: Hardware) -> "Network":
-        """Without the fp32 weights that only a learner needs."""
-        network = cls(folder, hardware)
-        network.lower_precision()
+    def for_sampling(cls, folder: Path, hardware: Hardware, adapt: Callable[[Any], Adapter] | None = None) -> Self:
+        network = cls(folder, hardware, adapt=adapt)
+        network.load()
         return network
 
     def keep_layers(self, count: int) -> None:
         """Drop all but the first `count` layers."""
         for stack in self.body.modules():
-            if isinstance(stack, torch.nn.ModuleList) and len(stack) == self.config.num_hidden_layers:
+            if isinstance(stack, nn.ModuleList) and len(stack) == self.config.num_hidden_layers:
                 del stack[count:]
                 return
         raise UserError(f"model {self.folder}: its layers are not one stack, so some cannot be dropped")
 
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self.body.modules() if isinstance(module, GradientCheckpointingLayer)]
+
     def parameters(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters())
 
-    def lower_precision(self) -> dict[str, Tensor]:
-        """Compute in the hardware's precision from now on. Returns the fp32 weights, which in fp32 are no copy."""
-        masters = {name: parameter.data for name, parameter in self.parameters().items()}
-        keep = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
-        for name, parameter in self.parameters().items():
-            if not any(part in name for part in keep):
-                parameter.data = parameter.data.to(self.hardware.dtype)
-        return masters
+    def buffers(self) -> dict[str, Tensor]:
+        """Those that checkpoints hold."""
+        saved = self.model.state_dict(keep_vars=True)
+        return {name: buffer for name, buffer in self.model.named_buffers() if name in saved}
+
+    def published(self) -> dict[str, Tensor]:
+        """The parameters that training can change: the adapter's, if there is one."""
+        return {n: each for n, each in self.parameters().items() if not self.adapter or n in self.adapter.shapes}
+
+    def dtype(self, name: str) -> torch.dtype:
+        """What a parameter computes in."""
+        keep = [*(getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()), "value_head"]
+        return torch.float32 if any(part in name for part in keep) else self.hardware.dtype
+
+    def initial(self) -> Iterator[Part]:
+        """The first value of every parameter, in fp32, about a layer at a time. Buffers are filled on the way."""
+        buffers, parameters = self.buffers(), self.parameters()
+        new = {name for name in parameters if name.startswith("value_head.") or ".lora_" in name}
+        missing = {plain(name): name for name in [*parameters, *buffers] if name not in new}
+        self.model._weight_conversions = []
+        for layer in loading.read(self.folder, self.model._weight_conversions):
+            part = {missing.pop(name): tensor for name, tensor in layer.items() if name in missing}
+            for name in buffers.keys() & part.keys():
+                buffers[name].copy_(part.pop(name))
+            if damaged := [name for name, tensor in part.items() if not tensor.sum().isfinite()]:
+                raise UserError(f"model {self.folder}: {plain(damaged[0])} is not finite, so its weights are damaged")
+            yield part
+        if missing:
+            raise UserError(f"model {self.folder} lacks {len(missing)} of its weights, such as {min(missing)}")
+        for name in sorted(new):
+            adapter = self.adapter if ".lora_" in name else None
+            yield {name: adapter.initial(name) if adapter else torch.zeros(parameters[name].shape)}
+
+    def load(self, exact: Collection[str] = (), home: torch.device | None = None) -> dict[str, Tensor]:
+        """Fill it in this process. Returns the fp32 weights of `exact`, on `home`; they are no copy if none is needed."""
+        parameters, masters = self.parameters(), {}
+        for part in self.initial():
+            for name, tensor in part.items():
+                if name in exact:
+                    tensor = masters[name] = tensor.to(home or self.device, copy=True)
+                weight = tensor.to(self.device, self.dtype(name), copy=name not in exact)
+                torch.utils.swap_tensors(parameters[name], nn.Parameter(weight, requires_grad=name in exact))
+        if self.hardware.device == "cpu":
+            # A step touches few of its rows, and a dense gradient would clear and add up all of them.
+            self.model.get_input_embeddings().sparse = True
+        if self.hardware == Hardware("cpu", "fp32"):
+            for name, layer in self.model.named_modules():
+                if type(layer) is nn.Linear and layer.bias is None and ".lora_" not in name:
+                    layer.forward = partial(_linear, layer)
+        return {name: masters[name] for name in exact}
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
         """[tokens, width] for one flat row of tokens."""
         output = self.body(input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)
         return output.last_hidden_state[0]
 
-    def hidden_rows(self, ids: Tensor) -> Tensor:
+    def hidden_rows(self, ids: Tensor, attend: attention.Attend | None = None) -> Tensor:
         """[rows × length, width] for rows padded on the right, which no earlier token can see."""
-        return self.body(input_ids=ids, use_cache=False).last_hidden_state.flatten(0, 1)
+        options = {"attend": attend} if attend else {}
+        return self.body(input_ids=ids, use_cache=False, **options).last_hidden_state.flatten(0, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.model.get_output_embeddings()(hidden).float()
@@ -87,7 +133,7 @@ class Network:
     @contextmanager
     def checkpointing(self, enabled: bool) -> Iterator[None]:
         """Keep only each layer's input for the backward pass. transformers' own switch needs training mode."""
-        layers = [m for m in self.body.modules() if enabled and isinstance(m, GradientCheckpointingLayer)]
+        layers = self.layers() if enabled else []
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
@@ -96,71 +142,11 @@ class Network:
             for layer in layers:
                 del layer.forward
 
-    def save(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
-        """Write a model that transformers opens, with `tensors` as its weights."""
-        parameters = self.parameters()
-        held = {name: parameter.data for name, parameter in parameters.items()}
-        try:
-            for name, parameter in parameters.items():
-                parameter.data = tensors[name]
-            self.model.save_pretrained(folder)
-        finally:
-            for name, parameter in parameters.items():
-                parameter.data = held[name]
-        for pattern in SIDE_FILES:
-            for file in self.folder.glob(pattern):
-                if file.name != "config.json" and not file.name.endswith(".index.json"):
-                    shutil.copyfile(file, folder / file.name)
 
-    def _probe(self) -> bool:
-        """Check our logits, and then a small tree, against the model's own forward pass."""
-        rows = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]], device=self.device)
-        expected = self.model(input_ids=rows, use_cache=False).logits.flatten(0, 1)
-
-        def agrees(hidden: Tensor) -> bool:
-            return bool((self.logits(hidden) - expected).abs().max() <= 1e-3 * expected.abs().max())
-
-        if not expected.isfinite().all():
-            raise UserError(f"model {self.folder}: its output is not finite, so its weights are damaged")
-        if not agrees(self.hidden_rows(rows)):
-            raise UserError(f"model {self.folder}: {type(self.model).__name__} shapes its logits in an unknown way")
-        kinds = set(getattr(self.config, "layer_types", None) or ())
-        if kinds - {"full_attention", "sliding_attention"} or not self.model._supports_attention_backend:
-            return False
-        own = self.config._attn_implementation
-        self.model.set_attn_implementation(attention.NAME)
-        ids, positions, ends = torch.tensor(
-            [[3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 2, 3], [6, 6, 4, 4, 6, 6]], device=self.device
-        )
-        try:
-            if agrees(self.hidden(ids, positions, attention.TreeAttention(ends, positions))[[0, 1, 2, 3, 0, 1, 4, 5]]):
-                return True
-        except (NotImplementedError, KeyError, AttributeError):
-            pass
-        self.model.set_attn_implementation(own)
-        return False
-
-
-def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """With few rows, as in decoding, a CPU is a third faster with the weight on the left and the rows in eights."""
     count = inputs.numel() // layer.in_features
     if torch.is_grad_enabled() or not 0 < count <= FEW_ROWS:
         return torch.nn.functional.linear(inputs, layer.weight)
     rows = torch.nn.functional.pad(inputs.reshape(count, -1), (0, 0, 0, -count % (4 if count <= 4 else 8)))
     return (layer.weight @ rows.T).T[:count].contiguous().view(*inputs.shape[:-1], layer.out_features)
-
-
-def _load(folder: Path) -> Any:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:
-        raise UserError(f"model {folder} does not load: {describe(error).splitlines()[0]}") from error
-    if missing := sorted(info["missing_keys"]):
-        raise UserError(f"model {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
-    # A training run ignores these defaults, and odd ones would stop the save at its very end.
-    model.generation_config = transformers.GenerationConfig.from_model_config(model.config)
-    return model

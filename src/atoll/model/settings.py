@@ -4,9 +4,9 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from atoll.core.errors import UserError, describe
 from atoll.core.settings import Settings, is_url, locate
@@ -14,6 +14,9 @@ from atoll.storage.download import local
 
 # Everything but the weights: configuration, tokenizer and chat template.
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+Kernel = Literal[
+    "auto", "flash", "fused", "unfused", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4"
+]
 
 
 class ModelSettings(Settings):
@@ -23,8 +26,17 @@ class ModelSettings(Settings):
     """Where it runs. `auto` takes CUDA, else MPS if a probe shows it right and faster, else the CPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """What it computes in; master weights are always fp32. `auto` takes bf16 only where it is faster."""
-    attention: str = "auto"
-    """The learner's attention kernel."""
+    attention: Kernel = "auto"
+    """The learner's attention kernel. One that is named is the only one used; `auto` lets PyTorch choose."""
+    allowed_attention: list[Kernel] | None = Field(default=None, min_length=1)
+    """The kernels that this recipe works with. Any other `attention` is refused."""
+
+    @model_validator(mode="after")
+    def _attention_is_allowed(self) -> Self:
+        if self.allowed_attention and self.attention not in self.allowed_attention:
+            allowed = " or ".join(f'"{kernel}"' for kernel in self.allowed_attention)
+            raise ValueError(f'attention = "{self.attention}", but this recipe needs {allowed} (allowed_attention)')
+        return self
 
     @field_validator("name", mode="before")
     @classmethod
@@ -51,6 +63,8 @@ def fetch(name: str, weights: bool = True) -> Path:
     folder = local(name) if os.path.isabs(name) or is_url(name) else _download(name, weights)
     if not folder.is_dir():
         raise UserError(f"model {name}: no such folder")
+    if (folder / "adapter_config.json").is_file():
+        raise UserError(f"model {name} is a LoRA adapter, not a whole model: name the merged/ that lora.merge saves")
     if not (folder / "config.json").is_file():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model" / "config.json").is_file() else ""
         raise UserError(f"model {name}: there is no config.json, so it is not a transformers model{hint}")

@@ -53,7 +53,7 @@ class Engine:
         return _Into(self.network)
 
     async def commit(self, weights: Weights) -> str:
-        served = await self.compute(content_hash, self.network.parameters())
+        served = await self.compute(content_hash, self.network.published())
         self.version = weights.version
         self._restart()
         self._between_passes.release()
@@ -117,7 +117,7 @@ class _Into:
     as_saved = False
 
     def __init__(self, network: Network) -> None:
-        self.own = network.parameters()
+        self.own = network.published()
 
     @torch.no_grad()
     def __call__(self, part: Part) -> None:

@@ -1,0 +1,80 @@
+"""Find out what an architecture allows by trying it on random weights, which takes the memory of one matrix."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from atoll.core.errors import UserError
+from atoll.model import attention
+from atoll.model.loading import swapped
+
+if TYPE_CHECKING:
+    from atoll.model.network import Network
+
+ROWS = [[3, 4, 5, 6], [3, 4, 7, 8]]
+# The same as a tree (ids, positions, ends), and where each token of the rows lies in it.
+TREE = [[3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 2, 3], [6, 6, 4, 4, 6, 6]]
+NODES = [0, 1, 2, 3, 0, 1, 4, 5]
+VOCABULARY = 64
+
+
+@torch.no_grad()
+def probe(network: "Network") -> tuple[bool, bool]:
+    """Whether it can compute a tree, and whether separate rows go through our kernels. Sets its attention to suit."""
+    model, kernel, name = network.model, network.kernel, type(network.model).__name__
+    if getattr(network.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # SDPA would leave the cap out
+    own = network.config._attn_implementation
+    rows, (ids, positions, ends) = (torch.tensor(each, device=network.device) for each in (ROWS, TREE))
+    embedding = model.get_input_embeddings()
+    padding, embedding.padding_idx = embedding.padding_idx, None
+    try:
+        with swapped(model, _random_weights(network)):
+            expected = model(input_ids=rows, use_cache=False).logits.flatten(0, 1)
+
+            def agrees(hidden: Tensor) -> bool:
+                return bool((network.logits(hidden) - expected).abs().max() <= 1e-3 * expected.abs().max())
+
+            if not agrees(network.hidden_rows(rows)):
+                raise UserError(f"model {network.folder}: {name} shapes its logits in an unknown way")
+            kinds = set(getattr(network.config, "layer_types", None) or ())
+            try:
+                if model._supports_attention_backend and not kinds - {"full_attention", "sliding_attention"}:
+                    model.set_attn_implementation(attention.NAME)
+                    if agrees(network.hidden(ids, positions, attention.TreeAttention(ends, positions))[NODES]):
+                        return True, True
+                if model._supports_attention_backend and kernel != "auto" and own == "sdpa":
+                    model.set_attn_implementation(attention.ROWS_NAME)
+                    separate = attention.TreeAttention(*attention.separate_rows(rows))
+                    if agrees(network.hidden_rows(rows, separate)) and separate.masks:
+                        return False, True
+            except (NotImplementedError, KeyError, AttributeError):
+                pass
+    finally:
+        embedding.padding_idx = padding
+    if kernel not in ("auto", "unfused"):
+        raise UserError(
+            f'model.attention = "{kernel}" cannot compute the attention of {name}, which has a soft cap, sinks, a bias'
+            ' or a form of its own: set model.attention = "auto" or "unfused"'
+        )
+    model.set_attn_implementation("eager" if kernel == "unfused" else own)
+    return False, False
+
+
+def _random_weights(network: "Network") -> dict[str, Tensor]:
+    """Overlapping views of one pool of numbers, with the vocabulary cut short."""
+    shapes = {name: list(parameter.shape) for name, parameter in network.parameters().items()}
+    tables = (network.model.get_input_embeddings(), network.model.get_output_embeddings())
+    for name, module in network.model.named_modules():
+        for leaf in ("weight", "bias"):
+            if module in tables and f"{name}.{leaf}" in shapes:
+                shapes[f"{name}.{leaf}"][0] = VOCABULARY
+    size = max(torch.Size(shape).numel() for shape in shapes.values()) + 64 * len(shapes)
+    numbers = torch.randn(100_003, generator=torch.Generator().manual_seed(0)) * network.config.hidden_size**-0.5
+    pool = numbers.to(network.device).repeat(size // len(numbers) + 1)
+    views = {
+        name: pool[64 * index :][: torch.Size(shape).numel()].view(shape)
+        for index, (name, shape) in enumerate(shapes.items())
+    }
+    return {name: view + 1 if view.ndim == 1 and "bias" not in name else view for name, view in views.items()}
