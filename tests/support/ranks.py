@@ -3,7 +3,7 @@
 import contextlib
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
@@ -19,7 +19,7 @@ from atoll.learn.settings import CriticSettings, LearnerSettings
 from atoll.model.settings import LoraSettings
 from tests.support.tensors import Keeper, forest, shake, skeleton
 
-DEVICE = "cuda" if torch.cuda.device_count() >= 2 else "cpu"
+DEVICE = "cuda" if torch.cuda.device_count() >= 2 else "cpu"  # each rank needs its own
 
 
 def _join(store, rank, size):
@@ -43,9 +43,9 @@ def start(folder, size):
 
         def call(function, *arguments):
             futures = [pool.submit(_as_arrays, function, *arguments) for pool in pools]
-            for future in futures:
-                future.exception()
-            return _convert([future.result() for future in futures][0], "ndarray", torch.from_numpy)
+            wait(futures)
+            first, *_ = (future.result() for future in futures)
+            return _convert(first, "ndarray", torch.from_numpy)
 
         yield call
 
@@ -69,13 +69,14 @@ class Case:
     settings: dict = field(default_factory=dict)
     precision: str = "fp32"
     kernel: str = "auto"
+    device: str = DEVICE
 
     @property
     def alone(self):
         return replace(self, settings={}, kernel="auto")
 
     def build(self, **options):
-        network = skeleton(self.folder, self.precision, self.lora, self.kernel, DEVICE)
+        network = skeleton(self.folder, self.precision, self.lora, self.kernel, self.device)
         settings = LearnerSettings(**self.settings)
         if self.critic:
             critic = CriticSettings(lr=1e-3, train_attention=True, sees_logprobs=True)

@@ -26,7 +26,7 @@ def contents(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
     for name in sorted(found.keys() | shapes.keys()):
         if found.get(name) != shapes.get(name):
             raise UserError(
-                f"the checkpoint {folder} is of another model or adapter, or lacks a file: "
+                f"the checkpoint {folder} is of another model or adapter, or a rank's file is missing: "
                 f"{name} is {found.get(name, 'absent')} there, and {shapes.get(name, 'not trained')} here"
             )
     for key, entry in stored.items():

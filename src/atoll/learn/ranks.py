@@ -98,7 +98,7 @@ class _Total(torch.autograd.Function):
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _Total.apply(gradient, ctx.group), None
 
 
@@ -110,7 +110,7 @@ class _Gather(torch.autograd.Function):
         return whole
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         own = gradient.new_empty(len(gradient) // ctx.group.size(), *gradient.shape[1:])
         distributed.reduce_scatter_single(own, gradient.contiguous(), group=ctx.group)
         return own, None

@@ -95,7 +95,7 @@ class Network:
             yield {name: adapter.initial(name) if adapter else torch.zeros(parameters[name].shape)}
 
     def load(self, exact: Collection[str] = (), home: torch.device | None = None) -> dict[str, Tensor]:
-        """Fill it in this process. Returns the fp32 weights of `exact`, on `home`; they are no copy if none is needed."""
+        """Fill it in this process. Returns the fp32 weights of `exact`, on `home`: the same tensors, if they can be."""
         parameters, masters = self.parameters(), {}
         for part in self.initial():
             for name, tensor in part.items():
