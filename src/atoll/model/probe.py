@@ -12,6 +12,7 @@ from atoll.model.loading import swapped
 if TYPE_CHECKING:
     from atoll.model.network import Network
 
+PLAIN = {"full_attention", "sliding_attention"}
 ROWS = [[3, 4, 5, 6], [3, 4, 7, 8]]
 # The same as a tree (ids, positions, ends), and where each token of the rows lies in it.
 TREE = [[3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 2, 3], [6, 6, 4, 4, 6, 6]]
@@ -38,13 +39,15 @@ def probe(network: "Network") -> tuple[bool, bool]:
 
             if not agrees(network.hidden_rows(rows)):
                 raise UserError(f"model {network.folder}: {name} shapes its logits in an unknown way")
-            kinds = set(getattr(network.config, "layer_types", None) or ())
+            others = set(getattr(network.config, "layer_types", None) or ()) - PLAIN
+            # Such as chunked attention, whose mask four tokens would not show.
+            masked = any("attention" in kind for kind in others - {"linear_attention"})
             try:
-                if model._supports_attention_backend and not kinds - {"full_attention", "sliding_attention"}:
+                if model._supports_attention_backend and not others:
                     model.set_attn_implementation(attention.NAME)
                     if agrees(network.hidden(ids, positions, attention.TreeAttention(ends, positions))[NODES]):
                         return True, True
-                if model._supports_attention_backend and kernel != "auto" and own == "sdpa":
+                if kernel != "auto" and own == "sdpa" and not masked:
                     model.set_attn_implementation(attention.ROWS_NAME)
                     separate = attention.TreeAttention(*attention.separate_rows(rows))
                     if agrees(network.hidden_rows(rows, separate)) and separate.masks:
