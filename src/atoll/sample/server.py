@@ -45,3 +45,4 @@ class Replica:
     log: Path  # for the output of a server that the run starts
     url: str | None = None
     devices: tuple[int, ...] | None = None  # its places among the visible GPUs; by default, all
+    host: str = "127.0.0.1"  # where a started server listens; for a collective transfer, the learner must reach it

@@ -1,10 +1,14 @@
 """The `[sampling]` and `[sampler]` tables."""
 
-from typing import Literal
+import re
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
 from atoll.core.settings import Location, Settings
+
+# No user or password, since a recipe is stored with its run.
+SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./~-]*)?", re.ASCII)
 
 
 class SamplingSettings(Settings):
@@ -28,7 +32,7 @@ class SamplerSettings(Settings):
     gpus: int = Field(default=1, ge=1)
     """GPUs of each replica, with tensor parallelism."""
     command: list[str] | None = Field(default=None, min_length=1)
-    """The program that starts a server, if it lives in an environment of its own."""
+    """What stands for `vllm serve` or `sglang serve`, if the engine lives in an environment of its own."""
     args: list[str] | None = None
     """More arguments for that program."""
     urls: list[str] | None = Field(default=None, min_length=1)
@@ -36,9 +40,40 @@ class SamplerSettings(Settings):
     transfer: Literal["disk", "collective"] = "disk"
     """How full weights reach a server: through files, or the engine's own broadcast from the learner."""
     folder: Location | None = None
-    """Where those files are written. With `urls`, the servers must see it at the same path."""
+    """Where weights or adapters are written for a server. With `urls`, the servers must see it at the same path."""
     shares_gpu: bool = False
     """Take turns with the learner on its GPUs."""
+
+    @field_validator("urls")
+    @classmethod
+    def _are_servers(cls, urls: list[str] | None) -> list[str] | None:
+        if not all(SERVER_URL.fullmatch(url) for url in urls or ()):
+            raise ValueError("each must be like http://host:8000, with no password: keys come from the environment")
+        roots = urls and [url.rstrip("/").removesuffix("/v1") for url in urls]
+        if roots and len(set(roots)) < len(roots):
+            raise ValueError("a server is named twice")
+        return roots
+
+    @model_validator(mode="after")
+    def _every_key_counts(self) -> Self:
+        idle: dict[str, str] = {}
+        if self.transfer == "collective":
+            idle["folder"] = "a collective transfer writes no files"
+        if self.urls:
+            idle |= dict.fromkeys(("replicas", "gpus", "command", "args"), "the servers of urls are running already")
+        if self.kind == "embedded":
+            keys = ("gpus", "command", "args", "urls", "transfer", "folder", "shares_gpu")
+            idle = dict.fromkeys(keys, 'kind is "embedded", and not "vllm" or "sglang"')
+        for key, why in idle.items():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect, since {why}")
+        if self.shares_gpu and self.urls:
+            raise ValueError("shares_gpu is for servers that the run starts, and not for urls")
+        if self.shares_gpu and self.transfer == "collective":
+            raise ValueError('shares_gpu needs transfer = "disk": a broadcast cannot have both its ends on one GPU')
+        if self.urls and self.transfer == "disk" and not self.folder:
+            raise ValueError("urls needs a folder that the servers see at the same path, to read new weights from")
+        return self
 
     @property
     def count(self) -> int:

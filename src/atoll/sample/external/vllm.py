@@ -1,0 +1,137 @@
+"""vLLM 0.35."""
+
+import asyncio
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from atoll.core.errors import RunError
+from atoll.core.sampling import Request
+from atoll.sample.external.dialect import SLOW_SECONDS, Dialect, Refused
+from atoll.sample.external.process import free_port
+from atoll.sample.external.transfer import Broadcast, Send
+
+GENERATE = "/inference/v1/generate"
+RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank may be
+TRANSFER = ("--weight-transfer-config", '{"backend": "nccl"}')
+
+
+class Vllm(Dialect):
+    title, admin_key, health = "vLLM", "VLLM_API_KEY", "/health"
+    needs = "VLLM_SERVER_DEV_MODE=1 in its environment and --enable-scale-out"
+    environment: ClassVar = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+    def flags(self) -> list[str]:
+        replica = self.replica
+        flags = [str(replica.model), "--dtype", self.dtype, "--max-model-len", str(self.context)]
+        flags += ["--tensor-parallel-size", str(replica.settings.gpus), "--enable-scale-out"]
+        flags += [
+            "--logprobs-mode",
+            "processed_logprobs",
+            "--generation-config",
+            "vllm",
+            "--disable-uvicorn-access-log",
+        ]
+        if lora := replica.lora:
+            flags += ["--enable-lora", "--max-lora-rank", str(next((n for n in RANKS if n >= lora.rank), lora.rank))]
+        if replica.settings.shares_gpu:
+            flags += ["--enable-sleep-mode", "--gpu-memory-utilization", "0.8"]
+        return [*flags, *TRANSFER] if self.broadcasts else flags
+
+    async def faults(self) -> list[str]:
+        info = await self.get("/server_info?config_format=json")
+        config, lora = info["vllm_config"], self.replica.lora
+        model, transfer = config["model_config"], config["weight_transfer_config"] or {}
+        longest = model["max_model_len"]
+        met = {
+            "--logprobs-mode processed_logprobs": model["logprobs_mode"] == "processed_logprobs",
+            "--generation-config vllm": model["generation_config"] == "vllm",
+            f"--dtype {self.dtype}, as model.precision is": model["dtype"].removeprefix("torch.") == self.dtype,
+            f"--max-model-len {self.context}, or sampling.context = {longest}": longest >= self.context,
+            f"{TRANSFER[0]} '{TRANSFER[1]}'": not self.broadcasts or transfer.get("backend") == "nccl",
+        }
+        if lora:
+            rank = (config["lora_config"] or {}).get("max_lora_rank", 0)
+            met[f"--enable-lora and a --max-lora-rank of {lora.rank} or more"] = rank >= lora.rank
+            met["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] = info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+        self.ranks = (await self.get("/get_world_size"))["world_size"]
+        await self.post("/inference/v1/abort_requests", request_ids=[])  # tries the key and --enable-scale-out
+        return [need for need, holds in met.items() if not holds]
+
+    async def generate(self, name: str, request: Request, adapter: str | None) -> tuple[list[int], list[float]]:
+        sampling = {
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k,
+            "seed": request.seed,
+            "stop_token_ids": list(request.stop_ids),
+            "ignore_eos": True,
+            "logprobs": 0,
+            "detokenize": False,
+        }
+        body = {"request_id": name, "token_ids": request.prompt_ids, "model": adapter, "sampling_params": sampling}
+        (choice,) = (await self.post(GENERATE, None, **body))["choices"]
+        return choice["token_ids"], [token["logprob"] for token in choice["logprobs"]["content"]]
+
+    async def score(self, ids: list[int], adapter: str | None) -> list[float]:
+        sampling = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
+        rows = (await self.post(GENERATE, token_ids=ids, model=adapter, sampling_params=sampling))["prompt_logprobs"]
+        return [row[str(token)]["logprob"] for token, row in zip(ids[1:], rows[1:], strict=True)]
+
+    async def abort(self, name: str | None) -> None:
+        await self.post("/abort_requests", request_ids=[f"generate-tokens-{name}"] if name else [])
+
+    async def flush(self) -> None:
+        # It fails for as long as an aborted request still holds blocks.
+        for _ in range(100):
+            if (await self.post("/reset_prefix_cache"))["success"]:
+                return
+            await asyncio.sleep(0.1)
+        raise Refused(f"{self} would not drop its prefix cache: is another client using it?")
+
+    async def sleep(self) -> None:
+        await self.post("/sleep?level=1")
+
+    async def wake(self) -> None:
+        await self.post("/wake_up")
+
+    async def load(self, folder: Path) -> None:
+        await self.post("/collective_rpc", SLOW_SECONDS, method="reload_weights", kwargs={"weights_path": str(folder)})
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.post("/v1/unload_lora_adapter", lora_name=name)
+
+    def broadcast(self, group: str) -> Broadcast:
+        return _Broadcast(self, group)
+
+    async def label(self) -> str:
+        return (await self.get("/weight_info"))["weight_version"]
+
+
+class _Broadcast(Broadcast):
+    """vLLM's communicator is no process group, so the learner joins it with vLLM's own code."""
+
+    opens, closes, leaves = "/start_weight_update", "/finish_weight_update", "/shutdown_weight_transfer_engine"
+
+    def join(self, address: str) -> Send:
+        try:
+            from vllm.distributed.weight_transfer.nccl_common import trainer_init
+        except ImportError as error:
+            raise RunError(f"a collective transfer needs vllm in the learner's environment too: {error}") from error
+        place = {"master_address": address, "master_port": free_port(address), "world_size": self.ranks + 1}
+        body = {"init_info": place | {"rank_offset": 1}}
+        group = self.together("/init_weight_transfer_engine", body, lambda: trainer_init(place))
+        return lambda tensor: group.broadcast(tensor, 0, torch.cuda.current_stream() if tensor.is_cuda else None)
+
+    def announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> tuple[str, dict[str, Any]]:
+        return "/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
