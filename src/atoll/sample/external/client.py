@@ -129,7 +129,7 @@ class Client:
             if self._adapter:
                 await engine.unload_adapter(self._adapter)
             # A new name each time, since the engines cache by name.
-            await engine.load_adapter(label, receiver.folder)
+            await engine.load_adapter(label, receiver.folder, bool(weights.adapter.get("target_parameters")))
             self._adapter = label
 
     async def forget(self) -> None:

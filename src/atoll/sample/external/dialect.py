@@ -87,7 +87,8 @@ class Dialect(ABC):
     async def load(self, folder: Path) -> None: ...
 
     @abstractmethod
-    async def load_adapter(self, name: str, folder: Path) -> None: ...
+    async def load_adapter(self, name: str, folder: Path, fused: bool) -> None:
+        """`fused` if it adapts a mixture's experts, which are stacked in one tensor."""
 
     @abstractmethod
     async def unload_adapter(self, name: str) -> None: ...
@@ -134,7 +135,8 @@ class Dialect(ABC):
             self.lose("")
         call = asyncio.create_task(self._http.request(method, route, json=body, headers=self.headers(route)))
         try:
-            await asyncio.wait([call, self.gone], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [call, self.gone]
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
             if not call.done():
                 self.lose(f"did not answer {route} in time")
             response = call.result()

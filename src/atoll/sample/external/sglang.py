@@ -97,7 +97,7 @@ class Sglang(Dialect):
     async def load(self, folder: Path) -> None:
         await self.post("/update_weights_from_disk", SLOW_SECONDS, model_path=str(folder), flush_cache=False)
 
-    async def load_adapter(self, name: str, folder: Path) -> None:
+    async def load_adapter(self, name: str, folder: Path, fused: bool) -> None:
         await self.post("/load_lora_adapter", lora_name=name, lora_path=str(folder))
 
     async def unload_adapter(self, name: str) -> None:

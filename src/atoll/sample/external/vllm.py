@@ -1,6 +1,7 @@
 """vLLM 0.35."""
 
 import asyncio
+import importlib
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -105,8 +106,8 @@ class Vllm(Dialect):
     async def load(self, folder: Path) -> None:
         await self.post("/collective_rpc", SLOW_SECONDS, method="reload_weights", kwargs={"weights_path": str(folder)})
 
-    async def load_adapter(self, name: str, folder: Path) -> None:
-        await self.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder))
+    async def load_adapter(self, name: str, folder: Path, fused: bool) -> None:
+        await self.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder), is_3d_lora_weight=fused)
 
     async def unload_adapter(self, name: str) -> None:
         await self.post("/v1/unload_lora_adapter", lora_name=name)
@@ -125,12 +126,12 @@ class _Broadcast(Broadcast):
 
     def join(self, address: str) -> Send:
         try:
-            from vllm.distributed.weight_transfer.nccl_common import trainer_init
+            nccl = importlib.import_module("vllm.distributed.weight_transfer.nccl_common")
         except ImportError as error:
             raise RunError(f"a collective transfer needs vllm in the learner's environment too: {error}") from error
         place = {"master_address": address, "master_port": free_port(address), "world_size": self.ranks + 1}
         body = {"init_info": place | {"rank_offset": 1}}
-        group = self.together("/init_weight_transfer_engine", body, lambda: trainer_init(place))
+        group = self.together("/init_weight_transfer_engine", body, lambda: nccl.trainer_init(place))
         return lambda tensor: group.broadcast(tensor, 0, torch.cuda.current_stream() if tensor.is_cuda else None)
 
     def announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> tuple[str, dict[str, Any]]:
