@@ -126,7 +126,7 @@ def test_a_prompt_that_looks_like_json_stays_text():
         ('prompt,answer\n"a,1\nb,2\n', "line 2: not valid CSV"),
         ("prompt,files\na,{'a': 'b'}\n", "line 2: `files` is not valid JSON"),
         ("prompt\na\né".encode("cp1252"), "line 3: this is not UTF-8"),
-        (gzip.compress(b"prompt\na")[:-6], "cannot be read"),
+        (gzip.compress(b"prompt\na", mtime=0)[:-6], "cannot be read"),
         (parquet(ROWS)[:-9], "not a readable Parquet"),
         (b"PK\x03\x04", "save it as CSV"),
     ],
@@ -155,7 +155,7 @@ def test_missing_file_and_folder(tmp_path):
 
 def test_limits(monkeypatch):
     monkeypatch.setattr(formats, "MAX_FILE_BYTES", 10_000)
-    for content in (b" " * 10_001, gzip.compress(b" " * 10_001), parquet([{"prompt": "a" * 100}] * 200)):
+    for content in (b" " * 10_001, gzip.compress(b" " * 10_001, mtime=0), parquet([{"prompt": "a" * 100}] * 200)):
         with pytest.raises(UserError, match="over the limit"):
             load(content)
     monkeypatch.setattr(read, "MAX_ROW_BYTES", 100)

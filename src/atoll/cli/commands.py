@@ -4,7 +4,6 @@ import json as jsonlib
 import signal
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
@@ -26,10 +25,10 @@ app.command(critic_app, name="critic")
 app.command("atoll.cli.data:app", name="data", help="Check task sets.")
 
 
-def _open(run: Path) -> "RunFolder":
-    from atoll.run.folder import RunFolder
+def _open(run: str) -> "RunFolder":
+    from atoll.run.places import open_run
 
-    folder = RunFolder.open(run)
+    folder = open_run(run)
     if folder.tape.locked:
         print("atoll: warning: this run is keyed, and nothing in it is checked without ATOLL_SECRET", file=sys.stderr)
     return folder
@@ -55,7 +54,7 @@ def train(recipe: str, /, *overrides: str) -> None:
 
 
 @app.command(name="eval")
-def evaluate(recipe: str, /, *overrides: str, checkpoint: Path | None = None, json: bool = False) -> None:
+def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, json: bool = False) -> None:
     """Evaluate on the held-out tasks, with no training.
 
     Args:
@@ -76,11 +75,11 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: Path | None = None, js
 
 
 @app.command
-def report(run: Path, /, *, json: bool = False) -> None:
+def report(run: str, /, *, json: bool = False) -> None:
     """Say whether the policy got better, and if not, why.
 
     Args:
-        run: A run folder.
+        run: A run folder, or its URL.
         json: Print the report as JSON.
     """
     from atoll.cli.text import describe_report
@@ -90,11 +89,11 @@ def report(run: Path, /, *, json: bool = False) -> None:
 
 
 @app.command
-def gate(run: Path, /) -> None:
+def gate(run: str, /) -> None:
     """Exit 0 if the tape proves that an update reached the sampler, and 1 if not.
 
     Args:
-        run: A run folder.
+        run: A run folder, or its URL.
     """
     from atoll.report.verdict import first_update
 
@@ -105,11 +104,11 @@ def gate(run: Path, /) -> None:
 
 
 @app.command
-def export(run: Path, /) -> None:
+def export(run: str, /) -> None:
     """Print a run's episodes as JSON Lines.
 
     Args:
-        run: A run folder.
+        run: A run folder, or its URL.
     """
     from atoll.run.folder import exported
 

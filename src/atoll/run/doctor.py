@@ -1,61 +1,73 @@
-"""Check the machine, and a recipe on it, without loading a model."""
+"""Check the machine, and a recipe on it, without loading a model or downloading its weights."""
 
-import math
 import os
 import platform
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 from safetensors import SafetensorError, safe_open
 
 from atoll.core.errors import UserError
-from atoll.core.records import Check
+from atoll.core.records import Check, Split
 from atoll.envs.base import Context
 from atoll.envs.shell import ShellSettings
 from atoll.model.settings import ModelSettings
 from atoll.run.critics import check_pretrained
-from atoll.run.folder import RunFolder, check_place
+from atoll.run.places import check_out
 from atoll.run.plan import Plan
 from atoll.run.recipe import Recipe
+
+if TYPE_CHECKING:
+    from atoll.model.hardware import Hardware
 
 GB = 1e9
 
 
 def examine(recipe: Recipe | None) -> list[Check]:
     """A mistake in the recipe raises `UserError`. What the machine lacks is a failed check."""
-    plan = None
-    if recipe:
-        trains = any(env.tasks for env in recipe.envs) or not any(env.eval_tasks for env in recipe.envs)
-        plan = Plan.make(recipe, ("train", "eval") if trains else ("eval",))
-        check_pretrained(plan)
-        if trains:
-            check_place(Path(recipe.out))
-            folder = RunFolder(Path(recipe.out))
-            folder.refuse_changes(plan.identity(), plan.made_for)
-            folder.resume_point(recipe.steps)
+    if not recipe:
+        return _machine(ModelSettings(name="none"))[0] + ShellSettings().doctor(Context(1), [])
+    given: dict[Split, bool] = {
+        "train": any(env.tasks for env in recipe.envs),
+        "eval": any(env.eval_tasks for env in recipe.envs),
+    }
+    plan = Plan.make(recipe, tuple(split for split in given if given[split]), weights=False)
+    check_pretrained(plan)
+    trains = given["train"] or not given["eval"]
+    place = check_out(plan) if trains else Path.cwd()
+    if recipe.tinker:
+        return _tasks(plan) + plan.checks()
 
+    from atoll.model import kernels
+
+    checks, hardware, free = _machine(recipe.model)
+    if free:
+        checks.append(kernels.check(recipe.model, plan.model, hardware))
+    return checks + _tasks(plan) + _room(plan, hardware, free, trains, place) + plan.checks()
+
+
+def _machine(model: ModelSettings) -> tuple[list[Check], "Hardware", int]:
+    """With the device's free memory, or 0 if it is not here. What it would need can still be said."""
     import torch
 
-    from atoll.model.hardware import choose
+    from atoll.model.hardware import Hardware, choose
 
-    hardware = choose(recipe.model if recipe else ModelSettings(name="none"))
-    memory = torch.cuda.mem_get_info()[0] if hardware.device == "cuda" else psutil.virtual_memory().available
-    checks = [
-        Check("software", True, f"Python {platform.python_version()}, PyTorch {torch.__version__}"),
-        Check(
-            "device",
-            True,
-            f"{hardware.device} in {hardware.precision}; {os.cpu_count()} cores, {memory / GB:.1f} GB free",
-        ),
-    ]
-    if not plan:
-        return checks + ShellSettings().doctor(Context(1), [])
-    return checks + _tasks(plan) + _room(plan, memory, hardware.dtype.itemsize) + plan.checks()
+    software = Check("software", True, f"Python {platform.python_version()}, PyTorch {torch.__version__}")
+    try:
+        hardware = choose(model)
+    except UserError as error:
+        absent = Hardware(model.device, "fp32" if model.precision == "fp32" else "bf16")
+        return [software, Check("device", False, str(error))], absent, 0
+    free = torch.cuda.mem_get_info()[0] if hardware.device == "cuda" else psutil.virtual_memory().available
+    told = f"{hardware.device} in {hardware.precision}; {os.cpu_count()} cores, {free / GB:.1f} GB free"
+    return [software, Check("device", True, told)], hardware, free
 
 
 def _tasks(plan: Plan) -> list[Check]:
-    first = (plan.tasks["train"] or plan.tasks["eval"])[:200]
+    if not (first := (plan.tasks["train"] or plan.tasks["eval"])[:200]):
+        return [Check("tasks", False, "there are none: set envs.0.tasks")]
     longest = max(len(plan.renderer.encode(plan.renderer.render(task.messages()))) for _, task in first)
     counts = f"{len(plan.tasks['train'])} to train on, {len(plan.tasks['eval'])} held out"
     fits = f"the longest of the first {len(first)} prompts takes {longest} of {plan.context} tokens"
@@ -63,26 +75,29 @@ def _tasks(plan: Plan) -> list[Check]:
     return [Check("tasks", True, counts), Check("context", longest < plan.context, fits)]
 
 
-def _room(plan: Plan, memory: int, width: int) -> list[Check]:
-    recipe, count = plan.recipe, 0
+def _room(plan: Plan, hardware: "Hardware", free: int, trains: bool, place: Path) -> list[Check]:
+    from atoll.run.memory import estimate
+
+    recipe = plan.recipe
     for file in plan.model.glob("*.safetensors"):
         try:
-            with safe_open(file, "pt") as tensors:
-                count += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+            with safe_open(file, "pt"):
+                pass
         except SafetensorError as error:
             raise UserError(f"{file} is damaged: {error}") from None
-    trained = (2 if recipe.with_critic else 1) * bool(plan.tasks["train"])
-    # Masters, gradients and Adam's two moments are fp32. So is a model while it loads.
-    needed = count * (max(4, trained * (16 + width % 4)) + width * bool(recipe.max_lag))
-    stored = count * (12 * trained * (recipe.checkpoint.keep + 1) + 4 * bool(trained))
-    place = next(path for path in (Path(recipe.out), *Path(recipe.out).parents) if path.exists())
-    free = shutil.disk_usage(place).free
+    memory = estimate(recipe, plan.model, hardware, plan.context, trains)
+    learner = f"weights and optimizer take {memory.state / GB:.1f} GB"
+    learner += f" on each of {recipe.cluster.learner_ranks} ranks" if recipe.cluster else ""
+    learner += f", and an episode of {plan.context} tokens about {memory.activations / GB:.1f} GB more" * trains
+    learner += f"; {memory.host / GB:.0f} GB in all are offloaded to the hosts" * bool(memory.host)
+    sampler = f"weights and one full context take {memory.sampler / GB:.1f} GB"
+    sampler += f" on each of a replica's {recipe.sampler.gpus} GPUs" * (recipe.sampler.gpus > 1)
+    stored = memory.checkpoint * (recipe.checkpoint.keep + 1) + memory.export
+    room = shutil.disk_usage(next(path for path in (place, *place.parents) if path.exists())).free
+    disk = f"checkpoints take up to {stored / GB:.1f} GB (checkpoint.keep); {room / GB:.0f} GB free"
     return [
-        Check("model", True, f"{recipe.model.name}, {count / 1e6:.1f}M parameters"),
-        Check("memory", needed < memory, f"weights and optimizer take {needed / GB:.1f} GB, before activations"),
-        Check(
-            "disk",
-            stored < free,
-            f"checkpoints take up to {stored / GB:.1f} GB (checkpoint.keep); {free / GB:.0f} GB free",
-        ),
+        Check("model", True, f"{recipe.model.name}, {memory.parameters / 1e6:,.1f}M parameters"),
+        Check("learner memory", not free or memory.state < free, learner),
+        Check("sampler memory", not free or memory.sampler < free, sampler),
+        Check("disk", stored < room, disk),
     ]

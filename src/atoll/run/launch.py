@@ -67,18 +67,22 @@ class Launch:
             # The probe is a race, which a resume must not run again.
             earlier = {"precision": start["precision"]} if start and self.folder.has_trained else {}
             model = model.model_copy(update={"device": "cpu", **earlier})
-        kind = Placement
+        kind: type[Placement] = Placement
         if recipe.cluster:
-            from atoll.run.cluster.placement import Cluster as kind
+            from atoll.run.cluster.placement import Cluster
+
+            kind = Cluster
         elif recipe.tinker:
-            from atoll.run.hosted import Hosted as kind
+            from atoll.run.hosted import Hosted
+
+            kind = Hosted
         return kind(self.plan, compute, self.folder.path / "logs", model, trains, self._record)
 
     async def _run(self, trains: bool, resume: Checkpoint | None, work: Work) -> None:
         with Compute() as compute:
             async with self._placement(compute, trains) as place:
                 learners = await compute(Learners, self.plan.recipe, place)
-                if not resume:
+                if not resume or self.plan.recipe.islands:  # an island measures changes from its first weights
                     await compute(load_pretrained, self.plan, learners.critic)
                 if self.plan.recipe.sampler.shares_gpu:
                     await compute(learners.offload)

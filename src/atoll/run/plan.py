@@ -16,6 +16,7 @@ from atoll.core.sampling import Budget
 from atoll.core.settings import REFERENCE
 from atoll.envs.base import Context
 from atoll.gateway.render import Renderer
+from atoll.hosted import rules as hosted
 from atoll.model.settings import context_length, fetch, layer_count
 from atoll.run.files import file_hash
 from atoll.run.recipe import Recipe
@@ -44,7 +45,7 @@ class Plan:
     context: int
 
     @classmethod
-    def make(cls, recipe: Recipe, splits: tuple[Split, ...]) -> "Plan":
+    def make(cls, recipe: Recipe, splits: tuple[Split, ...], weights: bool = True) -> "Plan":
         """The first of `splits` must have tasks. Raises `UserError`."""
         tasks: dict[Split, list[tuple[int, Task]]] = {"train": [], "eval": []}
         for split in splits:
@@ -54,6 +55,8 @@ class Plan:
         if splits and not tasks[splits[0]]:
             key = "tasks" if splits[0] == "train" else "eval_tasks"
             raise UserError(f"there is nothing to {splits[0]} on: set envs.0.{key}")
+        if recipe.islands and "train" in splits:
+            recipe.islands.check(len(tasks["train"]))
         if recipe.cluster:
             extras.require("ray", "cluster", "[cluster]")
         if unset := [name for name in recipe.secrets or () if name not in os.environ]:
@@ -61,7 +64,7 @@ class Plan:
         agent = recipe.agent.build()
         for reference in filter(None, (recipe.algorithm.credit, recipe.algorithm.loss)):
             plugins.load(reference)
-        model = fetch(recipe.model.name, weights=not recipe.tinker)
+        model = fetch(recipe.model.name, weights and not recipe.tinker)
         limit, wanted = context_length(model), recipe.sampling.context
         if limit and wanted and wanted > limit:
             raise UserError(f"sampling.context = {wanted} is over the model's own limit of {limit}")
@@ -81,8 +84,9 @@ class Plan:
 
     def checks(self) -> list[Check]:
         """Of this machine. On a running cluster, each rollout worker checks its own as it starts."""
-        cluster = self.recipe.cluster
-        return [] if cluster and cluster.address else self.machine_checks(self.env_context())
+        cluster, tinker = self.recipe.cluster, self.recipe.tinker
+        checks = [] if cluster and cluster.address else self.machine_checks(self.env_context())
+        return checks + (hosted.doctor(tinker.url) if tinker else [])
 
     def machine_checks(self, context: Context) -> list[Check]:
         checks = self.recipe.agent.doctor()
@@ -119,16 +123,18 @@ class Plan:
     @cached_property
     def made_for(self) -> dict[str, Any]:
         """What a run's tokens, weights and critic are only good with."""
+        recipe = self.recipe
+        # A hosted model is known by its name, since its weights never come here.
+        weights = [recipe.model.name] if recipe.tinker else map(file_hash, sorted(self.model.glob("*.safetensors")))
         made_for: dict[str, Any] = {
-            "base_model": digest(
-                [*map(file_hash, [self.model / "config.json", *sorted(self.model.glob("*.safetensors"))])]
-            ),
+            "base_model": digest([file_hash(self.model / "config.json"), *weights]),
             "tokenizer_or_template": self.renderer.fingerprint,
         }
-        if algorithm := self.recipe.with_critic:
+        if algorithm := recipe.with_critic:
             critic = algorithm.critic
             made_for["value_head"] = [critic.head, *(critic.reward_range or (0, 1)), critic.sees_logprobs]
             made_for["critic_depth"] = critic.layers
+        made_for["adapter"] = recipe.lora and recipe.lora.model_dump(exclude={"merge"})
         return made_for
 
     @cached_property

@@ -23,6 +23,7 @@ from atoll.envs.harbor import HarborSettings
 from atoll.envs.shell import ShellSettings
 from atoll.gateway.gateway import GatewaySettings
 from atoll.gateway.render import ChatSettings
+from atoll.hosted import rules as hosted
 from atoll.islands.settings import IslandSettings
 from atoll.learn.settings import LearnerSettings, TinkerSettings
 from atoll.model.settings import LoraSettings, ModelSettings
@@ -117,6 +118,8 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _every_key_counts(self) -> Self:
+        if self.tinker:
+            hosted.check(self)
         check_placement(self)
         for table, why in self._idle_tables().items():
             if keys := sorted(getattr(self, table).model_fields_set):
@@ -153,6 +156,11 @@ class Recipe(Settings):
     @property
     def samplers(self) -> dict[Split, SamplerSettings]:
         return {"train": self.sampler, "eval": self.eval.sampler} if self.eval.sampler else {"train": self.sampler}
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """This island's index, and how many there are."""
+        return (self.islands.index or 0, self.islands.count) if self.islands else (0, 1)
 
     @property
     def gpus_needed(self) -> int:

@@ -48,7 +48,7 @@ class Run:
     version: int = 0  # of the learner's weights
 
     def __post_init__(self) -> None:
-        self.order = Order(len(self.plan.tasks["train"]), self.plan.recipe.seed)
+        self.order = Order(len(self.plan.tasks["train"]), self.plan.recipe.seed, *self.plan.recipe.share)
         self.samplers = self.rollouts.samplers
         self._current: set[Samplers] = set()  # those that serve the learner's weights
         self._learner = asyncio.Lock()
@@ -101,8 +101,10 @@ class Run:
         self._current.add(samplers)
 
     def training_group(self, draw: Draw) -> list[tuple[Episode, Play]]:
-        name = f"train-{draw.cursor:08d}" + (f"-{draw.attempt}" if draw.attempt else "")
-        return self.rollouts.group("train", self.order[draw.cursor], name, self.plan.recipe.algorithm.group_size, *draw)
+        (island, islands), size = self.plan.recipe.share, self.plan.recipe.algorithm.group_size
+        number = draw.cursor * islands + island
+        name = f"train-{number:08d}" + (f"-{draw.attempt}" if draw.attempt else "")
+        return self.rollouts.group("train", self.order[draw.cursor], name, size, number, draw.attempt)
 
     def has_evaluated(self, step: int, weights: str | None = None) -> bool:
         return not self.plan.tasks["eval"] or bool(self.folder.evaluation(step, self.plan.evaluation, weights))

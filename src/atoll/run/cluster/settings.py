@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from atoll.core.settings import Location, Settings
+from atoll.core.settings import LocalPath, Settings
 
 
 class ClusterSettings(Settings):
@@ -12,5 +12,5 @@ class ClusterSettings(Settings):
     """Processes that the learner is sharded over, with a GPU each if there are GPUs."""
     rollout_workers: int = Field(default=1, ge=1)
     """Processes that run the agent and the environments. They share `concurrency`."""
-    files: list[Location] | None = None
+    files: list[LocalPath] | None = None
     """Files and folders that your code opens, to copy to the nodes along with it."""

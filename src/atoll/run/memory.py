@@ -1,0 +1,57 @@
+"""Estimate a run's memory from the model's configuration alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from atoll.model.hardware import Hardware
+from atoll.model.size import count
+from atoll.run.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes, but for `parameters`."""
+
+    parameters: int
+    state: float  # weights, gradients and optimizer, on each rank's device
+    activations: float  # on each rank's device
+    host: float  # offloaded, over all ranks
+    sampler: float  # on each of a replica's devices: weights, and the cache of one full context
+    checkpoint: float
+    export: float
+
+
+def estimate(recipe: Recipe, folder: Path, hardware: Hardware, context: int, trains: bool) -> Memory:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    layers, hidden, width = config.num_hidden_layers, config.hidden_size, hardware.dtype.itemsize
+    learner, ranks = recipe.learner, recipe.cluster.learner_ranks if recipe.cluster else 1
+    total, trained = count(folder, recipe.lora)
+
+    critic = (recipe.with_critic.critic.layers or layers) / layers if recipe.with_critic else 0
+    models = (1 + critic) * trains
+    copies = 1 + trains * (critic + bool(recipe.algorithm.kl and not recipe.lora))
+    # Masters, gradients and Adam's two moments are fp32. Masters are the weights too, if sharded or computed in fp32.
+    optimizer = 16 * trained * models
+    weights = width * (total * copies - trained * models * (ranks > 1 or width == 4))
+    host = optimizer * (hardware.device != "cpu" and (learner.offload_optimizer or recipe.sampler.shares_gpu))
+
+    experts = getattr(config, "num_experts_per_tok", 0) * getattr(config, "moe_intermediate_size", 0)
+    layer = width * (16 * hidden + 4 * (experts or getattr(config, "intermediate_size", None) or 4 * hidden))
+    budget = learner.micro_batch_tokens or (1024 if hardware.device == "cpu" else 8192)
+    whole, recomputed = layers * layer, layers * hidden * width + 2 * layer  # for each token
+    cases = {None: max(budget * whole, context * recomputed), True: max(budget, context) * recomputed}
+    activations = cases.get(learner.gradient_checkpointing, max(budget, context) * whole) / learner.context_parallel
+
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    cache = 2 * layers * heads * (getattr(config, "head_dim", None) or hidden // config.num_attention_heads) * context
+    return Memory(
+        parameters=total,
+        state=(weights + optimizer - host) / ranks,
+        activations=activations * trains,
+        host=host,
+        sampler=width * (total + cache) / recipe.sampler.gpus,
+        checkpoint=12 * trained * models,
+        export=4 * trains * (trained + (total if recipe.lora and recipe.lora.merge else 0)),
+    )

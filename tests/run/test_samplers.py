@@ -1,0 +1,110 @@
+"""Pools of replicas, in whole runs of the embedded sampler."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from atoll import RunError, UserError
+from atoll.core.errors import Lost
+from atoll.run.load import load, parse_overrides
+from atoll.run.placement import Placement
+from atoll.run.spares import MAX_DEATHS, Spares
+
+
+def mortal(monkeypatch, method, dies):
+    """Each replica dies in the call of `method` for which `dies(replicas started, calls so far)` is true."""
+    start, started = Placement.server, []
+
+    @asynccontextmanager
+    async def server(self, pool, index):
+        async with start(self, pool, index) as engine:
+            started.append(pool)
+            number, calls, real = len(started), [], getattr(engine, method)
+
+            async def call(*arguments):
+                calls.append(dies(number, len(calls) + 1) or any(calls))
+                if calls[-1]:
+                    for waiting in engine._results.values():
+                        if not waiting.done():
+                            waiting.set_exception(Lost("sampler", "it was killed"))
+                    raise Lost("sampler", "it was killed")
+                return await real(*arguments)
+
+            setattr(engine, method, call)
+            yield engine
+
+    monkeypatch.setattr(Placement, "server", server)
+
+
+@pytest.mark.parametrize(("method", "at"), [("generate", 20), ("begin", 2), ("commit", 2)])
+def test_a_dead_replica_is_replaced_and_the_run_is_the_same(project, monkeypatch, method, at):
+    project.train("steps=3", f"out={project.folder / 'whole'}")
+    mortal(monkeypatch, method, lambda number, calls: (number, calls) == (1, at))
+    project.train("steps=3")
+    assert [event["cause"] for event in project.events("replaced")] == ["it was killed"]
+    ours, whole = (project.episodes(out) for out in (None, project.folder / "whole"))
+    assert [(e.id, e.reward, len(e.turns)) for e in ours] == [(e.id, e.reward, len(e.turns)) for e in whole]
+
+
+def test_a_replica_that_always_dies_stops_the_run_with_the_cause(project, monkeypatch):
+    mortal(monkeypatch, "generate", lambda *_: True)
+    with pytest.raises(RunError, match=f"sampler 0 died {MAX_DEATHS} times in a row: it was killed"):
+        project.train()
+
+
+def test_each_pool_gets_weights_at_its_own_interval(project):
+    project.hold_out()
+    report = project.train("steps=7", "max_lag=2", "publish_every=2", "eval.every=3", "eval.sampler={}")
+    published = project.events("publish")
+    assert [event["step"] for event in published if event["pool"] == "train"] == [0, 2, 4, 6, 7]
+    served = {event["step"]: event["hash"] for event in published if event["pool"] == "eval"}
+    assert {event["step"]: event["weights"] for event in project.events("eval")} == served
+    assert list(served) == [0, 3, 6, 7] and len(set(served.values())) == 4 and report.steps == 7
+    for episode in project.episodes():
+        versions = {version for turn in episode.turns for version, _ in turn.versions}
+        if episode.split == "eval":
+            assert versions == {episode.step}
+        elif not episode.dropped:
+            assert all(version % 2 == 0 and episode.step - 1 - version <= 2 for version in versions)
+
+
+async def test_a_group_stays_on_one_copy_and_groups_are_spread():
+    class Part:
+        run = asyncio.Event().wait
+
+    @asynccontextmanager
+    async def start(_):
+        yield Part()
+
+    spares = Spares("sampler", 2, start, print)
+    running = asyncio.create_task(spares.run())
+    await spares.ready()
+    async with spares.lease("a") as first, spares.lease("a") as second, spares.lease("b") as other:
+        assert first is second is not other
+    running.cancel()
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        ("learner.tensor_parallel=2", "learner_ranks = 1 is no multiple"),
+        ("cluster.learner_ranks=6 learner.tensor_parallel=2 learner.context_parallel=2", "no multiple"),
+        ("publish_every=3 max_lag=1", "needs max_lag = 2"),
+        ("secrets=['KEY']", "no effect without"),
+        ("sampler.replicas=2", r"need \[cluster\]"),
+        ("repeatable=true cluster={}", "in one process"),
+        ("sampler.kind=vllm sampler.shares_gpu=true max_lag=1", "take turns"),
+        ("sampler.kind=vllm sampler.shares_gpu=true sampler.replicas=2", "at most the learner's 1"),
+        ("sampler.kind=vllm sampler.transfer=collective lora={}", "through files"),
+        ("sampler.kind=sglang sampling.cache_mb=9", "without an embedded sampler"),
+    ],
+)
+def test_a_placement_that_cannot_work_is_refused(words, told):
+    with pytest.raises(UserError, match=told):
+        load("quickstart", parse_overrides(words.split()))
+
+
+def test_a_secret_that_is_not_set_is_refused(project):
+    with pytest.raises(UserError, match="secrets names NO_SUCH_KEY"):
+        project.train("cluster={}", "secrets=['NO_SUCH_KEY']")
