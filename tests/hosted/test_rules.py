@@ -10,9 +10,7 @@ ON = ("tinker.url=http://127.0.0.1:1", "lora.rank=8", "model.precision=auto")
 
 
 def recipe(project, *words):
-    loaded = load(project.path, parse_overrides(words))
-    rules.check(loaded)
-    return loaded
+    return load(project.path, parse_overrides(words))
 
 
 @pytest.mark.parametrize(
@@ -39,12 +37,12 @@ def recipe(project, *words):
 def test_what_the_service_cannot_do_is_refused_by_name(project, word):
     project.hold_out()
     key = ".".join(word.split("=")[0].split(".")[:2])
-    with pytest.raises((UserError, ValueError), match=rf"{key}.*(tinker|TINKER)"):
+    with pytest.raises(UserError, match=rf"{key}.*(tinker|TINKER)"):
         recipe(project, *ON, word)
 
 
 def test_it_needs_lora(project):
-    with pytest.raises((UserError, ValueError), match=r"needs \[lora\]"):
+    with pytest.raises(UserError, match=r"needs \[lora\]"):
         recipe(project, ON[0], ON[2])
 
 

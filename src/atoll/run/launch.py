@@ -18,6 +18,7 @@ from atoll.run.files import write_file
 from atoll.run.folder import FORMAT, RunFolder
 from atoll.run.placement import Placement
 from atoll.run.plan import Plan
+from atoll.run.player import Playing
 from atoll.run.pool import Lockstep, Pool
 from atoll.run.rollouts import Rollouts
 from atoll.run.run import Interrupted, Run, Watcher
@@ -142,20 +143,21 @@ class Launch:
         for split, settings in recipe.samplers.items():
             pools[split] = Pool(recipe.concurrency)
             samplers[split] = Samplers(split, settings.count, partial(place.server, split), self._record)
-        kept = list(samplers.values())
+        kept: list[Playing | Samplers] = [*samplers.values()]
         pools.setdefault("eval", pools["train"])
         samplers.setdefault("eval", samplers["train"])
         lockstep = Lockstep(pools["train"]) if recipe.repeatable else None
         async with AsyncExitStack() as stack:
             player = await stack.enter_async_context(place.player(self.folder.key()))
+            kept.append(player)
             for pool in pools.values():
                 stack.push_async_callback(pool.close)
             # If a part fails for good, the group cancels the loop, and raises that cause.
             async with asyncio.TaskGroup() as group:
-                services = [group.create_task(each.run()) for each in (player, *kept)]
+                services = [group.create_task(each.run()) for each in kept]
                 rollouts = Rollouts(plan, player, samplers, lockstep)
                 run = Run(plan, self.folder, place.compute, learners, pools, rollouts, group, self.stop, self.watcher)
-                for each in (player, *kept):
+                for each in kept:
                     await run.unless_stopped(each.ready())
                 yield run
                 for service in services:

@@ -16,7 +16,7 @@ from atoll.run.cluster.nodes import PLACE_SECONDS, answer, whereabouts
 STOP_SECONDS = 120
 
 
-@ray.remote(num_cpus=0, max_concurrency=100_000)
+@ray.remote(num_cpus=0)
 class _Host:
     def __init__(self, variables: Mapping[str, str]) -> None:
         # Not through Ray's runtime_env, which its dashboard and logs show.
@@ -64,7 +64,8 @@ class Remote:
 
 @asynccontextmanager
 async def host(kind: FailureClass, variables: Mapping[str, str], **options: Any) -> AsyncIterator[Remote]:
-    handle, lost = _Host.options(**options).remote(variables), partial(Lost, kind)  # type: ignore[attr-defined]
+    handle = _Host.options(max_concurrency=100_000, **options).remote(variables)  # type: ignore[attr-defined]
+    lost = partial(Lost, kind)
     try:
         try:
             where = await asyncio.wait_for(answer(handle.where.remote(), lost), PLACE_SECONDS)

@@ -43,7 +43,7 @@ class RemoteServer:
         raise AssertionError("a server runs until it is cancelled")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Relay:
     """Takes each part from the learner's first rank to the replica's node, through Ray's object store."""
 
