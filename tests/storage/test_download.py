@@ -1,4 +1,5 @@
 import importlib.util
+import sys
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -51,7 +52,8 @@ def test_credentials_in_a_url_are_refused_and_not_repeated(project, key, url):
 
 
 def test_a_missing_driver_gives_its_install_line(project, monkeypatch):
-    for url, message in [("dvc://a", "pip install dvc"), ("s4://a", "Protocol not known")]:
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    for url, message in [("gs://a", "pip install gcsfs"), ("s4://a", "Protocol not known")]:
         with pytest.raises(UserError, match=message):
             Store(url)
     with pytest.raises(UserError, match="must be on this machine"):

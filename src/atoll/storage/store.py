@@ -3,6 +3,7 @@
 import hashlib
 import os
 import posixpath
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,14 @@ from atoll.core.extras import require
 from atoll.core.settings import refuse_credentials
 
 DRAFT = ".partial"
+# For each driver: its schemes, and the environment variables that it reads.
+DRIVERS = {
+    "s3fs": ("s3|s3a", r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?)"),
+    "gcsfs": ("gs|gcs", "GCSFS_DEFAULT_PROJECT"),
+    "adlfs": ("az|abfs|abfss", r"AZURE_STORAGE_\w+"),
+    "aiohttp": ("http|https", ""),
+    "huggingface_hub": ("hf", "HF_TOKEN"),
+}
 
 
 class StorageError(UserError):
@@ -26,6 +35,17 @@ def cache(kind: str, url: str) -> Path:
     return home.absolute() / "atoll" / kind / hashlib.sha256(url.rstrip("/").encode()).hexdigest()[:16]
 
 
+def driver(url: str) -> str | None:
+    """The package that reads such a URL."""
+    return next((name for name, (schemes, _) in DRIVERS.items() if re.match(f"({schemes})://", url)), None)
+
+
+def credentials(url: str) -> list[str]:
+    """The variables of this environment that another machine needs to reach the URL."""
+    schemes, names = DRIVERS.get(driver(url) or "", (re.escape(url.split(":")[0]), ""))
+    return sorted(name for name in os.environ if re.fullmatch(rf"{names}|FSSPEC_({schemes.upper()})(_\w+)?", name))
+
+
 class Store:
     """Names are relative to the URL, and "" is the URL itself. Every method raises `StorageError`."""
 
@@ -33,16 +53,13 @@ class Store:
         import fsspec
 
         self.url = refuse_credentials(url).rstrip("/")
-        if url.startswith(("s3://", "s3a://")):
+        if driver(url) == "s3fs":
             require("s3fs", "s3", self.url)
         with self._asking():
             try:
                 self.fs, self.root = fsspec.url_to_fs(url, skip_instance_cache=True)
             except ImportError as error:
-                from fsspec.registry import known_implementations
-
-                driver = known_implementations.get(url.split(":")[0], {}).get("class", "fsspec").split(".")[0]
-                hint = error if driver == "fsspec" else f"pip install {driver}"
+                hint = f"pip install {driver(url)}" if driver(url) else error
                 raise UserError(f"{url} needs a driver: {hint}") from None
         self.fs.dircache.use_listings_cache = False  # other machines write here too
 

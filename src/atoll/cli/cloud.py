@@ -1,0 +1,63 @@
+"""`atoll cloud`."""
+
+import sys
+
+from cyclopts import App
+
+app = App(name="cloud", help="Run a recipe on a cloud, through SkyPilot.")
+
+
+@app.command
+def launch(recipe: str, /, *overrides: str, name: str | None = None, dry_run: bool = False, yes: bool = False) -> None:
+    """Train on rented machines, which are given back when the run ends. Launched again, it resumes.
+
+    Args:
+        recipe: A TOML file, or the name of a packaged recipe. Its `out` must be a URL.
+        overrides: key=value with a dotted key, such as cloud.gpus=H100:8.
+        name: The job's name. By default, one made from `out`.
+        dry_run: Print SkyPilot's task, and launch nothing.
+        yes: Do not show the price and ask first.
+    """
+    from atoll.cloud import sky
+    from atoll.run.jobs import make_job
+    from atoll.run.load import parse_overrides
+
+    job = make_job(recipe, parse_overrides(overrides), name)
+    if dry_run:
+        return print(job.yaml(), end="")
+    print(f"Passed on as secrets: {', '.join(job.secrets) or 'nothing'}", file=sys.stderr)
+    sky.launch(job, yes)
+    print(f"Follow it with: atoll cloud logs {job.task['name']}")
+
+
+@app.command
+def status() -> None:
+    """List the jobs, with their numbers, machines and recoveries."""
+    from atoll.cloud import sky
+
+    sky.jobs("queue")
+
+
+@app.command
+def logs(job: str | None = None, /, *, no_follow: bool = False) -> None:
+    """Follow a job's output.
+
+    Args:
+        job: Its number, or the name of one that is running. By default, the latest.
+        no_follow: Print what there is, and exit.
+    """
+    from atoll.cloud import sky
+
+    sky.jobs("logs", *([sky.which(job)] if job else []), "--no-follow" if no_follow else "--follow")
+
+
+@app.command
+def down(job: str, /) -> None:
+    """Stop a job and give its machines back. What it has uploaded stays, so a new launch resumes.
+
+    Args:
+        job: Its number or name.
+    """
+    from atoll.cloud import sky
+
+    sky.jobs("cancel", sky.which(job), "--yes")

@@ -1,0 +1,124 @@
+"""Turn a recipe into a cloud job: the files, packages and secrets that it needs on a machine that has none of them."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from atoll.cloud import task
+from atoll.cloud.settings import CloudSettings
+from atoll.core.errors import UserError
+from atoll.core.settings import REFERENCE, is_url, refuse_credentials
+from atoll.run.cluster.luggage import _python, luggage, moved
+from atoll.run.files import link_or_copy
+from atoll.run.load import load
+from atoll.run.recipe import Recipe
+from atoll.run.tape import SECRET
+from atoll.storage.store import cache, credentials, driver
+
+ENGINES = {"vllm": "vllm>=0.35", "sglang": "sglang>=1.0"}
+
+
+def make_job(
+    source: str,
+    overrides: Mapping[str, Any],
+    name: str | None = None,
+    command: Sequence[str] = ("train",),
+    arguments: Sequence[str] = (),
+) -> task.Job:
+    """The job runs `atoll COMMAND recipe.toml ARGUMENTS`. Its files are gathered in a folder, the task's `workdir`."""
+    recipe = load(source, overrides)
+    cloud = recipe.cloud or CloudSettings()
+    _check(recipe, cloud)
+    name = name or job_name(recipe.out)
+    if not re.fullmatch(r"[A-Za-z]([\w.-]*[A-Za-z0-9])?", name, re.ASCII):
+        raise UserError(f"{name!r} cannot name a job: use letters, digits and hyphens, and start with a letter")
+    urls = [refuse_credentials(place) for place in [recipe.out, *_inputs(recipe)] if is_url(place)]
+    values, paths = _secrets(recipe, cloud, urls), _files(recipe)
+
+    shutil.rmtree(folder := cache("jobs", name), ignore_errors=True)
+    folder.mkdir(parents=True)
+    (folder / ".skyignore").touch()  # or SkyPilot would leave out what a task's own .gitignore names
+    for path in paths:
+        copy = Path(f"{folder}/files{path}")
+        (copy if path.is_dir() else copy.parent).mkdir(parents=True, exist_ok=True)
+        if path.is_file():
+            link_or_copy(path, copy)
+    spec = {
+        "name": name,
+        "num_nodes": cloud.nodes,
+        "resources": task.resources(cloud),
+        "workdir": str(folder),
+        "secrets": dict.fromkeys(values),
+        "setup": task.setup_script(cloud, _requirements(recipe, task.write_wheel(folder), urls)),
+        "run": task.run_script(
+            cloud, moved(recipe, paths, Path("files")).toml(), [*command, "recipe.toml", *arguments]
+        ),
+    }
+    return task.Job(spec, values)
+
+
+def job_name(out: str) -> str:
+    """The same for the same `out`, and for no other."""
+    words = re.findall("[a-z0-9]+", out.rstrip("/").rsplit("/", 1)[-1].lower()[:24])
+    return "-".join(["atoll", *words, cache("jobs", out).name[:6]])
+
+
+def _check(recipe: Recipe, cloud: CloudSettings) -> None:
+    if not is_url(recipe.out):
+        raise UserError("a run must outlive its cloud machine: set `out` to a URL, such as out=s3://bucket/runs/mine")
+    for place in [recipe.out, *_inputs(recipe)]:
+        if re.match("(file|local|memory)://", place):
+            raise UserError(f"{place} is on this machine, where a cloud machine cannot reach it")
+    if cloud.nodes > 1 and not recipe.cluster:
+        raise UserError("cloud.nodes has no effect without [cluster], which spreads the run over them")
+    if recipe.cluster and recipe.cluster.address:
+        raise UserError("cluster.address has no effect on a cloud, where the job starts a cluster of its own")
+    if 0 < cloud.gpu_count < recipe.gpus_needed:
+        raise UserError(f"the recipe needs {recipe.gpus_needed} GPUs; cloud.nodes × cloud.gpus is {cloud.gpu_count}")
+    if not cloud.gpus and (recipe.model.device == "cuda" or any(each.gpus_needed for each in recipe.samplers.values())):
+        raise UserError('the recipe needs GPUs: set cloud.gpus, such as "H100:8"')
+    if not any(env.tasks for env in recipe.envs):
+        raise UserError("there is nothing to train on: set envs.0.tasks")
+    for env in recipe.envs:  # a mistake in a task is cheaper to find here
+        if env.tasks and os.path.isabs(env.tasks):
+            env.read(env.tasks, "train")
+        if env.eval_tasks and os.path.isabs(env.eval_tasks):
+            env.read(env.eval_tasks, "eval")
+
+
+def _inputs(recipe: Recipe) -> list[str]:
+    places = [recipe.model.name, recipe.with_critic and recipe.with_critic.critic.pretrained]
+    places += [place for env in recipe.envs for place in (env.tasks, env.eval_tasks)]
+    return [place for place in [*places, recipe.islands and recipe.islands.own_class] if isinstance(place, str)]
+
+
+def _files(recipe: Recipe) -> set[Path]:
+    paths = luggage(recipe, [])
+    for place in filter(os.path.isabs, _inputs(recipe)):
+        code = None if os.path.exists(place) else REFERENCE.fullmatch(place)
+        if not (root := Path(code["where"] if code else place)).exists():
+            raise UserError(f"{root}: no such file or folder")
+        paths |= {root, *(_python(root.parent) if code else root.rglob("*"))}
+    return paths
+
+
+def _secrets(recipe: Recipe, cloud: CloudSettings, urls: list[str]) -> dict[str, str]:
+    needed = [*(recipe.secrets or ()), *["TINKER_API_KEY"] * bool(recipe.tinker)]
+    if missing := [name for name in needed if name not in os.environ]:
+        raise UserError(f"the job needs {', '.join(missing)} from this environment, where it is not set")
+    names = [*needed, SECRET, *(name for url in urls for name in credentials(url))]
+    values = {name: os.environ[name] for name in names if name in os.environ}
+    return values | ({"RAY_AUTH_TOKEN": secrets.token_hex(32)} if cloud.nodes > 1 else {})
+
+
+def _requirements(recipe: Recipe, wheel: str, urls: list[str]) -> list[str]:
+    drivers = {name for url in urls if (name := driver(url))}
+    harbor = any(getattr(env, "provider", None) for env in recipe.envs)
+    needs = {"cluster": recipe.cluster, "harbor": harbor, "s3": "s3fs" in drivers, "tinker": recipe.tinker}
+    extras = ",".join(extra for extra, needed in needs.items() if needed)
+    engines = {ENGINES[each.kind] for each in recipe.samplers.values() if each.gpus_needed and not each.command}
+    return [f"./{wheel}[{extras}]" if extras else f"./{wheel}", *sorted(drivers - {"s3fs"} | engines)]
