@@ -4,6 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from atoll.report.gate import Proof
     from atoll.report.verdict import Report
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -30,6 +31,20 @@ def describe_report(report: "Report") -> str:
         lines.append(
             f"Training reward: {report.train_reward_first:.3f} at first, {report.train_reward_last:.3f} at last"
         )
+    if served := report.served:
+        lines.append(f"Served: {served['checkpoint']}, acknowledged by the sampler as {served['hash']}")
+        lines.append(f"Changed: {served['changed']} of its {served['tensors']} trained tensors differ from the base")
     lines += [f"! {finding.message}" for finding in report.findings]
     lines.append(f"Model: {report.model}" if report.model else f"Run folder: {report.out}")
+    return printable("\n".join(lines))
+
+
+def describe_proof(proof: "Proof") -> str:
+    lines = [f"{'Not proven' if proof.failures else 'Proven'}, from {proof.source}"]
+    answers = {"The policy changed": proof.changed, "The samplers served it": proof.served}
+    for question, answer in (answers | {"The islands agree": proof.agreed}).items():
+        if answer is not None or proof.source == "adapter files":
+            lines.append(f"{question}: {'not shown' if answer is None else 'yes' if answer else 'no'}")
+    lines += [f"Last weights of {name}: {each}" for name, each in proof.hashes.items()]
+    lines += [f"! {failure.kind}: {failure.message}" for failure in proof.failures]
     return printable("\n".join(lines))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -57,11 +57,14 @@ class IslandSettings(Settings):
             raise ValueError("index needs syncer, the address that the islands meet at")
         if self.needed > self.count:
             raise ValueError(f"quorum cannot be over count = {self.count}")
+        changed = self.model_dump(exclude_defaults=True)
         if self.own_class:
+            if idle := sorted(changed.keys() - {"count", "index", "syncer", "interval", "timeout"}):
+                raise ValueError(f"{idle[0]} has no effect on a sync of your own")
             return self
         if self.delay >= self.interval:
             raise ValueError(f"delay = {self.delay} must be under interval = {self.interval}")
-        if self.needed == self.count and self.grace != IslandSettings.model_fields["grace"].default:
+        if self.needed == self.count and "grace" in changed:
             raise ValueError("grace has no effect unless quorum is under count")
         return self
 
@@ -72,6 +75,11 @@ class IslandSettings(Settings):
     @property
     def own_class(self) -> str | None:
         return self.syncer if self.syncer and not URL.fullmatch(self.syncer) else None
+
+    def agreed(self) -> dict[str, Any]:
+        """The keys that the syncer and every island must have alike."""
+        values = self.model_dump(exclude={"index", "syncer", "quorum", "grace", "timeout"})
+        return {f"islands.{key}": value for key, value in values.items()}
 
     def check(self, tasks: int) -> None:
         """What can be known before a model loads."""

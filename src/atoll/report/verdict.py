@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from atoll.core.records import Event
 from atoll.report.findings import Finding, diagnose
@@ -33,6 +33,7 @@ class Report:
     train_reward_first: float | None = None  # over the first and the last tenth of the steps
     train_reward_last: float | None = None
     findings: list[Finding] = field(default_factory=list)
+    served: dict[str, Any] | None = None  # by `eval --checkpoint`: which weights, and how many tensors had changed
     out: str = ""
     model: str | None = None  # the trained model's folder
 
@@ -67,6 +68,7 @@ def judge(events: Sequence[Event], out: str = "", model: str | None = None) -> R
         train_reward_first=fmean(rewards[:tenth]) if steps else None,
         train_reward_last=fmean(rewards[-tenth:]) if steps else None,
         findings=diagnose(events, evaluations, changed, interval if verdict == "inconclusive" else None),
+        served=_served(events, after),
         out=out,
         model=model,
     )
@@ -77,6 +79,13 @@ def first_update(events: Sequence[Event]) -> Event | None:
     stepped = {event["step"] for event in events if event["type"] == "step" and not event["skipped"]}
     served = [event for event in events if event["type"] == "publish" and event["hash"] == event["acknowledged"]]
     return next((event for event in served if event["step"] in stepped and event["hash"] != served[0]["hash"]), None)
+
+
+def _served(events: Sequence[Event], after: Event | None) -> dict[str, Any] | None:
+    loaded = next((event for event in reversed(events) if event["type"] == "loaded"), None)
+    if not loaded or not after:
+        return None
+    return {key: loaded[key] for key in ("checkpoint", "tensors", "changed", "weights")} | {"hash": after["weights"]}
 
 
 def _pair(events: Sequence[Event]) -> tuple[Event | None, Event | None]:

@@ -5,16 +5,22 @@ from functools import partial
 
 from atoll.report.statistics import summarise
 from atoll.run.checkpoints import Checkpoint, Checkpoints
+from atoll.run.islands import Island, joined
 from atoll.run.run import Interrupted, Run
 from atoll.run.scheduler import Scheduler
 
 
 async def train(run: Run, resume: Checkpoint | None) -> None:
+    async with joined(run) as island:  # without `[islands]`, it adds nothing to the learners
+        await _train(run, island, resume)
+
+
+async def _train(run: Run, island: Island, resume: Checkpoint | None) -> None:
     recipe, algorithm, learners = run.plan.recipe, run.plan.recipe.algorithm, run.learners
 
-    async def save() -> None:
-        if step > checkpoints.step:
-            seconds = await run.compute(checkpoints.save, step, state, learners.save)
+    async def save(again: bool = False) -> None:
+        if again or step > checkpoints.step:
+            seconds = await run.compute(checkpoints.save, step, state, island.save)
             run.record("checkpoint", step=step, seconds=seconds)
 
     # The base policy is measured first, and again on a resume that changed what is evaluated.
@@ -24,6 +30,7 @@ async def train(run: Run, resume: Checkpoint | None) -> None:
     if resume:
         await run.advance(step, partial(learners.load, resume.path))
     await run.publish("train")
+    await island.start(step, resume)
     checkpoints = Checkpoints(run.folder.path / "checkpoints", recipe.checkpoint, step, learners.checkpoint_bytes())
     scheduler = Scheduler(
         run.training_group,
@@ -37,11 +44,11 @@ async def train(run: Run, resume: Checkpoint | None) -> None:
     )
 
     try:
-        while step < recipe.steps:
+        while step < recipe.steps and not island.should_stop(step):
             started = time.monotonic()
             batch = await run.unless_stopped(scheduler.take(step))
             state, sampled = {"tasks": batch.state}, time.monotonic()
-            facts = await run.advance(step + 1, partial(learners.step, batch.groups, step))
+            facts = await run.advance(step + 1, partial(island.step, batch.groups, step))
             step += 1
             timing = {"seconds": time.monotonic() - started, "rollout_seconds": sampled - started}
             facts |= summarise(batch.episodes) | timing
@@ -50,6 +57,8 @@ async def train(run: Run, resume: Checkpoint | None) -> None:
                 await save()
             if recipe.eval.every and step % recipe.eval.every == 0 and step < recipe.steps:
                 await run.evaluate(beside=True)
+        scheduler.stop()
+        synced = await island.finish(step)
     except Interrupted:
         scheduler.stop()
         await save()
@@ -58,6 +67,12 @@ async def train(run: Run, resume: Checkpoint | None) -> None:
         scheduler.stop()
 
     await run.publish("train")
-    await save()
+    await save(again=synced)
     await run.export()
     await run.evaluate()
+
+
+async def evaluate_checkpoint(run: Run, checkpoint: Checkpoint) -> None:
+    facts = await run.advance(checkpoint.step, partial(run.learners.load_policy, checkpoint.path))
+    run.record("loaded", step=checkpoint.step, checkpoint=str(checkpoint.path), **facts)
+    await run.evaluate(again=True)

@@ -13,6 +13,7 @@ from atoll.credit.advantages import Groups, returns
 from atoll.credit.samples import attach_values, to_samples, without_summaries
 from atoll.learn.actor import gap_by_lag
 from atoll.learn.protocol import Learning
+from atoll.model.weights import Digest, content_hash
 from atoll.report.statistics import explained_variance
 from atoll.run.placement import Placement
 from atoll.run.recipe import Recipe
@@ -89,6 +90,13 @@ class Learners:
         for name, learner in self.trained.items():
             learner.load(folder / name)
 
+    def load_policy(self, folder: Path) -> dict[str, Any]:
+        """The actor's weights alone. Returns what the tape says of them, read back from the model."""
+        before = _hashes(self.actor)
+        self.actor.load(folder / "actor", True)
+        changed = sum(before[name] != each for name, each in _hashes(self.actor).items())
+        return {"tensors": len(before), "changed": changed, "weights": trained_hash(self.actor)}
+
     def offload(self) -> None:
         for learner in filter(None, (self.actor, self.critic, self.reference)):
             learner.offload()
@@ -99,6 +107,18 @@ class Learners:
 
     def checkpoint_bytes(self) -> int:
         return sum(12 * math.prod(shape) for learner in self.trained.values() for shape in learner.shapes().values())
+
+
+def trained_hash(learner: Learning) -> str:
+    """Of the fp32 weights that train, so it is the same on any device and in any precision."""
+    digest = Digest()
+    for name in learner.shapes():
+        digest.add(learner.read([name]))
+    return digest.hex()
+
+
+def _hashes(learner: Learning) -> dict[str, str]:
+    return {name: content_hash(learner.read([name])) for name in learner.shapes()}
 
 
 def value_samples(episodes: Sequence[Episode], gamma: float) -> list[Sample]:

@@ -1,0 +1,98 @@
+"""`atoll syncer`."""
+
+import json
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from atoll.core.errors import RunError, UserError
+
+app = App(name="syncer", help="Serve the outer optimizer of islands.")
+
+
+@app.default
+def serve(
+    recipe: str,
+    /,
+    *overrides: str,
+    host: str = "127.0.0.1",
+    port: int = 7600,
+    folder: Path | None = None,
+    cert: Path | None = None,
+    key: Path | None = None,
+    fd: Annotated[int | None, Parameter(show=False)] = None,
+) -> None:
+    """Serve the outer optimizer until every island has the final weights. Run again, the same command resumes.
+
+    Args:
+        recipe: The islands' recipe. Neither its model nor its tasks are read.
+        overrides: key=value with a dotted key, such as islands.quorum=3.
+        host: The address to listen on.
+        port: With 0, a free one.
+        folder: Where the rounds are kept. By default, runs/NAME-syncer, with the name of the recipe's `out`.
+        cert: A PEM certificate chain, to serve TLS with.
+        key: Its private key, if that is in another file.
+        fd: A socket that is listening already.
+    """
+    import socket
+
+    from atoll.islands.serve import certificate, serving
+    from atoll.islands.settings import shared_secret
+    from atoll.run.load import load, parse_overrides
+
+    loaded = load(recipe, parse_overrides(overrides))
+    if not loaded.islands:
+        raise UserError(f"{recipe} has no [islands]: add islands.count=2")
+    if key and not cert:
+        raise UserError("--key has no effect without --cert")
+    secret, tls = shared_secret(), certificate(cert, key) if cert else None
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.socket(fileno=fd) if fd else socket.create_server((host, port), family=family, backlog=1024)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"cannot listen on {host}, port {port}: {error}") from None
+    address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    folder = folder or Path("runs", f"{Path(loaded.out).name}-syncer")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with listener, serving(listener, folder, loaded.islands, secret, _say, tls) as syncer:
+        _say(f"Serving {loaded.islands.count} islands at http{'s' * bool(tls)}://{address}, with rounds in {folder}")
+        while not syncer.done:
+            syncer.work()
+
+
+@app.command
+def status(url: str, /) -> None:
+    """Print the rounds so far, and which islands are live or finished, as JSON.
+
+    Args:
+        url: The syncer's.
+    """
+    _ask(url, "status")
+
+
+@app.command
+def stop(url: str, /) -> None:
+    """Tell the islands to finish their step, exchange their last changes, and end with the same weights.
+
+    Args:
+        url: The syncer's.
+    """
+    _ask(url, "stop")
+
+
+def _ask(url: str, verb: str) -> None:
+    from atoll.islands.settings import URL, shared_secret
+    from atoll.islands.wire import Client, Unreachable
+
+    if not URL.fullmatch(url):
+        raise UserError(f"{url!r} is not a syncer's URL, such as http://host:7600")
+    try:
+        _say(json.dumps(Client(url, shared_secret()).call({"verb": verb})[0]))
+    except Unreachable as error:
+        raise RunError(f"the syncer at {url} gave no answer: {error}") from None
+
+
+def _say(line: str) -> None:
+    print(f"{line}\n", end="", flush=True)  # one write, since several threads tell

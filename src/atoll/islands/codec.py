@@ -1,0 +1,90 @@
+"""How a flat fp32 vector travels. Decoding is exact, so every machine gets the same bits from a message.
+
+It is NumPy, which keeps to one core beside the training thread, and spares the syncer from loading torch.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import xxhash
+
+from atoll.islands.settings import Transport
+
+Arrays = dict[str, np.ndarray]
+BLOCK = 256  # values that share a scale; a vector's length is a multiple of it
+LEVELS = 7  # on each side of zero
+CHUNK = 1024  # blocks worked on at once, so that they stay in the cache
+# No weight moves this far, and sums of such values cannot overflow.
+LARGEST = 1e12
+
+
+def layout(transport: Transport, size: int) -> dict[str, tuple[str, int]]:
+    """The type and length of each array of a message."""
+    if transport == "int4":
+        return {"codes": ("uint8", size // 2), "scales": ("uint16", size // BLOCK)}
+    return {"values": ("float32" if transport == "fp32" else "uint16", size)}
+
+
+def encode(vector: np.ndarray, transport: Transport) -> Arrays:
+    """Takes what it encodes out of `vector`, which is left as the error to feed back."""
+    arrays = {name: np.empty(length, kind) for name, (kind, length) in layout(transport, vector.size).items()}
+    for rows, part in _chunks(vector, arrays):
+        if transport == "int4":
+            scales = _to_bf16(np.abs(rows).max(1, keepdims=True) / LEVELS)
+            levels = np.rint(rows / np.maximum(_from_bf16(scales), np.finfo(np.float32).tiny))
+            codes = (levels + LEVELS).astype(np.uint8)
+            part["scales"][:], part["codes"][:] = scales, codes[:, : BLOCK // 2] * 16 + codes[:, BLOCK // 2 :]
+        else:
+            part["values"][:] = rows if transport == "fp32" else _to_bf16(rows)
+        rows -= _decode(part)
+    return arrays
+
+
+def add(vector: np.ndarray, arrays: Arrays, weight: float = 1.0) -> None:
+    """`vector += weight · decoded`."""
+    for rows, part in _chunks(vector, arrays):
+        rows += _decode(part) if weight == 1 else _decode(part) * np.float32(weight)
+
+
+def check(arrays: Arrays, transport: Transport, size: int) -> None:
+    """Raises `ValueError` unless these are a message of that size, with finite values."""
+    found = {name: (array.dtype.name, *array.shape) for name, array in arrays.items()}
+    if found != layout(transport, size):
+        raise ValueError(f"its tensors are {str(found)[:200]}, not {layout(transport, size)}")
+    values = arrays["scales" if transport == "int4" else "values"]
+    if not is_finite(values if transport == "fp32" else _from_bf16(values)):
+        raise ValueError("its values are not finite")
+
+
+def is_finite(vector: np.ndarray) -> bool:
+    return bool(vector.min() > -LARGEST and vector.max() < LARGEST)
+
+
+def digest(vector: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(vector.data)
+
+
+def _chunks(vector: np.ndarray, arrays: Arrays) -> Iterator[tuple[np.ndarray, Arrays]]:
+    """Views, with a row for each block."""
+    rows = vector.reshape(-1, BLOCK)
+    for start in range(0, len(rows), CHUNK):
+        span = slice(start, start + CHUNK)
+        yield rows[span], {name: array.reshape(len(rows), -1)[span] for name, array in arrays.items()}
+
+
+def _decode(part: Arrays) -> np.ndarray:
+    if "codes" in part:
+        # A level has 4 bits and a scale 8, so their product needs no rounding.
+        levels = np.concatenate([part["codes"] >> 4, part["codes"] & 15], axis=1).view(np.int8) - LEVELS
+        return levels.astype(np.float32) * _from_bf16(part["scales"])
+    return part["values"] if part["values"].dtype == np.float32 else _from_bf16(part["values"])
+
+
+def _to_bf16(values: np.ndarray) -> np.ndarray:
+    """The upper half of the bits, rounded to the nearest, and to the even one in a tie."""
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def _from_bf16(bits: np.ndarray) -> np.ndarray:
+    return (bits.astype(np.uint32) << 16).view(np.float32)

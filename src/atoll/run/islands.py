@@ -1,0 +1,108 @@
+"""A run as one of several islands. The order is: step, sync, publish."""
+
+import asyncio
+import re
+import threading
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from atoll.core import plugins
+from atoll.core.errors import RunError, UserError, describe
+from atoll.credit.advantages import Groups
+from atoll.islands.diloco import DiLoCo
+from atoll.islands.sync import Sync
+from atoll.run.checkpoints import Checkpoint
+from atoll.run.folder import FREE, flatten
+from atoll.run.neighbours import Neighbours
+from atoll.run.run import Interrupted, Run
+from atoll.run.update import trained_hash
+
+# Beside all that a resume may change. Master weights are fp32 whatever an island computes in.
+OWN = re.compile(r"islands\..*|model\.precision|repeatable")
+
+
+@dataclass
+class Island:
+    """The learners with their sync, if they have one."""
+
+    run: Run
+    sync: Sync | None = None
+
+    async def start(self, step: int, resume: Checkpoint | None) -> None:
+        if self.sync:
+            await self.run.advance(step, partial(self.call, "start", step, resume and resume.path / "sync"))
+            await self.run.publish("train")
+
+    def step(self, groups: Groups, version: int) -> dict[str, Any]:
+        facts = self.run.learners.step(groups, version)
+        if self.sync:
+            tokens = sum(len(turn.completion_ids) for group in groups for episode in group for turn in episode.turns)
+            with suppress(Interrupted):  # the step stands, and what it waited for comes after the resume
+                facts["sync"] = self.call("after_step", version + 1, tokens)
+        return facts
+
+    def should_stop(self, step: int) -> bool:
+        return bool(self.sync and self.call("should_stop", step))
+
+    async def finish(self, step: int) -> bool:
+        """Whether the weights may have changed."""
+
+        def change() -> dict[str, Any]:
+            facts = self.call("finish", step) or {}
+            return facts | {"weights": {name: trained_hash(each) for name, each in self.run.learners.trained.items()}}
+
+        if self.sync:
+            self.run.record("synced", step=step, **await self.run.advance(step, change))
+        return bool(self.sync)
+
+    def save(self, folder: Path) -> None:
+        self.run.learners.save(folder)
+        if self.sync:
+            self.call("save", folder / "sync")
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self.sync, method)(*arguments)
+        except (Interrupted, RunError, UserError):
+            raise
+        except Exception as error:
+            raise RunError(f"the islands' sync failed in {method}: {describe(error)}") from error
+
+
+@asynccontextmanager
+async def joined(run: Run) -> AsyncIterator[Island]:
+    """Without `islands.index`, this run is island 0, and starts the others."""
+    recipe, loop, ending = run.plan.recipe, asyncio.get_running_loop(), threading.Event()
+    if not (settings := recipe.islands):
+        yield Island(run)
+        return
+
+    def check() -> None:
+        if run.stop.is_set() or ending.is_set():
+            raise Interrupted
+
+    def say(message: str) -> None:
+        loop.call_soon_threadsafe(run.watcher, {"type": "waiting", "message": message}, ())
+
+    kind = plugins.load(settings.own_class) if settings.own_class else DiLoCo
+    if not (isinstance(kind, type) and issubclass(kind, Sync)):
+        raise UserError(f"islands.syncer: {settings.own_class} is not a subclass of atoll.Sync")
+    identity = {k: v for k, v in flatten(run.plan.identity()) if not FREE.fullmatch(k) and not OWN.fullmatch(k)}
+    async with AsyncExitStack() as stack:
+        neighbours = await stack.enter_async_context(Neighbours(run)) if settings.index is None else None
+        if neighbours:
+            settings = settings.model_copy(update={"index": 0, "syncer": neighbours.syncer})
+        sync = kind(settings, run.learners.trained, identity | run.plan.made_for, recipe.steps, check, say)
+        if neighbours and isinstance(sync, DiLoCo):
+            sync.secret = neighbours.secret.encode()
+        island = Island(run, sync)
+        stack.push_async_callback(run.compute, island.call, "close")
+        stack.callback(ending.set)
+        await run.compute(island.call, "join")
+        yield island
+        if neighbours:
+            await neighbours.wait()

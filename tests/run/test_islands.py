@@ -1,0 +1,158 @@
+"""Whole runs as islands. One pair is trained once, and broken on the way; most tests read what it left."""
+
+import _thread
+import json
+import shutil
+import signal
+import threading
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+import atoll
+from atoll.run.folder import RunFolder
+from atoll.run.gate import from_runs
+from atoll.tasks.draw import Order
+from tests.support.runs import Project
+
+WORDS = "algorithm.name=sao algorithm.critic.warmup_steps=0 islands.count=2 islands.interval=3 islands.transport=int4"
+STEPS = 7
+
+
+def children():
+    found = []
+    for process in psutil.Process().children():
+        if process.status() != psutil.STATUS_ZOMBIE and "atoll.cli.child" in process.cmdline():
+            found.append(process)
+    return found
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, models):
+    project = Project(tmp_path_factory.mktemp("islands"), models())
+    project.hold_out(3)
+    words = [*WORDS.split(), f"steps={STEPS}"]
+
+    def break_things(event, _):
+        if event["type"] == "step" and event["step"] == 3:
+            next(process for process in children() if "syncer" in process.cmdline()).kill()
+        if event["type"] == "step" and event["step"] == 4:
+            _thread.interrupt_main()
+            stopping.wait()
+        if event["type"] == "stopping":
+            stopping.set()
+
+    stopping, handler = threading.Event(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ATOLL_SECRET", "secret")
+        with pytest.raises(KeyboardInterrupt):
+            project.train(*words, watcher=break_things)
+        assert not children()
+        project.report = project.train(*words)
+    signal.signal(signal.SIGINT, handler)
+    assert not children()
+    return project
+
+
+@pytest.fixture
+def pair(trained, monkeypatch):
+    monkeypatch.setenv("ATOLL_SECRET", "secret")
+    return trained
+
+
+@pytest.mark.slow
+def test_two_islands_end_with_one_model_through_a_killed_syncer_and_a_stop(pair):
+    outs = pair.out, pair.out / "islands/1"
+    assert pair.report.steps == STEPS and pair.report.policy_changed and pair.report.verdict != "not_evaluated"
+    assert [event["resumed"] for event in pair.events("start")] == [0, 4] and not pair.events("eval", outs[1])
+    for file in ("model/model.safetensors", f"checkpoints/step-{STEPS:08d}/critic/weights.safetensors"):
+        first, second = (load_file(out / file) for out in outs)
+        assert all(first[name].equal(second[name]) for name in first)
+    # Each fragment was sent at its turns and at the end, and each time made one round with both islands in it.
+    for out in outs:
+        (end,) = pair.events("synced", out)
+        assert end["rounds"] == {f"{model}-{n}": 3 for model in ("actor", "critic") for n in range(3)}
+    moments = load_file(pair.out / f"checkpoints/step-{STEPS:08d}/actor/optimizer.safetensors")
+    assert {int(value) for name, value in moments.items() if name.endswith("/step")} == {STEPS}
+    assert max(event["gap"]["0"]["max"] for event in pair.events("step")) < 1e-3  # the sampler had the mixed weights
+    proof = from_runs([str(pair.out)])
+    assert (proof.changed, proof.served, proof.agreed, proof.failures) == (True, True, True, [])
+
+
+@pytest.mark.slow
+def test_islands_share_no_task_and_no_seed(pair):
+    both = [episode for episode in pair.episodes() if episode.split == "train"]
+    second = {episode.id: episode.task_id for episode in pair.episodes(pair.out / "islands/1")}
+    assert len({each.id for each in both}) == len({each.seed for each in both}) == 2 * len(second) == 2 * STEPS * 8
+    assert not {each.task_id for each in both if each.id not in second} & set(second.values())
+
+
+@given(st.integers(1, 5), st.integers(0, 30), st.integers(0, 99))
+def test_every_task_goes_to_one_island(count, more, seed):
+    orders = [Order(count + more, seed, index, count) for index in range(count)]
+    hands = [{order[cursor] for cursor in range(2 * (count + more))} for order in orders]
+    assert sorted(task for hand in hands for task in hand) == list(range(count + more))
+
+
+@pytest.mark.slow
+def test_an_evaluation_says_which_weights_it_served(pair, tmp_path):
+    report = atoll.evaluate(pair.path, {"out": tmp_path / "eval"}, checkpoint=pair.out)
+    base, trained = (
+        load_file(f"{folder}/model.safetensors") for folder in (pair.values["model"]["name"], pair.out / "model")
+    )
+    assert report.served["weights"] == pair.events("synced")[0]["weights"]["actor"]
+    assert report.served["hash"] == pair.events("publish")[-1]["hash"]
+    assert report.served["changed"] == sum(not base[name].equal(trained[name]) for name in base) > 0
+
+
+@pytest.mark.slow
+def test_the_gate_needs_every_island_that_finished(pair, tmp_path):
+    def kinds(*places):
+        return [failure.kind for failure in from_runs([*map(str, places)]).failures]
+
+    for name, out in {"0": pair.out, "1": pair.out / "islands/1"}.items():
+        (tmp_path / name).mkdir()
+        shutil.copy(out / "events.jsonl", tmp_path / name)
+    first, second = tmp_path / "0", tmp_path / "1"
+    assert kinds(first, second) == [] and kinds(first) == kinds(second) == ["missing"]
+    lines = (second / "events.jsonl").read_bytes().splitlines(keepends=True)
+    end = next(n for n, line in enumerate(lines) if json.loads(line)["type"] == "synced")
+    (second / "events.jsonl").write_bytes(b"".join(lines[:end]))
+    assert kinds(first, second) == ["truncated"]
+    (tape := RunFolder(second).tape).append("stop", reason="interrupted")
+    assert kinds(first, second) == ["unfinished"]
+    tape.append("synced", step=STEPS, weights=pair.events("synced")[0]["weights"] | {"critic": "other"})
+    tape.append("stop", reason="finished")
+    assert kinds(first, second) == ["diverged"]
+
+
+class Halving(atoll.Sync):
+    def after_step(self, step, tokens):
+        actor = self.models["actor"]
+        actor.write({name: value / 2 for name, value in actor.read(list(actor.shapes())).items()})
+        return {"island": self.settings.index, "tokens": tokens}
+
+
+def test_a_sync_of_your_own_runs_between_the_step_and_the_publication(project):
+    project.train(f"islands.syncer={__file__}:Halving", "islands.index=1", "algorithm.lr=0")
+    base, ended = (
+        load_file(f"{folder}/model.safetensors") for folder in (project.values["model"]["name"], project.out / "model")
+    )
+    assert all(torch.equal(base[name] / 4, ended[name]) for name in base)
+    assert [step["sync"] for step in project.events("step")] == [
+        {"island": 1, "tokens": step["sampled_tokens"]} for step in project.events("step")
+    ]
+    assert len({event["hash"] for event in project.events("publish") if event["step"] < 2}) == 2
+
+
+def test_mistakes_are_found_before_a_model_loads(project, monkeypatch):
+    monkeypatch.delenv("ATOLL_SECRET", raising=False)
+    with pytest.raises(atoll.UserError, match="set ATOLL_SECRET"):
+        project.train("islands.index=0", "islands.syncer=http://127.0.0.1:1")
+    with pytest.raises(atoll.UserError, match="disjoint tasks"):
+        project.train("islands.count=21")
+    assert not project.out.exists()
