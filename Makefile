@@ -1,17 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Two processes of one thread each get through tiny models faster than one of many.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: quickstart test test-fast lint bench docs
+.PHONY: quickstart test test-fast lint bench gpu docs
 
 quickstart: .venv/core
 	$(BIN)/atoll train quickstart
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-fast: .venv/dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -20,9 +22,14 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 # Each runs even if one before it missed a target. `make bench BENCH=gateway` runs one.
-BENCH ?= quickstart step sao compaction asynchronous gateway sandbox
+BENCH ?= quickstart step sao compaction lora cluster asynchronous gateway sandbox
 bench: .venv/dev
 	@status=0; for name in $(BENCH); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+
+# For a machine with CUDA. Install vllm, sglang or FlashAttention in .venv first, to try those too.
+gpu: .venv/dev
+	@status=0; $(BIN)/python -m benchmarks.gpu || status=1; $(BIN)/pytest tests/model tests/learn tests/sample || status=1; \
+	$(MAKE) bench BENCH="quickstart lora sao" || status=1; exit $$status
 
 docs: .venv/dev
 	$(BIN)/python scripts/keys.py > docs/keys.md
