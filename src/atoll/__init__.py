@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from atoll.core.records import Episode, Task, Turn
     from atoll.core.sandbox import Result, Sandbox
     from atoll.credit.advantages import Credit
+    from atoll.islands.sync import Sync
     from atoll.learn.losses import Loss, Rows
     from atoll.report.verdict import Report
     from atoll.run.api import evaluate, train
@@ -30,6 +31,7 @@ __all__ = [
     "RunError",
     "Sandbox",
     "Session",
+    "Sync",
     "Task",
     "Turn",
     "UserError",
@@ -45,6 +47,7 @@ _HOMES = (
     "core.environment",
     "core.agent",
     "credit.advantages",
+    "islands.sync",
     "run.api",
     "learn.losses",
 )

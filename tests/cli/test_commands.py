@@ -46,6 +46,8 @@ def test_help_imports_nothing_heavy():
         "recipes",
         "doctor",
         "serve",
+        "syncer",
+        "cloud launch",
         "data check",
         "critic pretrain",
         "critic eval",
@@ -106,16 +108,6 @@ def test_a_failed_run_exits_1(atoll, project):
     status, _, error = atoll("train", project.path)
     assert status == 1 and "the grader broke" in error
     assert "the grader broke" in atoll("report", project.out)[1]
-
-
-def test_the_gate_needs_a_changed_policy_and_a_checked_tape(atoll, project, monkeypatch):
-    project.train("algorithm.lr=0", f"out={project.folder}/still")
-    assert "no step changed" in atoll("gate", project.folder / "still")[0]
-    monkeypatch.setenv("ATOLL_SECRET", "secret")
-    project.train()
-    assert atoll("gate", project.out)[0] == 0
-    monkeypatch.delenv("ATOLL_SECRET")
-    assert "unchecked" in atoll("gate", project.out)[0] and "warning" in atoll("export", project.out)[2]
 
 
 def test_edited_episodes_are_refused(atoll, project):

@@ -38,11 +38,9 @@ def test_it_fits_the_gpus_that_it_names(name, tmp_path):
     assert load(name).gpus_needed == gpus
     recipe = load(name, {"model.name": tmp_path, "out": tmp_path / "run", "envs.0": {"kind": "answer"}})
     checks = {check.name: check.detail for check in examine(recipe)}
-    assert float(re.search(r"([\d,.]+)M", checks["model"])[1].replace(",", "")) / 1e3 == pytest.approx(
-        billions, abs=0.01
-    )
-    learner, sampler = (
-        re.findall(r"([\d.]+) GB(?! in all)", checks[f"{part} memory"]) for part in ("learner", "sampler")
-    )
-    assert 2 * billions / gpus < sum(map(float, learner)) < 72 and 2 * billions / 4 < float(sampler[0]) < 72
+    millions = re.search(r"([\d,.]+)M", checks["model"])[1].replace(",", "")
+    assert float(millions) / 1e3 == pytest.approx(billions, abs=0.01)
+    for part in ("learner", "sampler"):
+        gigabytes = sum(map(float, re.findall(r"([\d.]+) GB(?! in all)", checks[f"{part} memory"])))
+        assert 2 * billions / gpus < gigabytes < 72
     assert checks["tasks"] == "there are none: set envs.0.tasks"

@@ -22,6 +22,9 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 app.command(critic_app, name="critic")
+app.command("atoll.cli.gate:gate", name="gate", help="Prove that an update reached the samplers.")
+app.command("atoll.cli.syncer:app", name="syncer", help="Serve the outer optimizer of islands.")
+app.command("atoll.cli.cloud:app", name="cloud", help="Run a recipe on a cloud, through SkyPilot.")
 app.command("atoll.cli.data:app", name="data", help="Check task sets.")
 
 
@@ -86,21 +89,6 @@ def report(run: str, /, *, json: bool = False) -> None:
 
     result = _open(run).report()
     print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))
-
-
-@app.command
-def gate(run: str, /) -> None:
-    """Exit 0 if the tape proves that an update reached the sampler, and 1 if not.
-
-    Args:
-        run: A run folder, or its URL.
-    """
-    from atoll.report.verdict import first_update
-
-    tape = _open(run).tape
-    if tape.locked or not (event := first_update(tape.live())):
-        sys.exit("Not proven: " + ("the tape is unchecked" if tape.locked else "no step changed the sampler's weights"))
-    print(f"Proven: the sampler acknowledged the new weights of step {event['step']}, {event['hash']}")
 
 
 @app.command

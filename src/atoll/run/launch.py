@@ -56,8 +56,7 @@ class Launch:
             else:
                 await run.evaluate(again=True)
             if checkpoint:
-                await run.advance(checkpoint.step, partial(run.learners.actor.load, checkpoint.path / "actor", True))
-                await run.evaluate(again=True)
+                await loop.evaluate_checkpoint(run, checkpoint)
 
         await self._run(False, None, measure)
 

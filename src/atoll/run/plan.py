@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -86,6 +87,9 @@ class Plan:
         """Of this machine. On a running cluster, each rollout worker checks its own as it starts."""
         cluster, tinker = self.recipe.cluster, self.recipe.tinker
         checks = [] if cluster and cluster.address else self.machine_checks(self.env_context())
+        for each in [] if cluster and cluster.address else self.recipe.samplers.values():
+            if each.gpus_needed and not shutil.which(program := (each.command or [each.kind])[0]):
+                checks.append(Check("sampler", False, f"there is no program {program}: install it, or set command"))
         return checks + (hosted.doctor(tinker.url) if tinker else [])
 
     def machine_checks(self, context: Context) -> list[Check]:

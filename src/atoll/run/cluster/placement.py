@@ -29,6 +29,8 @@ from atoll.run.player import Playing
 from atoll.run.recipe import Recipe
 from atoll.sample.server import Server
 
+KEYS = ("VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
+
 
 class Cluster(Placement):
     async def __aenter__(self) -> Self:
@@ -50,7 +52,7 @@ class Cluster(Placement):
         self.settings = settings
         folders = [task for rows in plan.tasks.values() for env, task in rows if recipe.envs[env].kind == "harbor"]
         self._luggage = luggage(recipe, folders)
-        self._variables = {name: os.environ[name] for name in recipe.secrets or ()}
+        self._variables = {name: os.environ[name] for name in (*(recipe.secrets or ()), *KEYS) if name in os.environ}
         self._stack.enter_context(connected(settings))
         found = int(ray.cluster_resources().get("GPU", 0))
         device = "cuda" if self.model.device == "cuda" or (self.model.device == "auto" and found) else "cpu"
@@ -117,6 +119,8 @@ class Cluster(Placement):
             options = {"num_gpus": settings.gpus}
         async with host("sampler", variables, **options) as remote:
             recipe, model, _ = await self._settle(remote, True)
+            if settings.transfer == "collective":  # only then, since an engine's control routes may have no key
+                replica = replace(replica, host=remote.where["host"])
             await remote.open(partial(open_replica, recipe, replace(replica, model=model), self._threads()))
             self._placed(remote, index, pool=pool)
             yield RemoteServer(remote)
