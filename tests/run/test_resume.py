@@ -182,3 +182,10 @@ def test_checkpoints_cost_under_a_twentieth_of_the_time(tmp_path, monkeypatch):
         clock[0] += 1
         spent += checkpoints.save(step, {}, write) if checkpoints.due(step) else 0
     assert 0.03 < spent / clock[0] < 0.05
+
+
+def test_a_checkpoint_is_not_evaluated_under_another_adapter(project):
+    project.hold_out(2)
+    project.train("steps=1")
+    with pytest.raises(UserError, match="another adapter"):
+        atoll.evaluate(project.path, {"lora.rank": 4}, checkpoint=project.out)

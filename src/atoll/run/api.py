@@ -57,7 +57,7 @@ def evaluate(
     if checkpoint is not None:
         source = open_run(checkpoint)
         saved, made_for = source.trained(), (source.last("start") or {})["made_for"]
-        refuse_differences(source.name, made_for, {"base_model": plan.made_for["base_model"]})
+        refuse_differences(source.name, made_for, {key: plan.made_for[key] for key in ("base_model", "adapter")})
         if event := source.evaluation(0, plan.evaluation):
             baseline = {key: event[key] for key in event if key not in ("type", "time", "prev", "file", "sha256")}
     with claim(evaluation_place(plan.recipe.out), plan.recipe.checkpoint.keep, _teller(watcher)) as folder:
