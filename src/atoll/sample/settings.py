@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from atoll.core.settings import Location, Settings
 
 # No user or password, since a recipe is stored with its run.
-SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./~-]*)?", re.ASCII)
+SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d+))?(/[\w./~-]*)?", re.ASCII)
 
 
 class SamplingSettings(Settings):
@@ -47,7 +47,7 @@ class SamplerSettings(Settings):
     @field_validator("urls")
     @classmethod
     def _are_servers(cls, urls: list[str] | None) -> list[str] | None:
-        if not all(SERVER_URL.fullmatch(url) for url in urls or ()):
+        if not all((match := SERVER_URL.fullmatch(url)) and int(match["port"] or 0) < 65536 for url in urls or ()):
             raise ValueError("each must be like http://host:8000, with no password: keys come from the environment")
         roots = urls and [url.rstrip("/").removesuffix("/v1") for url in urls]
         if roots and len(set(roots)) < len(roots):

@@ -23,7 +23,7 @@ from atoll.sample.external.proof import Proof
 from atoll.sample.external.transfer import GROUPS, Broadcast, Files
 from atoll.sample.sequence import Sequence
 
-POLL_SECONDS = 2.0
+POLL_SECONDS, STALL_SECONDS = 2.0, 300.0
 # What reading a reply raises, if it lacks a field or has one of another type.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 
@@ -149,7 +149,7 @@ class Client:
     async def run(self) -> NoReturn:
         while True:
             flights, sampled = set(self._flights), self._sampled
-            for _ in range(math.ceil(QUICK_SECONDS / POLL_SECONDS)):
+            for _ in range(math.ceil(STALL_SECONDS / POLL_SECONDS)):
                 await asyncio.wait([self.engine.gone], timeout=POLL_SECONDS)
                 async with self._control:
                     await self.engine.get(self.engine.health)
@@ -160,7 +160,7 @@ class Client:
                 if flights & self._flights and sampled == self._sampled and self._gate.is_set():
                     await self._pause()
                     if sampled == self._sampled:
-                        self.engine.lose(f"has sampled nothing in {QUICK_SECONDS:.0f} s")
+                        self.engine.lose(f"has sampled nothing in {STALL_SECONDS:.0f} s")
                     self._gate.set()
 
     async def close(self) -> None:

@@ -14,6 +14,7 @@ from atoll.sample.external.process import free_port
 from atoll.sample.external.transfer import Broadcast, Send
 
 GENERATE = "/inference/v1/generate"
+FLUSH_TRIES = 100
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank may be
 TRANSFER = ("--weight-transfer-config", '{"backend": "nccl"}')
 
@@ -91,7 +92,7 @@ class Vllm(Dialect):
 
     async def flush(self) -> None:
         # It fails for as long as an aborted request still holds blocks.
-        for _ in range(100):
+        for _ in range(FLUSH_TRIES):
             if (await self.post("/reset_prefix_cache"))["success"]:
                 return
             await asyncio.sleep(0.1)

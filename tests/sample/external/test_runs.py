@@ -1,0 +1,118 @@
+import json
+import os
+import signal
+import threading
+
+import pytest
+
+from atoll.core.errors import RunError
+
+pytestmark = pytest.mark.slow
+
+
+def table(name="sampler", **keys):
+    return [f"{name}.{key}={json.dumps(value)}" for key, value in keys.items()]
+
+
+def assert_on_policy(project, steps=2):
+    events = project.events("step")
+    assert len(events) == steps and all(event["gap"]["0"]["max"] < 1e-3 for event in events)
+    assert len({event["hash"] for event in project.events("publish")}) == steps + 1
+    assert all(episode.status == "ok" for episode in project.episodes())
+
+
+@pytest.mark.parametrize("words", ["", "sampler.transfer=collective", "lora.rank=4"])
+def test_a_started_server_trains(project, kind, command, engines, words):
+    project.train(*table(kind=kind, command=command), *words.split())
+    assert_on_policy(project)
+    assert all(len(engine.adapters) == ("lora" in words) for engine in engines.made)
+
+
+def test_two_servers_by_url_and_a_pool_for_evaluation(project, by_url):
+    project.hold_out(2)
+    first, second, judge = by_url("sglang"), by_url("sglang"), by_url("vllm")
+    project.train(
+        *table(kind="sglang", urls=[first.url, second.url + "/v1/"], transfer="collective"),
+        *table("eval.sampler", kind="vllm", urls=[judge.url], folder=str(project.folder / "shared")),
+        "eval.samples=1",
+    )
+    assert_on_policy(project)
+    published = [(event["pool"], event["step"], event["replicas"]) for event in project.events("publish")]
+    assert sorted(published) == [("eval", 0, 1), ("eval", 2, 1), ("train", 0, 2), ("train", 1, 2), ("train", 2, 2)]
+    # More requests than the checks and probes, so each had episodes.
+    assert all(sum("generate" in route for route in each.calls) > 5 for each in (first, second, judge))
+
+
+def test_a_killed_replica_is_replaced(project, engines):
+    once = threading.Lock()
+
+    def prepare(engine):
+        def before(route):
+            if "generate" in route and engine.calls.count(route) == 5 and once.acquire(blocking=False):
+                engine.dead = True
+                os.kill(engine.pid, signal.SIGKILL)
+
+        engine.before = before
+
+    engines.prepare = prepare
+    project.train(*table(kind="vllm", command=engines.command("vllm")))
+    assert_on_policy(project)
+    assert len(engines.made) == 2 and [event["part"] for event in project.events("replaced")] == ["sampler"]
+
+
+@pytest.mark.parametrize(("kind", "words"), [("vllm", "model.precision=bf16"), ("sglang", "lora.rank=4")])
+def test_an_ignored_update_stops_the_run(project, engines, kind, words):
+    engines.prepare = lambda engine: setattr(engine, "deaf", True)
+    with pytest.raises(RunError, match="does not serve the weights of step 1"):
+        project.train(*table(kind=kind, command=engines.command(kind)), "algorithm.lr=1e-5", words)
+
+
+def test_taking_turns_on_a_gpu(project, engines, monkeypatch):
+    from atoll.run.update import Learners
+
+    order, names = [], {"/release_memory_occupation": "sleep", "/resume_memory_occupation": "resume"}
+    names["/load_lora_adapter"] = "load"
+    engines.prepare = lambda engine: setattr(engine, "before", lambda r: r in names and order.append(names[r]))
+    for method in ("wake", "offload"):
+        monkeypatch.setattr(Learners, method, lambda _, method=method: order.append(method))
+    monkeypatch.setattr("atoll.sample.external.transfer.Files.__call__", staged(order))
+    project.train(*table(kind="sglang", command=engines.command("sglang"), shares_gpu=True), "lora.rank=4")
+    assert_on_policy(project)
+    turns = [word for word, last in zip(order, [None, *order], strict=False) if word != last]
+    assert turns[:19] == ["offload", *["sleep", "wake", "stage", "offload", "resume", "load"] * 3]
+
+
+def staged(order):
+    from atoll.sample.external.transfer import Files
+
+    write = Files.__call__
+    return lambda self, part: (order.append("stage"), write(self, part))
+
+
+def test_with_a_lag_replies_span_versions(project, engines):
+    def prepare(engine):
+        sample, prompts = engine.sample, []
+
+        def slow_for_one_task(name, prompt, adapter, count, *settings):
+            """One request of a later task gets one token, and no more until the first update's abort."""
+            if count == 4 and not engine.version.endswith("-2") and len(prompt) > 200 and not prompts:
+                prompts.append(prompt)
+                reply = sample(name, prompt, adapter, 1, *settings[:-2], [], settings[-1])
+                engine.running[name] = aborted = threading.Event()
+                held.set()
+                aborted.wait()
+                del engine.running[name]
+                return reply
+            if count > 1 and len(prompt) < 200:
+                held.wait()
+            return sample(name, prompt, adapter, count, *settings)
+
+        engine.sample = slow_for_one_task
+
+    from atoll.tasks.draw import Order
+
+    held, engines.prepare = threading.Event(), prepare
+    project.tasks([{"prompt": "x" * 200} if n == Order(20, 0)[2] else {} for n in range(20)])
+    project.train(*table(kind="vllm", command=engines.command("vllm")), "max_lag=2", "steps=4", "agent.max_turns=1")
+    spans = [turn.versions for episode in project.episodes() for turn in episode.turns]
+    assert any(len(span) > 1 for span in spans)

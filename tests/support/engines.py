@@ -1,0 +1,416 @@
+"""A stand-in for vLLM and SGLang: their flags, routes and defaults, over a real transformers model.
+
+It runs in threads of the test's process. A route's parameters are its fields, so an unknown or missing one is refused.
+"""
+
+import argparse
+import copy
+import inspect
+import json
+import socket
+import sys
+import threading
+from contextlib import suppress
+from datetime import timedelta
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import parse_qsl, urlsplit
+
+import torch
+from safetensors.torch import load_file
+from torch import distributed
+
+LIMIT = timedelta(seconds=120)
+
+
+class Refusal(Exception):
+    pass
+
+
+def demand(condition, why, status=400):
+    if not condition:
+        raise Refusal(status, why)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        engine, url = self.server.engine, urlsplit(self.path)
+        fields = dict(parse_qsl(url.query)) | json.loads(
+            self.rfile.read(int(self.headers["content-length"] or 0)) or "{}"
+        )
+        try:
+            route = getattr(engine, self.command.lower() + url.path.replace("/", "_"), None)
+            demand(route, "no such route", 404)
+            engine.admit(url.path, (self.headers["authorization"] or "").removeprefix("Bearer "))
+            try:
+                inspect.signature(route).bind(**fields)
+            except TypeError as error:
+                raise Refusal(422, str(error)) from error
+            engine.calls.append(url.path)
+            engine.before(url.path)
+            status, reply = 200, engine.alter(route(**fields))
+        except Refusal as refusal:
+            status, reply = refusal.args
+        if not engine.dead:
+            with suppress(OSError):
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+class Listener(ThreadingHTTPServer):
+    request_queue_size = 512
+
+
+class StandIn:
+    """`before`, `alter`, `deaf` and `tokens` are for tests to break it with."""
+
+    def __init__(self, model, words, environment):
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        for flag, default in {"--host": "127.0.0.1", "--port": 0, "--dtype": "auto", **self.flags}.items():
+            kind = {"action": "store_true"} if default is False else {"type": type(default), "default": default}
+            parser.add_argument(flag, **kind)
+        self.args, self.environment = parser.parse_args(words), environment
+        self.model = copy.deepcopy(model).to(torch.bfloat16 if self.args.dtype == "bfloat16" else torch.float32)
+        self.calls, self.running, self.adapters, self.cache = [], {}, {}, {}
+        self.version, self.asleep, self.dead, self.updating, self.group = "default", False, False, False, None
+        self.before, self.alter, self.deaf = lambda route: None, lambda reply: reply, False
+        self.tokens = None  # a semaphore, with a permit for each token that may be sampled
+        self.listener = Listener((self.args.host, self.args.port), Handler)
+        self.listener.engine, self.url = self, f"http://127.0.0.1:{self.listener.server_port}"
+        threading.Thread(target=self.listener.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.dead = True
+        self.listener.shutdown()
+        self.listener.server_close()
+
+    @torch.no_grad()
+    def logits(self, ids, adapter):
+        """What it computed for a prefix is kept until a flush, whatever happens to the weights."""
+        demand(not (self.asleep or self.updating), "it was asked to sample while asleep or half updated", 500)
+        demand(adapter is None or adapter in self.adapters, "no such adapter", 404)
+        demand(max(ids) < self.model.config.vocab_size, "a token is out of the vocabulary")
+        if (key := (adapter, *ids)) not in self.cache:
+            self.cache[key] = self.adapters.get(adapter, self.model)(torch.tensor([ids]), use_cache=False).logits[0]
+        return self.cache[key].float()
+
+    def score(self, ids, adapter):
+        return self.logits(ids, adapter)[:-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+
+    def sample(self, name, prompt, adapter, count, temperature, top_p, top_k, seed, stops, reports):
+        demand(len(prompt) + count <= self.longest, "longer than the context")
+        ids, logprobs, generator = [], [], torch.Generator().manual_seed(seed or 0)
+        aborted = self.running[name] = threading.Event()
+        try:
+            while len(ids) < count and not (ids and ids[-1] in stops) and not (aborted.is_set() or self.dead):
+                if self.tokens and count > 1 and not self.tokens.acquire(timeout=0.01):
+                    continue
+                raw = self.logits(prompt + ids, adapter)[-1]
+                warm = raw / (temperature or 1)
+                ranked, order = warm.softmax(-1).sort(descending=True)
+                kept = order[ranked.cumsum(0) - ranked < top_p][: (top_k or None) if temperature else 1]
+                cut = torch.full_like(warm, -torch.inf).index_copy(0, kept, warm[kept])
+                ids.append(int(torch.multinomial(cut.softmax(-1), 1, generator=generator)))
+                logprobs.append({"raw": raw, "warm": warm, "cut": cut}[reports].log_softmax(-1)[ids[-1]].item())
+        finally:
+            del self.running[name]
+        return ids, logprobs
+
+    def abort(self, names):
+        for name, aborted in list(self.running.items()):
+            if not names or name in names:
+                aborted.set()
+
+    def flush(self):
+        if not self.running:
+            self.cache.clear()
+        return not self.running
+
+    def change(self, tensors):
+        demand(not (self.running or self.asleep), "its weights were changed under a request, or while asleep", 500)
+        if not self.deaf:
+            demand(not self.model.load_state_dict(tensors, strict=False).unexpected_keys, "an unknown weight")
+
+    def load(self, folder):
+        files = list(Path(folder).glob("*.safetensors"))
+        demand(files, "no weights there")
+        for file in files:
+            self.change(load_file(file))
+
+    @torch.no_grad()
+    def load_adapter(self, name, folder):
+        demand(self.args.enable_lora and name not in self.adapters and not self.asleep, "it cannot load that adapter")
+        config = json.loads(Path(folder, "adapter_config.json").read_text())
+        demand(config["r"] <= self.args.max_lora_rank, "the rank is too high")
+        tensors, model = load_file(Path(folder, "adapter_model.safetensors")), copy.deepcopy(self.model)
+        for key in (key for key in tensors if key.endswith(".lora_A.weight") and not self.deaf):
+            demand(key.startswith("base_model.model."), "not an adapter's name")
+            layer = model.get_submodule(key.removeprefix("base_model.model.").removesuffix(".lora_A.weight"))
+            layer.weight += tensors[key.replace("lora_A", "lora_B")] @ tensors[key] * config["lora_alpha"] / config["r"]
+        self.adapters[name] = model
+
+    def set_updating(self, updating):
+        demand(self.updating != updating, "an update is open already, or none is")
+        self.updating = updating
+
+    def receive(self, names, dtypes, shapes):
+        demand(self.updating and self.group, "no update is open")
+        for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
+            self.group.broadcast(tensor := torch.empty(shape, dtype=getattr(torch, dtype)), 0).wait()
+            self.change({name: tensor})
+
+    def post_update_weight_version(self, new_version):
+        self.version = new_version
+
+
+class Vllm(StandIn):
+    flags = {  # noqa: RUF012
+        **dict.fromkeys(["--enable-scale-out", "--enable-lora", "--enable-sleep-mode"], False),
+        "--disable-uvicorn-access-log": False, "--max-model-len": 32768, "--tensor-parallel-size": 1,
+        "--logprobs-mode": "raw_logprobs", "--generation-config": "auto", "--max-lora-rank": 16,
+        "--weight-transfer-config": "null", "--gpu-memory-utilization": 0.9,
+    }
+    longest = property(lambda self: self.args.max_model_len)
+
+    def admit(self, route, key):
+        if route.startswith(("/v1", "/inference")):
+            demand(self.environment.get("VLLM_API_KEY", key) == key, "Unauthorized", 401)
+            demand(self.args.enable_scale_out or "inference" not in route, "restart with --enable-scale-out", 403)
+            demand(self.environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") or "lora" not in route, "Not Found", 404)
+        elif route != "/health":
+            demand(self.environment.get("VLLM_SERVER_DEV_MODE"), "Not Found", 404)
+
+    def get_health(self):
+        pass
+
+    def get_server_info(self, config_format):
+        config = {
+            "model_config": vars(self.args) | {"dtype": str(self.model.dtype)},
+            "lora_config": {"max_lora_rank": self.args.max_lora_rank} if self.args.enable_lora else None,
+            "weight_transfer_config": json.loads(self.args.weight_transfer_config),
+        }
+        name = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+        return {"vllm_config": config, "vllm_env": {name: name in self.environment}}
+
+    def get_get_world_size(self):
+        return {"world_size": 1}
+
+    def get_weight_info(self):
+        return {"weight_version": self.version}
+
+    def post_inference_v1_generate(self, token_ids, sampling_params, request_id="any", model=None):
+        given = {"max_tokens": 16, "temperature": 1, "top_p": 1, "top_k": 0, "seed": None, "stop_token_ids": []}
+        given |= {"ignore_eos": False, "logprobs": None, "prompt_logprobs": None, "detokenize": True}
+        demand(set(sampling_params) <= set(given), "an unknown sampling parameter")
+        p = SimpleNamespace(**given | sampling_params)
+        stops = p.stop_token_ids + [self.model.config.eos_token_id] * (not p.ignore_eos)
+        reports = "cut" if self.args.logprobs_mode == "processed_logprobs" else "raw"
+        settings = p.max_tokens, p.temperature, p.top_p, p.top_k, p.seed, stops, reports
+        ids, logprobs = self.sample(f"generate-tokens-{request_id}", token_ids, model, *settings)
+        content = None if p.logprobs is None else {"content": [{"logprob": each} for each in logprobs]}
+        rows = None
+        if p.prompt_logprobs is not None:
+            scores = zip(token_ids[1:], self.score(token_ids, model), strict=True)
+            rows = [None, *({token: {"logprob": each}} for token, each in scores)]
+        return {"choices": [{"token_ids": ids, "logprobs": content}], "prompt_logprobs": rows}
+
+    def post_abort_requests(self, request_ids=()):
+        self.abort(request_ids)
+
+    def post_inference_v1_abort_requests(self, request_ids):
+        if request_ids:
+            self.abort(request_ids)
+
+    def post_reset_prefix_cache(self):
+        return {"success": self.flush()}
+
+    def post_sleep(self, level):
+        demand(self.args.enable_sleep_mode and not self.running and level == "1", "it cannot sleep", 500)
+        self.asleep = True
+
+    def post_wake_up(self):
+        self.asleep = False
+
+    def post_collective_rpc(self, method, kwargs):
+        demand(method == "reload_weights" and list(kwargs) == ["weights_path"], "no such method", 500)
+        self.load(kwargs["weights_path"])
+
+    def post_v1_load_lora_adapter(self, lora_name, lora_path, is_3d_lora_weight=False):
+        self.load_adapter(lora_name, lora_path)
+
+    def post_v1_unload_lora_adapter(self, lora_name):
+        del self.adapters[lora_name]
+
+    def post_init_weight_transfer_engine(self, init_info):
+        demand(json.loads(self.args.weight_transfer_config), "weight transfer is not configured", 500)
+        self.group = gloo(init_info.pop("rank_offset"), **init_info)
+
+    def post_shutdown_weight_transfer_engine(self, **_):
+        self.group = None
+
+    def post_start_weight_update(self):
+        self.set_updating(True)
+
+    def post_update_weights(self, update_info):
+        self.receive(update_info["names"], update_info["dtype_names"], update_info["shapes"])
+
+    def post_finish_weight_update(self):
+        self.set_updating(False)
+
+
+def gloo(rank, master_address, master_port, world_size):
+    store = distributed.TCPStore(master_address, master_port, world_size, rank == 0, LIMIT)
+    return distributed.ProcessGroupGloo(store, rank, world_size, LIMIT)
+
+
+def trainer_init(init_info):
+    """For vLLM's function of this name, whose communicator needs NCCL."""
+    group = gloo(0, **init_info)
+    return SimpleNamespace(broadcast=lambda tensor, src, stream=None: group.broadcast(tensor, src).wait())
+
+
+class Sglang(StandIn):
+    flags = {  # noqa: RUF012
+        **dict.fromkeys(["--enable-lora", "--enable-memory-saver", "--enable-weights-cpu-backup"], False),
+        "--skip-server-warmup": False, "--context-length": 32768, "--tp-size": 1, "--max-lora-rank": 0,
+        "--model-path": "", "--sampling-defaults": "model", "--log-level-http": "", "--lora-target-modules": "",
+    }
+    longest = property(lambda self: self.args.context_length)
+
+    def admit(self, route, key):
+        admin = self.environment.get("SGLANG_ADMIN_API_KEY")
+        if route not in ("/generate", "/model_info", "/server_info"):
+            demand(admin or route in ("/abort_request", "/flush_cache"), "Restart with --admin-api-key", 403)
+            demand(key == (admin or key), "Unauthorized", 401)
+
+    def get_model_info(self):
+        return {"weight_version": self.version}
+
+    def get_server_info(self):
+        sizes = {"dp_size": 1, "pp_size": 1, "max_req_input_len": self.longest - 6}
+        return vars(self.args) | sizes | {"preferred_sampling_params": None}
+
+    def post_generate(
+        self, input_ids, sampling_params, rid="any", lora_path=None, return_logprob=False, logprob_start_len=-1
+    ):
+        given = {"max_new_tokens": 128, "temperature": 1, "top_p": 1, "top_k": -1, "sampling_seed": None}
+        given |= {"stop_token_ids": [], "no_stop_trim": False}
+        demand(set(sampling_params) <= set(given), "an unknown sampling parameter")
+        p = SimpleNamespace(**given | sampling_params)
+        demand(p.top_k == -1 or p.top_k >= 1, "top_k must be -1 or at least 1")
+        demand(len(input_ids) <= self.longest - 6, "the prompt is too long")
+        stops = [*p.stop_token_ids, self.model.config.eos_token_id]
+        reports = "raw" if self.environment.get("SGLANG_RETURN_ORIGINAL_LOGPROB") == "1" else "warm"
+        settings = p.max_new_tokens, p.temperature, p.top_p, max(p.top_k, 0), p.sampling_seed, stops, reports
+        ids, logprobs = self.sample(rid, input_ids, lora_path, *settings)
+        meta = {}
+        if return_logprob:
+            meta["output_token_logprobs"] = [[each, token, None] for each, token in zip(logprobs, ids, strict=True)]
+            scores = [None, *self.score(input_ids, lora_path)] if logprob_start_len == 0 else [None]
+            meta["input_token_logprobs"] = [[each, 0, None] for each in scores]
+        return {"output_ids": ids, "meta_info": meta}
+
+    def post_abort_request(self, rid="", abort_all=False):
+        if rid or abort_all:
+            self.abort(() if abort_all else [rid])
+
+    def post_flush_cache(self, timeout=0):
+        demand(self.flush(), "requests are running")
+
+    def post_release_memory_occupation(self):
+        demand(self.args.enable_memory_saver and not self.running, "it cannot release its memory")
+        self.asleep = True
+        if not self.args.enable_weights_cpu_backup:
+            self.model.load_state_dict({name: 0 * tensor for name, tensor in self.model.state_dict().items()})
+
+    def post_resume_memory_occupation(self):
+        self.asleep = False
+
+    def post_update_weights_from_disk(self, model_path, flush_cache=True):
+        self.load(model_path)
+
+    def post_load_lora_adapter(self, lora_name, lora_path):
+        self.load_adapter(lora_name, lora_path)
+
+    def post_unload_lora_adapter(self, lora_name):
+        del self.adapters[lora_name]
+
+    def post_init_weights_update_group(self, master_address, master_port, rank_offset, world_size, group_name, backend):
+        """Through torch's own helper, as SGLang does, so that torch decides the keys that both sides meet at."""
+        store, *_ = next(distributed.rendezvous(f"tcp://{master_address}:{master_port}", rank_offset, world_size))
+        store, c10d = distributed.PrefixStore(group_name, store), distributed.distributed_c10d
+        self.group, _ = c10d._new_process_group_helper(
+            world_size, rank_offset, [], distributed.Backend(backend), store, group_name=group_name, timeout=LIMIT
+        )
+        for registry in (c10d._world.pg_map, c10d._world.pg_names, c10d._world.pg_backend_config):
+            del registry[self.group]  # the test's process is not SGLang's
+
+    def post_destroy_weights_update_group(self, group_name):
+        self.group = None
+
+    def post_begin_weight_update(self):
+        self.set_updating(True)
+
+    def post_update_weights_from_distributed(self, names, dtypes, shapes, group_name, flush_cache=True):
+        self.receive(names, dtypes, shapes)
+
+    def post_end_weight_update(self):
+        self.set_updating(False)
+
+
+# The process of a started stand-in. It hands over its arguments, and the stand-in lasts for as long as it lives.
+FRONT = """
+import json, os, socket, sys
+with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as link:
+    link.sendall(json.dumps([os.getpid(), sys.argv[2], sys.argv[3:], dict(os.environ)]).encode() + b"\\n")
+    link.recv(1)
+"""
+
+
+class Engines:
+    """Stand-ins of one model, by URL or started by a command. `prepare` sees each new one."""
+
+    def __init__(self, folder):
+        from transformers import AutoModelForCausalLM
+
+        self.folder, self.model = folder, AutoModelForCausalLM.from_pretrained(folder).eval()
+        self.made, self.prepare = [], lambda engine: None
+        self.door = socket.create_server(("127.0.0.1", 0))
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def make(self, kind, words, environment):
+        self.made.append(engine := {"vllm": Vllm, "sglang": Sglang}[kind](self.model, words, environment))
+        self.prepare(engine)
+        return engine
+
+    def command(self, kind):
+        return [sys.executable, "-S", "-c", FRONT, str(self.door.getsockname()[1]), kind]
+
+    def close(self):
+        self.door.shutdown(socket.SHUT_RDWR)
+        self.door.close()
+        for engine in self.made:
+            engine.stop()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._host, args=(self.door.accept()[0],), daemon=True).start()
+
+    def _host(self, link):
+        with link, link.makefile() as lines:
+            pid, kind, words, environment = json.loads(lines.readline())
+            model = words.pop(0) if kind == "vllm" else words[words.index("--model-path") + 1]
+            assert Path(model) == self.folder
+            engine = self.make(kind, words, environment)
+            engine.pid = pid
+            with suppress(OSError):
+                lines.read()
+            engine.stop()
