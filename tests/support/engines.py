@@ -10,6 +10,7 @@ import json
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -65,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Listener(ThreadingHTTPServer):
-    request_queue_size = 512
+    request_queue_size, daemon_threads = 512, False  # so closing it waits for them
 
 
 class StandIn:
@@ -89,7 +90,7 @@ class StandIn:
     def stop(self):
         self.dead = True
         self.listener.shutdown()
-        self.listener.server_close()
+        self.listener.socket.close()
 
     @torch.no_grad()
     def logits(self, ids, adapter):
@@ -163,7 +164,7 @@ class StandIn:
     def receive(self, names, dtypes, shapes):
         demand(self.updating and self.group, "no update is open")
         for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
-            self.group.broadcast(tensor := torch.empty(shape, dtype=getattr(torch, dtype)), 0).wait()
+            finish(self.group.broadcast(tensor := torch.empty(shape, dtype=getattr(torch, dtype)), 0))
             self.change({name: tensor})
 
     def post_update_weight_version(self, new_version):
@@ -173,9 +174,14 @@ class StandIn:
 class Vllm(StandIn):
     flags = {  # noqa: RUF012
         **dict.fromkeys(["--enable-scale-out", "--enable-lora", "--enable-sleep-mode"], False),
-        "--disable-uvicorn-access-log": False, "--max-model-len": 32768, "--tensor-parallel-size": 1,
-        "--logprobs-mode": "raw_logprobs", "--generation-config": "auto", "--max-lora-rank": 16,
-        "--weight-transfer-config": "null", "--gpu-memory-utilization": 0.9,
+        "--disable-uvicorn-access-log": False,
+        "--max-model-len": 32768,
+        "--tensor-parallel-size": 1,
+        "--logprobs-mode": "raw_logprobs",
+        "--generation-config": "auto",
+        "--max-lora-rank": 16,
+        "--weight-transfer-config": "null",
+        "--gpu-memory-utilization": 0.9,
     }
     longest = property(lambda self: self.args.max_model_len)
 
@@ -273,14 +279,29 @@ def gloo(rank, master_address, master_port, world_size):
 def trainer_init(init_info):
     """For vLLM's function of this name, whose communicator needs NCCL."""
     group = gloo(0, **init_info)
-    return SimpleNamespace(broadcast=lambda tensor, src, stream=None: group.broadcast(tensor, src).wait())
+    return SimpleNamespace(
+        broadcast=lambda tensor, src, stream: finish(group.broadcast(tensor, src)), destroy=group.abort
+    )
+
+
+def finish(work):
+    """Not by waiting inside torch, which aborts a process that exits meanwhile."""
+    while not work.is_completed():
+        time.sleep(0.001)
+    work.wait()
 
 
 class Sglang(StandIn):
     flags = {  # noqa: RUF012
         **dict.fromkeys(["--enable-lora", "--enable-memory-saver", "--enable-weights-cpu-backup"], False),
-        "--skip-server-warmup": False, "--context-length": 32768, "--tp-size": 1, "--max-lora-rank": 0,
-        "--model-path": "", "--sampling-defaults": "model", "--log-level-http": "", "--lora-target-modules": "",
+        "--skip-server-warmup": False,
+        "--context-length": 32768,
+        "--tp-size": 1,
+        "--max-lora-rank": 0,
+        "--model-path": "",
+        "--sampling-defaults": "model",
+        "--log-level-http": "",
+        "--lora-target-modules": "",
     }
     longest = property(lambda self: self.args.context_length)
 
@@ -349,8 +370,12 @@ class Sglang(StandIn):
         self.group, _ = c10d._new_process_group_helper(
             world_size, rank_offset, [], distributed.Backend(backend), store, group_name=group_name, timeout=LIMIT
         )
-        for registry in (c10d._world.pg_map, c10d._world.pg_names, c10d._world.pg_backend_config):
-            del registry[self.group]  # the test's process is not SGLang's
+        # The test's process is not SGLang's, so torch must not keep it.
+        world = c10d._world
+        world.tags_to_pg.pop(world.pg_to_tag.pop(self.group))
+        world.tags_to_pg[""].remove(self.group)
+        del world.pg_map[self.group], world.pg_names[self.group], world.pg_backend_config[self.group]
+        c10d._unregister_process_group(group_name)
 
     def post_destroy_weights_update_group(self, group_name):
         self.group = None
@@ -398,6 +423,7 @@ class Engines:
         self.door.close()
         for engine in self.made:
             engine.stop()
+            engine.listener.server_close()
 
     def _accept(self):
         with suppress(OSError):

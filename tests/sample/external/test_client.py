@@ -154,7 +154,7 @@ async def test_a_request_on_the_wire_is_waited_for(served, policy):
                 overtaken.release()
             elif "generate" in route and not held:
                 held.append(route)
-                assert overtaken.acquire() and overtaken.acquire()
+                assert overtaken.acquire(timeout=120) and overtaken.acquire(timeout=120)
 
         engine.before = before
         task = asyncio.create_task(server.generate(REQUEST))
@@ -263,7 +263,7 @@ async def test_a_hung_or_restarted_server_is_lost(served, monkeypatch, fault):
         await until(lambda: engine.running)
         monkeypatch.setattr(client, "POLL_SECONDS", 0.01)
         if fault == "silent":
-            engine.before = lambda route: thawed.wait()
+            engine.before = lambda route: thawed.wait(60)
             monkeypatch.setattr(dialect, "QUICK_SECONDS", 0.05)
         elif fault == "stuck":
             monkeypatch.setattr(client, "STALL_SECONDS", 0.02)
@@ -284,7 +284,7 @@ async def test_a_slow_reply_is_not_a_hang(served, policy, monkeypatch):
 
         def two_tokens_until_aborted(name, prompt, adapter, count, *settings):
             aborts = sum("abort" in route for route in engine.calls)
-            while count > 2 and aborts == sum("abort" in route for route in engine.calls):
+            while count > 2 and not engine.dead and aborts == sum("abort" in route for route in engine.calls):
                 threading.Event().wait(0.005)
             return sample(name, prompt, adapter, 2, *settings)
 

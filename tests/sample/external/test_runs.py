@@ -100,11 +100,11 @@ def test_with_a_lag_replies_span_versions(project, engines):
                 reply = sample(name, prompt, adapter, 1, *settings[:-2], [], settings[-1])
                 engine.running[name] = aborted = threading.Event()
                 held.set()
-                aborted.wait()
+                aborted.wait(120)
                 del engine.running[name]
                 return reply
             if count > 1 and len(prompt) < 200:
-                held.wait()
+                held.wait(120)
             return sample(name, prompt, adapter, count, *settings)
 
         engine.sample = slow_for_one_task

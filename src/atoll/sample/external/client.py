@@ -20,7 +20,7 @@ from atoll.core.sampling import Completion, Request, derive_seed
 from atoll.model.weights import PROBE, Receiver, Weights
 from atoll.sample.external.dialect import QUICK_SECONDS, SLOW_SECONDS, Dialect, Refused
 from atoll.sample.external.proof import Proof
-from atoll.sample.external.transfer import GROUPS, Broadcast, Files
+from atoll.sample.external.transfer import Broadcast, Files, leave
 from atoll.sample.sequence import Sequence
 
 POLL_SECONDS, STALL_SECONDS = 2.0, 300.0
@@ -174,7 +174,7 @@ class Client:
                         await engine.unload_adapter(self._adapter)
                     if isinstance(self._receiver, Broadcast):
                         await engine.post(self._receiver.leaves, group_name=self._name)
-        GROUPS.pop(self._name, None)
+        leave(self._name)
         with suppress(Lost):
             engine.lose("was closed")
         await asyncio.gather(*self._flights, *self._aborts, return_exceptions=True)

@@ -24,7 +24,8 @@ class Proof:
             expected_before, served_before = self._last
             if np.array_equal(served, served_before):
                 # A change near the last bit may show in a few of one side's tokens, and in none of the other's.
-                moved = (abs(expected - expected_before) > 1e-5).mean() >= 0.9
+                change = abs(expected - expected_before)
+                moved = (change > 0).mean() >= 0.9 and change.mean() > 1e-5
                 return "its answer to the probe is what it was before, and the learner's is not" if moved else None
             # Medians, since one token that goes to another expert moves a mean.
             if np.median(gap) > 4 * np.median(abs(served - expected_before)) + self.rounding / 10:

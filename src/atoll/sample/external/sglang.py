@@ -1,17 +1,18 @@
 """SGLang 1.0."""
 
 import socket
+import time
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torch import distributed
+from torch import Tensor, distributed
 
 from atoll.core.sampling import Request
 from atoll.model.weights import PROBE
 from atoll.sample.external.dialect import QUICK_SECONDS, SLOW_SECONDS, Dialect
-from atoll.sample.external.transfer import Broadcast, Send
+from atoll.sample.external.transfer import Broadcast, Link
 
 # SGLang keeps back a few tokens of its context.
 MARGIN = 8
@@ -115,7 +116,7 @@ class _Broadcast(Broadcast):
 
     opens, closes, leaves = "/begin_weight_update", "/end_weight_update", "/destroy_weights_update_group"
 
-    def join(self, address: str) -> Send:
+    def join(self, address: str) -> Link:
         size, limit, cuda = self.ranks + 1, timedelta(seconds=QUICK_SECONDS), self.device == "cuda"
         listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port = listener.getsockname()[1]
@@ -129,7 +130,15 @@ class _Broadcast(Broadcast):
         body = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}
         body |= {"group_name": self.group, "backend": "nccl" if cuda else "gloo"}
         group = self.together("/init_weights_update_group", body, lambda: kind(store, 0, size, limit))
-        return lambda tensor: group.broadcast(tensor, 0).wait()
+
+        def send(tensors: list[Tensor]) -> None:
+            for work in [group.broadcast(tensor, 0) for tensor in tensors]:
+                # A thread that waits inside torch aborts the process, if it wakes while Python is exiting.
+                while not work.is_completed():
+                    time.sleep(0.001)
+                work.wait()
+
+        return Link(send, group.abort)
 
     def announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> tuple[str, dict[str, Any]]:
         body = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": self.group, "flush_cache": False}

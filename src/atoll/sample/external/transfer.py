@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import httpx
 import torch
@@ -22,9 +22,21 @@ from atoll.core.errors import RunError, describe
 from atoll.model.weights import Part
 from atoll.sample.external.dialect import QUICK_SECONDS, Dialect
 
-Send = Callable[[Tensor], object]
+
+class Link(NamedTuple):
+    """The learner's end of a group."""
+
+    send: Callable[[list[Tensor]], object]
+    abort: Callable[[], object]  # or a broadcast that nobody takes would hold the learner's GPU for good
+
+
 # The groups that this process has joined, which outlast the receiver of one publication. None if the server died.
-GROUPS: dict[str, Send | None] = {}
+GROUPS: dict[str, Link | None] = {}
+
+
+def leave(group: str) -> None:
+    if link := GROUPS.pop(group, None):
+        link.abort()
 
 
 @dataclass
@@ -69,7 +81,7 @@ class Broadcast(ABC):
         self._opened = False
 
     @abstractmethod
-    def join(self, address: str) -> Send:
+    def join(self, address: str) -> Link:
         """Be rank 0 of a new group, at this address."""
 
     @abstractmethod
@@ -79,6 +91,7 @@ class Broadcast(ABC):
         try:
             self._send(part)
         except (httpx.HTTPError, OSError, RuntimeError) as error:
+            leave(self.group)
             GROUPS[self.group] = None
             # A dead server is found by `commit`, and replaced. The learner's other receivers must go on.
             with suppress(httpx.HTTPError):
@@ -91,7 +104,7 @@ class Broadcast(ABC):
             with socket.create_connection((url.host, url.port or socket.getservbyname(url.scheme)), 60) as connection:
                 address = connection.getsockname()[0]
             GROUPS[self.group] = self.join(address)
-        if not (send := GROUPS[self.group]):
+        if not (link := GROUPS[self.group]):
             return
         if not self._opened:
             self._post(self.opens, {})
@@ -99,7 +112,7 @@ class Broadcast(ABC):
         tensors = [tensor.detach().to(self.device).contiguous() for tensor in part.values()]
         dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
         route, body = self.announce(list(part), dtypes, [list(tensor.shape) for tensor in tensors])
-        self.together(route, body, lambda: list(map(send, tensors)))
+        self.together(route, body, lambda: link.send(tensors))
 
     def together(self, route: str, body: dict[str, Any], ours: Callable[[], Any]) -> Any:
         """Each side waits for the other, and would wait on if the other failed. So neither gets this thread."""

@@ -11,7 +11,7 @@ from atoll.core.errors import RunError
 from atoll.core.sampling import Request
 from atoll.sample.external.dialect import SLOW_SECONDS, Dialect, Refused
 from atoll.sample.external.process import free_port
-from atoll.sample.external.transfer import Broadcast, Send
+from atoll.sample.external.transfer import Broadcast, Link
 
 GENERATE = "/inference/v1/generate"
 FLUSH_TRIES = 100
@@ -125,7 +125,7 @@ class _Broadcast(Broadcast):
 
     opens, closes, leaves = "/start_weight_update", "/finish_weight_update", "/shutdown_weight_transfer_engine"
 
-    def join(self, address: str) -> Send:
+    def join(self, address: str) -> Link:
         try:
             nccl = importlib.import_module("vllm.distributed.weight_transfer.nccl_common")
         except ImportError as error:
@@ -133,7 +133,12 @@ class _Broadcast(Broadcast):
         place = {"master_address": address, "master_port": free_port(address), "world_size": self.ranks + 1}
         body = {"init_info": place | {"rank_offset": 1}}
         group = self.together("/init_weight_transfer_engine", body, lambda: nccl.trainer_init(place))
-        return lambda tensor: group.broadcast(tensor, 0, torch.cuda.current_stream() if tensor.is_cuda else None)
+
+        def send(tensors: list[torch.Tensor]) -> None:
+            for tensor in tensors:
+                group.broadcast(tensor, 0, torch.cuda.current_stream() if tensor.is_cuda else None)
+
+        return Link(send, group.destroy)
 
     def announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> tuple[str, dict[str, Any]]:
         return "/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
