@@ -111,7 +111,7 @@ class StandIn:
         aborted = self.running[name] = threading.Event()
         try:
             while len(ids) < count and not (ids and ids[-1] in stops) and not (aborted.is_set() or self.dead):
-                if self.tokens and count > 1 and not self.tokens.acquire(timeout=0.01):
+                if (permits := self.tokens) and count > 1 and not permits.acquire(timeout=0.01):
                     continue
                 raw = self.logits(prompt + ids, adapter)[-1]
                 warm = raw / (temperature or 1)

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from atoll.core.settings import Location, Settings
+from atoll.core.settings import LocalPath, Settings
 
 # No user or password, since a recipe is stored with its run.
 SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d+))?(/[\w./~-]*)?", re.ASCII)
@@ -39,7 +39,7 @@ class SamplerSettings(Settings):
     """Servers that are running already, one for each replica."""
     transfer: Literal["disk", "collective"] = "disk"
     """How full weights reach a server: through files, or the engine's own broadcast from the learner."""
-    folder: Location | None = None
+    folder: LocalPath | None = None
     """Where weights or adapters are written for a server. With `urls`, the servers must see it at the same path."""
     shares_gpu: bool = False
     """Take turns with the learner on its GPUs."""

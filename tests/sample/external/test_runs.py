@@ -6,6 +6,9 @@ import threading
 import pytest
 
 from atoll.core.errors import RunError
+from atoll.run.update import Learners
+from atoll.sample.external.transfer import Files
+from atoll.tasks.draw import Order
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +51,7 @@ def test_a_killed_replica_is_replaced(project, engines):
 
     def prepare(engine):
         def before(route):
-            if "generate" in route and engine.calls.count(route) == 5 and once.acquire(blocking=False):
+            if "generate" in route and engine.calls.count(route) >= 5 and once.acquire(blocking=False):
                 engine.dead = True
                 os.kill(engine.pid, signal.SIGKILL)
 
@@ -68,51 +71,40 @@ def test_an_ignored_update_stops_the_run(project, engines, kind, words):
 
 
 def test_taking_turns_on_a_gpu(project, engines, monkeypatch):
-    from atoll.run.update import Learners
-
     order, names = [], {"/release_memory_occupation": "sleep", "/resume_memory_occupation": "resume"}
     names["/load_lora_adapter"] = "load"
     engines.prepare = lambda engine: setattr(engine, "before", lambda r: r in names and order.append(names[r]))
     for method in ("wake", "offload"):
         monkeypatch.setattr(Learners, method, lambda _, method=method: order.append(method))
-    monkeypatch.setattr("atoll.sample.external.transfer.Files.__call__", staged(order))
+    write = Files.__call__
+    monkeypatch.setattr(Files, "__call__", lambda self, part: (write(self, part), order.append("stage")))
     project.train(*table(kind="sglang", command=engines.command("sglang"), shares_gpu=True), "lora.rank=4")
     assert_on_policy(project)
     turns = [word for word, last in zip(order, [None, *order], strict=False) if word != last]
     assert turns[:19] == ["offload", *["sleep", "wake", "stage", "offload", "resume", "load"] * 3]
 
 
-def staged(order):
-    from atoll.sample.external.transfer import Files
-
-    write = Files.__call__
-    return lambda self, part: (order.append("stage"), write(self, part))
-
-
 def test_with_a_lag_replies_span_versions(project, engines):
-    def prepare(engine):
-        sample, prompts = engine.sample, []
+    """The second step's tasks are the long ones. Each gets one token, and no more until the first update."""
 
-        def slow_for_one_task(name, prompt, adapter, count, *settings):
-            """One request of a later task gets one token, and no more until the first update's abort."""
-            if count == 4 and not engine.version.endswith("-2") and len(prompt) > 200 and not prompts:
-                prompts.append(prompt)
-                reply = sample(name, prompt, adapter, 1, *settings[:-2], [], settings[-1])
+    def prepare(engine):
+        sample = engine.sample
+
+        def stalling(name, prompt, adapter, count, *settings):
+            if len(prompt) > 200 and engine.version.endswith("-1"):
+                reply = sample(name, prompt, adapter, 1, *settings)
                 engine.running[name] = aborted = threading.Event()
-                held.set()
+                stalled.set()
                 aborted.wait(120)
                 del engine.running[name]
                 return reply
             if count > 1 and len(prompt) < 200:
-                held.wait(120)
+                stalled.wait(120)
             return sample(name, prompt, adapter, count, *settings)
 
-        engine.sample = slow_for_one_task
+        engine.sample = stalling
 
-    from atoll.tasks.draw import Order
-
-    held, engines.prepare = threading.Event(), prepare
-    project.tasks([{"prompt": "x" * 200} if n == Order(20, 0)[2] else {} for n in range(20)])
-    project.train(*table(kind="vllm", command=engines.command("vllm")), "max_lag=2", "steps=4", "agent.max_turns=1")
-    spans = [turn.versions for episode in project.episodes() for turn in episode.turns]
-    assert any(len(span) > 1 for span in spans)
+    stalled, engines.prepare, order = threading.Event(), prepare, Order(20, 0)
+    project.tasks([{} if n in (order[0], order[1]) else {"prompt": "x" * 200} for n in range(20)])
+    project.train(*table(kind="vllm", command=engines.command("vllm")), "max_lag=1", "agent.max_turns=1")
+    assert [(0, 1), (1, 3)] in [turn.versions for episode in project.episodes() for turn in episode.turns]
