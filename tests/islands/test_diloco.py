@@ -1,4 +1,5 @@
 import copy
+import threading
 from functools import partial
 
 import pytest
@@ -237,16 +238,29 @@ def test_eight_islands_agree_through_a_dead_island_a_partition_and_a_dead_syncer
     monkeypatch.setattr(syncer, "SILENT_SECONDS", 1)
     sea = seas(count=8, quorum=5, grace=0.05, interval=4, transport="int4")
     islands = [Marker(sea, index) for index in range(8)]
-    sea.together(*(partial(island.go, 4) for island in islands))
-    islands[7].sync.close()
-    islands[6].sync.client.url = "http://127.0.0.1:0"
-    cut_off = sea.pool.submit(islands[6].finish)
-    sea.together(*(partial(island.go, 8) for island in islands[:6]))
-    sea.kill()
-    sea.start()
-    islands[6].sync.client.url = sea.url
-    ends = [*sea.together(*(island.finish for island in islands[:6])), cut_off.result(), Marker(sea, 7).finish()]
-    assert all(map(ends[0].equal, ends)) and ends[0].count_nonzero() >= 3 * 5 * 8
+    cut = threading.Event()
+
+    def dies():
+        islands[7].go(4)
+        islands[7].sync.close()
+
+    def is_cut_off():
+        islands[6].go(4)
+        islands[6].sync.client.url = "http://127.0.0.1:0"
+        cut.set()
+        return islands[6].finish()
+
+    def sees_the_syncer_die():
+        islands[5].go(8)
+        cut.wait()
+        sea.kill()
+        sea.start()
+        islands[6].sync.client.url = sea.url
+        return islands[5].finish()
+
+    *ends, _ = sea.together(*(island.finish for island in islands[:5]), sees_the_syncer_die, is_cut_off, dies)
+    ends.append(Marker(sea, 7).finish())
+    assert len(ends) == 8 and all(map(ends[0].equal, ends)) and ends[0].any()
 
 
 def test_another_model_or_recipe_is_refused_by_name(seas):

@@ -74,13 +74,6 @@ def judge(events: Sequence[Event], out: str = "", model: str | None = None) -> R
     )
 
 
-def first_update(events: Sequence[Event]) -> Event | None:
-    """The first publication of a step that changed the weights, which the sampler acknowledged."""
-    stepped = {event["step"] for event in events if event["type"] == "step" and not event["skipped"]}
-    served = [event for event in events if event["type"] == "publish" and event["hash"] == event["acknowledged"]]
-    return next((event for event in served if event["step"] in stepped and event["hash"] != served[0]["hash"]), None)
-
-
 def _served(events: Sequence[Event], after: Event | None) -> dict[str, Any] | None:
     loaded = next((event for event in reversed(events) if event["type"] == "loaded"), None)
     if not loaded or not after:
