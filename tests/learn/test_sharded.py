@@ -91,7 +91,9 @@ def test_a_checkpoint_goes_from_two_ranks_to_one_and_back(two, models, tmp_path,
     with pytest.raises(UserError, match="a rank's file is missing"):
         train(case.alone, [], saved)
     save_file({name: weight + 1 for name, weight in first.items()}, tmp_path / "c/weights.safetensors")
-    torch.testing.assert_close(two(train, case, [], tmp_path / "c"), {name: each + 1 for name, each in first.items()})
+    torch.testing.assert_close(
+        two(train, case, [], tmp_path / "c", None, True), {name: each + 1 for name, each in first.items()}
+    )
 
 
 @pytest.mark.parametrize(("lora", "settings"), [(None, FSDP), (None, TP), (LORA, TP), (EXPERTS, FSDP)])

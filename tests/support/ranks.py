@@ -101,11 +101,11 @@ def observe(case, samples):
     }
 
 
-def train(case, seeds, source=None, target=None):
+def train(case, seeds, source=None, target=None, weights_only=False):
     """Each rank saves to a folder of its own, as on nodes with no shared disk."""
     learner = case.build()
     if source:
-        learner.load(source)
+        learner.load(source, weights_only)
     for seed in seeds:
         learner.step(forest(seed))
     learner.offload()

@@ -66,6 +66,8 @@ class Sharded(Held):
         return {name: self._own[name] for name in trained}
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
+        for master in self.masters.values():
+            master.grad = None  # the last step's: FSDP makes room for its own
         return self.network.model(work)
 
     def finish_gradients(self) -> Tensor:

@@ -55,7 +55,11 @@ def _flex(compiled: bool) -> list[Callable[..., Any]]:
 
     functions: list[Callable[..., Any]] = [create_block_mask, flex_attention]
     # With `fullgraph`, what does not compile raises, and does not go on as unfused code.
-    return [torch.compile(each, dynamic=True, fullgraph=True) for each in functions] if compiled else functions
+    return (
+        [torch.compile(each, dynamic=True, fullgraph=True, recompile_limit=64) for each in functions]
+        if compiled
+        else functions
+    )
 
 
 def check(settings: ModelSettings, folder: Path, hardware: Hardware) -> Check:
@@ -88,13 +92,14 @@ def _trial(network: Network, kernel: str, dtype: torch.dtype) -> list[Tensor]:
     config, generator = network.config, torch.Generator().manual_seed(0)
     heads = config.num_attention_heads
     shared = getattr(config, "num_key_value_heads", None) or heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
+    value_size = getattr(config, "v_head_dim", None) or size
     # A prompt of 150 tokens, with replies of 90 and 61.
     ends = torch.tensor([301] * 150 + [240] * 90 + [301] * 61, device=network.device)
     positions = torch.tensor([*range(240), *range(150, 211)], device=network.device)
     *inputs, upstream = (
-        torch.randn(301, count, size, generator=generator).to(network.device, dtype).transpose(0, 1).requires_grad_()
-        for count in (heads, shared, shared, heads)
+        torch.randn(301, *shape, generator=generator).to(network.device, dtype).transpose(0, 1).requires_grad_()
+        for shape in ((heads, size), (shared, size), (shared, value_size), (heads, value_size))
     )
     window = 100 if getattr(config, "sliding_window", None) else 0
     output = for_tree(ends, positions, kernel)(0, inputs[0], inputs[1], inputs[2], size**-0.5, window)

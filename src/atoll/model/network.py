@@ -47,13 +47,15 @@ class Network:
         network.load()
         return network
 
+    def stack(self) -> nn.ModuleList | None:
+        lists = (module for module in self.body.modules() if isinstance(module, nn.ModuleList))
+        return next((each for each in lists if len(each) == self.config.num_hidden_layers), None)
+
     def keep_layers(self, count: int) -> None:
         """Drop all but the first `count` layers."""
-        for stack in self.body.modules():
-            if isinstance(stack, nn.ModuleList) and len(stack) == self.config.num_hidden_layers:
-                del stack[count:]
-                return
-        raise UserError(f"model {self.folder}: its layers are not one stack, so some cannot be dropped")
+        if not (stack := self.stack()):
+            raise UserError(f"model {self.folder}: its layers are not one stack, so some cannot be dropped")
+        del stack[count:]
 
     def layers(self) -> list[nn.Module]:
         return [module for module in self.body.modules() if isinstance(module, GradientCheckpointingLayer)]

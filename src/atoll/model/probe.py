@@ -1,9 +1,11 @@
 """Find out what an architecture allows by trying it on random weights, which takes the memory of one matrix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from atoll.core.errors import UserError
 from atoll.model import attention
@@ -31,7 +33,7 @@ def probe(network: "Network") -> tuple[bool, bool]:
     embedding = model.get_input_embeddings()
     padding, embedding.padding_idx = embedding.padding_idx, None
     try:
-        with swapped(model, _random_weights(network)):
+        with _few_layers(network), swapped(model, _random_weights(network)):
             expected = model(input_ids=rows, use_cache=False).logits.flatten(0, 1)
 
             def agrees(hidden: Tensor) -> bool:
@@ -63,6 +65,21 @@ def probe(network: "Network") -> tuple[bool, bool]:
         )
     model.set_attn_implementation("eager" if kernel == "unfused" else own)
     return False, False
+
+
+@contextmanager
+def _few_layers(network: "Network") -> Iterator[None]:
+    """Just enough of the first layers to have one of every kind."""
+    stack = network.stack() or nn.ModuleList()
+    types = getattr(network.config, "layer_types", None) or [None] * len(stack)
+    kinds = [(kind, {*map(type, layer.modules())}) for kind, layer in zip(types, stack, strict=False)]
+    count = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    rest = list(stack)[count:]
+    del stack[count:]
+    try:
+        yield
+    finally:
+        stack.extend(rest)
 
 
 def _random_weights(network: "Network") -> dict[str, Tensor]:
