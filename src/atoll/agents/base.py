@@ -6,6 +6,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from atoll.core.agent import Agent
+from atoll.core.delegation import DelegationSettings
 from atoll.core.records import Check
 from atoll.core.sandbox import Needs
 from atoll.core.settings import Settings
@@ -20,6 +21,8 @@ class AgentSettings(Settings):
     """Model calls in an episode, at most. Summaries do not count."""
     timeout: float | None = Field(default=None, gt=0)
     """Seconds that the agent may work on an episode. By default the task's own limit, or else 600."""
+    delegation: DelegationSettings | None = None
+    """With this table, even an empty one, the agent may hand sub-tasks to child episodes."""
 
     def needs(self) -> Needs:
         return Needs()

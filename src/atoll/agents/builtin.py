@@ -1,12 +1,17 @@
 """The built-in agent: reply, act, observe, until the task is done or a limit is reached."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from atoll.agents import delegation
 from atoll.agents.base import AgentSettings
 from atoll.agents.compaction import CompactionSettings, History, compact_if_due
-from atoll.core.agent import Agent, Policy, Reply
+from atoll.core.agent import Agent, Policy, Reply, ToolCall
+from atoll.core.delegation import Subtask
 from atoll.core.environment import Observation, Session
 from atoll.core.errors import EpisodeFailure, LimitReached, describe
 from atoll.core.records import Message
@@ -41,10 +46,16 @@ class BuiltinAgent:
     def __init__(self, settings: BuiltinSettings) -> None:
         self.settings = settings
 
-    async def __call__(self, policy: Policy, session: Session) -> None:
+    async def __call__(self, policy: Policy, session: Session) -> str | None:
         settings = self.settings
-        tools = session.tools if (policy.native_tools if settings.tools is None else settings.tools) else ()
-        history = History(list(session.messages))
+        in_text = not (policy.native_tools if settings.tools is None else settings.tools)
+        tools, history = [] if in_text else list(session.tools), History(list(session.messages))
+        if settings.delegation and any(tool["function"]["name"] == "delegate" for tool in tools):
+            raise EpisodeFailure("environment", "it has a tool named 'delegate', which [agent.delegation] would hide")
+        if policy.may_delegate and in_text:
+            history.opening = delegation.told_how(history.opening)
+        elif policy.may_delegate:
+            tools.append(delegation.DELEGATE)
         for turn in range(policy.budget.max_turns or settings.max_turns):
             if turn and settings.compaction:
                 await compact_if_due(history, policy, tools, settings.compaction)
@@ -53,9 +64,11 @@ class BuiltinAgent:
                 if history.turns:
                     history.turns[-1][-1]["content"] += self._context_note(left)
             reply = await policy.chat(history.messages(), tools)
-            answers = await _act(session, reply)
+            answers = await self._act(policy, session, reply, in_text)
             if answers is None:
-                return
+                # In a shell without tools any other reply is a command, so a child answers with its last output.
+                left_shell = isinstance(session, Subtask) and reply.content.strip() == "exit" and history.turns
+                return history.turns[-1][-1]["content"] if left_shell else None
             history.turns.append([reply.message, *answers])
         raise LimitReached("turns", "the episode used all of its turns")
 
@@ -64,20 +77,41 @@ class BuiltinAgent:
             return f"\n[Warning: only {max(0, left)} tokens of context are left.]"
         return f"\n[{left} tokens of context are left.]" if self.settings.show_context else ""
 
-
-async def _act(session: Session, reply: Reply) -> list[Message] | None:
-    """The messages that answer a reply, or None when the episode is over."""
-    try:
+    async def _act(self, policy: Policy, session: Session, reply: Reply, in_text: bool) -> list[Message] | None:
+        """The messages that answer a reply, or None when the episode is over."""
+        if in_text and self.settings.delegation and (tasks := delegation.written(reply.content)):
+            return [{"role": "user", "content": await delegation.hand_out(self, policy, session, tasks)}]
         if not reply.tool_calls:
-            seen = await session.act(reply.content)
-            return None if seen is None or seen.done else [{"role": "user", "content": seen.text}]
-        answers = []
-        for call in reply.tool_calls:
-            seen = Observation(f"error: {call.error}") if call.error else await session.call(call.name, call.arguments)
-            if seen.done:
-                return None
-            answers.append({"role": "tool", "tool_call_id": call.id, "name": call.name, "content": seen.text})
-        return answers
+            with _environment():
+                seen = await session.act(reply.content)
+                return None if seen is None or seen.done else [{"role": "user", "content": seen.text}]
+        texts = []
+        # Calls run in order, but those of `delegate` that follow one another run together.
+        for delegates, calls in groupby(reply.tool_calls, self._delegates):
+            if delegates:
+                texts += await delegation.together(delegation.answer_call(self, policy, session, c) for c in calls)
+                continue
+            for call in calls:
+                with _environment():
+                    seen = (
+                        Observation(f"error: {call.error}")
+                        if call.error
+                        else await session.call(call.name, call.arguments)
+                    )
+                    if seen.done:
+                        return None
+                    texts.append(seen.text)
+        pairs = zip(reply.tool_calls, texts, strict=True)
+        return [{"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text} for call, text in pairs]
+
+    def _delegates(self, call: ToolCall) -> bool:
+        return bool(self.settings.delegation) and call.name == "delegate" and not call.error
+
+
+@contextmanager
+def _environment() -> Iterator[None]:
+    try:
+        yield
     except EpisodeFailure:
         raise
     except Exception as error:

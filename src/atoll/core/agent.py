@@ -49,6 +49,7 @@ class Policy(Protocol):
 
     budget: Budget
     native_tools: bool  # whether the chat template has a place for tools
+    may_delegate: bool  # whether the recipe allows children at this depth
 
     async def chat(
         self,
@@ -65,6 +66,9 @@ class Policy(Protocol):
 
     def serve(self, session: Session) -> AbstractAsyncContextManager[Endpoint]:
         """Offer this policy, and the session's tools and sandbox, over HTTP until the block ends."""
+
+    async def delegate(self, agent: "Agent", session: Session, prompt: str) -> str:
+        """Let `agent` work on a sub-task in a child episode, and return its answer. Raises `CannotDelegate`."""
 
 
 class Agent(Protocol):

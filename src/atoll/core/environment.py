@@ -39,6 +39,10 @@ class Session(ABC):
         """Act on a reply that holds no tool call. None means that the reply is the final answer."""
         return None
 
+    async def judge(self, subtask: str, reply: str, episode: Episode) -> float | None:
+        """Score a child as it ends, on the scale of the reward. None leaves that to the agent, or to the root's grade."""
+        return None
+
     @abstractmethod
     async def grade(self, reply: str, episode: Episode) -> float | Grade:
         """Score the episode, whose final answer is `reply`. If this raises, the episode fails and has no reward."""

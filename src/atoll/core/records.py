@@ -1,7 +1,7 @@
 """The records that pass between the stages."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from atoll.core.errors import FailureClass
@@ -73,7 +73,8 @@ class Episode:
     prompt: str = ""  # the end of the task's prompt, for people to read
     task_hash: str = ""  # of its content, whatever its id
     status: Literal["ok", "failed", "aborted"] = "ok"
-    dropped: Literal["stale", "filtered"] | None = None  # why its group was not trained
+    dropped: Literal["stale", "filtered"] | None = None  # why it was not trained
+    rejected: str | None = None  # the reason, if it was filtered
     failure: FailureClass | None = None
     detail: str | None = None  # the cause of the failure
     stop: Stop = "done"
@@ -81,9 +82,24 @@ class Episode:
     success: bool = False
     advantage: float | None = None  # the mean over its sampled tokens
     parent: str | None = None
+    parent_turn: int | None = None  # the parent's turn that opened it
     depth: int = 0
     turns: list[Turn] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)  # what the grader kept
+    metadata: dict[str, Any] = field(default_factory=dict)  # what the agent attached
+    # A root holds every episode below it, in the order they were opened. Once stored, each stands alone.
+    descendants: list["Episode"] = field(default_factory=list)
+
+    @property
+    def tree(self) -> list["Episode"]:
+        return [self, *self.descendants]
+
+    def flattened(self) -> list["Episode"]:
+        """The root and its descendants as they are stored. They share its fate, and are graded only if it is."""
+        fate: dict[str, Any] = {"step": self.step, "dropped": self.dropped, "rejected": self.rejected}
+        if self.status != "ok":
+            fate |= {"status": "aborted", "reward": None, "success": False}
+        return [replace(self, descendants=[]), *(replace(child, descendants=[], **fate) for child in self.descendants)]
 
     def prompt_ids(self, index: int) -> list[int]:
         """The ids that turn `index` was sampled after."""
@@ -99,7 +115,8 @@ class Episode:
 
     @property
     def oldest_version(self) -> int | None:
-        return min((turn.versions[0][0] for turn in self.turns if turn.versions), default=None)
+        """Of its own tokens and its descendants'."""
+        return min((turn.versions[0][0] for node in self.tree for turn in node.turns if turn.versions), default=None)
 
 
 @dataclass(frozen=True)

@@ -61,4 +61,5 @@ def attach_values(episodes: Sequence[Episode], values: Sequence[Sequence[float]]
 
 def without_summaries(episode: Episode) -> Episode:
     """A view of the episode in which summaries are context only, like observations."""
-    return replace(episode, turns=[replace(t, used=False) if t.kind == "summary" else t for t in episode.turns])
+    turns = [replace(turn, used=False) if turn.kind == "summary" else turn for turn in episode.turns]
+    return replace(episode, turns=turns, descendants=[*map(without_summaries, episode.descendants)])

@@ -1,29 +1,29 @@
 """The run's side of the gateway: a policy for each episode, and the worker processes that offer it over HTTP."""
 
 import asyncio
-import base64
 import os
 import secrets
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any, NoReturn, Self
 
 from pydantic import Field
 
-from atoll.core.agent import Endpoint, Reply
+from atoll.core.agent import Endpoint
+from atoll.core.delegation import CannotDelegate, DelegationSettings
 from atoll.core.environment import Session
 from atoll.core.errors import EpisodeFailure, FailureClass, LimitReached, RunError, UserError, describe
-from atoll.core.records import Episode, Message, Tool, TurnKind
+from atoll.core.records import Episode
 from atoll.core.sampling import Budget, Sampler
 from atoll.core.settings import Settings
-from atoll.gateway.ledger import Draft, Ledger, Limit
 from atoll.gateway.link import Link, Refusal
-from atoll.gateway.recorder import Recorder
+from atoll.gateway.policy import RecordedPolicy
 from atoll.gateway.render import Renderer
+from atoll.gateway.tree import Tree
 
 START_SECONDS = 300
 _BLAME: dict[str, FailureClass] = {"sample": "sampler", "tools": "environment", "call": "environment"}
@@ -70,9 +70,15 @@ class _Worker:
 
 @dataclass
 class _Served:
-    policy: "RecordedPolicy"
+    policy: RecordedPolicy
     session: Session
+    worker: _Worker
+    key: str = field(default_factory=lambda: f"atoll-{secrets.token_hex(24)}")
+    children: list["_Served"] = field(default_factory=list)
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    def tree(self) -> list["_Served"]:
+        return [self, *(each for child in self.children for each in child.tree())]
 
 
 class Gateway:
@@ -116,8 +122,15 @@ class Gateway:
         for worker in workers:
             worker.log.close()
 
-    def policy(self, sampler: Sampler, episode: Episode, budget: Budget) -> "RecordedPolicy":
-        return RecordedPolicy(self, sampler, episode, budget)
+    def policy(
+        self,
+        sampler: Sampler,
+        episode: Episode,
+        budget: Budget,
+        delegation: DelegationSettings | None = None,
+        in_turn: bool = False,
+    ) -> RecordedPolicy:
+        return RecordedPolicy(self, Tree(episode, sampler, delegation, in_turn), episode, budget)
 
     async def watch(self) -> NoReturn:
         """Raises `RunError` as soon as a worker dies."""
@@ -160,25 +173,53 @@ class Gateway:
             await self.watch()
 
     @asynccontextmanager
-    async def _serve(self, policy: "RecordedPolicy", session: Session) -> AsyncIterator[Endpoint]:
+    async def _serve(self, policy: RecordedPolicy, session: Session) -> AsyncIterator[Endpoint]:
         if not self._workers:
             raise RunError("the gateway has no workers: this kind of agent does not serve the policy over HTTP")
-        key, worker = f"atoll-{secrets.token_hex(24)}", min(self._workers, key=lambda worker: worker.episodes)
-        served = self._served[key] = _Served(policy, session)
-        worker.episodes += 1
+        worker = min(self._workers, key=lambda worker: worker.episodes)
+        served = _Served(policy, session, worker)
         try:
-            await self._call(worker, "open", key)
-            yield Endpoint(*worker.address, key)
+            await self._open(served)
+            yield Endpoint(*worker.address, served.key)
         finally:
-            del self._served[key]
-            worker.episodes -= 1
-            worker.link.tell("close", key)
-            for task in served.calls:
-                task.cancel()
-            if served.calls:  # so that nothing touches the episode or its sandbox while it is graded
-                await asyncio.wait(served.calls)
+            await self._close(served)
         if worker.link.closed:  # whatever the agent made of that, the episode must not be graded
             await self.watch()
+
+    async def _open(self, served: _Served) -> None:
+        self._served[served.key] = served
+        served.worker.episodes += 1
+        await self._call(served.worker, "open", served.key)
+
+    async def _close(self, served: _Served) -> None:
+        """Kill the key and those of its descendants, and abort their calls."""
+        calls = {task for each in served.tree() for task in each.calls} - {asyncio.current_task()}
+        for each in served.tree():
+            if self._served.pop(each.key, None):
+                each.worker.episodes -= 1
+                each.worker.link.tell("close", each.key)
+        for task in calls:
+            task.cancel()
+        if calls:  # so that nothing touches the episode or its sandbox while it is graded
+            await asyncio.wait(calls)
+
+    async def _open_child(self, parent: _Served, prompt: str) -> dict[str, Any]:
+        try:
+            # On its parent's worker, so that the agent keeps its base URL.
+            child = _Served(*parent.policy._open(parent.session, prompt), parent.worker)
+        except CannotDelegate as refusal:
+            raise Refusal(400, "delegation_refused", str(refusal)) from None
+        parent.children.append(child)
+        await self._open(child)
+        episode = child.policy._episode
+        return {"api_key": child.key, "id": episode.id, "depth": episode.depth, "messages": child.session.messages}
+
+    async def _finish_child(self, child: _Served) -> dict[str, Any]:
+        if not child.policy._episode.depth:
+            raise Refusal(400, None, "only a child can be finished: the root ends when its agent does")
+        await self._close(child)
+        await child.policy.end()
+        return {"answer": child.policy.answer}
 
     async def _handle(self, key: str, verb: str, arguments: dict[str, Any]) -> Any:
         """Do what a worker asks on behalf of the episode that `key` belongs to."""
@@ -188,6 +229,10 @@ class Gateway:
         assert task
         served.calls.add(task)
         try:
+            if verb == "delegate":
+                return await self._open_child(served, arguments["prompt"])
+            if verb == "finish":
+                return await self._finish_child(served)
             return await served.policy._act(served.session, verb, arguments)
         except (Refusal, LimitReached):
             raise
@@ -199,69 +244,3 @@ class Gateway:
             raise
         finally:
             served.calls.discard(task)
-
-
-class RecordedPolicy:
-    """The model as one episode sees it. Each turn is in `episode.turns` as soon as it is sampled."""
-
-    def __init__(self, gateway: Gateway, sampler: Sampler, episode: Episode, budget: Budget) -> None:
-        self.budget, self.native_tools = budget, gateway.renderer.native_tools
-        self._gateway = gateway
-        self._ledger = Ledger(gateway.renderer, sampler, episode, budget)
-        self._recorder = Recorder(gateway.renderer)
-        self._submitted: str | None = None
-
-    @property
-    def answer(self) -> str:
-        """What the agent submitted, or else the content of its last reply."""
-        return self._ledger.answer if self._submitted is None else self._submitted
-
-    @property
-    def limit(self) -> Limit | None:
-        """The limit that the episode ended on."""
-        return self._ledger.limit
-
-    @property
-    def failure(self) -> EpisodeFailure | None:
-        """The first fault of the sampler, environment or sandbox, even if the agent went on after it."""
-        return self._ledger.failure
-
-    async def chat(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] = (),
-        *,
-        kind: TurnKind = "act",
-        max_tokens: int | None = None,
-    ) -> Reply:
-        return await self._recorder.chat(self._ledger.sample, messages, tools, kind, max_tokens)
-
-    def count(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int:
-        return self._recorder.count(messages, tools)
-
-    def serve(self, session: Session) -> AbstractAsyncContextManager[Endpoint]:
-        return self._gateway._serve(self, session)
-
-    async def _act(self, session: Session, verb: str, arguments: dict[str, Any]) -> Any:
-        match verb, session.sandbox:
-            case "sample", _:
-                return vars(await self._ledger.sample(Draft(**arguments)))
-            case "tools", _:
-                return {"tools": list(session.tools)}
-            case "call", _:
-                return vars(await session.call(arguments["name"], arguments["arguments"]))
-            case "submit", _:
-                self._submitted = arguments["answer"]
-                return {}
-            case _, None:
-                raise Refusal(404, "no_sandbox", "this episode has no sandbox")
-            case "run", sandbox:
-                return vars(await sandbox.run(arguments["command"], timeout=arguments["timeout"]))
-        assert session.sandbox
-        try:
-            if verb == "read":
-                return base64.b64encode(await session.sandbox.read(arguments["path"])).decode()
-            await session.sandbox.write({arguments["path"]: base64.b64decode(arguments["data"])})
-        except (OSError, ValueError) as error:  # the path is the agent's choice
-            raise Refusal(404 if isinstance(error, FileNotFoundError) else 400, None, describe(error)) from None
-        return {}

@@ -164,6 +164,9 @@ class Ledger:
                 raise EpisodeFailure("sampler", "it did not return a log-probability and a version for each token")
         except RunError:
             raise
+        except LimitReached as reached:  # of the tokens that children share
+            self.limit = reached.limit
+            raise
         except EpisodeFailure as failure:
             self.fail(failure)
             raise

@@ -35,6 +35,9 @@ _EPISODE = {
     ("GET", "/episode/file"): "read",
     ("PUT", "/episode/file"): "write",
     ("POST", "/episode/submit"): "submit",
+    ("POST", "/episode/delegate"): "delegate",
+    ("POST", "/episode/annotate"): "annotate",
+    ("POST", "/episode/finish"): "finish",
 }
 _CODES = {"context": "context_length_exceeded", "turns": "turn_limit_reached", "tokens": "token_limit_reached"}
 
@@ -176,11 +179,18 @@ def _arguments(request: Request, verb: str, data: bytes) -> Json:
         if not (path := request.query_params.get("path")) or "\0" in path:
             raise BadRequest("name the file with ?path=")
         return {"path": path, "data": base64.b64encode(data).decode()}
-    if verb == "tools":
+    if verb in ("tools", "finish"):
         return {}
     body = _object(data)
     if verb == "submit":
         return {"answer": take(body, "answer", str)}
+    if verb == "delegate":
+        return {"prompt": take(body, "prompt", str)}
+    if verb == "annotate":
+        success = body.get("success")
+        if success is not None and not (isinstance(success, int | float) and 0 <= success <= 1):
+            raise BadRequest("'success' must be true, false, or a number from 0 to 1")
+        return {"success": None if success is None else float(success), "metadata": take(body, "metadata", dict, {})}
     if verb == "call":
         made = call("", take(body, "name", str), take(body, "arguments", (dict, str), {}))
         return made["function"]

@@ -158,7 +158,8 @@ class RunFolder:
 
     def write_episodes(self, name: str, episodes: Iterable[Episode]) -> dict[str, str]:
         """Returns what the tape says of the file."""
-        lines = (json.dumps(episode, default=_plain, separators=(",", ":")) + "\n" for episode in episodes)
+        nodes = (node for episode in episodes for node in episode.flattened())
+        lines = (json.dumps(node, default=_plain, separators=(",", ":")) + "\n" for node in nodes)
         file, data = f"episodes/{name}.jsonl", "".join(lines).encode()
         # A step that is done again gets a new file, since a copy of the tape elsewhere may still stand by the old one.
         if any(event.get("file") == file for event in self.tape.events):
@@ -174,7 +175,8 @@ class RunFolder:
             signed = event.get("signed_envs", signed)
             if event.get("file"):
                 for episode in self._read(event["file"], event["sha256"]):
-                    if episode.env in signed and not self.tape.locked:
+                    # A child has no evidence: no verifier ran for it.
+                    if episode.env in signed and not (episode.parent or episode.depth or self.tape.locked):
                         try:
                             evidence.verify(episode, key)
                         except ValueError as error:
@@ -229,12 +231,14 @@ def exported(episode: Episode) -> dict[str, Any]:
         }
         for index, turn in enumerate(episode.turns)
     ]
-    return {**vars(episode), "turns": turns}
+    return {**_plain(episode), "turns": turns}
 
 
 def _plain(value: Any) -> Any:
     # A grader's `info` may hold anything, and must not cost the run its episodes.
-    return vars(value) if isinstance(value, Episode | Turn) else repr(value)
+    if not isinstance(value, Episode | Turn):
+        return repr(value)
+    return {key: item for key, item in vars(value).items() if key != "descendants"}
 
 
 def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

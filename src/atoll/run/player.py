@@ -15,6 +15,8 @@ from atoll.core.sampling import Sampler
 from atoll.envs.base import Context
 from atoll.envs.custom import CustomSettings
 from atoll.gateway.gateway import Gateway
+from atoll.gateway.policy import RecordedPolicy
+from atoll.gateway.tree import settle
 from atoll.run.plan import Plan
 
 AGENT_SECONDS = 600.0
@@ -53,33 +55,35 @@ class Player:
         pass
 
     async def play(self, env: int, task: Task, episode: Episode, sampler: Sampler) -> None:
-        settings = self.plan.recipe.envs[env]
+        recipe, settings = self.plan.recipe, self.plan.recipe.envs[env]
         # The built-in environments limit their own set-up and grading. Nothing says that the user's does.
-        limit = (self.plan.recipe.agent.timeout or AGENT_SECONDS) if isinstance(settings, CustomSettings) else None
+        limit = (recipe.agent.timeout or AGENT_SECONDS) if isinstance(settings, CustomSettings) else None
         stack = AsyncExitStack()
         try:
             try:
                 async with _blame("environment", "set-up", limit):
                     session = await stack.enter_async_context(self.environments[env].open(task))
-                answer = await self._work(session, episode, sampler)
+                budget = self.plan.budget(episode.split, episode.seed, session.max_turns)
+                policy = self.gateway.policy(sampler, episode, budget, recipe.agent.delegation, recipe.repeatable)
+                answer = await self._work(policy, session, episode)
                 async with _blame("grader", "grading", limit):
+                    await policy.end(out_of_time=episode.stop == "time")
                     grade = _checked(await session.grade(answer, episode))
             finally:
                 async with _blame("environment", "tear-down", limit):
                     await stack.aclose()
             episode.reward, episode.success = grade.reward, grade.reward >= settings.threshold
             episode.info = grade.info
+            settle(episode, settings.threshold)
             if settings.signed:
                 async with _blame("grader", "checking its evidence", None):
                     evidence.verify(episode, self.key)
         except Lost:
             raise
         except EpisodeFailure as failure:
-            fail(episode, EpisodeFailure(failure.kind, self.plan.recipe.redacted(failure.detail)))
+            fail(episode, EpisodeFailure(failure.kind, recipe.redacted(failure.detail)))
 
-    async def _work(self, session: Session, episode: Episode, sampler: Sampler) -> str:
-        budget = self.plan.budget(episode.split, episode.seed, session.max_turns)
-        policy = self.gateway.policy(sampler, episode, budget)
+    async def _work(self, policy: RecordedPolicy, session: Session, episode: Episode) -> str:
         deadline = asyncio.timeout(self.plan.recipe.agent.timeout or session.timeout or AGENT_SECONDS)
         answer = None
         try:
@@ -99,9 +103,10 @@ class Player:
                 raise error if isinstance(error, EpisodeFailure) else EpisodeFailure("agent", describe(error)) from None
         if policy.failure:
             raise policy.failure
-        if not episode.turns and episode.stop == "context":
+        replied = any(node.turns for node in episode.tree)
+        if not replied and episode.stop == "context":
             raise EpisodeFailure("environment", f"the prompt alone fills the context of {self.plan.context} tokens")
-        if not episode.turns and episode.stop == "time":
+        if not replied and episode.stop == "time":
             raise EpisodeFailure("timeout", "the agent's time ran out before the model had replied once")
         return policy.answer if answer is None else answer
 

@@ -5,13 +5,14 @@ A synchronous run is the case `max_lag = 0`: only one step's groups are ever und
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from atoll.core.errors import RunError
+from atoll.core.errors import RunError, describe
 from atoll.core.records import Episode
+from atoll.credit.trees import trainable
 from atoll.run.pool import Job, Pool
 
 
@@ -33,7 +34,7 @@ class Account:
 
 @dataclass
 class Batch:
-    groups: list[list[Episode]]  # to train: the graded episodes of each
+    groups: list[list[Episode]]  # to train: the graded roots of each
     episodes: list[Episode]  # to store: those, and all that failed or were dropped since the last batch
     # As they stood when it was taken, since rollouts go on: what a checkpoint keeps, and what the tape says.
     state: dict[str, Any]
@@ -53,7 +54,10 @@ class _Group:
 
 
 class Scheduler:
-    """`plan` gives the episodes of a draw, each with the coroutine function that fills it in."""
+    """`plan` gives the episodes of a draw, each with the coroutine function that fills it in.
+
+    `reviews` see each finished group in turn, and may give a reason to reject it.
+    """
 
     def __init__(
         self,
@@ -65,10 +69,12 @@ class Scheduler:
         steps: int,
         publish_every: int = 1,
         drop_equal: bool = False,
+        reviews: Sequence[Callable[[list[Episode]], str | None]] = (),
         state: dict[str, Any] | None = None,
     ) -> None:
         self.plan, self.pool, self.size, self.max_lag, self.steps = plan, pool, size, max_lag, steps
-        self.drop_equal = drop_equal
+        self.reviews = [*reviews, _equal_rewards] if drop_equal else reviews
+        self._error: RunError | None = None
         # The sampler's weights may be this much older than the learner's, which leaves less of the lag to wait in.
         self._ahead = max_lag - (publish_every - 1)
         state = state or {"cursor": 0, "account": {}, "pending": [], "again": []}
@@ -101,6 +107,8 @@ class Scheduler:
         while True:
             self._changed.clear()
             self.pool.check()
+            if self._error:
+                raise self._error
             self._give_up_if_stuck()
             for group in [g for g in self._groups if g.oldest(version) < version - self.max_lag]:
                 self._drop_stale(group)
@@ -115,7 +123,7 @@ class Scheduler:
         self._groups = [group for group in self._groups if group not in chosen]
         self._taken, self.account.trained = len(chosen), self.account.trained + len(chosen)
         dropped, self._dropped = sorted(self._dropped, key=lambda episode: episode.id), []
-        graded = [[episode for episode in group.episodes if episode.status == "ok"] for group in chosen]
+        graded = [[e for e in group.episodes if e.status == "ok" and not e.dropped] for group in chosen]
         episodes = [episode for group in chosen for episode in group.episodes] + dropped
         return Batch(graded, episodes, self._state(), self.tally())
 
@@ -145,17 +153,32 @@ class Scheduler:
 
     def _finished(self, group: _Group) -> None:
         if group in self._groups and all(job.finished for job in group.jobs):
-            rewards = {episode.reward for episode in group.episodes if episode.status == "ok"}
-            if not rewards:
+            if not any(episode.status == "ok" for episode in group.episodes):
                 self.account.failed += 1
                 self._streak.append(self._drop(group, None))
-            elif self.drop_equal and len(rewards) == 1:
+            elif not self._review(group.episodes):
                 self.account.filtered += 1
                 self._streak.append(self._drop(group, "filtered"))
             else:
                 group.done, self._streak = True, []
         self._fill()
         self._changed.set()
+
+    def _review(self, episodes: list[Episode]) -> bool:
+        """Mark what is rejected, and say whether anything is left to train on."""
+        kept = trainable(episodes)
+        for review in self.reviews:
+            try:
+                reason = review(kept) if kept else None
+            except (Exception, SystemExit) as error:  # this runs in a callback, where nobody would hear it
+                self._error = RunError(f"the group hook failed: {describe(error)}")
+                return False
+            for episode in kept:
+                episode.rejected = episode.rejected or reason
+            kept = trainable(kept)
+        for episode in episodes:
+            episode.dropped = "filtered" if episode.rejected else None
+        return bool(kept)
 
     def _drop_stale(self, group: _Group) -> None:
         self.account.stale += 1
@@ -182,11 +205,15 @@ class Scheduler:
             return
         episodes = [episode for group in self._streak for episode in group]
         outcomes = Counter(
-            f"had reward {e.reward:g}" if e.reward is not None else f"failed ({e.failure}: {e.detail})"
+            f"failed ({e.failure}: {e.detail})" if e.failure else f"had reward {e.reward or 0:g} ({e.rejected})"
             for e in episodes
         )
         told = "; ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common(3))
         raise RunError(
-            f"{len(self._streak)} groups in a row gave nothing to train on, as their episodes failed or had equal "
-            f"rewards. Of {len(episodes)} episodes, {told}"
+            f"{len(self._streak)} groups in a row gave nothing to train on, as their episodes failed or were "
+            f"rejected. Of {len(episodes)} episodes, {told}"
         )
+
+
+def _equal_rewards(group: list[Episode]) -> str | None:
+    return "equal rewards" if len({episode.reward for episode in group}) == 1 else None

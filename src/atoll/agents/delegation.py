@@ -1,0 +1,72 @@
+"""The built-in agent's `delegate`: as a tool, or in plain text for a model that is offered none."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Iterable
+
+from atoll.core.agent import Agent, Policy, ToolCall
+from atoll.core.delegation import CannotDelegate
+from atoll.core.environment import Session
+from atoll.core.records import Message, Tool
+from atoll.envs.terminal import fences
+
+DELEGATE: Tool = {
+    "type": "function",
+    "function": {
+        "name": "delegate",
+        "description": "Hand each sub-task to a copy of yourself, and get their answers. The copies work at the same "
+        "time, with your tools, and see only their sub-task.",
+        "parameters": {
+            "type": "object",
+            "properties": {"tasks": {"type": "array", "items": {"type": "string"}}},
+            "required": ["tasks"],
+        },
+    },
+}
+NOTE = "To hand sub-tasks to copies of yourself, write a line for each: delegate: the sub-task"
+
+
+def told_how(messages: list[Message]) -> list[Message]:
+    first = messages[0]
+    if first["role"] == "system" and isinstance(first["content"], str):
+        return [{**first, "content": f"{first['content']}\n{NOTE}"}, *messages[1:]]
+    return [{"role": "system", "content": NOTE}, *messages]
+
+
+def written(reply: str) -> list[str]:
+    """The sub-tasks of a reply: its fences labelled `delegate`, or else its lines that start with `delegate:`."""
+    fenced = [text for label, text in fences(reply) if label == "delegate"]
+    return fenced or [line.strip() for line in re.findall(r"(?im)^[ \t]*delegate:(.*)", reply)]
+
+
+async def answer_call(agent: Agent, policy: Policy, session: Session, call: ToolCall) -> str:
+    tasks = call.arguments.get("tasks")
+    tasks = [tasks] if isinstance(tasks, str) else tasks
+    if not tasks or not isinstance(tasks, list) or not all(isinstance(task, str) for task in tasks):
+        return "error: 'delegate' takes one argument, 'tasks', which is a list of strings"
+    return await hand_out(agent, policy, session, tasks)
+
+
+async def hand_out(agent: Agent, policy: Policy, session: Session, tasks: list[str]) -> str:
+    """The children's answers, numbered if there are several."""
+
+    async def one(task: str) -> str:
+        try:
+            return (await policy.delegate(agent, session, task)).strip() or "(no answer)"
+        except CannotDelegate as refusal:
+            return f"error: {refusal}"
+
+    answers = await together(map(one, tasks))
+    return answers[0] if len(answers) == 1 else "\n".join(f"{n}. {answer}" for n, answer in enumerate(answers, 1))
+
+
+async def together(work: Iterable[Awaitable[str]]) -> list[str]:
+    """If one fails, the others are stopped, and its own error is raised."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.wait(tasks)

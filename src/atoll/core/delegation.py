@@ -1,0 +1,41 @@
+"""Delegation: its limits, and what a child sees of the environment."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field
+
+from atoll.core.environment import Observation, Session
+from atoll.core.records import Episode
+from atoll.core.settings import Settings
+
+
+class DelegationSettings(Settings):
+    max_depth: int = Field(default=2, ge=1, le=8)
+    """Levels of children below the root, at most."""
+    max_children: int = Field(default=4, ge=1, le=64)
+    """Children that one episode may open, at most."""
+    max_tokens: int | None = Field(default=None, ge=1)
+    """Tokens sampled by all the children of one rollout together, at most. By default only their own limits hold."""
+
+
+class CannotDelegate(Exception):
+    """A sub-task is empty or over a limit. The agent is told so, and goes on."""
+
+
+class Subtask(Session):
+    """A child works in its root's session, with its tools and sandbox. The sub-task stands in for the task."""
+
+    def __init__(self, root: Session, prompt: str) -> None:
+        self.root, self.prompt, self.tools, self.sandbox = root, prompt, root.tools, root.sandbox
+        last = max((index for index, message in enumerate(root.messages) if message["role"] == "user"), default=None)
+        self.messages = [*root.messages[:last], {"role": "user", "content": prompt}]
+
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> Observation:
+        return await self.root.call(name, arguments)
+
+    async def act(self, reply: str) -> Observation | None:
+        return await self.root.act(reply)
+
+    async def grade(self, reply: str, episode: Episode) -> float:
+        raise NotImplementedError("a sub-task is scored by `judge` of its root's session")

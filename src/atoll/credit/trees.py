@@ -1,0 +1,103 @@
+"""Credit for trees of episodes, and the review of a whole group before it is flattened into samples."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Protocol
+
+from atoll.core.records import Episode
+from atoll.credit.advantages import Advantages, Groups, reward
+
+
+class GroupHook(Protocol):
+    def __call__(self, group: list[Episode], /) -> str | None:
+        """Gets a task's graded root episodes. Return the reason to reject them all, or None to train on them."""
+
+
+def nodes(groups: Groups) -> list[Episode]:
+    return [node for group in groups for root in group for node in root.tree]
+
+
+def defect(root: Episode) -> str | None:
+    """What keeps the root and its descendants from being a graded tree."""
+    known = {node.id: node for node in root.tree}
+    if len(known) < len(root.tree):
+        return "two episodes have the same id"
+    if any(node.parent is None for node in root.descendants):
+        return "it has two roots"
+    if any(node.parent is not None and node.parent not in known for node in root.tree):
+        return "it has an orphan"
+    for node in root.tree:
+        above, depth = node.parent, 0
+        while above is not None and depth < len(known):
+            above, depth = known[above].parent, depth + 1
+        if above is not None:
+            return "it has a cycle"
+        if node.depth != depth:
+            return "an episode has the wrong depth"
+        if not isinstance(node.reward, int | float) or not math.isfinite(node.reward):
+            return "an episode has no finite reward"
+    return None
+
+
+def trainable(group: Sequence[Episode]) -> list[Episode]:
+    """The graded roots that are not rejected. An invalid tree is rejected here, alone."""
+    for root in group:
+        if root.status == "ok" and not root.rejected and (why := defect(root)):
+            root.rejected = f"invalid tree: {why}"
+    return [root for root in group if root.status == "ok" and not root.rejected]
+
+
+def run_hook(hook: GroupHook, group: list[Episode]) -> str | None:
+    signed = [(root, root.reward) for root in group if "evidence" in root.info]
+    reason = hook(list(group))
+    if reason is not None and not (isinstance(reason, str) and reason):
+        raise ValueError(f"it returned {reason!r:.80}, and not a reason or None")
+    if any(root.reward != before for root, before in signed):
+        raise ValueError("it changed a reward that the verifier signed: do that in algorithm.credit")
+    return reason and reason[:200]
+
+
+def node_rewards(root: Episode, child_weight: float) -> dict[str, float]:
+    """`R = s + λ · mean(s of the direct children)`. A child that only shares the root's outcome adds nothing."""
+    judged: dict[str | None, list[float]] = {}
+    for child in root.descendants:
+        if child.info.get("judge") != "root":
+            judged.setdefault(child.parent, []).append(reward(child))
+    return {node.id: reward(node) + child_weight * fmean(judged.get(node.id, [0])) for node in root.tree}
+
+
+def leave_root_out(group: Sequence[Episode], child_weight: float) -> dict[str, float]:
+    """Each node's `R`, less the mean `R` of the other trees' roots."""
+    rewards = [node_rewards(root, child_weight) for root in group]
+    advantages = {}
+    for root, own in zip(group, rewards, strict=True):
+        others = [theirs[other.id] for other, theirs in zip(group, rewards, strict=True) if other is not root]
+        advantages |= {id: value - fmean(others) if others else 0.0 for id, value in own.items()}
+    return advantages
+
+
+def depth_weights(group: Sequence[Episode]) -> dict[int, float]:
+    """`(N / D) / N_d`, so that each of the D depths weighs the same, however many of the N nodes it has."""
+    counts = Counter(node.depth for node in nodes([group]))
+    return {depth: counts.total() / len(counts) / count for depth, count in counts.items()}
+
+
+def recursive(groups: Groups, child_weight: float) -> Advantages:
+    """RAO, recursive agent optimization: strict root leave-one-out, times the weight of the node's depth."""
+    weighted = {}
+    for group in groups:
+        advantages, weights = leave_root_out(group, child_weight), depth_weights(group)
+        weighted |= {node.id: weights[node.depth] * advantages[node.id] for node in nodes([group])}
+    return weighted
+
+
+def inherited(advantages: Advantages, groups: Groups) -> Advantages:
+    """A child that the credit function left out takes its root's advantage: the mean, if that is by token."""
+    shared = {}
+    for root in (root for group in groups for root in group if root.descendants):
+        own = advantages[root.id]
+        mean = fmean([*own] or [0.0]) if hasattr(own, "__iter__") else own
+        shared |= {child.id: mean for child in root.descendants}
+    return {**shared, **advantages}
