@@ -30,6 +30,7 @@ CHANGES = {
 ELSEWHERE = re.compile(
     r"out|max_lag|concurrency|repeatable|model\.(name|device)|sampling\.cache_mb|learner\.gradient_checkpointing"
     r"|algorithm\.(credit|loss|bounds|critic\.pretrained)|agent\.(kind|timeout|tools)|(chat|gateway|envs)\..*"
+    r"|algorithm\.(group_hook|child_weight)|agent\.delegation\..*"
     r"|publish_every|secrets|model\.(allowed_)?attention|learner\.(offload_.*|.*_parallel)"
     r"|(lora|sampler|eval\.sampler|cluster|cloud|storage|tinker|islands)(\..*)?"
 )

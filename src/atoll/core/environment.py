@@ -40,7 +40,7 @@ class Session(ABC):
         return None
 
     async def judge(self, subtask: str, reply: str, episode: Episode) -> float | None:
-        """Score a child as it ends, on the scale of the reward. None leaves that to the agent, or to the root's grade."""
+        """Score a child as it ends, on the scale of the reward. None leaves that to the agent, or else the root."""
         return None
 
     @abstractmethod

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import Field, model_validator
 
 from atoll.core import plugins
+from atoll.core.records import Episode
 from atoll.core.settings import Reference, Settings
 from atoll.credit.advantages import Credit, from_critic, group_relative
+from atoll.credit.trees import GroupHook, run_hook
 from atoll.learn.settings import CriticSettings
 
 if TYPE_CHECKING:
@@ -38,12 +40,22 @@ class Algorithm(Settings):
     """Your own credit function, in place of the preset's."""
     loss: Reference | None = None
     """Your own loss, in place of the preset's."""
+    group_hook: Reference | None = None
+    """Your own function that sees each finished group whole, and may reject it with a reason."""
 
     def schedule(self, updates: int) -> float:
         """The share of `lr` for the next update. It does not depend on `steps`, which a resume may change."""
         if updates < self.lr_warmup:
             return (updates + 1) / (self.lr_warmup + 1)
         return 0.5 ** ((updates - self.lr_warmup) / self.lr_half_life) if self.lr_half_life else 1.0
+
+    def build_reviews(self) -> list[GroupHook]:
+        """The user's hook comes first, since it may change rewards."""
+        return [partial(run_hook, plugins.load(self.group_hook)), self.rejects] if self.group_hook else [self.rejects]
+
+    def rejects(self, group: list[Episode]) -> str | None:
+        """The preset's reason not to train on a group."""
+        return None
 
     def build_credit(self) -> Credit:
         return plugins.load(self.credit) if self.credit else self._credit()

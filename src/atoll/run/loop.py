@@ -40,6 +40,7 @@ async def _train(run: Run, island: Island, resume: Checkpoint | None) -> None:
         publish_every=recipe.publish_every,
         steps=recipe.steps,
         drop_equal=getattr(algorithm, "drop_equal_groups", False),
+        reviews=algorithm.build_reviews(),
         state=state["tasks"],
     )
 

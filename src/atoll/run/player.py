@@ -59,6 +59,7 @@ class Player:
         # The built-in environments limit their own set-up and grading. Nothing says that the user's does.
         limit = (recipe.agent.timeout or AGENT_SECONDS) if isinstance(settings, CustomSettings) else None
         stack = AsyncExitStack()
+        episode.descendants, episode.metadata = [], {}  # nothing is kept from an attempt that was lost
         try:
             try:
                 async with _blame("environment", "set-up", limit):

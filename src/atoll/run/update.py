@@ -11,6 +11,7 @@ from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Episode, Sample
 from atoll.credit.advantages import Groups, returns
 from atoll.credit.samples import attach_values, to_samples, without_summaries
+from atoll.credit.trees import inherited, nodes
 from atoll.learn.actor import gap_by_lag
 from atoll.learn.protocol import Learning
 from atoll.model.weights import Digest, content_hash
@@ -42,16 +43,16 @@ class Learners:
             raise RunError(f"the learner failed: {describe(error)}{advice}") from error
 
     def _step(self, groups: Groups, version: int) -> dict[str, Any]:
-        originals = [episode for group in groups for episode in group]
+        originals = nodes(groups)
         if not self.algorithm.train_summaries:
             groups = [[without_summaries(episode) for episode in group] for group in groups]
-        episodes = [episode for group in groups for episode in group]
+        episodes = nodes(groups)
         facts: dict[str, Any] = {}
         if self.critic and self.with_critic:
             facts["critic"] = self._fit_critic(self.critic, episodes)
         samples = []
         try:
-            advantages = self.credit(groups)
+            advantages = inherited(self.credit(groups), groups)
             for original, episode in zip(originals, episodes, strict=True):
                 rows = to_samples(episode, advantages[episode.id])
                 mean = fmean([target for row in rows for target in row.targets] or [0.0])
