@@ -71,7 +71,7 @@ def node_rewards(root: Episode, child_weight: float) -> dict[str, float]:
 def leave_root_out(group: Sequence[Episode], child_weight: float) -> dict[str, float]:
     """Each node's `R`, less the mean `R` of the other trees' roots."""
     rewards = [node_rewards(root, child_weight) for root in group]
-    advantages = {}
+    advantages: dict[str, float] = {}
     for root, own in zip(group, rewards, strict=True):
         others = [theirs[other.id] for other, theirs in zip(group, rewards, strict=True) if other is not root]
         advantages |= {id: value - fmean(others) if others else 0.0 for id, value in own.items()}
@@ -86,7 +86,7 @@ def depth_weights(group: Sequence[Episode]) -> dict[int, float]:
 
 def recursive(groups: Groups, child_weight: float) -> Advantages:
     """RAO, recursive agent optimization: strict root leave-one-out, times the weight of the node's depth."""
-    weighted = {}
+    weighted: dict[str, float] = {}
     for group in groups:
         advantages, weights = leave_root_out(group, child_weight), depth_weights(group)
         weighted |= {node.id: weights[node.depth] * advantages[node.id] for node in nodes([group])}
@@ -95,7 +95,7 @@ def recursive(groups: Groups, child_weight: float) -> Advantages:
 
 def inherited(advantages: Advantages, groups: Groups) -> Advantages:
     """A child that the credit function left out takes its root's advantage: the mean, if that is by token."""
-    shared = {}
+    shared: dict[str, float] = {}
     for root in (root for group in groups for root in group if root.descendants):
         own = advantages[root.id]
         mean = fmean([*own] or [0.0]) if hasattr(own, "__iter__") else own
