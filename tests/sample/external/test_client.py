@@ -242,6 +242,13 @@ async def test_everything_fails_once_it_is_dead(served):
                 await call
 
 
+async def test_files_for_a_replica_that_has_gone_are_dropped(served, policy, tmp_path):
+    async with served() as (server, _):
+        receiver = await server.begin()
+    receiver(policy.versions[0])
+    assert not list(tmp_path.glob("weights/*"))
+
+
 async def test_death_in_a_broadcast_spares_the_learner(served, policy):
     async with served(transfer="collective") as (server, engine):
         stops = []

@@ -94,6 +94,10 @@ class Client:
             else:
                 await self.engine.get(self.engine.health)
                 self._receiver = Files(self._folder / str(self._publications))
+                try:
+                    self._receiver.folder.mkdir()
+                except OSError as error:
+                    raise RunError(f"the sampler's weights cannot be written: {error}") from error
             return self._receiver
 
     async def commit(self, weights: Weights) -> str:

@@ -59,11 +59,12 @@ class Files:
         file = self.folder / f"{name}.safetensors"
         copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in part.items()}
         try:
-            self.folder.mkdir(exist_ok=True)
             save_file(copies, file, {"format": "pt"})
             file.chmod(0o644)
         except (OSError, SafetensorError) as error:
-            raise RunError(f"the sampler's weights cannot be written to {self.folder}: {error}") from error
+            # The folder goes when its replica dies, and the learner's other receivers must go on.
+            if self.folder.exists() and not isinstance(error, FileNotFoundError):
+                raise RunError(f"the sampler's weights cannot be written to {self.folder}: {error}") from error
 
 
 class Broadcast(ABC):
