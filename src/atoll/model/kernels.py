@@ -55,11 +55,8 @@ def _flex(compiled: bool) -> list[Callable[..., Any]]:
 
     functions: list[Callable[..., Any]] = [create_block_mask, flex_attention]
     # With `fullgraph`, what does not compile raises, and does not go on as unfused code.
-    return (
-        [torch.compile(each, dynamic=True, fullgraph=True, recompile_limit=64) for each in functions]
-        if compiled
-        else functions
-    )
+    options: dict[str, Any] = {"dynamic": True, "fullgraph": True, "recompile_limit": 64}
+    return [torch.compile(each, **options) for each in functions] if compiled else functions
 
 
 def check(settings: ModelSettings, folder: Path, hardware: Hardware) -> Check:
