@@ -1,6 +1,8 @@
 """Pools of replicas, in whole runs of the embedded sampler."""
 
 import asyncio
+import json
+import shutil
 from contextlib import asynccontextmanager
 
 import pytest
@@ -108,3 +110,11 @@ def test_a_placement_that_cannot_work_is_refused(words, told):
 def test_a_secret_that_is_not_set_is_refused(project):
     with pytest.raises(UserError, match="secrets names NO_SUCH_KEY"):
         project.train("cluster={}", "secrets=['NO_SUCH_KEY']")
+
+
+def test_full_weights_are_not_sent_to_a_quantised_server(project, models):
+    model = shutil.copytree(models(), project.folder / "fp8")
+    config = json.loads((model / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="vllm would hold this model quantised"):
+        project.train(f"model.name={model}", "sampler.kind=vllm")

@@ -109,6 +109,10 @@ def layer_count(folder: Path) -> int | None:
     return _stated(folder, "num_hidden_layers", "n_layer")
 
 
+def is_quantised(folder: Path) -> bool:
+    return "quantization_config" in json.loads((folder / "config.json").read_bytes())
+
+
 def _stated(folder: Path, *names: str) -> int | None:
     try:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))

@@ -12,9 +12,9 @@ from atoll.cloud import task
 from atoll.cloud.settings import CloudSettings
 from atoll.core.errors import UserError
 from atoll.core.settings import REFERENCE, is_url, refuse_credentials
-from atoll.run.cluster.luggage import _python, luggage, moved
 from atoll.run.files import link_or_copy
 from atoll.run.load import load
+from atoll.run.luggage import luggage, moved, python_files
 from atoll.run.recipe import Recipe
 from atoll.run.tape import SECRET
 from atoll.storage.store import cache, credentials, driver
@@ -102,7 +102,7 @@ def _files(recipe: Recipe) -> set[Path]:
         code = None if os.path.exists(place) else REFERENCE.fullmatch(place)
         if not (root := Path(code["where"] if code else place)).exists():
             raise UserError(f"{root}: no such file or folder")
-        paths |= {root, *(_python(root.parent) if code else root.rglob("*"))}
+        paths |= {root, *(python_files(root.parent) if code else root.rglob("*"))}
     return paths
 
 

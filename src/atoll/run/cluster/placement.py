@@ -18,11 +18,11 @@ from atoll.core.records import Split
 from atoll.learn.protocol import Acting, Learning
 from atoll.run.cluster import carry
 from atoll.run.cluster.host import Remote, host
-from atoll.run.cluster.luggage import luggage, moved
 from atoll.run.cluster.nodes import cause, connected, here, on
 from atoll.run.cluster.ranks import Ranks, RemoteLearner, lost_with_its_node
 from atoll.run.cluster.replicas import RemoteServer, open_replica
 from atoll.run.cluster.workers import Worker, Workers, open_worker
+from atoll.run.luggage import luggage, moved
 from atoll.run.models import make_actor, make_critic
 from atoll.run.placement import Placement
 from atoll.run.player import Playing

@@ -34,7 +34,7 @@ def luggage(recipe: Recipe, tasks: list[Task]) -> set[Path]:
     elif folder := agent.get("folder"):
         beside.append(Path(folder))
         whole += [file for word in agent["command"] if os.path.isfile(file := os.path.abspath(Path(folder, word)))]
-    paths = {path for folder in beside for path in _python(folder)}
+    paths = {path for folder in beside for path in python_files(folder)}
     for root in map(Path, filter(None, dict.fromkeys(whole))):
         if not root.exists():
             raise UserError(f"cluster.files: there is no {root}")
@@ -45,10 +45,10 @@ def luggage(recipe: Recipe, tasks: list[Task]) -> set[Path]:
     return {path for path in paths if path.exists()}
 
 
-def _python(folder: Path) -> Iterator[Path]:
+def python_files(folder: Path) -> Iterator[Path]:
     yield from (folder, *folder.glob("*.py"))
     for package in folder.glob("*/__init__.py"):
-        yield from _python(package.parent)
+        yield from python_files(package.parent)
 
 
 def moved(value: T, paths: set[Path], root: Path) -> T:
