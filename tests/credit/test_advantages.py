@@ -72,4 +72,5 @@ def test_observations_are_not_discounted():
 
 @given(st.lists(st.floats(-2, 2), min_size=1, max_size=20), st.floats(-2, 2))
 def test_at_lambda_one_the_advantage_is_the_reward_less_the_value(values, reward):
-    assert gae(values, reward, 1) == pytest.approx([reward - value for value in values], abs=1e-9)
+    rewards = [0] * (len(values) - 1) + [reward]
+    assert gae(values, rewards, 1) == pytest.approx([reward - value for value in values], abs=1e-9)

@@ -16,6 +16,7 @@ CHANGES = {
         algorithm.tasks_per_step=3 algorithm.group_size=3 algorithm.lr=0.1 algorithm.max_grad_norm=1e-9
         algorithm.lr_warmup=3 algorithm.divide_by_std=true algorithm.drop_equal_groups=true
         learner.micro_batch_tokens=20 checkpoint.every=1 algorithm.kl=0.5 eval.every=1
+        algorithm.entropy=0.5 algorithm.epochs=2 algorithm.mini_batches=2
         eval.samples=2 eval.temperature=0 eval.top_p=0.5 eval.top_k=2 eval.max_tokens=2 eval.episode_tokens=5""",
     "checkpoint.every=1": "checkpoint.keep=1",
     SAO: """algorithm.name=ppo algorithm.gae_lambda=0.1 algorithm.gamma=0.5 algorithm.critic.lr=0.1
@@ -30,6 +31,8 @@ CHANGES = {
 ELSEWHERE = re.compile(
     r"out|max_lag|concurrency|repeatable|model\.(name|device)|sampling\.cache_mb|learner\.gradient_checkpointing"
     r"|algorithm\.(credit|loss|bounds|critic\.pretrained)|agent\.(kind|timeout|tools)|(chat|gateway|envs)\..*"
+    r"|algorithm\.(lr_decay.*|length_margin|beta|label_smoothing|ipo|teacher.*|on_policy|divergence|top_k)"
+    r"|algorithm\.(temperature|cross_entropy)"
     r"|algorithm\.(group_hook|child_weight)|agent\.delegation\..*"
     r"|publish_every|secrets|model\.(allowed_)?attention|learner\.(offload_.*|.*_parallel)"
     r"|(lora|sampler|eval\.sampler|cluster|cloud|storage|tinker|islands)(\..*)?"

@@ -63,6 +63,9 @@ class Display:
             case "eval":
                 self.evaluation_seconds = event["seconds"]
                 self._say(f"Held-out success at step {event['step']}: {event['success']:.3f}")
+            case "held_out":
+                told = ", ".join(f"{name} {value:.3f}" for name, value in event["measures"].items())
+                self._say(f"Held-out rows at step {event['step']}: {told}")
             case "step":
                 self._step(event, episodes)
             case "stopping":
@@ -73,12 +76,12 @@ class Display:
                 self._say("Saved. The same command resumes.")
 
     def _step(self, event: Event, episodes: Sequence[Episode]) -> None:
-        self.rewards.append(event["reward"])
+        # Rows of a file have no reward.
+        name, value = ("loss", event["loss"] or 0.0) if event["reward"] is None else ("reward", event["reward"])
+        self.rewards.append(value)
         self.seconds.append(event["seconds"])
         left = round((self.steps - event["step"]) * fmean(self.seconds) + self.evaluation_seconds)
-        facts = (
-            f"reward {event['reward']:.2f}  {event['seconds']:.1f} s a step  {datetime.timedelta(seconds=left)} left"
-        )
+        facts = f"{name} {value:.2f}  {event['seconds']:.1f} s a step  {datetime.timedelta(seconds=left)} left"
         facts += f"  skipped: {event['skipped']}" if event["skipped"] else ""
         facts += f"  {sum(event['failures'].values())} failed" if event["failures"] else ""
         if not self.console.is_terminal:
@@ -87,7 +90,9 @@ class Display:
         low, high = min(0.0, *recent), max(1.0, *recent)
         curve = "".join(BARS[round((reward - low) / (high - low) * (len(BARS) - 1))] for reward in recent)
         sample = next(episode for episode in episodes if episode.status == "ok")
-        self._show(_bar("Step", event["step"], self.steps, facts), Text(f"Reward {curve}"), _sample(sample))
+        self._show(
+            _bar("Step", event["step"], self.steps, facts), Text(f"{name.capitalize()} {curve}"), _sample(sample)
+        )
 
     def _say(self, line: str) -> None:
         self.console.print(printable(line))
@@ -112,4 +117,5 @@ def _sample(episode: Episode) -> Panel:
     lines += [
         Text(f"> {short(turn.text)}", style="cyan", overflow="fold", no_wrap=False) for turn in episode.turns[-3:]
     ]
-    return Panel(Group(*lines), title=Text(f"{short(episode.task_id)}: reward {episode.reward:g}"), title_align="left")
+    reward = "" if episode.reward is None else f": reward {episode.reward:g}"
+    return Panel(Group(*lines), title=Text(short(episode.task_id) + reward), title_align="left")

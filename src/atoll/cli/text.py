@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 def describe_report(report: "Report") -> str:
     measured = [(name, value) for name in ("before", "after") if (value := getattr(report, name)) is not None]
     lines = []
-    if report.steps or not measured:
+    if report.steps or not (measured or report.held_out):
         lines.append(f"Verdict: {report.verdict.replace('_', ' ')}, after {report.steps} steps")
     if measured:
         values = ", ".join(f"{value:.3f} {name}" if report.steps else f"{value:.3f}" for name, value in measured)
@@ -27,6 +27,9 @@ def describe_report(report: "Report") -> str:
         lines.append(
             f"Gain: {report.gain:+.3f} (95% interval {report.gain_ci95[0]:+.3f} to {report.gain_ci95[1]:+.3f})"
         )
+    for measure in next(iter(report.held_out.values()), ()):
+        values = ", ".join(f"{each[measure]:.3f} {name}" for name, each in report.held_out.items())
+        lines.append(f"Held-out rows, {measure.replace('_', ' ').replace('kl ', 'KL ')}: {values}")
     if report.train_reward_first is not None:
         lines.append(
             f"Training reward: {report.train_reward_first:.3f} at first, {report.train_reward_last:.3f} at last"

@@ -14,6 +14,7 @@ from atoll.core.sandbox import Sandbox
 class Observation:
     text: str
     done: bool = False
+    reward: float = 0.0  # for the turn that it answers, on top of the episode's; never shown over HTTP
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ class Turn:
     kind: TurnKind = "act"
     used: bool = True  # False for a reply that the agent never got; it is kept, and not trained
     values: list[float] | None = None  # the critic's, for each sampled token
+    reward: float = 0.0  # from the observations that answered it, on top of the episode's
+    observation: str = ""  # a hash of those observations
 
     @property
     def length(self) -> int:
@@ -120,10 +122,18 @@ class Episode:
 
 
 @dataclass(frozen=True)
+class Top:
+    """Some tokens at each trained position, and a model's log-probabilities of them."""
+
+    ids: list[list[int]]
+    logprobs: list[list[float]]
+
+
+@dataclass(frozen=True)
 class Sample:
     """One sequence for the learner. `positions` is the mask: where in `ids` the trained tokens are.
 
-    The other lists have one entry for each position.
+    The other lists have one entry for each position, but `logprobs` and `versions` are empty if nothing was sampled.
     """
 
     ids: list[int]
@@ -132,6 +142,11 @@ class Sample:
     targets: list[float]  # advantages for the actor, returns for the critic
     versions: list[int]
     reference: list[float] | None = None  # the reference model's log-probabilities, if the loss needs them
+    old: list[float] | None = None  # the learner's own before the step's first update, if this is a later one
+    teacher: list[float] | None = None  # a teacher's log-probabilities
+    top: Top | None = None  # a teacher's likeliest tokens
+    pair: int | None = None  # samples with the same number go through the model together
+    weight: float = 1.0  # of each token's loss
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,15 @@ def to_samples(episode: Episode, targets: float | Sequence[float]) -> list[Sampl
     return samples
 
 
+def by_episode(episodes: Sequence[list[Sample]], length: int | None = None) -> list[Sample]:
+    """Weigh rows so that the mean over all tokens becomes a mean over episodes: of each one's own mean, or of its sum
+    divided by `length`."""
+    counts = [sum(len(row.positions) for row in rows) for rows in episodes]
+    mean = sum(counts) / max(1, sum(map(bool, counts)))
+    pairs = zip(episodes, counts, strict=True)
+    return [replace(row, weight=mean / (length or count)) for rows, count in pairs for row in rows]
+
+
 def attach_values(episodes: Sequence[Episode], values: Sequence[Sequence[float]]) -> None:
     """Store the critic's scores of the episodes' samples, given in `to_samples` order, on their turns."""
     rows = [(episode, row) for episode in episodes for row in branches(episode)]

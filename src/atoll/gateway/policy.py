@@ -117,7 +117,8 @@ class RecordedPolicy:
             case "tools", _:
                 return {"tools": list(session.tools)}
             case "call", _:
-                return vars(await session.call(arguments["name"], arguments["arguments"]))
+                seen = await session.call(arguments["name"], arguments["arguments"])
+                return {"text": seen.text, "done": seen.done}
             case "submit", _:
                 self._submitted = arguments["answer"]
                 return {}

@@ -74,6 +74,7 @@ class Renderer:
         if not self.stop_ids:
             raise UserError(f"{folder}: no special token ends a reply, in the chat template or as the eos token")
         self._stop = re.compile(_any_of([added[id].content for id in self.stop_ids]))
+        self._eos = self._special.get(named.get("eos_token") or "", self.stop_ids[0])
         self._cached = lru_cache(maxsize=2048)(self._encode)
 
     @classmethod
@@ -121,6 +122,25 @@ class Renderer:
         for token, piece in zip(parts[::2], parts[1::2], strict=True):
             ids += (self._cached if len(piece) <= _CACHED_CHARACTERS else self._encode)(token, piece)
         return ids
+
+    def encode_reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> tuple[list[int], list[int]]:
+        """The prompt of the last message, and the ids in which the model would say it. Raises `ValueError`."""
+        prompt = self.render(messages[:-1], tools)
+        text = self.template.render(self.escape(list(messages)), self.escape(list(tools)), prompt=False)
+        if text.startswith(prompt.removesuffix("<think>") + "</think>"):  # GLM opens no reasoning that is empty
+            text = prompt + text[len(prompt.removesuffix("<think>")) :]
+        if not text.startswith(prompt):
+            raise ValueError("the chat template does not write a reply after its own prompt: set chat.template")
+        if end := self._stop.search(text, len(prompt)):
+            return self.encode(prompt), self.encode(text[len(prompt) : end.end()])
+        # This template ends a reply only by opening the next message.
+        end = self._stop.search(self.template.endings[2 if messages[-1].get("tool_calls") else 1])
+        return self.encode(prompt), [*self.encode(text[len(prompt) :]), self._special[end[0]] if end else self._eos]
+
+    def encode_text(self, text: str) -> list[int]:
+        """A whole document, with no template. Special tokens that it spells out are taken as such."""
+        ids = self._tokenizer.encode(text).ids
+        return ids if ids[-1:] == [self._eos] else [*ids, self._eos]
 
     def _encode(self, token: str, piece: str) -> Sequence[int]:
         if _ESCAPE not in piece:  # with its token, which may swallow the space after it

@@ -88,7 +88,7 @@ class Template:
             for rest in ([], [_USER], [_RESULT])
         ]
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
         """The prompt for the next reply. What the template has no place for is written into the messages."""
         if tools and not self.native_tools:
             listing = TOOLS_PROMPT.format(tools="\n".join(to_json(tool["function"]) for tool in tools))
@@ -104,7 +104,7 @@ class Template:
                 fitted[-1] = {"role": fit["role"], "content": f"{fitted[-1]['content']}\n\n{fit['content']}"}
             else:
                 fitted.append(fit)
-        return self._run(fitted, tools)
+        return self._run(fitted, tools, prompt)
 
     def _fit(self, message: Message, before: list[Message]) -> Message:
         role, content, calls = message["role"], message["content"], message.get("tool_calls")

@@ -17,7 +17,7 @@ import torch
 import xxhash
 
 from atoll.core.errors import RunError, UserError
-from atoll.core.records import Sample
+from atoll.core.records import Sample, Top
 from atoll.hosted.server import Snapshot
 from atoll.hosted.service import Service, doing
 from atoll.learn.losses import total
@@ -81,6 +81,9 @@ class HostedActor:
     @doing("score with the base model")
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
         return self._score(self._base, samples)
+
+    def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[Top]:
+        raise RunError("Tinker's learner scores only the tokens of a sequence")
 
     def step(self, samples: Sequence[Sample]) -> Update:
         """The service's cross-entropy is `−Σ w · lp`, so with `w = −∂loss/∂lp` its gradient is that of our loss."""

@@ -20,6 +20,8 @@ REFUSED = {
         "the service decides where and how the model runs"
     ),
     r"sampling\.temperature": "the service's learner has no temperature",
+    r"algorithm\.entropy": "the service's learner scores only the tokens of a sequence",
+    r"algorithm\.teacher": "distillation needs a teacher on this machine or its cluster",
     r"lora\.merge": "the model's own weights are never downloaded",
     r"lora\.(?!rank)\w+": "the service lets only the adapter's rank be chosen",
 }

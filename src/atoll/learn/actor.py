@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from atoll.core.errors import RunError
-from atoll.core.records import Sample
+from atoll.core.records import Sample, Top
 from atoll.learn.learner import Learner
 from atoll.learn.losses import Loss, total
 from atoll.learn.optimizer import Schedule
@@ -29,7 +30,8 @@ PART_BYTES = 2**29
 class Actor(Learner):
     """`skips_idle_rows` promises that `loss` has no gradient on a row whose advantages are all zero.
 
-    Unless it `trains`, it keeps no masters, gradients or optimizer state.
+    Unless it `trains`, it keeps no masters, gradients or optimizer state. With `entropy`, the loss is given that too.
+    A teacher's top tokens are compared at `top_temperature`.
     """
 
     def __init__(
@@ -44,16 +46,27 @@ class Actor(Learner):
         temperature: float = 1.0,
         skips_idle_rows: bool = True,
         trains: bool = True,
+        entropy: bool = False,
+        top_temperature: float = 1.0,
     ) -> None:
         super().__init__(network, settings, dict.fromkeys(network.published(), lr), clip, schedule, trains)
         self.loss, self.temperature, self.skips_idle_rows = loss, temperature, skips_idle_rows
-        self.shares_prefixes = network.shares_prefixes
+        self.shares_prefixes, self.entropy, self.top_temperature = network.shares_prefixes, entropy, top_temperature
+        self._top: tuple[int, int] | None = None  # the arguments of `score_top`, while it runs
 
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
         if not self.network.adapter:
             raise RunError("the model has no adapter to turn off")
         with self.network.adapter.off():
             return self.score(samples)
+
+    def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[Top]:
+        self._top = k, vocabulary
+        try:
+            rows: list[Any] = self.score(samples)
+        finally:
+            self._top = None
+        return [Top([[*map(int, each[:k])] for each in row], [each[k:] for each in row]) for row in rows]
 
     def publish(self, version: int, receivers: Sequence[Receiver] = ()) -> Weights:
         adapter, digest = self.network.adapter, Digest()
@@ -104,35 +117,62 @@ class Actor(Learner):
         return any(sample.targets) or not self.skips_idle_rows
 
     def _given(self, samples: list[Sample]) -> Tensor:
-        return self._tensor([sample.ids[position] for sample in samples for position in sample.positions])
+        """Each trained token, and then any tokens that a teacher finds likely in its place."""
+        tokens = self._tensor([[sample.ids[position]] for sample in samples for position in sample.positions])
+        tops = [ids for sample in samples if sample.top for ids in sample.top.ids]
+        return torch.cat([tokens, self._tensor(tops)], dim=1) if tops else tokens
 
-    def _outputs(self, hidden: Tensor, nodes: Tensor, tokens: Tensor) -> Tensor:
+    def _outputs(self, hidden: Tensor, nodes: Tensor, given: Tensor) -> Tensor:
         unique, rows = nodes.unique(return_inverse=True)
         size = max(1, LOGIT_CHUNK // self.network.config.vocab_size)
         if len(unique) <= size:
-            return self._logprobs(hidden.index_select(0, unique), rows, tokens)
-        logprobs = torch.zeros(len(tokens), device=tokens.device)
+            return self._columns(hidden.index_select(0, unique), rows, given)
+        order, parts = [], []
         for n, part in enumerate(hidden.index_select(0, unique).split(size)):
             (inside,) = torch.where(rows // size == n)
-            values = checkpoint(self._logprobs, part, rows[inside] % size, tokens[inside], use_reentrant=False)
-            logprobs = logprobs.index_copy(0, inside, values)
-        return logprobs
+            parts.append(checkpoint(self._columns, part, rows[inside] % size, given[inside], use_reentrant=False))
+            order.append(inside)
+        return torch.cat(parts).index_select(0, torch.cat(order).argsort())
 
-    def _logprobs(self, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    def _columns(self, hidden: Tensor, rows: Tensor, given: Tensor) -> Tensor:
+        """The log-probability of each token given, and then any entropy. For `score_top`, ids and log-probabilities."""
         logits = self.network.logits(hidden)
-        logprobs = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
-        # Not [rows, tokens]: on a CPU, that sums repeated entries' gradients in an order that varies.
-        return logprobs.flatten().index_select(0, rows * logits.shape[1] + tokens)
+
+        def at(temperature: float) -> Tensor:
+            return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+        def pick(logprobs: Tensor, ids: Tensor) -> Tensor:
+            # Not [rows, ids]: on a CPU, that sums repeated entries' gradients in an order that varies.
+            places = rows[:, None] * logits.shape[1] + ids
+            return logprobs.flatten().index_select(0, places.flatten()).view_as(places)
+
+        if self._top:
+            k, vocabulary = self._top
+            ids = given[:, 1:] if given.shape[1] > 1 else logits[:, :vocabulary].topk(k).indices[rows]
+            return torch.cat([ids.float(), pick(at(self.top_temperature), ids)], dim=1)
+        logprobs = at(self.temperature)
+        if given.shape[1] == 1 or self.top_temperature == self.temperature:
+            columns = [pick(logprobs, given)]
+        else:
+            columns = [pick(logprobs, given[:, :1]), pick(at(self.top_temperature), given[:, 1:])]
+        if self.entropy:
+            columns.append(-(logprobs.exp() * logprobs).sum(-1, keepdim=True).index_select(0, rows))
+        return torch.cat(columns, dim=1)
+
+    def _scores(self, outputs: Tensor) -> Tensor:
+        return outputs if self._top else outputs[:, 0]
 
     def _loss(self, outputs: Tensor, samples: list[Sample]) -> Tensor:
-        return total(self.loss, outputs, samples)
+        top = outputs[:, 1 : outputs.shape[1] - self.entropy] if samples[0].top else None
+        return total(self.loss, outputs[:, 0], samples, outputs[:, -1] if self.entropy else None, top)
 
 
 def gap_by_lag(samples: Sequence[Sample], scores: Mapping[int, list[float]], version: int) -> dict[str, dict]:
     """|learner − sampler| log-probability, by how many versions old the sampling weights were."""
     gaps: dict[int, list[float]] = {}
     for index, logprobs in scores.items():
-        sample = samples[index]
+        if not (sample := samples[index]).versions:
+            continue
         for own, sampled, sampled_by in zip(logprobs, sample.logprobs, sample.versions, strict=True):
             gaps.setdefault(version - sampled_by, []).append(abs(own - sampled))
     return {

@@ -8,8 +8,10 @@ The sequences `a b c d` and `a b e f`, trained on their last two tokens, become:
     nodes      [1, 2] and [1, 3]      the tokens whose outputs predict `c d` and `e f`
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -31,22 +33,36 @@ def _context(sample: Sample) -> list[int]:
     return sample.ids[: sample.positions[-1]]
 
 
+def _units(samples: Sequence[Sample]) -> list[list[int]]:
+    """What may not be parted: the samples of a pair, or else one."""
+    units: dict[tuple[bool, int], list[int]] = {}
+    for index, sample in enumerate(samples):
+        units.setdefault((False, index) if sample.pair is None else (True, sample.pair), []).append(index)
+    return list(units.values())
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    common = min(len(first), len(second))
+    different = np.flatnonzero(np.array(first[:common]) != np.array(second[:common]))
+    return int(different[0]) if len(different) else common
+
+
 def pack_trees(samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
     """In sorted order the neighbours share most, and adding each one's new tokens walks the tree depth first."""
+    contexts = [_context(sample) for sample in samples]
+    units = [sorted(unit, key=contexts.__getitem__) for unit in _units(samples)]
     members: list[tuple[int, int]] = []  # (sample, tokens shared with the one before)
-    previous, size = np.empty(0, dtype=np.int64), 0
-    for index in sorted(range(len(samples)), key=lambda i: _context(samples[i])):
-        ids = np.array(_context(samples[index]))
-        common = min(len(ids), len(previous))
-        different = np.flatnonzero(ids[:common] != previous[:common])
-        shared = int(different[0]) if len(different) else common
-        new = len(ids) - shared
+    size = 0
+    for unit in sorted(units, key=lambda unit: contexts[unit[0]]):
+        rest = [(index, _shared(contexts[before], contexts[index])) for before, index in pairwise(unit)]
+        alone = len(contexts[unit[0]]) + sum(len(contexts[index]) - shared for index, shared in rest)
+        shared = _shared(contexts[members[-1][0]], contexts[unit[0]]) if members else 0
         # Past the budget, a sequence still joins if starting afresh would make a pass nearly as large.
-        if members and size + new > max(budget, len(ids) * 1.1 if len(ids) > budget else 0):
+        if members and size + alone - shared > max(budget, alone * 1.1 if alone > budget else 0):
             yield _tree(samples, members, size)
             members, shared, size = [], 0, 0
-        members.append((index, shared))
-        previous, size = ids, size + len(ids) - shared
+        members += [(unit[0], shared), *rest]
+        size += alone - shared
     if members:
         yield _tree(samples, members, size)
 
@@ -67,11 +83,12 @@ def _tree(samples: Sequence[Sample], members: list[tuple[int, int]], size: int) 
 
 def pack_rows(samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
     """Longest first, so that rows of like length are padded together."""
-    order = sorted(range(len(samples)), key=lambda i: -samples[i].positions[-1])
-    while order:
-        width = samples[order[0]].positions[-1]
-        count = max(1, budget // width)
-        members, order = order[:count], order[count:]
+    units = deque(sorted(_units(samples), key=lambda unit: -max(samples[i].positions[-1] for i in unit)))
+    while units:
+        members = units.popleft()
+        width = max(samples[i].positions[-1] for i in members)
+        while units and (len(members) + len(units[0])) * width <= budget:
+            members += units.popleft()
         ids = np.array([(_context(samples[i]) + [0] * width)[:width] for i in members])
         nodes = [row * width + np.array(samples[i].positions) - 1 for row, i in enumerate(members)]
         yield Pack(members, nodes, ids)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from atoll.core.records import Sample
+from atoll.core.records import Sample, Top
 from atoll.model.weights import Part, Receiver, Weights
 
 
@@ -56,6 +56,9 @@ class Acting(Learning, Protocol):
 
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
         """As `score`, with the adapter off."""
+
+    def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[Top]:
+        """The `k` likeliest of the first `vocabulary` ids, or its own log-probabilities of a sample's `top`."""
 
     def publish(self, version: int, receivers: Sequence[Receiver] = ()) -> Weights:
         """Hand the weights, in the precision that they compute in, to each receiver."""

@@ -41,10 +41,14 @@ class ModelSettings(Settings):
     @field_validator("name", mode="before")
     @classmethod
     def _folder_or_hub_name(cls, name: Any, info: ValidationInfo) -> Any:
-        if not isinstance(name, str) or not name or is_url(name):
-            return name
-        path = locate(name, info)
-        return path if os.path.isdir(path) or name.startswith((".", "~")) else str(name)
+        return folder_or_hub_name(name, info)
+
+
+def folder_or_hub_name(name: Any, info: ValidationInfo) -> Any:
+    if not isinstance(name, str) or not name or is_url(name):
+        return name
+    path = locate(name, info)
+    return path if os.path.isdir(path) or name.startswith((".", "~")) else str(name)
 
 
 class LoraSettings(Settings):

@@ -50,8 +50,8 @@ def _training(steps: Sequence[Event], changed: bool, precision: str) -> Iterator
         yield Finding(
             "no_signal",
             f"In {skipped['no gradient']} of {len(steps)} steps every advantage was zero: the rollouts of each task "
-            f"had equal rewards (mean {fmean(step['reward'] for step in steps):.2f}). Use tasks that the model solves "
-            "only sometimes, or raise algorithm.group_size.",
+            f"had equal rewards (mean {fmean(step['reward'] or 0 for step in steps):.2f}). Use tasks that the model "
+            "solves only sometimes, or raise algorithm.group_size.",
         )
     of_critic = sum(step.get("critic", {}).get("skipped") == "not finite" for step in steps)
     if count := of_critic or skipped["not finite"]:

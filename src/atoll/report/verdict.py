@@ -32,6 +32,7 @@ class Report:
     reward_after: float | None = None
     train_reward_first: float | None = None  # over the first and the last tenth of the steps
     train_reward_last: float | None = None
+    held_out: dict[str, dict[str, float]] = field(default_factory=dict)  # of a file's rows, for "before" and "after"
     findings: list[Finding] = field(default_factory=list)
     served: dict[str, Any] | None = None  # by `eval --checkpoint`: which weights, and how many tensors had changed
     out: str = ""
@@ -51,7 +52,8 @@ def judge(events: Sequence[Event], out: str = "", model: str | None = None) -> R
         differences = [(a - b) / after["samples"] for b, a in zip(before["solved"], after["solved"], strict=True)]
         gain, interval = fmean(differences), gain_interval(differences)
         verdict = _verdict(interval, before, after)
-    rewards, tenth = [step["reward"] for step in steps], max(1, len(steps) // 10)
+    rewards, tenth = [step["reward"] for step in steps if step["reward"] is not None], max(1, len(steps) // 10)
+    scored = zip(("before", "after"), _pair(events, "held_out"), strict=True)
     changed = before["weights"] != after["weights"] if before and after else bool(hashes) and hashes[0] != hashes[-1]
     return Report(
         verdict=verdict,
@@ -65,8 +67,9 @@ def judge(events: Sequence[Event], out: str = "", model: str | None = None) -> R
         pass_at_k=curves,
         reward_before=before["reward"] if before else None,
         reward_after=after["reward"] if after else None,
-        train_reward_first=fmean(rewards[:tenth]) if steps else None,
-        train_reward_last=fmean(rewards[-tenth:]) if steps else None,
+        train_reward_first=fmean(rewards[:tenth]) if rewards else None,
+        train_reward_last=fmean(rewards[-tenth:]) if rewards else None,
+        held_out={name: event["measures"] for name, event in scored if event},
         findings=diagnose(events, evaluations, changed, interval if verdict == "inconclusive" else None),
         served=_served(events, after),
         out=out,
@@ -81,11 +84,11 @@ def _served(events: Sequence[Event], after: Event | None) -> dict[str, Any] | No
     return {key: loaded[key] for key in ("checkpoint", "tensors", "changed", "weights")} | {"hash": after["weights"]}
 
 
-def _pair(events: Sequence[Event]) -> tuple[Event | None, Event | None]:
+def _pair(events: Sequence[Event], kind: str = "eval") -> tuple[Event | None, Event | None]:
     """The base policy's evaluation and the latest policy's, both under the run's latest evaluation settings."""
     start = next((event for event in reversed(events) if event["type"] == "start"), {})
     last = max((event["step"] for event in events if event["type"] == "step"), default=1)
-    alike = [event for event in events if event["type"] == "eval" and event["settings"] == start.get("evaluation")]
+    alike = [event for event in events if event["type"] == kind and event["settings"] == start.get("evaluation")]
     before, after = [e for e in alike if e["step"] == 0], [e for e in alike if e["step"] >= last]
     return before[-1] if before else None, after[-1] if after else None
 

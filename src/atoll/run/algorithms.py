@@ -1,23 +1,32 @@
 """The `[algorithm]` table. A preset names a credit function and a loss; it has no loop of its own."""
 
+import math
 from abc import abstractmethod
 from functools import partial
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from atoll.core import plugins
 from atoll.core.records import Episode
 from atoll.core.settings import Reference, Settings
-from atoll.credit.advantages import Credit, from_critic, group_relative
+from atoll.credit.advantages import Credit
 from atoll.credit.trees import GroupHook, run_hook
-from atoll.learn.settings import CriticSettings
 
 if TYPE_CHECKING:
     from atoll.learn.losses import Loss
 
 
+# A linear or cosine decay ends at this share of the rate, so that a run that is given more steps still learns.
+LAST_RATE = 0.1
+
+
 class Algorithm(Settings):
+    usual_bounds: ClassVar[tuple[float, float]] = (0.8, 1.2)
+    # The loss is a mean over all tokens, over episodes of each one's own mean, or of sums ÷ `sampling.max_tokens`.
+    mean: ClassVar[Literal["token", "episode", "constant"]] = "token"
+    needs_rewards: ClassVar[bool] = True
+
     name: str
     """The preset."""
     tasks_per_step: int = Field(default=8, ge=1)
@@ -30,10 +39,22 @@ class Algorithm(Settings):
     """The policy's first updates, over which its learning rate rises linearly."""
     lr_half_life: float | None = Field(default=None, gt=0)
     """After the warm-up, the policy's learning rate halves every this many updates. By default it stays."""
+    lr_decay: Literal["linear", "cosine"] | None = None
+    """After the warm-up, the policy's learning rate falls to a tenth in this shape, and stays there."""
+    lr_decay_updates: int | None = Field(default=None, ge=1)
+    """The updates that `lr_decay` takes."""
+    epochs: int = Field(default=1, ge=1)
+    """Passes over each step's episodes."""
+    mini_batches: int = Field(default=1, ge=1)
+    """Updates in each pass. Each trains on a share of the step's tasks."""
+    bounds: tuple[float, float] | None = None
+    """Where the loss clips its ratio. By default, the preset's."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
     kl: float = Field(default=0.0, ge=0)
     """The weight of a penalty on the KL to the starting model."""
+    entropy: float = Field(default=0.0, ge=0)
+    """The weight of a bonus for the policy's entropy."""
     train_summaries: bool = True
     """Whether the summaries written for a compaction are trained like other tokens."""
     credit: Reference | None = None
@@ -43,10 +64,39 @@ class Algorithm(Settings):
     group_hook: Reference | None = None
     """Your own function that sees each finished group whole, and may reject it with a reason."""
 
+    @model_validator(mode="after")
+    def _every_key_counts(self) -> Self:
+        for key, why in self._idle().items():
+            if self.changed(key):
+                raise ValueError(f"{key} has no effect {why}")
+        if self.bounds and not 0 <= self.bounds[0] < 1 < self.bounds[1]:
+            raise ValueError("bounds are ratios on either side of 1, such as [0.8, 1.2]")
+        if bool(self.lr_decay) != bool(self.lr_decay_updates):
+            raise ValueError("lr_decay and lr_decay_updates go together, since a resume may change steps")
+        if self.mini_batches > self.tasks_per_step:
+            raise ValueError(f"mini_batches is more than the {self.tasks_per_step} tasks of a step")
+        return self
+
+    def _idle(self) -> dict[str, str]:
+        """The keys that would have no effect, and why."""
+        idle = {"lr_half_life": "with lr_decay"} if self.lr_decay else {}
+        if self.loss:
+            idle["bounds"] = "with your own loss"
+        elif self.epochs * self.mini_batches == 1 and self.name != "sao":
+            idle["bounds"] = "with one update a step, in which the ratio is 1: raise epochs or mini_batches"
+        return idle
+
+    def changed(self, key: str) -> bool:
+        return getattr(self, key) != type(self).model_fields[key].default
+
     def schedule(self, updates: int) -> float:
         """The share of `lr` for the next update. It does not depend on `steps`, which a resume may change."""
         if updates < self.lr_warmup:
             return (updates + 1) / (self.lr_warmup + 1)
+        if self.lr_decay_updates:
+            done = min(1.0, (updates - self.lr_warmup) / self.lr_decay_updates)
+            left = 1 - done if self.lr_decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+            return LAST_RATE + (1 - LAST_RATE) * left
         return 0.5 ** ((updates - self.lr_warmup) / self.lr_half_life) if self.lr_half_life else 1.0
 
     def build_reviews(self) -> list[GroupHook]:
@@ -57,19 +107,29 @@ class Algorithm(Settings):
         """The preset's reason not to train on a group."""
         return None
 
-    def build_credit(self) -> Credit:
+    def build_credit(self, max_tokens: int) -> Credit:
         return plugins.load(self.credit) if self.credit else self._credit()
 
     def build_loss(self) -> "Loss":
-        from atoll.learn.losses import with_kl
+        from atoll.learn.losses import with_entropy, with_kl
 
         loss = plugins.load(self.loss) if self.loss else self._loss()
+        loss = partial(with_entropy, loss=loss, weight=self.entropy) if self.entropy else loss
         return partial(with_kl, loss=loss, weight=self.kl) if self.kl else loss
 
     @property
     def skips_idle_rows(self) -> bool:
         """Whether a row whose advantages are all zero is known to have no gradient."""
-        return not self.loss and not self.kl
+        return not (self.loss or self.kl or self.entropy)
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl)
+
+    @property
+    def offline(self) -> bool:
+        """Whether its episodes are read, and not sampled."""
+        return False
 
     @abstractmethod
     def _credit(self) -> Credit: ...
@@ -77,74 +137,4 @@ class Algorithm(Settings):
     def _loss(self) -> "Loss":
         from atoll.learn.losses import clipped
 
-        # Not a key: with one update for each batch the ratio is 1, so the bounds never bind.
-        return partial(clipped, bounds=(0.8, 1.2))
-
-
-class Grpo(Algorithm):
-    name: Literal["grpo"] = "grpo"
-    """The preset."""
-    group_size: int = Field(default=8, ge=1)
-    """Rollouts of each task."""
-    divide_by_std: bool = False
-    """Divide advantages by their group's standard deviation."""
-    drop_equal_groups: bool = False
-    """Draw another task in place of one whose rewards are all equal."""
-
-    @model_validator(mode="after")
-    def _compares(self) -> Self:
-        if self.credit and self.divide_by_std:
-            raise ValueError("divide_by_std has no effect with your own credit function")
-        if self.group_size == 1 and self.drop_equal_groups:
-            raise ValueError("drop_equal_groups would drop every group of 1: raise group_size")
-        return self
-
-    def _credit(self) -> Credit:
-        return partial(group_relative, divide=self.divide_by_std)
-
-
-class WithCritic(Algorithm):
-    tasks_per_step: int = Field(default=32, ge=1)
-    """Tasks trained in each step."""
-    gae_lambda: float | None = Field(default=None, ge=0, le=1)
-    """GAE's λ. By default `1 − 1/(1.5 L)`, for an episode of `L` sampled tokens."""
-    gamma: float = Field(default=1.0, gt=0, le=1)
-    """The discount for each sampled token."""
-    critic: CriticSettings = CriticSettings()
-
-    @model_validator(mode="after")
-    def _uses_gae(self) -> Self:
-        if self.credit and self.gae_lambda is not None:
-            raise ValueError("gae_lambda has no effect with your own credit function")
-        return self
-
-    def _credit(self) -> Credit:
-        return partial(from_critic, lam=self.gae_lambda, gamma=self.gamma)
-
-
-class Ppo(WithCritic):
-    name: Literal["ppo"] = "ppo"
-    """The preset."""
-
-
-class Sao(WithCritic):
-    name: Literal["sao"] = "sao"
-    """The preset."""
-    bounds: tuple[float, float] | None = None
-    """A token whose learner-to-sampler ratio is outside these gets no gradient. By default, 0.2 and 4."""
-
-    @model_validator(mode="after")
-    def _bounds_hold_one(self) -> Self:
-        if self.bounds and self.loss:
-            raise ValueError("bounds has no effect with your own loss")
-        if self.bounds and not 0 <= self.bounds[0] < 1 < self.bounds[1]:
-            raise ValueError("bounds are ratios on either side of 1, such as [0.7, 6]")
-        return self
-
-    def _loss(self) -> "Loss":
-        from atoll.learn.losses import dis
-
-        return partial(dis, bounds=self.bounds or (0.2, 4.0))
-
-
-PRESETS: dict[str, type[Algorithm]] = {"grpo": Grpo, "ppo": Ppo, "sao": Sao}
+        return partial(clipped, bounds=self.bounds or self.usual_bounds)

@@ -11,11 +11,11 @@ from atoll.core.records import Episode
 from atoll.credit.advantages import returns
 from atoll.credit.samples import attach_values, without_summaries
 from atoll.report.statistics import explained_variance
-from atoll.run.algorithms import WithCritic
 from atoll.run.files import file_hash, write_folder
 from atoll.run.folder import check_place, refuse_differences
 from atoll.run.places import is_run, open_run
 from atoll.run.plan import Plan, digest
+from atoll.run.presets import WithCritic
 from atoll.storage.download import local
 
 if TYPE_CHECKING:
@@ -148,5 +148,5 @@ def _graded(plan: Plan, runs: Sequence[str]) -> list[Episode]:
         # Stored episodes are token ids, which mean the same only under the same tokenizer and template.
         ours = {"tokenizer_or_template": plan.renderer.fingerprint}
         refuse_differences(run, (folder.last("start") or {}).get("made_for", {}), ours)
-        episodes += [e for e in folder.episodes() if e.status == "ok" and e.turns and not e.depth]
+        episodes += [e for e in folder.episodes() if e.reward is not None and e.turns and not e.depth]
     return episodes if plan.recipe.algorithm.train_summaries else [without_summaries(e) for e in episodes]

@@ -66,10 +66,10 @@ def _machine(model: ModelSettings) -> tuple[list[Check], "Hardware", int]:
 
 
 def _tasks(plan: Plan) -> list[Check]:
-    if not (first := (plan.tasks["train"] or plan.tasks["eval"])[:200]):
+    if not (first := (plan.tasks["train"] or plan.tasks["eval"] or [*enumerate(plan.rows)])[:200]):
         return [Check("tasks", False, "there are none: set envs.0.tasks")]
     longest = max(len(plan.renderer.encode(plan.renderer.render(task.messages()))) for _, task in first)
-    counts = f"{len(plan.tasks['train'])} to train on, {len(plan.tasks['eval'])} held out"
+    counts = f"{len(plan.tasks['train'])} to train on, {len(plan.tasks['eval']) + len(plan.rows)} held out"
     fits = f"the longest of the first {len(first)} prompts takes {longest} of {plan.context} tokens"
     fits += ", before any system prompt and tools are added"
     return [Check("tasks", True, counts), Check("context", longest < plan.context, fits)]

@@ -92,6 +92,7 @@ def _check(recipe: Recipe, cloud: CloudSettings) -> None:
 
 def _inputs(recipe: Recipe) -> list[str]:
     places = [recipe.model.name, recipe.with_critic and recipe.with_critic.critic.pretrained]
+    places += [recipe.distills.teacher if recipe.distills else None]
     places += [place for env in recipe.envs for place in (env.tasks, env.eval_tasks)]
     return [place for place in [*places, recipe.islands and recipe.islands.own_class] if isinstance(place, str)]
 

@@ -41,6 +41,7 @@ async def _train(run: Run, island: Island, resume: Checkpoint | None) -> None:
         steps=recipe.steps,
         drop_equal=getattr(algorithm, "drop_equal_groups", False),
         reviews=algorithm.build_reviews(),
+        graded=algorithm.needs_rewards,
         state=state["tasks"],
     )
 

@@ -31,7 +31,7 @@ def estimate(recipe: Recipe, folder: Path, hardware: Hardware, context: int, tra
 
     critic = (recipe.with_critic.critic.layers or layers) / layers if recipe.with_critic else 0
     models = (1 + critic) * trains
-    copies = 1 + trains * (critic + bool(recipe.algorithm.kl and not recipe.lora))
+    copies = 1 + trains * (critic + (recipe.algorithm.needs_reference and not recipe.lora))
     # Masters, gradients and Adam's two moments are fp32. Masters are the weights too, if sharded or computed in fp32.
     optimizer = 16 * trained * models
     weights = width * (total * copies - trained * models * (ranks > 1 or width == 4))

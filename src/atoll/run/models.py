@@ -25,10 +25,16 @@ def make_actor(recipe: Recipe, folder: Path, hardware: Hardware, trains: bool = 
         lr=algorithm.lr,
         schedule=algorithm.schedule,
         clip=algorithm.max_grad_norm,
-        temperature=recipe.sampling.temperature,
+        temperature=1.0 if algorithm.offline else recipe.sampling.temperature,
         skips_idle_rows=algorithm.skips_idle_rows,
         trains=trains,
+        entropy=bool(algorithm.entropy) and trains,
+        top_temperature=recipe.distills.temperature if recipe.distills else 1.0,
     )
+
+
+def make_teacher(recipe: Recipe, folder: Path, hardware: Hardware) -> Actor:
+    return make_actor(recipe.model_copy(update={"lora": None}), folder, hardware, trains=False)
 
 
 def make_critic(recipe: Recipe, folder: Path, hardware: Hardware) -> Critic:

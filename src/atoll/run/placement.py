@@ -15,7 +15,7 @@ from atoll.learn.protocol import Acting, Learning
 from atoll.model.compute import Compute
 from atoll.model.hardware import Hardware, choose
 from atoll.model.settings import ModelSettings
-from atoll.run.models import make_actor, make_critic
+from atoll.run.models import make_actor, make_critic, make_teacher
 from atoll.run.plan import Plan
 from atoll.run.player import Playing, open_player
 from atoll.run.serving import open_server
@@ -50,6 +50,9 @@ class Placement:
 
     def reference(self) -> Acting:
         return make_actor(self.plan.recipe, self.plan.model, self.hardware, trains=False)
+
+    def teacher(self, folder: Path) -> Acting:
+        return make_teacher(self.plan.recipe, folder, self.hardware)
 
     def critic(self) -> Learning:
         return make_critic(self.plan.recipe, self.plan.model, self.hardware)

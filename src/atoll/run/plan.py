@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from atoll.hosted import rules as hosted
 from atoll.model.settings import context_length, fetch, is_quantised, layer_count
 from atoll.run.files import file_hash
 from atoll.run.recipe import Recipe
+from atoll.run.sources import FileSettings
+from atoll.run.teacher import Teacher
 
 DEFAULT_CONTEXT = 4096  # for a model that does not state its own
 
@@ -44,6 +46,8 @@ class Plan:
     model: Path
     renderer: Renderer
     context: int
+    rows: list[Task] = field(default_factory=list)  # held out from files: they are scored, and not played
+    teacher: Teacher | None = None
 
     @classmethod
     def make(cls, recipe: Recipe, splits: tuple[Split, ...], weights: bool = True) -> "Plan":
@@ -53,11 +57,9 @@ class Plan:
             for index, env in enumerate(recipe.envs):
                 if source := env.tasks if split == "train" else env.eval_tasks:
                     tasks[split] += [(index, task) for task in env.read(source, split)]
-        if splits and not tasks[splits[0]]:
-            key = "tasks" if splits[0] == "train" else "eval_tasks"
+        key = "tasks" if "train" in splits else "eval_tasks"
+        if splits and not any(getattr(env, key) for env in recipe.envs):
             raise UserError(f"there is nothing to {splits[0]} on: set envs.0.{key}")
-        if recipe.islands and "train" in splits:
-            recipe.islands.check(len(tasks["train"]))
         if recipe.cluster:
             extras.require("ray", "cluster", "[cluster]")
         if unset := [name for name in recipe.secrets or () if name not in os.environ]:
@@ -66,7 +68,9 @@ class Plan:
         for reference in filter(None, (recipe.algorithm.credit, recipe.algorithm.loss)):
             plugins.load(reference)
         model = fetch(recipe.model.name, weights and not recipe.tinker)
-        limit, wanted = context_length(model), recipe.sampling.context
+        teacher = Teacher.find(recipe.distills.teacher, model, weights) if recipe.distills else None
+        limit = min(filter(None, map(context_length, [model, teacher.folder if teacher else model])), default=None)
+        wanted = recipe.sampling.context
         if limit and wanted and wanted > limit:
             raise UserError(f"sampling.context = {wanted} is over the model's own limit of {limit}")
         served = next((each.kind for each in recipe.samplers.values() if each.kind != "embedded"), None)
@@ -75,7 +79,15 @@ class Plan:
         depth, kept = layer_count(model), recipe.with_critic and recipe.with_critic.critic.layers
         if depth and kept and kept > depth:
             raise UserError(f"algorithm.critic.layers = {kept}, but the model has only {depth}")
-        return cls(recipe, tasks, agent, model, Renderer.load(model, recipe.chat), wanted or limit or DEFAULT_CONTEXT)
+        renderer, context, rows = Renderer.load(model, recipe.chat), wanted or limit or DEFAULT_CONTEXT, []
+        for index, env in enumerate(recipe.envs):
+            if isinstance(env, FileSettings) and env.tasks and "train" in splits:
+                tasks["train"] += [(index, row) for row in env.rows(env.tasks, "train", recipe, renderer, context)]
+            if isinstance(env, FileSettings) and env.eval_tasks and "eval" in splits:
+                rows += env.rows(env.eval_tasks, "eval", recipe, renderer, context)
+        if recipe.islands and "train" in splits:
+            recipe.islands.check(len(tasks["train"]))
+        return cls(recipe, tasks, agent, model, renderer, context, rows, teacher)
 
     def env_context(self, key: bytes = b"") -> Context:
         recipe = self.recipe
@@ -103,7 +115,7 @@ class Plan:
 
     def notes(self) -> list[str]:
         """What the report must say about the tasks."""
-        envs, held_out = self.recipe.envs, self.hashes["eval"]
+        envs, held_out = self.recipe.envs, self.hashes["eval"] + self._row_hashes
         notes = [note for index, env in enumerate(envs) for note in env.findings(self.of_env(index, "train"))]
         if seen := sum(map(set(self.hashes["train"]).__contains__, held_out)):
             notes.append(f"{seen} of the {len(held_out)} held-out tasks are also training tasks, so they prove little.")
@@ -114,6 +126,10 @@ class Plan:
         """Of each task's content."""
         envs = self.recipe.envs
         return {split: [digest(envs[env].content(task)) for env, task in rows] for split, rows in self.tasks.items()}
+
+    @cached_property
+    def _row_hashes(self) -> list[str]:
+        return [digest(FileSettings().content(row)) for row in self.rows]
 
     def _listing(self, split: Split) -> list[tuple[int, str, str]]:
         return [(env, task.id, each) for (env, task), each in zip(self.tasks[split], self.hashes[split], strict=True)]
@@ -141,6 +157,8 @@ class Plan:
             critic = algorithm.critic
             made_for["value_head"] = [critic.head, *(critic.reward_range or (0, 1)), critic.sees_logprobs]
             made_for["critic_depth"] = critic.layers
+        if self.teacher:
+            made_for["teacher"] = digest([*map(file_hash, sorted(self.teacher.folder.glob("*.safetensors")))])
         made_for["adapter"] = recipe.lora and recipe.lora.model_dump(exclude={"merge"})
         return made_for
 
@@ -161,7 +179,9 @@ class Plan:
         values["eval"] = self.recipe.eval.model_dump(exclude={"every", "sampler"})
         model = self.made_for["base_model"], self.renderer.fingerprint
         settings = map(values.get, ("seed", "chat", "agent", "eval", "envs"))
-        return digest([model, self._listing("eval"), vars(self.budget("eval", 0)), scripts, *settings])
+        return digest(
+            [model, self._listing("eval"), self._row_hashes, vars(self.budget("eval", 0)), scripts, *settings]
+        )
 
     def budget(self, split: Split, seed: int, max_turns: int | None = None) -> Budget:
         sampling = self.recipe.sampling

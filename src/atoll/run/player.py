@@ -5,7 +5,7 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from atoll.core import evidence
 from atoll.core.environment import Environment, Grade, Session
@@ -17,6 +17,7 @@ from atoll.envs.custom import CustomSettings
 from atoll.gateway.gateway import Gateway
 from atoll.gateway.policy import RecordedPolicy
 from atoll.gateway.tree import settle
+from atoll.run.observed import Observed
 from atoll.run.plan import Plan
 
 AGENT_SECONDS = 600.0
@@ -89,7 +90,7 @@ class Player:
         answer = None
         try:
             async with deadline:
-                answer = await self.plan.agent(policy, session)
+                answer = await self.plan.agent(policy, cast(Session, Observed(session, episode)))
             episode.stop = policy.limit or "done"
         except LimitReached as reached:
             episode.stop = reached.limit

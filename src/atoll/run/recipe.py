@@ -27,10 +27,15 @@ from atoll.hosted import rules as hosted
 from atoll.islands.settings import IslandSettings
 from atoll.learn.settings import LearnerSettings, TinkerSettings
 from atoll.model.settings import LoraSettings, ModelSettings
-from atoll.run.algorithms import PRESETS, Algorithm, Grpo, WithCritic
+from atoll.run import presets
+from atoll.run.algorithms import Algorithm
 from atoll.run.checkpoints import CheckpointSettings
 from atoll.run.cluster.settings import ClusterSettings
+from atoll.run.presets import Grpo, WithCritic
+from atoll.run.rao import Rao
 from atoll.run.rules import check_placement
+from atoll.run.sources import FileSettings, check_sources
+from atoll.run.supervised import Distill, Dpo, Sft
 from atoll.sample.settings import SamplerSettings, SamplingSettings
 
 AGENTS: dict[str, type[Settings]] = {
@@ -39,7 +44,28 @@ AGENTS: dict[str, type[Settings]] = {
     "function": FunctionSettings,
     "codex": CodexSettings,
 }
-ENVS: dict[str, type[Settings]] = {"shell": ShellSettings, "answer": AnswerSettings, "harbor": HarborSettings}
+ENVS: dict[str, type[Settings]] = {
+    "shell": ShellSettings,
+    "answer": AnswerSettings,
+    "harbor": HarborSettings,
+    "file": FileSettings,
+}
+PRESETS: dict[str, type[Algorithm]] = {
+    "grpo": Grpo,
+    "dapo": presets.Dapo,
+    "dr_grpo": presets.DrGrpo,
+    "rloo": presets.Rloo,
+    "reinforce_pp": presets.ReinforcePp,
+    "gspo": presets.Gspo,
+    "cispo": presets.Cispo,
+    "gigpo": presets.Gigpo,
+    "ppo": presets.Ppo,
+    "sao": presets.Sao,
+    "rao": Rao,
+    "sft": Sft,
+    "dpo": Dpo,
+    "distill": Distill,
+}
 # The settings for a `kind` that names the user's own class.
 CUSTOM: dict[str, type[Settings]] = {"agent": CustomAgentSettings, "envs": CustomSettings}
 # Tables whose keys depend on one of them: that key, its default, and the settings for each of its values.
@@ -121,6 +147,7 @@ class Recipe(Settings):
         if self.tinker:
             hosted.check(self)
         check_placement(self)
+        check_sources(self)
         for table, why in self._idle_tables().items():
             if keys := sorted(getattr(self, table).model_fields_set):
                 raise ValueError(f"{table}.{keys[0]} has no effect, since {why}")
@@ -152,6 +179,10 @@ class Recipe(Settings):
     @property
     def with_critic(self) -> WithCritic | None:
         return self.algorithm if isinstance(self.algorithm, WithCritic) else None
+
+    @property
+    def distills(self) -> Distill | None:
+        return self.algorithm if isinstance(self.algorithm, Distill) else None
 
     @property
     def samplers(self) -> dict[Split, SamplerSettings]:

@@ -8,10 +8,12 @@ from typing import Any
 from atoll.core.errors import Lost
 from atoll.core.records import Episode, Split, Task
 from atoll.core.sampling import derive_seed
+from atoll.run.layouts import to_turns
 from atoll.run.plan import Plan
 from atoll.run.player import Playing, fail
 from atoll.run.pool import Lockstep
 from atoll.run.samplers import Samplers
+from atoll.run.sources import FileSettings
 
 # An episode that is there at this many deaths may be their cause.
 ATTEMPTS = 3
@@ -30,11 +32,13 @@ class Rollouts:
         env, task = self.plan.tasks[split][index]
         recipe, prompt = self.plan.recipe, str(task.messages()[-1].get("content"))[-500:]
         members: list[tuple[Episode, Play]] = []
-        for member in range(size):
+        answers = to_turns(task, self.plan.renderer) if split == "train" and recipe.algorithm.offline else []
+        for member in range(len(answers) or size):
             seed = derive_seed(recipe.seed, split, *seeds, member)
             episode = Episode(f"{name}.{member}", task.id, name, recipe.env_names[env], split, seed=seed, prompt=prompt)
             episode.task_hash = self.plan.hashes[split][index]
-            members.append((episode, partial(self._play, env, task, episode)))
+            episode.turns = answers[member] if answers else []
+            members.append((episode, _written if answers else partial(self._play, env, task, episode)))
         return members
 
     async def _play(self, env: int, task: Task, episode: Episode) -> None:
@@ -43,8 +47,15 @@ class Rollouts:
             try:
                 async with self.samplers[episode.split].lease(episode.group) as server:
                     sampler = self.lockstep.of(server) if self.lockstep else server
-                    return await self.player.play(env, task, episode, sampler)
+                    await self.player.play(env, task, episode, sampler)
+                if isinstance(self.plan.recipe.envs[env], FileSettings):  # nothing graded it
+                    episode.reward, episode.success = None, False
+                return
             except Lost as lost:
                 cause = lost
                 vars(episode).update(vars(blank), turns=[])
         fail(episode, cause)
+
+
+async def _written() -> None:
+    """An episode from a file has its turns already, and no reward."""

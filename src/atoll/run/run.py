@@ -15,6 +15,7 @@ from atoll.model.weights import Receiver, Weights
 from atoll.report.statistics import summarise
 from atoll.run.files import write_folder
 from atoll.run.folder import RunFolder
+from atoll.run.held_out import measure
 from atoll.run.plan import Plan
 from atoll.run.pool import Pool
 from atoll.run.rollouts import Play, Rollouts
@@ -107,12 +108,20 @@ class Run:
         return self.rollouts.group("train", self.order[draw.cursor], name, size, number, draw.attempt)
 
     def has_evaluated(self, step: int, weights: str | None = None) -> bool:
-        return not self.plan.tasks["eval"] or bool(self.folder.evaluation(step, self.plan.evaluation, weights))
+        played = not self.plan.tasks["eval"] or bool(self.folder.evaluation(step, self.plan.evaluation, weights))
+        return played and self._has_scored(step)
+
+    def _has_scored(self, step: int) -> bool:
+        wanted = {"type": "held_out", "step": step, "settings": self.plan.evaluation}
+        return not self.plan.rows or any(wanted.items() <= event.items() for event in self.folder.tape.live())
 
     async def evaluate(self, again: bool = False, beside: bool = False) -> None:
         """Measure the learner's weights. With `beside`, training goes on if evaluation has samplers of its own."""
         if self._evaluation:
             await self.unless_stopped(asyncio.wait([self._evaluation]))
+        if self.plan.rows and (again or not self._has_scored(self.version)):
+            measures = await self.advance(self.version, partial(measure, self.learners, self.plan))
+            self.record("held_out", step=self.version, settings=self.plan.evaluation, measures=measures)
         if not self.plan.tasks["eval"]:
             return
         await self.publish("eval")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Episode
+from atoll.credit.advantages import reward
 from atoll.credit.trees import trainable
 from atoll.run.pool import Job, Pool
 
@@ -56,7 +57,8 @@ class _Group:
 class Scheduler:
     """`plan` gives the episodes of a draw, each with the coroutine function that fills it in.
 
-    `reviews` see each finished group in turn, and may give a reason to reject it.
+    `reviews` see each finished group in turn, and may give a reason to reject it. Episodes that are not `graded`
+    need no reward, and get no review.
     """
 
     def __init__(
@@ -70,10 +72,12 @@ class Scheduler:
         publish_every: int = 1,
         drop_equal: bool = False,
         reviews: Sequence[Callable[[list[Episode]], str | None]] = (),
+        graded: bool = True,
         state: dict[str, Any] | None = None,
     ) -> None:
         self.plan, self.pool, self.size, self.max_lag, self.steps = plan, pool, size, max_lag, steps
         self.reviews = [*reviews, _equal_rewards] if drop_equal else reviews
+        self.graded = graded
         self._error: RunError | None = None
         # The sampler's weights may be this much older than the learner's, which leaves less of the lag to wait in.
         self._ahead = max_lag - (publish_every - 1)
@@ -156,7 +160,7 @@ class Scheduler:
             if not any(episode.status == "ok" for episode in group.episodes):
                 self.account.failed += 1
                 self._streak.append(self._drop(group, None))
-            elif not self._review(group.episodes):
+            elif self.graded and not self._review(group.episodes):
                 self.account.filtered += 1
                 self._streak.append(self._drop(group, "filtered"))
             else:
@@ -216,4 +220,4 @@ class Scheduler:
 
 
 def _equal_rewards(group: list[Episode]) -> str | None:
-    return "equal rewards" if len({episode.reward for episode in group}) == 1 else None
+    return "equal rewards" if len({*map(reward, group)}) == 1 else None

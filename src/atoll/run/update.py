@@ -1,7 +1,8 @@
 """One step's learning: episodes become samples, and the critic and the actor train on them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -10,37 +11,49 @@ from typing import Any
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Episode, Sample
 from atoll.credit.advantages import Groups, returns
-from atoll.credit.samples import attach_values, to_samples, without_summaries
+from atoll.credit.samples import attach_values, by_episode, to_samples, without_summaries
 from atoll.credit.trees import inherited, nodes
 from atoll.learn.actor import gap_by_lag
-from atoll.learn.protocol import Learning
+from atoll.learn.protocol import Learning, Update
 from atoll.model.weights import Digest, content_hash
 from atoll.report.statistics import explained_variance
 from atoll.run.placement import Placement
 from atoll.run.recipe import Recipe
+from atoll.run.supervised import Dpo
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except (RunError, UserError):
+        raise
+    except Exception as error:
+        advice = ". Lower learner.micro_batch_tokens" if "memory" in describe(error).lower() else ""
+        raise RunError(f"the learner failed: {describe(error)}{advice}") from error
 
 
 class Learners:
-    """The named models of a run: the actor, and a critic and a reference if the algorithm needs them."""
+    """The named models of a run: the actor, and a critic, a reference and a teacher if the algorithm needs them."""
 
     def __init__(self, recipe: Recipe, place: Placement) -> None:
         self.algorithm, self.with_critic = recipe.algorithm, recipe.with_critic
-        self.credit = self.algorithm.build_credit()
+        self.max_tokens = recipe.sampling.max_tokens
+        self.credit = self.algorithm.build_credit(self.max_tokens)
         self.actor = place.actor()
         self.critic = place.critic() if place.trains and self.with_critic else None
         # With LoRA, the reference is the actor with its adapter off.
-        self.reference = place.reference() if place.trains and self.algorithm.kl and not recipe.lora else None
+        scores, teacher = place.trains or place.plan.rows, place.plan.teacher
+        self.reference = place.reference() if scores and self.algorithm.needs_reference and not recipe.lora else None
+        self.teacher = place.teacher(teacher.folder) if scores and teacher else None
+        if teacher and recipe.distills:
+            self.top = min(recipe.distills.top_k, teacher.vocabulary), teacher.vocabulary
         self.trained: dict[str, Learning] = {"actor": self.actor} | ({"critic": self.critic} if self.critic else {})
 
     def step(self, groups: Groups, version: int) -> dict[str, Any]:
         """Train from `version` to the next. Returns what the tape says of it."""
-        try:
+        with explained():
             return self._step(groups, version)
-        except (RunError, UserError):
-            raise
-        except Exception as error:
-            advice = ". Lower learner.micro_batch_tokens" if "memory" in describe(error).lower() else ""
-            raise RunError(f"the learner failed: {describe(error)}{advice}") from error
 
     def _step(self, groups: Groups, version: int) -> dict[str, Any]:
         originals = nodes(groups)
@@ -50,25 +63,56 @@ class Learners:
         facts: dict[str, Any] = {}
         if self.critic and self.with_critic:
             facts["critic"] = self._fit_critic(self.critic, episodes)
-        samples = []
+        rows: dict[str, list[Sample]] = {}
         try:
             advantages = inherited(self.credit(groups), groups)
             for original, episode in zip(originals, episodes, strict=True):
-                rows = to_samples(episode, advantages[episode.id])
-                mean = fmean([target for row in rows for target in row.targets] or [0.0])
+                rows[episode.id] = to_samples(episode, advantages[episode.id])
+                mean = fmean([target for row in rows[episode.id] for target in row.targets] or [0.0])
                 original.advantage = mean if math.isfinite(mean) else None
-                samples += rows
         except Exception as error:
             raise RunError(f"the credit function failed: {describe(error)}") from error
 
+        count = self.algorithm.mini_batches
+        batches = [self._batch(groups[start::count], rows) for start in range(count)]
         if self.with_critic and version < self.with_critic.critic.warmup_steps:
-            scores = dict(enumerate(self.actor.score(samples[:1])))
-            return facts | {"skipped": "critic warm-up", "gap": gap_by_lag(samples, scores, version)}
-        if self.algorithm.kl:
-            base = self.reference.score(samples) if self.reference else self.actor.score_base(samples)
-            samples = [replace(sample, reference=logprobs) for sample, logprobs in zip(samples, base, strict=True)]
-        update = vars(self.actor.step(samples)).copy()
-        return facts | {"gap": gap_by_lag(samples, update.pop("scores"), version)} | update
+            scores = dict(enumerate(self.actor.score(batches[0][:1])))
+            return facts | {"skipped": "critic warm-up", "gap": gap_by_lag(batches[0], scores, version)}
+        updates = self._update([*map(self._with_targets, batches)])
+        return facts | {"gap": gap_by_lag(batches[0], updates[0].scores, version)} | _together(updates)
+
+    def _batch(self, groups: Groups, rows: dict[str, list[Sample]]) -> list[Sample]:
+        paired, mean = isinstance(self.algorithm, Dpo), self.algorithm.mean
+        episodes = [
+            [replace(row, pair=number) for row in rows[episode.id]] if paired else rows[episode.id]
+            for number, group in enumerate(groups)
+            for episode in nodes([group])
+        ]
+        if mean == "token":
+            return [row for episode in episodes for row in episode]
+        return by_episode(episodes, self.max_tokens if mean == "constant" else None)
+
+    def _with_targets(self, samples: list[Sample]) -> list[Sample]:
+        """With what the loss needs of the other models."""
+        if self.algorithm.needs_reference:
+            samples = _with(samples, "reference", self.score_reference(samples))
+        if self.teacher and self.algorithm.offline:
+            return self.with_top(samples)
+        return _with(samples, "teacher", self.teacher.score(samples)) if self.teacher else samples
+
+    def score_reference(self, samples: list[Sample]) -> list[list[float]]:
+        return self.reference.score(samples) if self.reference else self.actor.score_base(samples)
+
+    def with_top(self, samples: list[Sample]) -> list[Sample]:
+        assert self.teacher
+        return _with(samples, "top", self.teacher.score_top(samples, *self.top))
+
+    def _update(self, batches: list[list[Sample]]) -> list[Update]:
+        """Every update after the first is told what the log-probabilities were before the first."""
+        later = [_with(batch, "old", self.actor.score(batch)) for batch in batches[1:]]
+        first = self.actor.step(batches[0])
+        again = _with(batches[0], "old", [first.scores.get(index) for index in range(len(batches[0]))])
+        return [first, *map(self.actor.step, ([again, *later] * self.algorithm.epochs)[1:])]
 
     def _fit_critic(self, critic: Learning, episodes: Sequence[Episode]) -> dict[str, Any]:
         assert self.with_critic
@@ -99,15 +143,29 @@ class Learners:
         return {"tensors": len(before), "changed": changed, "weights": trained_hash(self.actor)}
 
     def offload(self) -> None:
-        for learner in filter(None, (self.actor, self.critic, self.reference)):
+        for learner in filter(None, (self.actor, self.critic, self.reference, self.teacher)):
             learner.offload()
 
     def wake(self) -> None:
-        for learner in filter(None, (self.actor, self.critic, self.reference)):
+        for learner in filter(None, (self.actor, self.critic, self.reference, self.teacher)):
             learner.wake()
 
     def checkpoint_bytes(self) -> int:
         return sum(12 * math.prod(shape) for learner in self.trained.values() for shape in learner.shapes().values())
+
+
+def _with(samples: list[Sample], key: str, values: Sequence[Any]) -> list[Sample]:
+    return [replace(sample, **{key: value}) for sample, value in zip(samples, values, strict=True)]
+
+
+def _together(updates: list[Update]) -> dict[str, Any]:
+    """Means and totals over a step's updates. It is skipped only if they all were."""
+    facts: dict[str, Any] = {"skipped": updates[0].skipped if all(each.skipped for each in updates) else None}
+    for key in ("loss", "grad_norm"):
+        values = [value for each in updates if (value := getattr(each, key)) is not None]
+        facts[key] = fmean(values) if values else None
+    facts |= {key: sum(getattr(each, key) for each in updates) for key in ("tokens", "flat_tokens", "computed_tokens")}
+    return facts | {"updates": sum(not each.skipped for each in updates)}
 
 
 def trained_hash(learner: Learning) -> str:

@@ -7,7 +7,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,8 @@ _KEYS = {"id", "prompt", "files", "check", "answer", "max_turns"}
 _BETWEEN = re.compile(r"[\s\ufeff]*")  # files joined by `cat` keep their byte-order marks
 
 
-def read_rows(path: str) -> Iterator[Row]:
-    """The format is told from the content, since names lie. Raises `UserError`."""
+def read_rows(path: str, leads: Sequence[str] = ("prompt",)) -> Iterator[Row]:
+    """The format is told from the content, since names lie. A row has one of the keys `leads`. Raises `UserError`."""
     try:
         data = _load(str(local(path)))
         if data.startswith(b"PAR1"):
@@ -34,7 +34,7 @@ def read_rows(path: str) -> Iterator[Row]:
         text = _unfenced(_decode(data))
         del data
         named_json = re.search(r"json[l]?(\.gz)?$", path.lower())
-        yield from _json_rows(text) if named_json or re.match(r"\s*[\[{]", text) else _table_rows(text)
+        yield from (_json_rows if named_json or re.match(r"\s*[\[{]", text) else _table_rows)(text, leads)
     except FileNotFoundError:
         raise UserError(f"{path}: no such file") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -102,7 +102,7 @@ def _unfenced(text: str) -> str:
     return text
 
 
-def _json_rows(text: str) -> Iterator[Row]:
+def _json_rows(text: str, leads: Sequence[str]) -> Iterator[Row]:
     """Objects one after another, on a line each or not; a list of them; or one object that wraps such a list."""
     if "\n" not in text:
         text = text.replace("\r", "\n")
@@ -126,7 +126,7 @@ def _json_rows(text: str) -> Iterator[Row]:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{place}: {error if isinstance(error, ValueError) else 'nested too deeply'}") from None
         position = skip(end)
-        if not listed and count == 1 and position == len(text) and (rows := _wrapped(row)):
+        if not listed and count == 1 and position == len(text) and (rows := _wrapped(row, leads)):
             yield from ((f"row {number}", item) for number, item in enumerate(rows, 1))
             return
         yield place, row
@@ -137,21 +137,25 @@ def _json_rows(text: str) -> Iterator[Row]:
         raise ValueError(f"line {line}: " + ("text follows the list" if text[position:] else "the list is not closed"))
 
 
-def _wrapped(value: Any) -> list[Any] | None:
+def _leads(names: Iterable[str], leads: Sequence[str]) -> bool:
+    return any(name.strip().lower() in leads for name in names)
+
+
+def _wrapped(value: Any, leads: Sequence[str]) -> list[Any] | None:
     """The rows of a document such as {"version": 1, "tasks": [...]}."""
-    if not isinstance(value, dict) or "prompt" in map(column, value):
+    if not isinstance(value, dict) or _leads(value, leads):
         return None
     lists = [rows for rows in value.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
-    lists = [rows for rows in lists if "prompt" in map(column, rows[0])]
+    lists = [rows for rows in lists if _leads(rows[0], leads)]
     return lists[0] if len(lists) == 1 else None
 
 
-def _table_rows(text: str) -> Iterator[Row]:
+def _table_rows(text: str, leads: Sequence[str]) -> Iterator[Row]:
     if not text.strip():
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = io.StringIO(text, newline=None)
-    above, delimiter, padded, names = _header(lines)
+    above, delimiter, padded, names = _header(lines, leads)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     while True:
         place = f"line {above + reader.line_num + 1}"
@@ -168,18 +172,20 @@ def _table_rows(text: str) -> Iterator[Row]:
         yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _header(lines: io.StringIO) -> tuple[int, str, bool, list[str]]:
-    """Find the line that names a `prompt` column: its number, its delimiter, whether spaces follow that, its names."""
+def _header(lines: io.StringIO, leads: Sequence[str]) -> tuple[int, str, bool, list[str]]:
+    """Find the line that names one of `leads`: its number, its delimiter, whether spaces follow that, its names."""
     first = ""
     for number, line in zip(range(1, 21), lines, strict=False):
         first = first or line.strip()
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
             names = [column(cell.strip()) for cell in cells]
-            if "prompt" in names:
+            if _leads(names, leads):
                 while not names[-1]:
                     names.pop()
                 if twice := [name for name in names if name and names.count(name) > 1]:
                     raise ValueError(f"line {number}: the column {twice[0]!r} appears twice")
                 return number, delimiter, f"{delimiter} " in line, names
-    raise ValueError(f"found neither JSON nor a table with a `prompt` column; the file starts {first[:80]!r}")
+    raise ValueError(
+        f"found neither JSON nor a table with a `{'` or `'.join(leads)}` column; the file starts {first[:80]!r}"
+    )

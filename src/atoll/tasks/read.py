@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from atoll.core import plugins
@@ -23,17 +23,25 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def read_tasks(source: str, check: Callable[[Task], None]) -> list[Task]:
-    """Read a task set. `check` raises `ValueError` for a task that cannot run; every fault becomes a `UserError`."""
+def read_tasks(
+    source: str,
+    check: Callable[[Task], object],
+    recast: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    leads: Sequence[str] = ("prompt",),
+) -> list[Task]:
+    """Read a task set. `check` raises `ValueError` for a task that cannot run; every fault becomes a `UserError`.
+
+    `recast` gives a `prompt` to rows of another layout, which have one of the keys `leads`.
+    """
     tasks: list[Task] = []
     places: dict[str, str] = {}
     repeats: Counter[str] = Counter()
     generated = REFERENCE.fullmatch(source) and not os.path.exists(source)
-    for place, row in _generate(source) if generated else read_rows(source):
+    for place, row in _generate(source) if generated else read_rows(source, leads):
         try:
             if len(tasks) == MAX_TASKS:
                 raise ValueError(f"a task set holds at most {MAX_TASKS:,} tasks")
-            task = _task(row, repeats)
+            task = _task(row, repeats, recast)
             if task.id in places:
                 raise ValueError(f"the id {task.id!r} is already used at {places[task.id]}")
             check(task)
@@ -56,7 +64,7 @@ def _generate(reference: str) -> Iterator[Row]:
         raise UserError(f"{reference}, row {number + 1}: {describe(error)}") from error
 
 
-def _task(row: Any, repeats: Counter[str]) -> Task:
+def _task(row: Any, repeats: Counter[str], recast: Callable[[dict[str, Any]], dict[str, Any]]) -> Task:
     if not isinstance(row, Mapping):
         raise ValueError(f"a task must be an object with a `prompt`, not {row!r:.60}")
     data = {column(key): value for key, value in _plain(row, 0).items()}
@@ -64,10 +72,9 @@ def _task(row: Any, repeats: Counter[str]) -> Task:
         raise ValueError(f"two keys differ only in case or spacing: {', '.join(map(str, row))}")
     if isinstance(data.get("files"), str):
         data["files"] = _cell(data["files"], "files") if data["files"].strip() else None
-    if isinstance(data.get("prompt"), str) and _MESSAGES.match(data["prompt"]):
-        data["prompt"] = _cell(data["prompt"], "prompt")
+    data["prompt"] = as_messages(data.get("prompt"), "prompt")
     # No format can tell a missing value from a null in all cases, so neither is kept.
-    data = {key: value for key, value in data.items() if value is not None}
+    data = recast({key: value for key, value in data.items() if value is not None})
     _check_prompt(data)
     try:
         content = json.dumps({key: _spelling(data[key]) for key in data if data[key] not in ("", {})}, **_CANONICAL)
@@ -99,6 +106,11 @@ def _spelling(value: Any) -> str:
     if text.lower() in ("true", "false"):
         return text.lower()
     return text.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", text) else text.replace("\r\n", "\n")
+
+
+def as_messages(value: Any, key: str) -> Any:
+    """A table's cell holds chat messages as JSON. Any other value stays as it is."""
+    return _cell(value, key) if isinstance(value, str) and _MESSAGES.match(value) else value
 
 
 def _cell(text: str, key: str) -> Any:

@@ -23,7 +23,7 @@ from atoll.run.cluster.ranks import Ranks, RemoteLearner, lost_with_its_node
 from atoll.run.cluster.replicas import RemoteServer, open_replica
 from atoll.run.cluster.workers import Worker, Workers, open_worker
 from atoll.run.luggage import luggage, moved
-from atoll.run.models import make_actor, make_critic
+from atoll.run.models import make_actor, make_critic, make_teacher
 from atoll.run.placement import Placement
 from atoll.run.player import Playing
 from atoll.run.recipe import Recipe
@@ -72,16 +72,16 @@ class Cluster(Placement):
         cores = [node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"]]
         return max(1, int(min(cores) // math.ceil(at_once / len(cores))))
 
-    def _bring(self, node: str, weights: bool) -> tuple[Recipe, Path, Path]:
+    def _bring(self, node: str, weights: bool, model: Path | None = None) -> tuple[Recipe, Path, Path]:
         """The recipe and the model's folder as `node` has them, and the root of the user's files there."""
-        model = self.plan.model.absolute()
+        model = (model or self.plan.model).absolute()
         files = [file for file in model.iterdir() if file.is_file() and (weights or file.suffix != ".safetensors")]
         root = carry.send(node, sorted(self._luggage))
         return moved(self.plan.recipe, self._luggage, root), carry.under(carry.send(node, sorted(files)), model), root
 
-    def _learner(self, name: str, make: Callable[..., Any], *more: Any) -> Any:
+    def _learner(self, name: str, make: Callable[..., Any], *more: Any, model: Path | None = None) -> Any:
         with lost_with_its_node():
-            brought = {node: self._bring(node, True)[:2] for node in set(self._ranks.nodes)}
+            brought = {node: self._bring(node, True, model)[:2] for node in set(self._ranks.nodes)}
         builds = {node: partial(make, *there, self.hardware, *more) for node, there in brought.items()}
         return RemoteLearner(self._ranks, name, builds)
 
@@ -90,6 +90,9 @@ class Cluster(Placement):
 
     def reference(self) -> Acting:
         return self._learner("reference", make_actor, False)
+
+    def teacher(self, folder: Path) -> Acting:
+        return self._learner("teacher", make_teacher, model=folder)
 
     def critic(self) -> Learning:
         return self._learner("critic", make_critic)

@@ -1,0 +1,101 @@
+"""Rows in TRL's layouts become turns, as if the model had sampled them.
+
+Every layout is first recast as a `prompt`, the `answers` that follow it (two for a pair), and `tools`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from atoll.core.records import Message, Task, Turn
+from atoll.gateway.render import Renderer
+from atoll.gateway.wire.chat import Chat
+from atoll.tasks.formats import parse_json
+from atoll.tasks.read import as_messages
+
+LEADS = ("prompt", "messages", "chosen", "rejected", "text")
+KEYS = (*LEADS, "completion", "tools")
+
+
+def recast(row: dict[str, Any], pairs: bool) -> dict[str, Any]:
+    """Raises `ValueError`. Text with no prompt is `raw`: it goes through no template."""
+    given = {key: as_messages(value, key) for name, value in row.items() if (key := name.strip().lower()) in KEYS}
+    given = {key: value for key, value in given.items() if (value.strip() if isinstance(value, str) else value != [])}
+    found, kept = ", ".join(row) or "nothing", {"id": row["id"]} if "id" in row else {}
+    names = ["chosen", "rejected"] if pairs else [key for key in ("completion", "messages") if key in given][:1]
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(f"a pair needs both sides, but `{missing[0]}` is missing or empty; the row has {found:.200}")
+    if not names and "text" in given:
+        return kept | {"prompt": str(given["text"]), "answers": [str(given["text"])], "raw": True}
+    if "prompt" not in given and pairs and all(isinstance(given[name], str) for name in names):
+        return kept | {"prompt": given["chosen"], "answers": [given[name] for name in names], "raw": True}
+    if "prompt" not in given and names in ([], ["completion"]):
+        raise ValueError(f"a row needs `messages`, `prompt` and `completion`, or `text`; this has {found:.200}")
+
+    prompt, answers = _messages(given, "prompt", "user"), [_messages(given, name, "assistant") for name in names]
+    # Many sets have a `prompt` as text beside conversations that hold it already.
+    opens = all(answer[0]["role"] in ("system", "user") for answer in answers)
+    if names == ["messages"] or (answers and opens and isinstance(given.get("prompt", ""), str)):
+        shared = _common(*(each[:-1] for each in answers)) if pairs else 1
+        prompt, answers = answers[0][:shared], [answer[shared:] for answer in answers]
+        if not prompt:
+            raise ValueError("there is no `prompt`, and `chosen` and `rejected` do not start with the same message")
+    for name, answer in zip(names, answers, strict=True):
+        if not any(message["role"] == "assistant" for message in answer):
+            raise ValueError(f"`{name}` has no message from the assistant after the prompt")
+    while answers and not pairs and answers[0][0]["role"] != "assistant":
+        prompt.append(answers[0].pop(0))
+    return kept | {"prompt": prompt, "answers": answers, "tools": _tools(given.get("tools", []), prompt)}
+
+
+def _messages(given: dict[str, Any], key: str, role: str) -> list[Message]:
+    """Read as the gateway reads a request."""
+    if (value := given.get(key)) is None:
+        return []
+    if isinstance(value, str | int | float) and key != "messages":
+        return [{"role": role, "content": str(value)}]
+    try:
+        messages = Chat({"messages": [value] if isinstance(value, dict) else value}).ask.messages
+    except ValueError as error:
+        raise ValueError(f"`{key}` is not a list of chat messages: {error}") from None
+    return [{key: each for key, each in message.items() if each or key == "content"} for message in messages]
+
+
+def _tools(tools: Any, prompt: list[Message]) -> list[Any]:
+    try:
+        return Chat({"messages": prompt, "tools": parse_json(tools) if isinstance(tools, str) else tools}).ask.tools
+    except ValueError as error:
+        raise ValueError(f"`tools` is not a list of function schemas: {error}") from None
+
+
+def to_turns(task: Task, renderer: Renderer) -> list[list[Turn]]:
+    """For each answer, a turn for each message from the assistant. Raises `ValueError`."""
+    answers = task.data["answers"]
+    if task.data.get("stored"):
+        return [[Turn(**turn) for turn in answer] for answer in answers]
+    if task.data.get("raw"):
+        ids = [renderer.encode_text(text) for text in answers]
+        start = max(1, _common(ids[0][:-1], ids[1][:-1])) if len(ids) > 1 else 1
+        return [[_turn(renderer, None, 0, each[:start], each[start:])] for each in ids]
+    return [_chat(task, answer, renderer) for answer in answers]
+
+
+def _chat(task: Task, answer: list[Message], renderer: Renderer) -> list[Turn]:
+    turns: list[Turn] = []
+    before: list[int] = []
+    for index in (index for index, message in enumerate(answer) if message["role"] == "assistant"):
+        prompt, reply = renderer.encode_reply([*task.messages(), *answer[: index + 1]], task.data["tools"])
+        shared = _common(before, prompt)
+        if shared < len(before) and renderer.settings.keep_reasoning:
+            raise ValueError("the template drops earlier reasoning from a file's rows, even with chat.keep_reasoning")
+        turns.append(_turn(renderer, len(turns) - 1 if shared else None, shared, prompt[shared:], reply))
+        before = prompt + reply
+    return turns
+
+
+def _common(first: Sequence[Any], second: Sequence[Any]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _turn(renderer: Renderer, parent: int | None, shared: int, new_ids: list[int], reply: list[int]) -> Turn:
+    return Turn(parent, shared, new_ids, reply, [], [], renderer.decode(reply[:-1]))
