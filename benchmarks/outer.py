@@ -106,7 +106,7 @@ def compare():
 def main():
     if not (TORCHFT / "torchft").exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", TORCHFT]
-        subprocess.run([*pip, "opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"], check=True)
+        subprocess.run([*pip, "opentelemetry-exporter-otlp-proto-http==1.39.*"], check=True)
         subprocess.run([*pip, "--no-deps", "torchft==0.2.0"], check=True)
     sys.path.insert(0, str(TORCHFT))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHFT_USE_OTEL="false")
