@@ -14,8 +14,9 @@ from packaging.requirements import Requirement
 from atoll.cli import cloud
 from atoll.cloud import sky
 from atoll.core.errors import RunError, UserError
+from atoll.run import fleet
 from atoll.run.jobs import make_job
-from atoll.run.load import parse_overrides
+from atoll.run.load import load, parse_overrides
 from atoll.run.places import open_run
 from tests.support import s3
 from tests.support.parts import require
@@ -77,6 +78,23 @@ def test_mistakes_are_found_before_anything_is_rented(project, words, message):
         cloud.launch(str(project.path), *words.split(), dry_run=True)
 
 
+def test_islands_start_from_different_providers_and_meet_at_their_syncer(project, capsys, monkeypatch):
+    words, launched = [OUT, "islands.count=3", "cloud.providers=['gcp','aws']", "cloud.gpus=L4", "cloud.spot=true"], []
+    cloud.launch(str(project.path), *words, name="mine", dry_run=True)
+    syncer, *islands = yaml.safe_load_all(capsys.readouterr().out)
+    assert not {"accelerators", "use_spot"} & syncer["resources"].keys() and "atoll syncer recipe.toml" in syncer["run"]
+    assert [island["resources"]["ordered"][0]["infra"] for island in islands] == ["gcp", "aws", "gcp"]
+    monkeypatch.setattr(sky, "serve", lambda *_: "http://192.0.2.1:7600")
+    monkeypatch.setattr(sky, "is_running", lambda name: name == "mine-1")
+    monkeypatch.setattr(sky, "launch", lambda job, _: launched.append(job.task["run"]))
+    cloud.launch(str(project.path), *words, name="mine")
+    for script, index, out in zip(launched, [0, 2], ["mine", "mine/islands/2"], strict=True):
+        assert f'index = {index}\nsyncer = "http://192.0.2.1:7600"' in script and f'"s3://bucket/runs/{out}"' in script
+    monkeypatch.delenv("ATOLL_SECRET")
+    with pytest.raises(UserError, match="set ATOLL_SECRET"):
+        cloud.launch(str(project.path), *words)
+
+
 def test_skypilot_missing_or_failing_is_said(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("sysconfig.get_path", lambda _: str(tmp_path))
@@ -94,14 +112,17 @@ def test_skypilot_itself_takes_every_command_and_the_task(project, tmp_path, mon
 
     def note(*words, env=None, quiet=False):
         words = [shutil.copy(word, tmp_path) if word.endswith(".yaml") else word for word in words]
-        calls.append([["jobs", *words], env or {}])
-        return subprocess.CompletedProcess(words, 0, listing)
+        calls.append([words, env or {}])
+        return subprocess.CompletedProcess(words, 0, "192.0.2.1:7600\n" if words[0] == "status" else listing)
 
     monkeypatch.setattr(sky, "_run", note)
     job = make_job(str(project.path), parse_overrides(LARGE) | {"envs.0.name": NASTY}, "mine")
     sky.launch(job, yes=False)
     Path(job.task["workdir"]).mkdir()
     cloud.status(), cloud.logs("mine"), cloud.logs("7", no_follow=True), cloud.down("mine"), cloud.down("7")
+    syncer = fleet.syncer_job(load(project.path, parse_overrides([*LARGE, "islands.count=2"])), "mine")
+    assert sky.serve(syncer, fleet.PORT, yes=True) == "http://192.0.2.1:7600"
+    Path(syncer.task["workdir"]).mkdir()
     assert not any("hunter2" in word for words, _ in calls for word in words)
 
     env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], "SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
@@ -115,6 +136,8 @@ def test_skypilot_itself_takes_every_command_and_the_task(project, tmp_path, mon
         ["mine", 2, "list", [["gcp", *machine], ["aws/us-east-1", *machine]], job.secrets, job.task["run"], True],
         ["queue", False],
         *(["logs", "mine", None], ["logs", None, 7], ["cancel", "mine", []], ["cancel", None, [7]]),
+        ["machine", "mine-syncer", 10, [["7600"], ["7600"]], {"ATOLL_SECRET": "hunter2-b"}],
+        ["endpoint", "mine-syncer", 7600],
     ]
     listing = outputs[0]
     with pytest.raises(UserError, match="busy is running already"):

@@ -26,6 +26,17 @@ def launch(dag, name, *_, _need_confirmation, **__):
     )
 
 
+def machine(task, cluster_name, idle_minutes_to_autostop, **_):
+    task.validate_name(), task.validate_run(), task.expand_and_validate_workdir()
+    secrets = {key: value.get_secret_value() for key, value in task.secrets.items()}
+    asked.append(["machine", cluster_name, idle_minutes_to_autostop, [each.ports for each in task.resources], secrets])
+    sys.exit(0)
+
+
+def endpoint(clusters, _records, _ip, _endpoints, port):
+    asked.append(["endpoint", *clusters, port])
+
+
 def queue(**options):
     asked.append(["queue", options["skip_finished"]])
     return None, mock.Mock()
@@ -43,6 +54,8 @@ with (
     mock.patch.multiple(
         command, _async_call_or_wait=lambda *_: ([1], None), _handle_jobs_queue_request=lambda *_, **__: (0, "")
     ),
+    mock.patch.multiple(command, _show_endpoint=endpoint, _get_cluster_records_and_set_ssh_config=lambda *_: []),
+    mock.patch.multiple(command.sdk, launch=machine, workspaces=mock.Mock()),
     mock.patch.object(command.cli_utils, "get_managed_job_queue", queue),
     mock.patch.object(command.sdk, "stream_and_get", lambda *_, **__: ([record], 1, {}, 1)),
 ):

@@ -19,15 +19,28 @@ def launch(recipe: str, /, *overrides: str, name: str | None = None, dry_run: bo
         yes: Do not show the price and ask first.
     """
     from atoll.cloud import sky
+    from atoll.run import fleet
     from atoll.run.jobs import make_job
-    from atoll.run.load import parse_overrides
+    from atoll.run.load import load, parse_overrides
 
-    job = make_job(recipe, parse_overrides(overrides), name)
+    values, syncer = parse_overrides(overrides), None
+    loaded = load(recipe, values)
+    if loaded.islands and loaded.islands.index is None:
+        # Made once before the syncer has an address, so that a mistake is found while nothing is rented.
+        jobs = fleet.island_jobs(recipe, values, name, f"http://SYNCER:{fleet.PORT}")
+        syncer = None if loaded.islands.syncer else fleet.syncer_job(loaded, name)
+    else:
+        jobs = [make_job(recipe, values, name)]
     if dry_run:
-        return print(job.yaml(), end="")
-    print(f"Passed on as secrets: {', '.join(job.secrets) or 'nothing'}", file=sys.stderr)
-    sky.launch(job, yes)
-    print(f"Follow it with: atoll cloud logs {job.task['name']}")
+        return print("---\n".join(job.yaml() for job in filter(None, [syncer, *jobs])), end="")
+    print(f"Passed on as secrets: {', '.join(jobs[0].secrets) or 'nothing'}", file=sys.stderr)
+    if syncer:
+        jobs = fleet.island_jobs(recipe, values, name, url := sky.serve(syncer, fleet.PORT, yes))
+        print(f"The syncer is at {url}. When the run is over for good: sky down {syncer.task['name']}")
+    for job in jobs:
+        if len(jobs) == 1 or not sky.is_running(job.task["name"]):  # only the islands that are missing
+            sky.launch(job, yes)
+        print(f"Follow it with: atoll cloud logs {job.task['name']}")
 
 
 @app.command

@@ -5,7 +5,8 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from atoll.cloud.task import Job
@@ -15,15 +16,38 @@ from atoll.core.errors import RunError, UserError
 def launch(job: Job, yes: bool) -> None:
     """Without `yes`, SkyPilot shows the price and asks."""
     name = job.task["name"]
-    try:
-        # This fails where no job has ever run, and then there is none to find.
-        if f'"job_name": "{name}"' in _run("queue", "--skip-finished", "--all", "--output", "json", quiet=True).stdout:
+    with _written(job) as words:
+        if is_running(name):
             raise UserError(f"{name} is running already, and a run has one writer. To stop it: atoll cloud down {name}")
+        jobs("launch", *words, f"--name={name}", *["--yes"] * yes, env=job.secrets)
+
+
+def serve(job: Job, port: int, yes: bool) -> str:
+    """Run the job on a machine of its own, which stops when idle and keeps its disk. Returns the port's URL."""
+    name = job.task["name"]
+    with _written(job) as words:
+        words += [f"--cluster={name}", "--idle-minutes-to-autostop=10", *["--yes"] * yes]
+        if status := _run("launch", *words, env=job.secrets).returncode:
+            raise RunError(f"`sky launch` exited with {status}")
+    found = _run("status", name, f"--endpoint={port}", quiet=True)
+    if found.returncode or not (lines := found.stdout.split()):
+        raise RunError(f"SkyPilot gave no address for {name}, which `sky down {name}` removes: {found.stderr.strip()}")
+    return lines[-1] if "://" in lines[-1] else f"http://{lines[-1]}"
+
+
+def is_running(name: str) -> bool:
+    # This fails where no job has ever run, and then there is none to find.
+    listed = _run("jobs", "queue", "--skip-finished", "--all", "--output", "json", quiet=True)
+    return f'"job_name": "{name}"' in listed.stdout
+
+
+@contextmanager
+def _written(job: Job) -> Iterator[list[str]]:
+    try:
         with tempfile.TemporaryDirectory() as folder:
             (file := Path(folder, "task.yaml")).write_text(job.yaml())
             # Only names go on the command line. SkyPilot takes the values from its environment.
-            secrets = [f"--secret={secret}" for secret in job.secrets]
-            jobs("launch", str(file), f"--name={name}", "--detach-run", *secrets, *["--yes"] * yes, env=job.secrets)
+            yield [str(file), "--detach-run", *(f"--secret={secret}" for secret in job.secrets)]
     finally:
         shutil.rmtree(job.task["workdir"], ignore_errors=True)
 
@@ -34,7 +58,7 @@ def which(job: str) -> str:
 
 
 def jobs(*words: str, env: Mapping[str, str] | None = None) -> None:
-    if status := _run(*words, env=env).returncode:
+    if status := _run("jobs", *words, env=env).returncode:
         raise RunError(f"`sky jobs {words[0]}` exited with {status}")
 
 
@@ -42,4 +66,4 @@ def _run(*words: str, env: Mapping[str, str] | None = None, quiet: bool = False)
     if not (sky := shutil.which("sky") or shutil.which("sky", path=sysconfig.get_path("scripts"))):
         raise UserError("atoll cloud needs SkyPilot's `sky`. Install it from atoll's folder: pip install '.[cloud]'")
     environment = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", **os.environ, **(env or {})}
-    return subprocess.run([sky, "jobs", *words], env=environment, capture_output=quiet, text=True)
+    return subprocess.run([sky, *words], env=environment, capture_output=quiet, text=True)
