@@ -23,6 +23,10 @@ def describe_report(report: "Report") -> str:
     if measured:
         values = ", ".join(f"{value:.3f} {name}" if report.steps else f"{value:.3f}" for name, value in measured)
         lines.append(f"Held-out success (pass@1, {report.tasks} tasks): {values}")
+    for name, curve in report.pass_at_k.items():
+        if len(curve) > 1:
+            values = ", ".join(f"{value:.3f}" for value in curve[:8])
+            lines.append(f"pass@1 to pass@{len(curve[:8])}{f' {name}' * bool(report.steps)}: {values}")
     if report.gain is not None and report.gain_ci95:
         lines.append(
             f"Gain: {report.gain:+.3f} (95% interval {report.gain_ci95[0]:+.3f} to {report.gain_ci95[1]:+.3f})"

@@ -45,7 +45,7 @@ def is_running(name: str) -> bool:
 def _written(job: Job) -> Iterator[list[str]]:
     try:
         with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, "task.yaml")).write_text(job.yaml())
+            (file := Path(folder, f"{job.task['name']}.yaml")).write_text(job.yaml())
             # Only names go on the command line. SkyPilot takes the values from its environment.
             yield [str(file), "--detach-run", *(f"--secret={secret}" for secret in job.secrets)]
     finally:

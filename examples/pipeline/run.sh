@@ -1,0 +1,24 @@
+#!/bin/bash
+# The whole pipeline, at small size: bash run.sh FOLDER [key=value ...]. Run again, it resumes. See docs/pipeline.md.
+set -euo pipefail
+: "${ATOLL_SECRET:?set it to a long random text: it signs the rewards and the tapes}"
+here=$(dirname "$0") work=${1:?give a folder to work in}
+[[ -d $work/tasks ]] || python "$here/tasks.py" "$work/tasks"
+recipe=("$here/recipe.toml" "envs.0.tasks=$work/tasks/train" "${@:2}")
+held_out=("envs.0.eval_tasks=$work/tasks/held-out")
+
+echo "== 1. Baseline rollouts, signed"
+atoll train "${recipe[@]}" "out=$work/baseline" algorithm.lr=0 eval=
+
+echo "== 2. Pretrain the critic on them"
+[[ -d $work/critic ]] || atoll critic pretrain "${recipe[@]}" eval= --episodes "$work/baseline" --out "$work/critic"
+
+echo "== 3. SAO with compaction, on two islands"
+atoll train "${recipe[@]}" "${held_out[@]}" "out=$work/trained" "algorithm.critic.pretrained=$work/critic" \
+  islands.count=2 islands.interval=4 islands.transport=int4
+
+echo "== 4. The gate"
+atoll gate "$work/trained"
+
+echo "== 5. Matched held-out pass@1 to pass@4"
+atoll eval "${recipe[@]}" "${held_out[@]}" "out=$work/trained" --checkpoint "$work/trained"
