@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from atoll.core.agent import Agent, Policy
+    from atoll.core.delegation import CannotDelegate
     from atoll.core.environment import Environment, Grade, Grader, Observation, Session
     from atoll.core.errors import RunError, UserError
     from atoll.core.records import Episode, Task, Turn
     from atoll.core.sandbox import Result, Sandbox
     from atoll.credit.advantages import Credit
+    from atoll.credit.trees import GroupHook
     from atoll.islands.sync import Sync
     from atoll.learn.losses import Loss, Rows
     from atoll.report.verdict import Report
@@ -17,11 +19,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "CannotDelegate",
     "Credit",
     "Environment",
     "Episode",
     "Grade",
     "Grader",
+    "GroupHook",
     "Loss",
     "Observation",
     "Policy",
@@ -46,7 +50,9 @@ _HOMES = (
     "core.sandbox",
     "core.environment",
     "core.agent",
+    "core.delegation",
     "credit.advantages",
+    "credit.trees",
     "islands.sync",
     "run.api",
     "learn.losses",

@@ -34,7 +34,7 @@ def digest(value: Any) -> str:
 def _references(values: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     """Where a resolved recipe names the user's code."""
     tables = [values["agent"], values.get("algorithm", {}), *values["envs"]]
-    keys = ("kind", "function", "grader", "sandbox", "credit", "loss")
+    keys = ("kind", "function", "grader", "sandbox", "credit", "loss", "group_hook")
     return [(table, key) for table in tables for key in keys if REFERENCE.fullmatch(table.get(key, ""))]
 
 
@@ -65,7 +65,7 @@ class Plan:
         if unset := [name for name in recipe.secrets or () if name not in os.environ]:
             raise UserError(f"secrets names {unset[0]}, which is not in the environment")
         agent = recipe.agent.build()
-        for reference in filter(None, (recipe.algorithm.credit, recipe.algorithm.loss)):
+        for reference in filter(None, (recipe.algorithm.credit, recipe.algorithm.loss, recipe.algorithm.group_hook)):
             plugins.load(reference)
         model = fetch(recipe.model.name, weights and not recipe.tinker)
         teacher = Teacher.find(recipe.distills.teacher, model, weights) if recipe.distills else None

@@ -1,7 +1,7 @@
-"""The `rao` preset."""
+"""The `rao` preset, and what delegation cannot go with."""
 
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
@@ -9,6 +9,9 @@ from atoll.core.records import Episode
 from atoll.credit.advantages import Credit
 from atoll.credit.trees import node_rewards, recursive
 from atoll.run.algorithms import Algorithm
+
+if TYPE_CHECKING:
+    from atoll.run.recipe import Recipe
 
 
 class Rao(Algorithm):
@@ -25,3 +28,14 @@ class Rao(Algorithm):
 
     def _credit(self) -> Credit:
         return partial(recursive, child_weight=self.child_weight)
+
+
+def check_delegation(recipe: "Recipe") -> None:
+    """Raises `ValueError`."""
+    if not recipe.agent.delegation:
+        if isinstance(recipe.algorithm, Rao) and recipe.algorithm.child_weight != Rao().child_weight:
+            raise ValueError("algorithm.child_weight has no effect without [agent.delegation]")
+    elif recipe.with_critic:
+        raise ValueError("agent.delegation cannot be used with a critic: choose rao, or a preset that compares groups")
+    elif recipe.agent.kind == "codex":
+        raise ValueError("agent.delegation has no effect: Codex opens no children")

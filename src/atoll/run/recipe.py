@@ -32,7 +32,7 @@ from atoll.run.algorithms import Algorithm
 from atoll.run.checkpoints import CheckpointSettings
 from atoll.run.cluster.settings import ClusterSettings
 from atoll.run.presets import Grpo, WithCritic
-from atoll.run.rao import Rao
+from atoll.run.rao import Rao, check_delegation
 from atoll.run.rules import check_placement
 from atoll.run.sources import FileSettings, check_sources
 from atoll.run.supervised import Distill, Dpo, Sft
@@ -71,7 +71,7 @@ CUSTOM: dict[str, type[Settings]] = {"agent": CustomAgentSettings, "envs": Custo
 # Tables whose keys depend on one of them: that key, its default, and the settings for each of its values.
 VARIANTS: dict[str, tuple[str, str | None, Mapping[str, type[Settings]]]] = {
     "agent": ("kind", "builtin", AGENTS),
-    "algorithm": ("name", "grpo", PRESETS),
+    "algorithm": ("name", "grpo", PRESETS | {"rao": Rao}),
     "envs": ("kind", None, ENVS),
 }
 
@@ -154,6 +154,7 @@ class Recipe(Settings):
         builtin = self.agent if isinstance(self.agent, BuiltinSettings) else None
         if builtin and not builtin.compaction and not self.algorithm.train_summaries:
             raise ValueError("algorithm.train_summaries has no effect without [agent.compaction]")
+        check_delegation(self)
         if self.repeatable and (self.max_lag or not builtin or self.model.device not in ("auto", "cpu")):
             raise ValueError("repeatable needs max_lag = 0, the built-in agent and the CPU")
         if len(set(self.env_names)) < len(self.envs):

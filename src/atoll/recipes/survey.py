@@ -1,0 +1,100 @@
+"""The `rao` recipe's tasks: the colours of the doors of two or three places, in order.
+
+`look PLACE` shows a place's page, and the context has room for one page. So the places are either handed to children,
+one each, or visited in turn with a summary of the colours so far. Held-out tasks have places that training never shows.
+"""
+
+import random
+import re
+from collections.abc import AsyncIterator, Container, Iterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from atoll.core.environment import Observation, Session
+from atoll.core.records import Episode, Message, Task
+
+# Every word is one token for SmolLM2, so all pages are equally long.
+TRAINED = "hall kitchen school hotel church tower castle farm shop bank park museum library station office factory"
+UNSEEN = "garage palace prison theater hospital market temple cabin studio airport"
+THINGS = "wall roof floor table chair lamp desk fence gate"
+STATES = "old new big small clean wet cold broken"
+COLOURS = "red green blue yellow purple brown black white"
+
+SYSTEM = "Find the colour of the door in each place."
+SUMMARY = "Colours so far?"  # the flat agent's `agent.compaction.prompt`
+SHED = "The car is old. The boat is wet. The door is green. The bed is big."
+MILL = "The bed is new. The door is white. The car is small."
+THREE = "Find the doors of the shed and the mill and the inn."
+SO_FAR = f"{THREE}\n\nYour summary so far:"
+# A worked example for each kind of agent, of about the same length: the user's messages and the replies, in turn.
+RECURSIVE = [
+    "Find the doors of the barn and the den and the pier.",
+    "delegate: check the barn\ndelegate: check the den\ndelegate: check the pier",
+    "1. The door is red.\n2. The door is black.\n3. The door is blue.",
+    "red, black, blue",
+    *("check the shed", "look shed", SHED, "The door is green."),
+    *("Find the doors of the lab and the inn.", "delegate: check the lab\ndelegate: check the inn"),
+    *("1. The door is yellow.\n2. The door is brown.", "yellow, brown"),
+    *("check the mill", "look mill", MILL, "The door is white."),
+]
+FLAT = [
+    *(THREE, "look shed", f"{SHED}\n\n{SUMMARY}", "green"),
+    *(f"{SO_FAR} green", "look mill", f"{MILL}\n\n{SUMMARY}", "green, white"),
+    *(f"{SO_FAR} green, white", "look inn", f"The car is clean. The door is red.\n\n{SUMMARY}", "green, white, red"),
+    *(f"{SO_FAR} green, white, red", "green, white, red"),
+]
+
+
+def _tasks(name: str, places: list[str], count: int) -> Iterator[dict[str, Any]]:
+    rng = random.Random(name)
+    for number in range(count):
+        doors = {place: rng.choice(COLOURS.split()) for place in rng.sample(places, 2 + number % 2)}
+        pages = {}
+        for place, colour in doors.items():
+            facts = [f"The {thing} is {rng.choice(STATES.split())}." for thing in rng.sample(THINGS.split(), 6)]
+            pages[place] = " ".join(rng.sample([*facts, f"The door is {colour}."], 7))
+        prompt = f"Find the doors of the {' and the '.join(doors)}."
+        yield {"id": f"{name}-{number}", "prompt": prompt, "doors": doors, "pages": pages}
+
+
+def train() -> Iterator[dict[str, Any]]:
+    return _tasks("train", TRAINED.split(), 640)
+
+
+def held_out() -> Iterator[dict[str, Any]]:
+    return _tasks("test", UNSEEN.split(), 64)
+
+
+def _named(text: str, known: Container[str]) -> list[str]:
+    return [word for word in re.findall("[a-z]+", text.lower()) if word in known]
+
+
+class Visit(Session):
+    def __init__(self, task: Task, example: list[Message]) -> None:
+        self.messages = [{"role": "system", "content": SYSTEM}, *example, *task.messages()]
+        self.doors, self.pages = task.data["doors"], task.data["pages"]
+
+    async def act(self, reply: str) -> Observation | None:
+        look = re.match(r"\s*look (\w+)", reply.lower())
+        return Observation(self.pages.get(look[1], "No such place.")) if look else None
+
+    def _score(self, reply: str, places: list[str]) -> float:
+        """The share of colours that are right and in their place."""
+        said, true = _named(reply, COLOURS.split()), [self.doors[place] for place in places]
+        return sum(a == b for a, b in zip(said, true, strict=False)) / max(len(said), len(true), 1)
+
+    async def judge(self, subtask: str, reply: str, episode: Episode) -> float:
+        return self._score(reply, _named(subtask, self.doors))
+
+    async def grade(self, reply: str, episode: Episode) -> float:
+        return self._score(reply, list(self.doors))
+
+
+class Survey:
+    def __init__(self, flat: bool = False) -> None:
+        texts = FLAT if flat else RECURSIVE
+        self.example = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+
+    @asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        yield Visit(task, self.example)

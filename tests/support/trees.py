@@ -1,0 +1,55 @@
+"""Trees of episodes: made by hand, or played by the real player against a script."""
+
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+from atoll.core.records import Episode
+from atoll.run.load import build
+from atoll.run.plan import Plan
+from atoll.run.player import open_player
+from atoll.run.recipe import Recipe
+from atoll.run.rollouts import Rollouts
+from tests.support.outside import renderer
+from tests.support.scripted import ScriptedSampler
+
+
+def tree(name, reward, *children):
+    """Each child is its success, or a tuple of that and its own children."""
+    root = Episode(name, "task", "group", reward=reward)
+
+    def grow(parent, children):
+        for number, child in enumerate(children):
+            own, *below = child if isinstance(child, tuple) else (child,)
+            node = Episode(f"{parent.id}.{number}", "task", "group", reward=own, parent=parent.id)
+            node.depth = parent.depth + 1
+            root.descendants.append(node)
+            grow(node, below)
+
+    grow(root, children)
+    return root
+
+
+@asynccontextmanager
+async def playing(plan):
+    """`await play(script, index)` gives the root episode of a task, and the sampler that followed the script."""
+    async with open_player(plan, plan.env_context(b"k" * 32)) as player:
+
+        async def play(script, index=0):
+            sampler = ScriptedSampler(plan.renderer, script)
+
+            @asynccontextmanager
+            async def lease(_):
+                yield sampler
+
+            rollouts = Rollouts(plan, player, {"train": SimpleNamespace(lease=lease)}, None)
+            ((root, run),) = rollouts.group("train", index, "g", 1)
+            await run()
+            return root, sampler
+
+        yield play
+
+
+def small_plan(folder, task, env, agent, **tables):
+    values = {"out": "run", "model": {"name": "none"}, "agent": agent, "envs": [env], **tables}
+    recipe = build(Recipe, values, "", folder)
+    return Plan(recipe, {"train": [(0, task)], "eval": []}, recipe.agent.build(), folder, renderer(folder / "t"), 4000)
