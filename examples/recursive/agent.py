@@ -1,4 +1,4 @@
-"""A recursive agent on the openai SDK: a child finds the largest number of each half of a list, and the root decides."""
+"""A recursive agent on the openai SDK: children find the largest number of each half, and the root decides."""
 
 import json
 import os

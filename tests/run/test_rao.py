@@ -42,9 +42,10 @@ def test_a_resumed_run_equals_an_unbroken_one_and_only_roots_are_counted(delegat
         parent = by_id[child["parent"]]
         assert child["parent_turn"] == 0 and child["turns"][0]["completion_ids"]
         assert all(child[key] == parent[key] for key in ("step", "split", "group", "rejected", "reward"))
-        assert (child["advantage"] is None) == (child["split"] == "eval" or child["rejected"] == "unwanted")
+        assert (child["advantage"] is None) == (child["split"] == "eval" or bool(child["rejected"]))
     roots = [row for row in rows if (row["split"], row["step"], row["depth"]) == ("train", 1, 0)]
-    assert step["episodes"] == len(roots) == 12 and (step["account"]["drawn"], step["account"]["filtered"]) == (3, 1)
+    assert step["episodes"] == len(roots) == 4 * step["account"]["drawn"] == 4 * (2 + step["account"]["filtered"])
+    assert {row["group"] for row in rows if row["rejected"] == "unwanted"} == {"train-00000001"}
     assert {event["episodes"] for event in project.events("eval")} == {8}
 
 

@@ -51,8 +51,8 @@ def _tasks(name: str, places: list[str], count: int) -> Iterator[dict[str, Any]]
         doors = {place: rng.choice(COLOURS.split()) for place in rng.sample(places, 2 + number % 2)}
         pages = {}
         for place, colour in doors.items():
-            facts = [f"The {thing} is {rng.choice(STATES.split())}." for thing in rng.sample(THINGS.split(), 6)]
-            pages[place] = " ".join(rng.sample([*facts, f"The door is {colour}."], 7))
+            facts = [f"The {thing} is {rng.choice(STATES.split())}." for thing in rng.sample(THINGS.split(), 7)]
+            pages[place] = " ".join(rng.sample([*facts, f"The door is {colour}."], 8))
         prompt = f"Find the doors of the {' and the '.join(doors)}."
         yield {"id": f"{name}-{number}", "prompt": prompt, "doors": doors, "pages": pages}
 
