@@ -26,12 +26,12 @@ def test_the_worked_example():
     assert [node_rewards(root, 0.4)[root.id] for root in group] == pytest.approx([1.2, 0, 1.4])
     expected = {"a": 0.5, "b": -1.3, "c": 0.8, "a.0": -0.7, "a.1": 0.3, "c.0": 0.4}
     assert leave_root_out(group, 0.4) == pytest.approx(expected)
-    assert Rao().build_credit()([group]) == pytest.approx(expected)  # three nodes at each depth
+    assert Rao().build_credit(8)([group]) == pytest.approx(expected)  # three nodes at each depth
 
 
 def test_depths_weigh_the_same():
     assert depth_weights([tree("a", 1, *[(1, 1, 1, 1, 1)] * 4)]) == {0: 7, 1: 1.75, 2: 0.4375}
-    weighted = Rao(child_weight=0).build_credit()([[tree("a", 1, 1, 1, 1, 0), tree("b", 0)]])
+    weighted = Rao(child_weight=0).build_credit(8)([[tree("a", 1, 1, 1, 1, 0), tree("b", 0)]])
     assert weighted == {"a": 1.5, "b": -1.5, "a.0": 0.75, "a.1": 0.75, "a.2": 0.75, "a.3": 0}
 
 

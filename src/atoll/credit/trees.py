@@ -62,10 +62,13 @@ def run_hook(hook: GroupHook, group: list[Episode]) -> str | None:
 def node_rewards(root: Episode, child_weight: float) -> dict[str, float]:
     """`R = s + λ · mean(s of the direct children)`. A child that only shares the root's outcome adds nothing."""
     judged: dict[str | None, list[float]] = {}
+    own = {root.id: reward(root)}
     for child in root.descendants:
-        if child.info.get("judge") != "root":
-            judged.setdefault(child.parent, []).append(reward(child))
-    return {node.id: reward(node) + child_weight * fmean(judged.get(node.id, [0])) for node in root.tree}
+        unjudged = child.info.get("judge") == "root"
+        own[child.id] = reward(root if unjudged else child)
+        if not unjudged:
+            judged.setdefault(child.parent, []).append(own[child.id])
+    return {node.id: own[node.id] + child_weight * fmean(judged.get(node.id, [0])) for node in root.tree}
 
 
 def leave_root_out(group: Sequence[Episode], child_weight: float) -> dict[str, float]:

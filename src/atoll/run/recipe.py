@@ -71,7 +71,7 @@ CUSTOM: dict[str, type[Settings]] = {"agent": CustomAgentSettings, "envs": Custo
 # Tables whose keys depend on one of them: that key, its default, and the settings for each of its values.
 VARIANTS: dict[str, tuple[str, str | None, Mapping[str, type[Settings]]]] = {
     "agent": ("kind", "builtin", AGENTS),
-    "algorithm": ("name", "grpo", PRESETS | {"rao": Rao}),
+    "algorithm": ("name", "grpo", PRESETS),
     "envs": ("kind", None, ENVS),
 }
 
