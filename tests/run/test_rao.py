@@ -46,6 +46,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_only_roots_are_counted(delegat
     roots = [row for row in rows if (row["split"], row["step"], row["depth"]) == ("train", 1, 0)]
     assert step["episodes"] == len(roots) == 4 * step["account"]["drawn"] == 4 * (2 + step["account"]["filtered"])
     assert {row["group"] for row in rows if row["rejected"] == "unwanted"} == {"train-00000001"}
+    assert (step["rejected"]["unwanted"], step["children"]) == (4, 2 * len(roots))
     assert {event["episodes"] for event in project.events("eval")} == {8}
 
 

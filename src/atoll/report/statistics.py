@@ -51,7 +51,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     """What the tape says of a step's or an evaluation's episodes. A failed one has no reward, and is not a success."""
     ended = [episode for episode in episodes if episode.status != "aborted"]
     rewards = [episode.reward for episode in ended if episode.reward is not None]
-    logprobs = [logprob for episode in ended for turn in episode.turns for logprob in turn.logprobs]
+    logprobs = [logprob for root in ended for node in root.tree for turn in node.turns for logprob in turn.logprobs]
     failed = [episode for episode in ended if episode.failure]
     return {
         "episodes": len(ended),
@@ -60,6 +60,8 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         "failures": Counter(episode.failure for episode in failed),
         "failure_example": failed[0].detail if failed else None,
         "stops": Counter(episode.stop for episode in ended if episode.status == "ok"),
+        "children": sum(len(episode.descendants) for episode in ended),
+        "rejected": Counter(episode.rejected for episode in ended if episode.rejected),
         "sampled_tokens": len(logprobs),
         "entropy": -fmean(logprobs) if logprobs else None,
     }
