@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.core.records import Episode, Turn
-from atoll.credit.advantages import from_critic, gae, group_relative, returns
+from atoll.credit.advantages import from_critic, gae, group_in_group, group_relative, leave_one_out, returns, whitened
 from atoll.credit.samples import attach_values, to_samples
+from atoll.run.presets import Dapo
 
 PUBLISHED = [0.312963, 0.255556, 0.666667, 0.2]
 
@@ -74,3 +77,41 @@ def test_observations_are_not_discounted():
 def test_at_lambda_one_the_advantage_is_the_reward_less_the_value(values, reward):
     rewards = [0] * (len(values) - 1) + [reward]
     assert gae(values, rewards, 1) == pytest.approx([reward - value for value in values], abs=1e-9)
+
+
+def test_rloo_leaves_the_episode_out_and_a_group_of_one_gets_zero():
+    found = leave_one_out([group("a", [1, 0, 0, 0]), group("b", [1, 0]), group("c", [3])])
+    assert [*found.values()] == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3, 1, -1, 0])
+
+
+def played(name, reward, *turns):
+    """Each turn is one token, with what the environment then said and paid."""
+    made = [replace(turn(None, 0, 2, 1), observation=seen, reward=paid) for seen, paid in turns]
+    return Episode(name, "t", "g", reward=reward, turns=made)
+
+
+def test_reinforce_pp_whitens_over_the_step_and_a_turn_keeps_only_later_rewards():
+    found = whitened([[played("a", 1, ("", 1), ("", 0))], [played("b", 0, ("", 0))], [played("c", 1, ("", 0))]])
+    assert [*found["a"], *found["b"], *found["c"]] == pytest.approx([1, 0, -1, 0], abs=1e-3)
+    assert whitened([[played("a", 5, ("", 0))]]) == {"a": [0]}
+
+
+def test_gigpo_compares_turns_that_followed_the_same_observation():
+    won, lost = played("won", 1, ("door", 0), ("", 0)), played("lost", 0, ("door", 0), ("", 0))
+    found = group_in_group([[won, lost, played("away", 0, ("wall", 0), ("", 0))]])
+    assert found["won"] == pytest.approx([2 / 3 + 0.95 * 2 / 3, 2 / 3 + 0.5])
+    assert found["lost"] == pytest.approx([-1 / 3 - 0.95 / 3, -1 / 3 - 0.5])
+    assert found["away"] == pytest.approx([-1 / 3 - 0.95 / 3, -1 / 3])
+
+
+def test_dapo_penalises_the_last_fifth_of_the_limit():
+    episodes = [Episode(str(n), "t", "g", reward=1, turns=[turn(None, 0, 1, n)]) for n in (2, 8, 9, 10)]
+    for margin, expected in [(0.2, [0.375, 0.375, -0.125, -0.625]), (0, [0] * 4)]:
+        credit = Dapo(divide_by_std=False, length_margin=margin).build_credit(10)
+        assert [*credit([episodes]).values()] == pytest.approx(expected)
+
+
+def test_a_critic_sees_a_turns_reward_on_its_last_token():
+    episode = Episode("e", "t", "g", reward=1, turns=[replace(turn(None, 0, 1, 2), reward=4), turn(0, 3, 2, 1)])
+    attach_values([episode], [[0, 0, 0]])
+    assert from_critic([[episode]], lam=1, gamma=0.5)["e"] == returns(episode, 0.5) == [2.25, 4.5, 1]

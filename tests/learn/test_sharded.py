@@ -10,6 +10,7 @@ from atoll.core.errors import UserError
 from atoll.learn.pack import deal, pack_rows, pack_trees
 from atoll.model.settings import LoraSettings
 from tests.support import ranks
+from tests.support.losses import actor_options, dressed
 from tests.support.models import tiny_model
 from tests.support.ranks import Case, fail_on_one_rank, hand_over, observe, train
 from tests.support.tensors import forest, sample
@@ -105,6 +106,21 @@ def test_the_first_rank_publishes_and_exports_what_one_process_does(two, models,
     torch.testing.assert_close(found, expected)
     ours, theirs = ({f.relative_to(root): f.read_bytes() for f in root.glob("*/*")} for root in tmp_path.iterdir())
     assert ours == theirs
+
+
+@pytest.mark.parametrize("name", ["kl and entropy", "dr_grpo", "dpo", "on-policy", "distill and entropy"])
+@pytest.mark.parametrize(
+    ("lora", "settings"), [(None, {"micro_batch_tokens": 30}), (LORA, TP)], ids=["fsdp", "lora tp"]
+)
+def test_each_kind_of_loss_gives_the_single_process_gradient(two, models, name, lora, settings):
+    same_as_alone(two, Case(models(), lora=lora, settings=settings, options=actor_options(name)), dressed(name))
+
+
+@pytest.mark.parametrize("settings", [FSDP, TP, CP], ids=str)
+def test_a_sharded_teacher_gives_the_same_top_tokens(two, models, settings):
+    case = Case(models(), settings=settings)
+    for samples in (forest(), forest()[:1]):
+        torch.testing.assert_close(two(ranks.teach, case, samples), ranks.teach(case.alone, samples))
 
 
 def test_a_failure_on_one_rank_leaves_none_waiting(two, models):

@@ -70,6 +70,7 @@ class Case:
     precision: str = "fp32"
     kernel: str = "auto"
     device: str = DEVICE
+    options: dict = field(default_factory=dict)  # the actor's
 
     @property
     def alone(self):
@@ -82,7 +83,11 @@ class Case:
             critic = CriticSettings(lr=1e-3, train_attention=True, sees_logprobs=True)
             return shake(Critic(network, settings, critic, clip=1e9))
         return shake(
-            Actor(network, settings, **{"loss": partial(clipped, bounds=(0.8, 1.2)), "lr": 1e-3, "clip": 1e9} | options)
+            Actor(
+                network,
+                settings,
+                **{"loss": partial(clipped, bounds=(0.8, 1.2)), "lr": 1e-3, "clip": 1e9} | self.options | options,
+            )
         )
 
 
@@ -99,6 +104,11 @@ def observe(case, samples):
         "totals": torch.tensor([update.loss, update.grad_norm, update.tokens]),
         "gradient": learner.read(list(learner.shapes())),
     }
+
+
+def teach(case, samples):
+    tops = case.build(trains=False).score_top(samples, 3, 200)
+    return {f"{n} {key}": torch.tensor(each) for n, top in enumerate(tops) for key, each in vars(top).items()}
 
 
 def train(case, seeds, source=None, target=None, weights_only=False):
