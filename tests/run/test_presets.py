@@ -22,7 +22,7 @@ OWN = ROOT / "examples/own"
     [
         *(f"algorithm.name={name}" for name in ("dapo", "dr_grpo", "rloo", "reinforce_pp", "gigpo")),
         "algorithm.name=gspo algorithm.mini_batches=2",
-        "algorithm.name=cispo algorithm.epochs=2 lora.rank=8",
+        "algorithm.name=cispo algorithm.mini_batches=2",
         f"algorithm.credit={OWN}/ranked.py:credit algorithm.loss={OWN}/ranked.py:loss algorithm.epochs=2",
     ],
     ids=["dapo", "dr_grpo", "rloo", "reinforce_pp", "gigpo", "gspo", "cispo", "the example"],
