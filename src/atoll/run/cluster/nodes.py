@@ -45,6 +45,20 @@ def on(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
+def working() -> list[dict[str, Any]]:
+    """The nodes that take work. A head that was given no CPUs does not."""
+    alive = sorted(
+        (node for node in ray.nodes() if node["Alive"]), key=lambda n: (n["NodeManagerAddress"], n["NodeID"])
+    )
+    return [node for node in alive if node["Resources"].get("CPU")] or alive
+
+
+def in_turn(index: int) -> NodeAffinitySchedulingStrategy:
+    """Ray's own SPREAD is only a wish, and may put all on one node."""
+    nodes = working()
+    return NodeAffinitySchedulingStrategy(nodes[index % len(nodes)]["NodeID"], soft=True)
+
+
 def whereabouts() -> dict[str, Any]:
     """Of the calling process."""
     return {"node": here(), "host": ray.util.get_node_ip_address(), "pid": os.getpid()}

@@ -18,7 +18,7 @@ from atoll.core.records import Split
 from atoll.learn.protocol import Acting, Learning
 from atoll.run.cluster import carry
 from atoll.run.cluster.host import Remote, host
-from atoll.run.cluster.nodes import cause, connected, here, on
+from atoll.run.cluster.nodes import cause, connected, here, in_turn, on, working
 from atoll.run.cluster.ranks import Ranks, RemoteLearner, lost_with_its_node
 from atoll.run.cluster.replicas import RemoteServer, open_replica
 from atoll.run.cluster.workers import Worker, Workers, open_worker
@@ -69,7 +69,7 @@ class Cluster(Placement):
         recipe = self.plan.recipe
         ranks, replicas = self.settings.learner_ranks, sum(each.count for each in recipe.samplers.values())
         at_once = ranks + replicas if recipe.max_lag else max(ranks, replicas)
-        cores = [node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"]]
+        cores = [node["Resources"].get("CPU", 1) for node in working()]
         return max(1, int(min(cores) // math.ceil(at_once / len(cores))))
 
     def _bring(self, node: str, weights: bool, model: Path | None = None) -> tuple[Recipe, Path, Path]:
@@ -109,7 +109,7 @@ class Cluster(Placement):
     @asynccontextmanager
     async def server(self, pool: Split, index: int) -> AsyncIterator[Server]:
         replica, variables = self._replica(pool, index), self._variables
-        settings, options = replica.settings, dict[str, Any](scheduling_strategy="SPREAD")
+        settings, options = replica.settings, dict[str, Any](scheduling_strategy=in_turn(index))
         if settings.urls:  # this node is the one known to reach them, and their folder
             options = {"scheduling_strategy": on(here())}
         elif settings.shares_gpu:
@@ -135,7 +135,7 @@ class Cluster(Placement):
 
         @asynccontextmanager
         async def start(index: int) -> AsyncIterator[Worker]:
-            async with host("worker", self._variables, scheduling_strategy="SPREAD") as remote:
+            async with host("worker", self._variables, scheduling_strategy=in_turn(index)) as remote:
                 recipe, model, root = await self._settle(remote, False)
                 await remote.open(partial(open_worker, recipe, model, self.plan.context, context))
                 self._placed(remote, index)

@@ -18,7 +18,7 @@ from atoll.core.errors import LearnerLost, RunError
 from atoll.model.hardware import Hardware, choose
 from atoll.model.settings import ModelSettings
 from atoll.run.cluster import carry
-from atoll.run.cluster.nodes import PLACE_SECONDS, cause, whereabouts
+from atoll.run.cluster.nodes import PLACE_SECONDS, cause, in_turn, whereabouts
 
 # A rank waits this long for the others. The first may be busy for many minutes, writing a large model.
 PATIENCE = datetime.timedelta(hours=1)
@@ -67,14 +67,14 @@ class Ranks:
         self._group: Any = None
 
     def start(self, size: int, gpus: bool, variables: Mapping[str, str]) -> None:
-        strategy: Any = "SPREAD"
+        strategies: list[Any] = [*map(in_turn, range(size))]
         if gpus:
             self._group = placement_group([{"GPU": 1}] * size, "PACK")
-            strategy = PlacementGroupSchedulingStrategy(self._group)
+            strategies = [PlacementGroupSchedulingStrategy(self._group, n) for n in range(size)]
             if not self._group.wait(PLACE_SECONDS):
                 raise RunError(f"in {PLACE_SECONDS} s, Ray found no {size} free GPUs for cluster.learner_ranks")
-        kind = _Rank.options(num_gpus=int(gpus), scheduling_strategy=strategy)  # type: ignore[attr-defined]
-        self.handles = [kind.remote(variables) for _ in range(size)]
+        options = partial(_Rank.options, num_gpus=int(gpus))  # type: ignore[attr-defined]
+        self.handles = [options(scheduling_strategy=each).remote(variables) for each in strategies]
         places = self.results([handle.where.remote() for handle in self.handles])
         # Neighbouring ranks exchange the most, so those of a node stay together.
         order = sorted(range(size), key=lambda n: (places[n]["host"], places[n]["node"], places[n]["gpu"] or ""))
