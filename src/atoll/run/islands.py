@@ -13,6 +13,7 @@ from typing import Any
 from atoll.core import plugins
 from atoll.core.errors import RunError, UserError, describe
 from atoll.credit.advantages import Groups
+from atoll.credit.trees import nodes
 from atoll.islands.diloco import DiLoCo
 from atoll.islands.sync import Sync
 from atoll.run.checkpoints import Checkpoint
@@ -40,7 +41,7 @@ class Island:
     def step(self, groups: Groups, version: int) -> dict[str, Any]:
         facts = self.run.learners.step(groups, version)
         if self.sync:
-            tokens = sum(len(turn.completion_ids) for group in groups for episode in group for turn in episode.turns)
+            tokens = sum(len(turn.completion_ids) for episode in nodes(groups) for turn in episode.turns)
             with suppress(Interrupted):  # the step stands, and what it waited for comes after the resume
                 facts["sync"] = self.call("after_step", version + 1, tokens)
         return facts
