@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import threading
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -26,8 +27,8 @@ STEPS = 7
 def children():
     found = []
     for process in psutil.Process().children():
-        if process.status() != psutil.STATUS_ZOMBIE and "atoll.cli.child" in process.cmdline():
-            found.append(process)
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * ("atoll.cli.child" in process.cmdline())
     return found
 
 

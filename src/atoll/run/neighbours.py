@@ -42,8 +42,10 @@ class Neighbours:
         if recipe.sampler.urls and self.settings.count > 1:
             raise UserError("islands cannot share sampler.urls: start each by itself, with islands.index")
         starts = [event["identity"] for event in run.folder.tape.events if event["type"] == "start"]
-        if not run.folder.has_trained and starts[-2:-1] != starts[-1:]:  # another recipe has taken the folder
-            shutil.rmtree(self.folder, ignore_errors=True)
+        if not run.folder.has_trained and len(starts) > 1 and starts[-2] != starts[-1]:
+            # Another recipe has taken the folder.
+            for name in ["syncer", *range(1, starts[-2].get("islands", {}).get("count", 0))]:
+                shutil.rmtree(self.folder / str(name), ignore_errors=True)
         (self.folder / "logs").mkdir(parents=True, exist_ok=True)
         async with AsyncExitStack() as stack:
             threads = await run.compute(torch.get_num_threads)
@@ -107,8 +109,7 @@ class Neighbours:
                 if status > 0 or life == RESTARTS:
                     last = log.read_text(errors="replace").strip().rpartition("\n")[2]
                     raise RunError(f"{name} ended with status {status}: {last} (see {log})")
-                part, _, index = name.partition(" ")
-                self.run.record("replaced", part=part, index=int(index or 0), cause=f"it got signal {-status}")
+                self.run.record("replaced", part="process", cause=f"{name} got signal {-status}")
                 spawn()
 
         spawn()
