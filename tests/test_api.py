@@ -1,5 +1,6 @@
 """The public API, and the user's own classes written against it alone."""
 
+import gc
 import json
 
 import pytest
@@ -62,3 +63,13 @@ def test_a_class_that_does_not_fit_is_refused(project, own, monkeypatch, key, va
     monkeypatch.chdir(project.folder)
     with pytest.raises(atoll.UserError, match=told):
         atoll.train(project.path, own | {key: value})
+
+
+def test_the_models_of_a_finished_run_can_be_freed(project):
+    def networks():
+        gc.collect()
+        return {id(each) for each in gc.get_objects() if type(each).__name__ == "Network"}
+
+    before = networks()
+    project.train("algorithm.name=sao", "max_lag=1")
+    assert not networks() - before

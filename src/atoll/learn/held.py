@@ -27,30 +27,20 @@ class Held:
         self.parameters = self.network.parameters()
         self._fresh: set[str] = set()  # with a gradient from this step
         for name in trained:
-            self.parameters[name].register_post_accumulate_grad_hook(partial(self._collect, name))
+            self.parameters[name].register_post_accumulate_grad_hook(
+                partial(_collect, name, masters[name], self._fresh)
+            )
         return masters
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
         """All that uses the weights goes through here."""
         return work()
 
-    def _collect(self, name: str, parameter: Tensor) -> None:
-        master, gradient = self.masters[name], parameter.grad
-        assert gradient is not None
-        parameter.grad = None
-        if master.grad is None:
-            master.grad = torch.empty_like(master)
-        if gradient.is_sparse:
-            (master.grad if name in self._fresh else master.grad.zero_()).add_(gradient.float())
-        else:
-            (master.grad.add_ if name in self._fresh else master.grad.copy_)(gradient.to(master.device))
-        self._fresh.add(name)
-
     def finish_gradients(self) -> Tensor:
         """Leave the step's gradients, and no older ones, on the masters. Returns the norm of the whole gradient."""
-        fresh, self._fresh = self._fresh, set()
-        for name in self.masters.keys() - fresh:
+        for name in self.masters.keys() - self._fresh:
             self.masters[name].grad = None
+        self._fresh.clear()
         return torch.nn.utils.get_total_norm([each.grad for each in self.masters.values() if each.grad is not None])
 
     def refresh(self) -> None:
@@ -88,3 +78,16 @@ class Held:
 
     def wake(self) -> None:
         self.network.model.to(self.network.device)
+
+
+def _collect(name: str, master: Tensor, fresh: set[str], parameter: Tensor) -> None:
+    """Not a method: Python cannot see a cycle through a hook, so the model would never be freed."""
+    gradient, parameter.grad = parameter.grad, None
+    assert gradient is not None
+    if master.grad is None:
+        master.grad = torch.empty_like(master)
+    if gradient.is_sparse:
+        (master.grad if name in fresh else master.grad.zero_()).add_(gradient.float())
+    else:
+        (master.grad.add_ if name in fresh else master.grad.copy_)(gradient.to(master.device))
+    fresh.add(name)

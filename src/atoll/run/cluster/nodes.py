@@ -25,7 +25,7 @@ def connected(settings: ClusterSettings) -> Iterator[None]:
         yield
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    local = {} if settings.address else {"include_dashboard": False}
+    local: dict[str, Any] = {} if settings.address else {"include_dashboard": False}
     try:
         ray.init(settings.address or "local", log_to_driver=False, logging_level=logging.ERROR, **local)
     except Exception as error:
