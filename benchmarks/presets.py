@@ -15,18 +15,18 @@ COMMON = {"sampling.temperature": 0.8, "eval.samples": 1, "repeatable": True, "c
 # Two updates a step, of 24 episodes each: with only one, no ratio leaves 1, and several losses are the same.
 GROUPS = {"steps": 8, "algorithm.mini_batches": 2}
 SINGLE = {"algorithm.group_size": 1, "algorithm.tasks_per_step": 24, "algorithm.lr_warmup": 5, "steps": 16}
-CRITIC = {"algorithm.critic": load("sao").algorithm.critic.model_dump(exclude_defaults=True) | {"warmup_steps": 2}}
+CRITIC = load("sao").algorithm.critic.model_dump(exclude_defaults=True)
 PRESETS = {
     "grpo": GROUPS,
     "dapo": GROUPS | {"algorithm.tasks_per_step": 4},  # it draws more tasks than it trains
     "dr_grpo": GROUPS,
     "rloo": GROUPS,
-    "reinforce_pp": SINGLE,
+    "reinforce_pp": GROUPS,
     "gspo": GROUPS,
     "cispo": GROUPS,
     "gigpo": GROUPS,
-    "ppo": SINGLE | CRITIC,
-    "sao": SINGLE | CRITIC,
+    "ppo": GROUPS | {"algorithm.critic": CRITIC | {"warmup_steps": 1}},
+    "sao": SINGLE | {"algorithm.critic": CRITIC | {"warmup_steps": 2}},
 }
 
 

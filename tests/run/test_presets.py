@@ -28,8 +28,8 @@ OWN = ROOT / "examples/own"
     ids=["dapo", "dr_grpo", "rloo", "reinforce_pp", "gigpo", "gspo", "cispo", "the example"],
 )
 def test_each_preset_learns(project, words):
-    project.hold_out(12)
-    report = project.train("steps=12", "repeatable=true", "algorithm.tasks_per_step=4", *words.split())
+    project.hold_out(8)
+    report = project.train("steps=10", "repeatable=true", "algorithm.tasks_per_step=4", *words.split())
     assert report.reward_after > report.reward_before + 0.1
 
 

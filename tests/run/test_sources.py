@@ -117,6 +117,7 @@ def test_with_tools_each_reply_is_trained_once_after_the_gateways_own_prompt(fil
         ("sft", {"question": "Q"}, "", "a row needs `messages`.*this has question"),
         ("sft", {"messages": [U]}, "", "`messages` has no message from the assistant"),
         ("sft", {"messages": [{"role": "robot"}]}, "", "the role 'robot' is not supported"),
+        ("sft", {"messages": [U, {"role": "assistant", "text": "yes"}]}, "", "message 2 of `messages` needs `content`"),
         ("sft", {"messages": [U, A], "tools": "bash"}, "", "`tools` is not a list"),
         ("sft", {"text": "a" * 50}, "sampling.context=40", "line 1: the row takes 51 tokens, over the context of 40"),
         ("sft", {"text": "ab"}, "algorithm.group_size=2", "group_size has no effect"),

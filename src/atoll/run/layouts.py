@@ -53,10 +53,14 @@ def _messages(given: dict[str, Any], key: str, role: str) -> list[Message]:
         return []
     if isinstance(value, str | int | float) and key != "messages":
         return [{"role": role, "content": str(value)}]
+    value = [value] if isinstance(value, dict) else value
     try:
-        messages = Chat({"messages": [value] if isinstance(value, dict) else value}).ask.messages
+        messages = Chat({"messages": value}).ask.messages
     except ValueError as error:
         raise ValueError(f"`{key}` is not a list of chat messages: {error}") from None
+    for number, message in enumerate(value, 1):
+        if message.get("content") is None and not message.get("tool_calls"):
+            raise ValueError(f"message {number} of `{key}` needs `content`, as text")
     return [{key: each for key, each in message.items() if each or key == "content"} for message in messages]
 
 
