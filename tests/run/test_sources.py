@@ -113,6 +113,8 @@ def test_with_tools_each_reply_is_trained_once_after_the_gateways_own_prompt(fil
         ("dpo", {"prompt": "Q", "chosen": "yes"}, "", "line 1: a pair needs both sides, but `rejected` is missing"),
         ("dpo", {"prompt": "Q", "chosen": " ", "rejected": "no"}, "", "`chosen` is missing or empty"),
         ("dpo", {"chosen": [U, A], "rejected": [U]}, "", "do not start with the same|no message from the assistant"),
+        ("dpo", {"prompt": "", "chosen": "yes", "rejected": "no"}, "", "`prompt` is empty"),
+        ("dpo", {"chosen": "yes", "rejected": "no"}, "", "there is no `prompt`"),
         ("sft", {"prompt": "Q"}, "", "`completion` is missing"),
         ("sft", {"question": "Q"}, "", "a row needs `messages`.*this has question"),
         ("sft", {"messages": [U]}, "", "`messages` has no message from the assistant"),

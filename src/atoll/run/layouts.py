@@ -19,6 +19,8 @@ KEYS = (*LEADS, "completion", "tools")
 def recast(row: dict[str, Any], pairs: bool) -> dict[str, Any]:
     """Raises `ValueError`. Text with no prompt is `raw`: it goes through no template."""
     given = {key: as_messages(value, key) for name, value in row.items() if (key := name.strip().lower()) in KEYS}
+    if isinstance(given.get("prompt"), str) and not given["prompt"].strip():
+        raise ValueError("`prompt` is empty")
     given = {key: value for key, value in given.items() if (value.strip() if isinstance(value, str) else value != [])}
     found, kept = ", ".join(row) or "nothing", {"id": row["id"]} if "id" in row else {}
     names = ["chosen", "rejected"] if pairs else [key for key in ("completion", "messages") if key in given][:1]
@@ -27,6 +29,8 @@ def recast(row: dict[str, Any], pairs: bool) -> dict[str, Any]:
     if not names and "text" in given:
         return kept | {"prompt": str(given["text"]), "answers": [str(given["text"])], "raw": True}
     if "prompt" not in given and pairs and all(isinstance(given[name], str) for name in names):
+        if given["chosen"].split()[0] != given["rejected"].split()[0]:
+            raise ValueError("there is no `prompt`, and `chosen` and `rejected` do not start with the same words")
         return kept | {"prompt": given["chosen"], "answers": [given[name] for name in names], "raw": True}
     if "prompt" not in given and names in ([], ["completion"]):
         raise ValueError(f"a row needs `messages`, `prompt` and `completion`, or `text`; this has {found:.200}")
