@@ -92,3 +92,14 @@ def test_a_model_or_a_context_that_is_not_on_offer(project, stand_in, monkeypatc
     stand_in.name = "other/model"
     with pytest.raises(UserError, match=r"does not offer .*, but other/model"):
         project.train()
+
+
+def test_dpo_starts_at_ln_2_and_learns(project, stand_in):
+    pairs = [{"chosen": "yes", "rejected": "never"}] * 4
+    project.values["algorithm"] = {"name": "dpo", "tasks_per_step": 2, "lr": 1e-3}
+    project.values["envs"][0] = {"kind": "file"}
+    project.tasks(pairs)
+    project.tasks(pairs, "eval_tasks")
+    report = project.train("agent=", "sampling=")
+    assert project.events("step")[0]["loss"] == pytest.approx(0.6931, abs=1e-3)
+    assert report.policy_changed and report.held_out["after"]["preference_accuracy"] == 1
