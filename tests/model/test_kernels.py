@@ -13,6 +13,7 @@ from atoll.learn.pack import pack_trees
 from atoll.model import branches
 from atoll.model.hardware import Hardware
 from atoll.model.kernels import check, for_tree
+from atoll.model.network import Network
 from atoll.model.settings import LoraSettings, ModelSettings
 from tests.sample.test_engine import running
 from tests.support.models import tiny_model
@@ -124,3 +125,17 @@ def test_a_recipe_that_needs_one_kernel_refuses_the_others():
     assert ModelSettings(name="any", attention="flash", allowed_attention=["flash"])
     with pytest.raises(ValidationError, match='this recipe needs "flash"'):
         ModelSettings(name="any", allowed_attention=["flash"])
+
+
+@pytest.mark.parametrize("arch", ["llama", "qwen3_moe", "qwen3_5", "gemma2"])
+def test_doctor_takes_the_models_own_layers_backward(models, monkeypatch, arch):
+    hardware = Hardware(HARDWARE.device, "bf16")
+    assert tried("auto", models(arch), hardware).ok
+
+    def broken(self, hidden, logits=Network.logits):
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: 1 / 0)
+        return logits(self, hidden)
+
+    monkeypatch.setattr(Network, "logits", broken)
+    assert "ZeroDivisionError" in tried("auto", models(arch), hardware).detail

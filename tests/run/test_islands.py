@@ -5,7 +5,7 @@ import json
 import shutil
 import signal
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -17,7 +17,9 @@ from safetensors.torch import load_file
 import atoll
 from atoll.run.folder import RunFolder
 from atoll.run.gate import from_runs
+from atoll.run.load import load
 from atoll.tasks.draw import Order
+from tests.support.islands import SECRET, Sea
 from tests.support.runs import Project
 
 WORDS = "algorithm.name=sao algorithm.critic.warmup_steps=0 islands.count=2 islands.interval=3 islands.transport=int4"
@@ -126,7 +128,8 @@ def test_the_gate_needs_every_island_that_finished(pair, tmp_path):
     assert kinds(first, second) == ["truncated"]
     (tape := RunFolder(second).tape).append("stop", reason="interrupted")
     assert kinds(first, second) == ["unfinished"]
-    tape.append("synced", step=STEPS, weights=pair.events("synced")[0]["weights"] | {"critic": "other"})
+    (end,) = pair.events("synced")
+    tape.append("synced", step=STEPS, rounds=end["rounds"], weights=end["weights"] | {"critic": "other"})
     tape.append("stop", reason="finished")
     assert kinds(first, second) == ["diverged"]
 
@@ -157,3 +160,38 @@ def test_mistakes_are_found_before_a_model_loads(project, monkeypatch):
     with pytest.raises(atoll.UserError, match="disjoint tasks"):
         project.train("islands.count=21")
     assert not project.out.exists()
+
+
+def test_a_new_run_on_an_old_syncer_does_not_pass_for_trained_and_a_finished_island_needs_none(project, monkeypatch):
+    monkeypatch.setenv("ATOLL_SECRET", SECRET.decode())
+    outs = [project.folder / name for name in "ab"]
+    with closing(Sea(project.folder, count=1, interval=2)) as sea:
+        words = ["islands={count=1,index=0,interval=2,timeout=60}", f"islands.syncer={sea.url}", "steps=3"]
+        first, report = (project.train(*words, f"out={out}") for out in outs)
+    assert not first.findings
+    assert "replayed" in [finding.code for finding in report.findings]
+    assert [failure.kind for failure in from_runs([str(outs[1])]).failures] == ["unchanged"]
+    project.train(*words, f"out={outs[0]}")
+    assert from_runs([str(outs[0])]).failures == []
+
+
+class Late(atoll.Sync):
+    def should_stop(self, step):
+        return True
+
+    def finish(self, step):
+        return Halving.after_step(self, step, 0) | {"step": step}
+
+
+def test_an_island_that_takes_no_step_keeps_its_baseline_and_says_so(project):
+    project.hold_out(2)
+    report = project.train(f"islands.syncer={__file__}:Late", "islands.index=1")
+    before, after = project.events("eval")
+    assert (before["step"], after["step"]) == (0, 1) and before["weights"] == project.events("publish")[0]["hash"]
+    assert "stopped_early" in [finding.code for finding in report.findings]
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "distill"])
+def test_an_island_may_leave_the_evaluation_to_another(name):
+    dropped = {f"envs.{n}.eval_tasks": None for n, env in enumerate(load(name).envs) if env.eval_tasks}
+    assert load(name, dropped | {"islands": {"index": 1, "syncer": "http://127.0.0.1:1"}}).islands.index == 1

@@ -94,6 +94,9 @@ async def test_a_group_stays_on_one_copy_and_groups_are_spread():
         ("cluster.learner_ranks=6 learner.tensor_parallel=2 learner.context_parallel=2", "no multiple"),
         ("publish_every=3 max_lag=1", "needs max_lag = 2"),
         ("secrets=['KEY']", "no effect without"),
+        ("model.device=cpu learner.offload_optimizer=true", "no effect"),
+        ("islands.count=3 islands.quorum=2 repeatable=true", "timing"),
+        ("islands.count=2 sampler={kind='vllm',urls=['http://h:1'],folder='f'}", "cannot share"),
         ("sampler.replicas=2", r"need \[cluster\]"),
         ("repeatable=true cluster={}", "in one process"),
         ("sampler.kind=vllm sampler.shares_gpu=true max_lag=1", "take turns"),
@@ -118,3 +121,23 @@ def test_full_weights_are_not_sent_to_a_quantised_server(project, models):
     (model / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match="vllm would hold this model quantised"):
         project.train(f"model.name={model}", "sampler.kind=vllm")
+
+
+@pytest.mark.parametrize(("key", "told"), [("tensor", "2 key-value heads"), ("context", "a hybrid")])
+def test_a_split_that_the_model_does_not_allow_is_refused_before_a_cluster_starts(project, models, key, told):
+    with pytest.raises(UserError, match=told):
+        project.train(f"model.name={models('qwen3_5')}", "cluster.learner_ranks=4", f"learner.{key}_parallel=4")
+
+
+def test_a_fatal_error_does_not_quote_a_secret(project, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "hunter2")
+    (project.folder / "hook.py").write_text("def hook(group):\n    raise PermissionError('hunter' + '2 is wrong')")
+    with pytest.raises(RunError, match=r"\$JUDGE_KEY is wrong"):
+        project.train("cloud={}", "secrets=['JUDGE_KEY']", f"algorithm.group_hook={project.folder}/hook.py:hook")
+
+
+def test_a_merged_model_does_not_outlast_its_adapter(project):
+    project.train("lora.merge=true")
+    assert (project.out / "merged/config.json").exists()
+    project.train("lora.merge=false", "steps=3")
+    assert not (project.out / "merged").exists()

@@ -54,7 +54,7 @@ class Display:
                     self._say(f"Resuming from step {event['resumed']}")
             case "rollback":
                 self._say(f"The steps after {event['step']} were not saved, and are done again")
-            case "waiting" | "storage":
+            case "waiting" | "storage" | "lost":
                 self._say(event["message"])
             case "replaced":
                 self._say(f"Replacing a {event['part']} that died: {event['cause']}")

@@ -149,7 +149,9 @@ class DiLoCo(Sync):
             self._blocked = each
             if not flight.outcome:
                 self._await(_aside(self._pull, each))
-            outcome = self._await(flight.outcome) if flight.outcome else "counted"
+            outcome = (
+                self._await(flight.outcome) if flight.outcome else "counted" if flight.round is not None else "replayed"
+            )
             self._blocked = each.flight = None
             if outcome == "refused":
                 each.error = None

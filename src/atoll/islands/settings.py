@@ -86,7 +86,10 @@ class IslandSettings(Settings):
         if tasks < self.count:
             raise UserError(f"islands draw disjoint tasks, so {self.count} of them need more than these {tasks}")
         if self.own_class:
-            plugins.load(self.own_class)
+            from atoll.islands.sync import Sync
+
+            if not (isinstance(kind := plugins.load(self.own_class), type) and issubclass(kind, Sync)):
+                raise UserError(f"islands.syncer: {self.own_class} is not a subclass of atoll.Sync")
         elif self.syncer:
             shared_secret()
 

@@ -72,6 +72,7 @@ class Syncer:
         self._blocked: dict[int, tuple[int, str]] = {}  # the step and fragment that an island cannot go on without
         self._finished: dict[int, float] = {}  # when each said that all its steps were counted
         self._gone: set[int] = set()
+        self._asked = False  # started again after the end, it waits for islands that have more steps
 
     def _open(self) -> None:
         sizes = self.state.sizes.items()
@@ -100,6 +101,7 @@ class Syncer:
                     cause = "another process has joined as" if request.island in self._heard else "it has no record of"
                     raise Refused(f"{cause} island {request.island}")
                 self._heard[request.island] = time.monotonic()
+            self._asked |= request.verb not in ("status", "stop")
             reply = getattr(self, f"_{request.verb}")(request, *[arrays] * (request.verb == "push"))
         if request.verb == "pull" or reply.get("outcome") in ("counted", "refused"):
             latest, arrays = self.rounds[request.fragment].since(request.round)
@@ -204,7 +206,7 @@ class Syncer:
         """Every island has the final weights; or they are final, and nobody has asked for a long time."""
         with self._changed:
             quiet = time.monotonic() - max(self._heard.values(), default=0) > self.settings.timeout
-            return self.state.final is not None and (quiet or len(self._gone) == self.settings.count)
+            return self.state.final is not None and ((quiet and self._asked) or len(self._gone) == self.settings.count)
 
     def _due(self) -> str | None:
         needed, finished, live = self.settings.needed, set(self._finished), self._live()

@@ -1,7 +1,7 @@
 """The learner's attention kernels by name, and a trial of one before any weights load."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from atoll.model.attention import Attend, Spans, TreeAttention
 from atoll.model.branches import BranchAttention
 from atoll.model.hardware import Hardware
 from atoll.model.network import Network
+from atoll.model.probe import backward
 from atoll.model.settings import ModelSettings
 
 # Of the norm of the output, and of each gradient.
@@ -61,9 +62,15 @@ def _flex(compiled: bool) -> list[Callable[..., Any]]:
 
 def check(settings: ModelSettings, folder: Path, hardware: Hardware) -> Check:
     try:
-        return Check("attention", True, verify(Network(folder, hardware, settings.attention)))
+        found = verify(network := Network(folder, hardware, settings.attention))
     except UserError as error:
         return Check("attention", False, str(error))
+    try:
+        cause = "" if backward(network, partial(for_tree, kernel=network.kernel)) else "its gradient is not finite"
+    except Exception as error:
+        cause = describe(error).splitlines()[0]
+    advice = 'set model.precision = "fp32", or uninstall the package of the kernel that is named'
+    return Check("attention", not cause, f"the model's layers fail ({cause}): {advice}" if cause else found)
 
 
 def verify(network: Network) -> str:

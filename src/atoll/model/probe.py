@@ -1,6 +1,6 @@
 """Find out what an architecture allows by trying it on random weights, which takes the memory of one matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -67,6 +67,27 @@ def probe(network: "Network") -> tuple[bool, bool]:
     return False, False
 
 
+@torch.enable_grad()
+def backward(network: "Network", attend: Callable[[Tensor, Tensor], attention.Attend]) -> bool:
+    """Whether a pass through one layer of each kind, forward and backward as in training, gives a finite gradient."""
+    model, weights = network.model, _random_weights(network, network.hardware.dtype)
+    embedding = model.get_input_embeddings()
+    name = next(name for name, weight in network.parameters().items() if weight is embedding.weight)
+    weights[name] = weights[name].clone().requires_grad_()
+    positions = torch.arange(130, device=network.device)
+    ids, ends = positions % VOCABULARY, torch.full_like(positions, len(positions))
+    padding, embedding.padding_idx = embedding.padding_idx, None
+    try:
+        with _few_layers(network), swapped(model, weights):
+            tree = attend(ends, positions) if network.takes_kernel else None
+            shares = tree and network.shares_prefixes
+            hidden = network.hidden(ids, positions, tree) if tree and shares else network.hidden_rows(ids[None], tree)
+            (gradient,) = torch.autograd.grad(network.logits(hidden).logsumexp(-1).mean(), weights[name])
+    finally:
+        embedding.padding_idx = padding
+    return bool(gradient.to_dense().isfinite().all())
+
+
 @contextmanager
 def _few_layers(network: "Network") -> Iterator[None]:
     """Just enough of the first layers to have one of every kind."""
@@ -82,7 +103,7 @@ def _few_layers(network: "Network") -> Iterator[None]:
         stack.extend(rest)
 
 
-def _random_weights(network: "Network") -> dict[str, Tensor]:
+def _random_weights(network: "Network", dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     """Overlapping views of one pool of numbers, with the vocabulary cut short."""
     shapes = {name: list(parameter.shape) for name, parameter in network.parameters().items()}
     tables = (network.model.get_input_embeddings(), network.model.get_output_embeddings())
@@ -92,7 +113,7 @@ def _random_weights(network: "Network") -> dict[str, Tensor]:
                 shapes[f"{name}.{leaf}"][0] = VOCABULARY
     size = max(torch.Size(shape).numel() for shape in shapes.values()) + 64 * len(shapes)
     numbers = torch.randn(100_003, generator=torch.Generator().manual_seed(0)) * network.config.hidden_size**-0.5
-    pool = numbers.to(network.device).repeat(size // len(numbers) + 1)
+    pool = numbers.to(network.device, dtype).repeat(size // len(numbers) + 1)
     views = {
         name: pool[64 * index :][: torch.Size(shape).numel()].view(shape)
         for index, (name, shape) in enumerate(shapes.items())

@@ -113,11 +113,19 @@ def layer_count(folder: Path) -> int | None:
     return _stated(folder, "num_hidden_layers", "n_layer")
 
 
+def key_value_heads(folder: Path) -> int | None:
+    return _stated(folder, "num_key_value_heads", "num_attention_heads")
+
+
+def is_hybrid(folder: Path) -> bool:
+    return "linear_attention" in (_stated(folder, "layer_types") or ())
+
+
 def is_quantised(folder: Path) -> bool:
     return "quantization_config" in json.loads((folder / "config.json").read_bytes())
 
 
-def _stated(folder: Path, *names: str) -> int | None:
+def _stated(folder: Path, *names: str) -> Any:
     try:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         config = config.get("text_config") or config

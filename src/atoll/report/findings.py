@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from atoll.core.records import Event
+from atoll.core.settings import REFERENCE
 
 LIMITS = {"tokens": "sampling.episode_tokens", "context": "sampling.context", "time": "agent.timeout"}
 # A mean gap above this is more than rounding.
@@ -29,6 +30,13 @@ def diagnose(
             "it was interrupted" if events[-1]["type"] == "stop" else "it is running, or was killed"
         )
         found.append(Finding("unfinished", f"The run has not finished: {why}."))
+    if replayed(events):
+        message = "The syncer had counted this island's steps before, so the weights are those of an earlier life."
+        found.append(Finding("replayed", f"{message} For a new run, give the syncer a new --folder."))
+    end = next((event for event in reversed(events) if event["type"] in ("step", "synced")), {})
+    if end.get("type") == "synced" and end["step"] < (wanted := start["identity"]["steps"]):
+        message = f"This island was told to stop after {end['step']} of {wanted} steps, and took the others' weights."
+        found.append(Finding("stopped_early", f"{message} If a quorum finished without it, raise islands.grace."))
     if steps:
         found += _training(steps, changed, start["precision"])
     found += _episodes("training", steps)
@@ -42,6 +50,16 @@ def diagnose(
         message = f"{tasks} held-out tasks with {solved} successes leave the gain between {undecided[0]:+.2f} and "
         found.append(Finding("undecided", f"{message}{undecided[1]:+.2f}. Add eval_tasks, or train for more steps."))
     return found
+
+
+def replayed(events: Sequence[Event]) -> bool:
+    """Whether an island's first life found its steps counted already."""
+    starts = [event for event in events if event["type"] == "start"]
+    facts = [event.get("sync") or {} for event in events] + [event for event in events if event["type"] == "synced"]
+    own = len(starts) == 1 and not REFERENCE.fullmatch(
+        starts[0].get("identity", {}).get("islands", {}).get("syncer", "")
+    )
+    return own and any(each["outcome"] == "replayed" for fact in facts for each in fact.get("landed", ()))
 
 
 def _training(steps: Sequence[Event], changed: bool, precision: str) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, deserialize
 
 from atoll.core.errors import UserError
 from atoll.core.records import Event
+from atoll.report.findings import replayed
 
 Kind = Literal[
     "edited", "truncated", "unchecked", "unsigned", "unchanged", "not_served", "missing", "unfinished", "diverged"
@@ -73,11 +74,13 @@ def _changed(events: Sequence[Event]) -> bool:
         return False
     first, last = published[0], published[-1]
     stepped = any(e["type"] == "step" and not e["skipped"] and e["step"] <= last["step"] for e in events)
-    return stepped and first["hash"] != last["hash"]
+    return stepped and not replayed(events) and first["hash"] != last["hash"]
 
 
 def _cause(tapes: Mapping[str, Sequence[Event]]) -> str:
     skipped = {event["skipped"] for events in tapes.values() for event in events if event["type"] == "step"}
+    if any(map(replayed, tapes.values())):
+        return "the syncer had counted these steps already, so its folder is that of an earlier run"
     if None in skipped:
         return "algorithm.lr is 0, or too low to move them"
     return f"every step was skipped ({', '.join(sorted(skipped))})" if skipped else "there are no steps"
@@ -98,7 +101,9 @@ def _apart(tapes: Mapping[str, Sequence[Event]]) -> Iterator[Failure]:
     """Those that the syncer counted as finished must show the same weights. Others may have died for good."""
     settings = [each for events in tapes.values() if (each := _islands(events))]
     ends = {name: _last(events, "synced") for name, events in tapes.items() if _finished(events)}
-    ends = {name: end for name, end in ends.items() if end}
+    latest = max((sum(end.get("rounds", {}).values()) for end in ends.values()), default=0)
+    # An earlier end is of an island that the others went on without.
+    ends = {name: end for name, end in ends.items() if end and sum(end.get("rounds", {}).values()) == latest}
     if len(settings) < len(tapes):
         if len(tapes) > 1:
             yield Failure("diverged", "these are not all islands of one run: gate each by itself")

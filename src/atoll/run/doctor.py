@@ -40,11 +40,16 @@ def examine(recipe: Recipe | None) -> list[Check]:
     if recipe.tinker:
         return _tasks(plan) + plan.checks()
 
+    import torch
+
     from atoll.model import kernels
 
     checks, hardware, free = _machine(recipe.model)
     if free:
         checks.append(kernels.check(recipe.model, plan.model, hardware))
+    if free and hardware.device == "cuda" and not (recipe.cluster and recipe.cluster.address):
+        found = torch.cuda.device_count()
+        checks.append(Check("GPUs", recipe.gpus_needed <= found, f"{recipe.gpus_needed} needed, {found} here"))
     return checks + _tasks(plan) + _room(plan, hardware, free, trains, place) + plan.checks()
 
 
@@ -95,9 +100,13 @@ def _room(plan: Plan, hardware: "Hardware", free: int, trains: bool, place: Path
     stored = memory.checkpoint * (recipe.checkpoint.keep + 1) + memory.export
     room = shutil.disk_usage(next(path for path in (place, *place.parents) if path.exists())).free
     disk = f"checkpoints take up to {stored / GB:.1f} GB (checkpoint.keep); {room / GB:.0f} GB free"
+    # A CPU's runs seldom fill the context, and share their memory with much else.
+    fits = not free or memory.state + memory.activations * (hardware.device == "cuda") < free
+    if free and not (recipe.cluster and recipe.cluster.address):
+        fits &= memory.host < psutil.virtual_memory().available
     return [
         Check("model", True, f"{recipe.model.name}, {memory.parameters / 1e6:,.1f}M parameters"),
-        Check("learner memory", not free or memory.state < free, learner),
+        Check("learner memory", fits, learner),
         Check("sampler memory", not free or memory.sampler < free, sampler),
         Check("disk", stored < room, disk),
     ]

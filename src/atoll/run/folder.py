@@ -28,7 +28,7 @@ ISLANDS = "islands"  # holds the run folders of the other islands, which write t
 FREE = re.compile(
     r"out|steps|concurrency|secrets|model\.(device|attention)|sampling\.cache_mb|lora\.merge|tinker\.url"
     r"|(eval|checkpoint|learner|gateway|sampler|cluster|cloud)\..*|islands\.(syncer|quorum|grace|timeout)"
-    r"|envs\.\d+\.(eval_tasks|threshold)|model\.name|chat\.template|agent\.folder|algorithm\.critic\.pretrained"
+    r"|envs\.\d+\.(eval_tasks|threshold)|model\.name|chat\.template|agent\.folder|algorithm\.(teacher|critic\.pretrained)"
 )
 
 

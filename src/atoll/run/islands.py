@@ -1,6 +1,7 @@
 """A run as one of several islands. The order is: step, sync, publish."""
 
 import asyncio
+import json
 import re
 import threading
 from collections.abc import AsyncIterator
@@ -54,10 +55,12 @@ class Island:
 
         def change() -> dict[str, Any]:
             facts = self.call("finish", step) or {}
+            facts = facts if isinstance(self.sync, DiLoCo) else {"sync": facts}
             return facts | {"weights": {name: trained_hash(each) for name, each in self.run.learners.trained.items()}}
 
         if self.sync:
-            self.run.record("synced", step=step, **await self.run.advance(step, change))
+            # Never as version 0, which is the base policy, even for an island that came too late to take a step.
+            self.run.record("synced", step=step, **await self.run.advance(max(step, 1), change))
         return bool(self.sync)
 
     def save(self, folder: Path) -> None:
@@ -67,7 +70,8 @@ class Island:
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
-            return getattr(self.sync, method)(*arguments)
+            json.dumps(result := getattr(self.sync, method)(*arguments), allow_nan=False)  # it may go on the tape
+            return result
         except (Interrupted, RunError, UserError):
             raise
         except Exception as error:
@@ -75,10 +79,10 @@ class Island:
 
 
 @asynccontextmanager
-async def joined(run: Run) -> AsyncIterator[Island]:
+async def joined(run: Run, resume: Checkpoint | None) -> AsyncIterator[Island]:
     """Without `islands.index`, this run is island 0, and starts the others."""
     recipe, loop, ending = run.plan.recipe, asyncio.get_running_loop(), threading.Event()
-    if not (settings := recipe.islands):
+    if not (settings := recipe.islands) or (settings.index is not None and _has_ended(run, resume)):
         yield Island(run)
         return
 
@@ -90,8 +94,6 @@ async def joined(run: Run) -> AsyncIterator[Island]:
         loop.call_soon_threadsafe(run.watcher, {"type": "waiting", "message": message}, ())
 
     kind = plugins.load(settings.own_class) if settings.own_class else DiLoCo
-    if not (isinstance(kind, type) and issubclass(kind, Sync)):
-        raise UserError(f"islands.syncer: {settings.own_class} is not a subclass of atoll.Sync")
     identity = {k: v for k, v in flatten(run.plan.identity()) if not FREE.fullmatch(k) and not OWN.fullmatch(k)}
     async with AsyncExitStack() as stack:
         neighbours = await stack.enter_async_context(Neighbours(run)) if settings.index is None else None
@@ -107,3 +109,9 @@ async def joined(run: Run) -> AsyncIterator[Island]:
         yield island
         if neighbours:
             await neighbours.wait()
+
+
+def _has_ended(run: Run, resume: Checkpoint | None) -> bool:
+    """It has saved the final weights, and so needs no syncer, which may be gone."""
+    kinds = [event["type"] for event in run.folder.tape.live() if event["type"] in ("step", "synced", "checkpoint")]
+    return bool(resume and resume.step >= run.plan.recipe.steps and kinds[-2:] == ["synced", "checkpoint"])

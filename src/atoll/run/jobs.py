@@ -5,20 +5,27 @@ import re
 import secrets
 import shutil
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from atoll.cloud import task
 from atoll.cloud.settings import CloudSettings
 from atoll.core.errors import UserError
+from atoll.core.records import Split
 from atoll.core.settings import REFERENCE, is_url, refuse_credentials
 from atoll.run.files import link_or_copy
+from atoll.run.layouts import LEADS, recast
 from atoll.run.load import load
 from atoll.run.luggage import luggage, moved, python_files
 from atoll.run.recipe import Recipe
+from atoll.run.sources import FileSettings
+from atoll.run.supervised import Dpo
 from atoll.run.tape import SECRET
 from atoll.storage.store import cache, credentials, driver
+from atoll.tasks.read import read_tasks
 
+SPLITS: tuple[Split, Split] = ("train", "eval")
 ENGINES = {"vllm": "vllm>=0.35", "sglang": "sglang>=1.0"}
 
 
@@ -31,6 +38,8 @@ def make_job(
 ) -> task.Job:
     """The job runs `atoll COMMAND recipe.toml ARGUMENTS`. Its files are gathered in a folder, the task's `workdir`."""
     recipe = load(source, overrides)
+    if recipe.cluster and recipe.cluster.address == "auto":  # the job says where its own cluster is
+        recipe = load(source, {**overrides, "cluster.address": None})
     cloud = recipe.cloud or CloudSettings()
     _check(recipe, cloud)
     name = name or job_name(recipe.out)
@@ -84,10 +93,11 @@ def _check(recipe: Recipe, cloud: CloudSettings) -> None:
     if not any(env.tasks for env in recipe.envs):
         raise UserError("there is nothing to train on: set envs.0.tasks")
     for env in recipe.envs:  # a mistake in a task is cheaper to find here
-        if env.tasks and os.path.isabs(env.tasks):
-            env.read(env.tasks, "train")
-        if env.eval_tasks and os.path.isabs(env.eval_tasks):
-            env.read(env.eval_tasks, "eval")
+        for split, place in zip(SPLITS, (env.tasks, env.eval_tasks), strict=True):
+            if place and isinstance(env, FileSettings) and os.path.isfile(place):
+                read_tasks(place, lambda _: None, partial(recast, pairs=isinstance(recipe.algorithm, Dpo)), LEADS)
+            elif place and os.path.isabs(place):
+                env.read(place, split)
 
 
 def _inputs(recipe: Recipe) -> list[str]:
@@ -108,7 +118,7 @@ def _files(recipe: Recipe) -> set[Path]:
 
 
 def _secrets(recipe: Recipe, cloud: CloudSettings, urls: list[str]) -> dict[str, str]:
-    needed = [*(recipe.secrets or ()), *["TINKER_API_KEY"] * bool(recipe.tinker)]
+    needed = [*recipe.passed_on, *["TINKER_API_KEY"] * bool(recipe.tinker)]
     if missing := [name for name in needed if name not in os.environ]:
         raise UserError(f"the job needs {', '.join(missing)} from this environment, where it is not set")
     names = [*needed, SECRET, *(name for url in urls for name in credentials(url))]

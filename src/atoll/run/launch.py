@@ -101,11 +101,15 @@ class Launch:
             ending = (
                 {"reason": "interrupted"} if isinstance(error, Interrupted) else {"reason": "failed", "error": told}
             )
+            if isinstance(error, RunError | UserError):
+                error.args = (told,)
             raise error from error.__cause__
         finally:
             self._record("stop", **ending)
 
     def _record(self, kind: str, **fields: Any) -> None:
+        if "cause" in fields:
+            fields["cause"] = self.plan.recipe.redacted(fields["cause"])
         self.watcher(self.folder.tape.append(kind, **fields), ())
 
     def _begin(self, place: Placement, learners: Learners, step: int) -> None:

@@ -23,6 +23,7 @@ def recast(row: dict[str, Any], pairs: bool) -> dict[str, Any]:
         raise ValueError("`prompt` is empty")
     given = {key: value for key, value in given.items() if (value.strip() if isinstance(value, str) else value != [])}
     found, kept = ", ".join(row) or "nothing", {"id": row["id"]} if "id" in row else {}
+    _refuse_unheeded(row, given)
     names = ["chosen", "rejected"] if pairs else [key for key in ("completion", "messages") if key in given][:1]
     if missing := [name for name in names if name not in given]:
         raise ValueError(f"a pair needs both sides, but `{missing[0]}` is missing or empty; the row has {found:.200}")
@@ -49,6 +50,21 @@ def recast(row: dict[str, Any], pairs: bool) -> dict[str, Any]:
     while answers and not pairs and answers[0][0]["role"] != "assistant":
         prompt.append(answers[0].pop(0))
     return kept | {"prompt": prompt, "answers": answers, "tools": _tools(given.get("tools", []), prompt)}
+
+
+def _refuse_unheeded(row: dict[str, Any], given: dict[str, Any]) -> None:
+    """What would change the meaning of a row, if it were left out in silence."""
+    columns = {name.strip().lower(): value for name, value in row.items()}
+    if "completion" in given and str(columns.get("label")).strip().lower() in ("false", "0"):
+        raise ValueError("`label` is false, so this answer is a bad one: leave such rows out")
+    for key, instead in {"system": "put it in the messages", "chat_template_kwargs": "use chat.options"}.items():
+        if columns.get(key):
+            raise ValueError(f"`{key}` is not read: {instead}")
+    if isinstance(given.get("text"), list | dict) and not given.keys() & {"completion", "messages", "chosen"}:
+        raise ValueError("`text` must be text")
+    for key, value in given.items():
+        if isinstance(value, list) and any(isinstance(each, dict) and each.get("weight") == 0 for each in value):
+            raise ValueError(f"a message of `{key}` has weight 0, but every assistant message there is trained")
 
 
 def _messages(given: dict[str, Any], key: str, role: str) -> list[Message]:

@@ -11,7 +11,7 @@ from atoll.run.scheduler import Scheduler
 
 
 async def train(run: Run, resume: Checkpoint | None) -> None:
-    async with joined(run) as island:  # without `[islands]`, it adds nothing to the learners
+    async with joined(run, resume) as island:  # without `[islands]`, it adds nothing to the learners
         await _train(run, island, resume)
 
 
@@ -75,6 +75,7 @@ async def _train(run: Run, island: Island, resume: Checkpoint | None) -> None:
 
 
 async def evaluate_checkpoint(run: Run, checkpoint: Checkpoint) -> None:
-    facts = await run.advance(checkpoint.step, partial(run.learners.load_policy, checkpoint.path))
-    run.record("loaded", step=checkpoint.step, checkpoint=str(checkpoint.path), **facts)
+    step = max(checkpoint.step, 1)  # an island may hold the others' weights at step 0
+    facts = await run.advance(step, partial(run.learners.load_policy, checkpoint.path))
+    run.record("loaded", step=step, checkpoint=str(checkpoint.path), **facts)
     await run.evaluate(again=True)

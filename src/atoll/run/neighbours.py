@@ -13,7 +13,7 @@ from typing import Self
 
 import torch
 
-from atoll.core.errors import RunError, UserError
+from atoll.core.errors import RunError
 from atoll.core.settings import is_url
 from atoll.islands.settings import LOCAL_SECRET
 from atoll.run.folder import ISLANDS
@@ -34,14 +34,15 @@ class Neighbours:
         self.folder = cache(ISLANDS, out) if is_url(out) else run.folder.path.absolute() / ISLANDS
         self.syncer = self.settings.syncer
         self.secret = "" if self.syncer else secrets.token_hex(32)
+        self._spare = self.settings.count - self.settings.needed  # islands that the quorum can do without
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
 
     async def __aenter__(self) -> Self:
         run, recipe = self.run, self.run.plan.recipe
-        if recipe.sampler.urls and self.settings.count > 1:
-            raise UserError("islands cannot share sampler.urls: start each by itself, with islands.index")
         starts = [event["identity"] for event in run.folder.tape.events if event["type"] == "start"]
+        if len(starts) == 1 and is_url(recipe.out):  # what the cache has is of a run that was deleted
+            shutil.rmtree(self.folder, ignore_errors=True)
         if not run.folder.has_trained and len(starts) > 1 and starts[-2] != starts[-1]:
             # Another recipe has taken the folder.
             for name in ["syncer", *range(1, starts[-2].get("islands", {}).get("count", 0))]:
@@ -108,7 +109,11 @@ class Neighbours:
                     return
                 if status > 0 or life == RESTARTS:
                     last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                    raise RunError(f"{name} ended with status {status}: {last} (see {log})")
+                    cause = f"{name} ended with status {status}: {last} (see {log})"
+                    self._spare -= 1
+                    if name == "syncer" or self._spare < 0:
+                        raise RunError(cause)
+                    return self.run.record("lost", message=self.run.plan.recipe.redacted(cause))
                 self.run.record("replaced", part="process", cause=f"{name} got signal {-status}")
                 spawn()
 

@@ -18,9 +18,10 @@ from atoll.core.settings import REFERENCE
 from atoll.envs.base import Context
 from atoll.gateway.render import Renderer
 from atoll.hosted import rules as hosted
-from atoll.model.settings import context_length, fetch, is_quantised, layer_count
+from atoll.model.settings import context_length, fetch, layer_count
 from atoll.run.files import file_hash
 from atoll.run.recipe import Recipe
+from atoll.run.rules import check_model
 from atoll.run.sources import FileSettings
 from atoll.run.teacher import Teacher
 
@@ -73,9 +74,7 @@ class Plan:
         wanted = recipe.sampling.context
         if limit and wanted and wanted > limit:
             raise UserError(f"sampling.context = {wanted} is over the model's own limit of {limit}")
-        served = next((each.kind for each in recipe.samplers.values() if each.kind != "embedded"), None)
-        if served and is_quantised(model) and not recipe.lora:
-            raise UserError(f"{served} would hold this model quantised, and takes no full weights then: use [lora]")
+        check_model(recipe, model)
         depth, kept = layer_count(model), recipe.with_critic and recipe.with_critic.critic.layers
         if depth and kept and kept > depth:
             raise UserError(f"algorithm.critic.layers = {kept}, but the model has only {depth}")

@@ -36,7 +36,7 @@ from atoll.run.rao import Rao, check_delegation
 from atoll.run.rules import check_placement
 from atoll.run.sources import FileSettings, check_sources
 from atoll.run.supervised import Distill, Dpo, Sft
-from atoll.sample.settings import SamplerSettings, SamplingSettings
+from atoll.sample.settings import ENGINE_KEYS, SamplerSettings, SamplingSettings
 
 AGENTS: dict[str, type[Settings]] = {
     "builtin": BuiltinSettings,
@@ -201,9 +201,15 @@ class Recipe(Settings):
         embedded = sum(each.replicas for each in own if each.kind == "embedded")
         return sum(each.gpus_needed for each in own) + (self.cluster.learner_ranks + embedded if self.cluster else 1)
 
+    @property
+    def passed_on(self) -> list[str]:
+        """The environment variables that other machines need."""
+        keys = ENGINE_KEYS if any(each.urls for each in self.samplers.values()) else ()
+        return [*(self.secrets or ()), *filter(os.environ.__contains__, keys)]
+
     def redacted(self, text: str) -> str:
         """An error from the user's code may quote a secret."""
-        for name in self.secrets or ():
+        for name in self.passed_on:
             if value := os.environ.get(name):
                 text = text.replace(value, f"${name}")
         return text

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from atoll.core.records import Episode, Event, Split
 from atoll.model.compute import Compute
 from atoll.model.weights import Receiver, Weights
 from atoll.report.statistics import summarise
-from atoll.run.files import write_folder
+from atoll.run.files import remove_folder, write_folder
 from atoll.run.folder import RunFolder
 from atoll.run.held_out import measure
 from atoll.run.plan import Plan
@@ -67,7 +67,8 @@ class Run:
 
     async def advance(self, version: int, change: Callable[[], T]) -> T:
         """Take the learner's weights to `version`, and publish them if that is due."""
-        async with self._awake():
+        async with self._learner:
+            await self._take_gpu()
             result = await self.compute(change)
             self.version, self._current = version, set()
             if version % self.plan.recipe.publish_every == 0:
@@ -76,30 +77,29 @@ class Run:
 
     async def publish(self, split: Split, again: bool = False) -> None:
         if again or self.samplers[split] not in self._current:
-            async with self._awake():
+            async with self._learner:
                 await self._publish(self.samplers[split])
-                # Publishing is also what wakes a sampler that shares the GPU.
-                if self.plan.recipe.sampler.shares_gpu and self.samplers[split] is not self.samplers["train"]:
+                if not self.samplers["train"].has_room.is_set():  # only a publication wakes those that gave theirs up
                     await self._publish(self.samplers["train"])
 
-    @asynccontextmanager
-    async def _awake(self) -> AsyncIterator[None]:
-        async with self._learner:
-            if self.plan.recipe.sampler.shares_gpu:
-                await self.samplers["train"].sleep()
-                await self.compute(self.learners.wake)
-            yield
+    async def _take_gpu(self) -> None:
+        if self.plan.recipe.sampler.shares_gpu and self.samplers["train"].has_room.is_set():
+            await self.samplers["train"].sleep()
+            await self.compute(self.learners.wake)
 
     async def _publish(self, samplers: Samplers) -> None:
         async def send(receivers: list[Receiver]) -> Weights:
             weights = await self.compute(self.learners.actor.publish, self.version, receivers)
             # Only now, when the receivers have their copies, and before the sampler takes the GPU back.
-            if self.plan.recipe.sampler.shares_gpu and samplers is self.samplers["train"]:
+            if not samplers.has_room.is_set():
                 await self.compute(self.learners.offload)
+                samplers.has_room.set()
             return weights
 
-        await samplers.publish(send)
-        self._current.add(samplers)
+        while True:  # again if every replica died meanwhile
+            await self._take_gpu()
+            if await samplers.publish(send):
+                return self._current.add(samplers)
 
     def training_group(self, draw: Draw) -> list[tuple[Episode, Play]]:
         (island, islands), size = self.plan.recipe.share, self.plan.recipe.algorithm.group_size
@@ -113,7 +113,13 @@ class Run:
 
     def _has_scored(self, step: int) -> bool:
         wanted = {"type": "held_out", "step": step, "settings": self.plan.evaluation}
-        return not self.plan.rows or any(wanted.items() <= event.items() for event in self.folder.tape.live())
+        # The islands' last round changes the weights within a step.
+        kinds = [
+            event["type"]
+            for event in self.folder.tape.live()
+            if wanted.items() <= event.items() or (event["type"] == "synced" and event["step"] == step > 0)
+        ]
+        return not self.plan.rows or kinds[-1:] == ["held_out"]
 
     async def evaluate(self, again: bool = False, beside: bool = False) -> None:
         """Measure the learner's weights. With `beside`, training goes on if evaluation has samplers of its own."""
@@ -187,6 +193,7 @@ class Run:
 
         lora, served = self.plan.recipe.lora, self.samplers["train"].weights
         assert served
+        remove_folder(self.folder.path / "merged")  # an earlier finish may have left one
         for name in ["model", "merged"] if lora and lora.merge else ["model"]:
             await self.compute(write, name)
         self.record("model", step=served.version, hash=served.hash)

@@ -22,15 +22,14 @@ class Samplers(Spares[Server]):
         self.weights: Weights | None = None  # those being served
         self._published = False
 
-    async def publish(self, send: Callable[[list[Receiver]], Awaitable[Weights]]) -> None:
-        """`send` has the learner hand its weights to the receivers. One publication at a time."""
+    async def publish(self, send: Callable[[list[Receiver]], Awaitable[Weights]]) -> bool:
+        """`send` has the learner hand its weights to the receivers. One at a time. False if no replica took them."""
         self._published = True
-        served: dict[Copy[Server], str] = {}
-        while not served:
-            await self._until(lambda: self.alive)
-            receivers = await self._each(self.alive, lambda server: server.begin())
-            weights = await send(list(receivers.values()))
-            served = await self._each(list(receivers), lambda server: server.commit(weights))  # noqa: B023
+        await self._until(lambda: self.alive or not self.has_room.is_set())
+        receivers = await self._each(self.alive, lambda server: server.begin())
+        weights = await send(list(receivers.values()))
+        if not (served := await self._each(list(receivers), lambda server: server.commit(weights))):
+            return False
         wrong = next((each for each in served.values() if each != weights.hash), None)
         facts = {"hash": weights.hash, "acknowledged": wrong or weights.hash, "pool": self.name}
         self.record("publish", step=weights.version, replicas=len(served), **facts)
@@ -40,11 +39,15 @@ class Samplers(Spares[Server]):
         for copy in served:
             copy.usable = True
         self._changed.set()
+        return True
 
     async def forget(self) -> None:
         await self._each(self.alive, lambda server: server.forget())
 
     async def sleep(self) -> None:
+        """Leave the GPU to the learner. One that is starting is waited for."""
+        await self.ready()
+        self.has_room.clear()
         await self._each(self.alive, lambda server: server.sleep())
 
     def _arrived(self, copy: Copy[Server]) -> None:

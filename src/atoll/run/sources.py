@@ -69,7 +69,11 @@ class FileSettings(EnvSettings):
         run, groups = open_run(source), dict[str, list[Episode]]()
         made_for = (run.last("start") or {}).get("made_for", {})
         refuse_differences(source, made_for, {"tokenizer_or_template": renderer.fingerprint})
-        for episode in run.episodes():
+        refused: set[str | None] = set()
+        for episode in run.episodes():  # a child comes after its parent
+            if episode.parent in refused or (episode.rejected and not episode.rejected.startswith("equal ")):
+                refused.add(episode.id)
+                continue
             usable = episode.reward is not None and any(turn.used for turn in episode.turns)
             if usable and episode.split == split and not (pairs and episode.parent):
                 groups.setdefault(episode.group if pairs else episode.id, []).append(episode)
@@ -118,17 +122,19 @@ def check_sources(recipe: "Recipe") -> None:
             if algorithm.offline and env.tasks:
                 raise ValueError(f'envs.{index}.tasks has no effect: {algorithm.name} trains only on kind = "file"')
             acts |= bool(env.eval_tasks)
+    if recipe.islands and recipe.islands.index is not None:
+        return  # it may leave the evaluations, and so these keys, to another island
     if isinstance(algorithm, Distill) and algorithm.on_policy:
         measured = any(isinstance(env, FileSettings) and env.eval_tasks for env in recipe.envs)
         if algorithm.changed("top_k") and not measured:
             raise ValueError("algorithm.top_k has no effect with on_policy, unless a file has eval_tasks")
-    changed = recipe.model_dump(exclude_defaults=True, include={"agent", "sampling", "eval"})
+    changed = recipe.model_dump(exclude_defaults=True, include={"agent", "sampling", "sampler", "eval"})
     if not acts and (idle := sorted(changed.get("eval", {}).keys() - {"every"})) and isinstance(algorithm, FromFiles):
         raise ValueError(f"eval.{idle[0]} has no effect: held-out rows of a file are scored, and not sampled")
     if not algorithm.offline:
         return
     if recipe.max_lag != recipe.publish_every - 1:
         raise ValueError(f"max_lag has no effect with {algorithm.name}, except to allow publish_every = max_lag + 1")
-    keys = [f"{table}.{key}" for table in ("agent", "sampling") for key in changed.get(table, ())]
+    keys = [f"{table}.{key}" for table in ("agent", "sampling", "sampler") for key in changed.get(table, ())]
     if not acts and (idle := [key for key in keys if key != "sampling.context"]):
         raise ValueError(f"{idle[0]} has no effect: {algorithm.name} samples only for an environment's eval_tasks")

@@ -49,6 +49,8 @@ class Spares(Generic[P]):
         self.kind, self.count, self.record, self._start, self._limit = kind, count, record, start, limit
         self._copies: dict[int, Copy[P]] = {}
         self._changed = asyncio.Event()
+        self.has_room = asyncio.Event()  # no copy is started without it
+        self.has_room.set()
 
     @property
     def alive(self) -> list[Copy[P]]:
@@ -89,6 +91,7 @@ class Spares(Generic[P]):
     async def _keep(self, index: int) -> None:
         deaths = 0
         while True:
+            await self.has_room.wait()
             try:
                 async with self._start(index) as part, asyncio.TaskGroup() as group:
                     copy = self._copies[index] = Copy(part)

@@ -98,7 +98,11 @@ class Learners:
             samples = _with(samples, "reference", self.score_reference(samples))
         if self.teacher and self.algorithm.offline:
             return self.with_top(samples)
-        return _with(samples, "teacher", self.teacher.score(samples)) if self.teacher else samples
+        if not self.teacher:
+            return samples
+        # The student may sample a padding id that the teacher's output layer does not reach.
+        known = [replace(each, ids=[min(token, self.top[1] - 1) for token in each.ids]) for each in samples]
+        return _with(samples, "teacher", self.teacher.score(known))
 
     def score_reference(self, samples: list[Sample]) -> list[list[float]]:
         return self.reference.score(samples) if self.reference else self.actor.score_base(samples)

@@ -9,6 +9,7 @@ from atoll.core.settings import LocalPath, Settings
 
 # No user or password, since a recipe is stored with its run.
 SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d+))?(/[\w./~-]*)?", re.ASCII)
+ENGINE_KEYS = ("VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
 
 
 class SamplingSettings(Settings):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import signal
@@ -5,8 +6,10 @@ import threading
 
 import pytest
 
-from atoll.core.errors import RunError
+from atoll.core.errors import Lost, RunError
+from atoll.learn.actor import Actor
 from atoll.run.update import Learners
+from atoll.sample.external.client import Client
 from atoll.sample.external.transfer import Files
 from atoll.tasks.draw import Order
 
@@ -108,3 +111,22 @@ def test_with_a_lag_replies_span_versions(project, engines):
     project.tasks([{} if n in (order[0], order[1]) else {"prompt": "x" * 200} for n in range(20)])
     project.train(*table(kind="vllm", command=engines.command("vllm")), "max_lag=1", "agent.max_turns=1")
     assert [(0, 1), (1, 3)] in [turn.versions for episode in project.episodes() for turn in episode.turns]
+
+
+def test_a_server_that_dies_as_it_wakes_is_replaced_while_the_learner_is_off_the_gpu(project, engines, monkeypatch):
+    order, commit, publish = [], Client.commit, Actor.publish
+
+    async def mortal(self, weights):
+        if weights.version == 1 and len(engines.made) == 1:
+            raise Lost("sampler", "out of memory")
+        return await commit(self, weights)
+
+    engines.prepare = lambda _: order.append("start")
+    for method in ("wake", "offload"):
+        monkeypatch.setattr(Learners, method, lambda _, method=method: order.append(method))
+    monkeypatch.setattr(Client, "commit", mortal)
+    monkeypatch.setattr(Actor, "publish", lambda *arguments: (order.append("publish"), publish(*arguments))[1])
+    project.train(*table(kind="sglang", command=engines.command("sglang"), shares_gpu=True))
+    assert_on_policy(project)
+    after = {word: {before for before, each in itertools.pairwise(order) if each == word} for word in order}
+    assert order.count("start") == 2 and after["start"] == {"offload"} and after["publish"] == {"wake"}

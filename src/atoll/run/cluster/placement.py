@@ -29,8 +29,6 @@ from atoll.run.player import Playing
 from atoll.run.recipe import Recipe
 from atoll.sample.server import Server
 
-KEYS = ("VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
-
 
 class Cluster(Placement):
     async def __aenter__(self) -> Self:
@@ -52,7 +50,7 @@ class Cluster(Placement):
         self.settings = settings
         folders = [task for rows in plan.tasks.values() for env, task in rows if recipe.envs[env].kind == "harbor"]
         self._luggage = luggage(recipe, folders)
-        self._variables = {name: os.environ[name] for name in (*(recipe.secrets or ()), *KEYS) if name in os.environ}
+        self._variables = {name: os.environ[name] for name in recipe.passed_on}
         self._stack.enter_context(connected(settings))
         found = int(ray.cluster_resources().get("GPU", 0))
         device = "cuda" if self.model.device == "cuda" or (self.model.device == "auto" and found) else "cpu"

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import re
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -42,8 +44,11 @@ class _Rank:
         torch.set_num_threads(threads)
         hardware = choose(model)
         if size > 1:
-            if first["host"].startswith("127."):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            # Left alone, gloo takes the host name's address, which is often a loopback one.
+            own = re.sub(r"^127\..*", "127.0.0.1", ray.util.get_node_ip_address())
+            for interface, addresses in psutil.net_if_addrs().items():
+                if any(each.address == own for each in addresses):
+                    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             backend = "cpu:gloo,cuda:nccl" if hardware.device == "cuda" else "gloo"
             address = f"tcp://{first['host']}:{first['port']}"
             torch.distributed.init_process_group(backend, address, PATIENCE, size, rank)

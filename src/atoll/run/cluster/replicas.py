@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import ray
@@ -12,6 +12,8 @@ from ray.exceptions import RayActorError, RayTaskError
 from atoll.core.sampling import Completion, Request
 from atoll.run.cluster.host import Remote
 from atoll.run.recipe import Recipe
+from atoll.run.tape import TAPE
+from atoll.storage.store import cache
 
 if TYPE_CHECKING:  # a rollout worker imports this file, and no torch
     from atoll.model.weights import Part, Receiver, Weights
@@ -81,5 +83,7 @@ async def open_replica(recipe: Recipe, replica: "Replica", threads: int) -> Asyn
     from atoll.run.serving import open_server
 
     torch.set_num_threads(threads)
+    if not (replica.log.parents[1] / TAPE).exists():  # this node does not see the run folder
+        replica = replace(replica, log=cache("logs", recipe.out) / replica.log.name)
     async with open_server(recipe, replica) as server:
         yield _Served(server, replica.settings.transfer == "collective")

@@ -44,6 +44,8 @@ class Vllm(Dialect):
             flags += ["--enable-lora", "--max-lora-rank", str(next((n for n in RANKS if n >= lora.rank), lora.rank))]
         if replica.settings.shares_gpu:
             flags += ["--enable-sleep-mode", "--gpu-memory-utilization", "0.8"]
+        elif replica.hardware.device == "cuda":  # by default its cache takes the room that new weights arrive in
+            flags += ["--gpu-memory-utilization", "0.85"]
         return [*flags, *TRANSFER] if self.broadcasts else flags
 
     async def faults(self) -> list[str]:
