@@ -194,4 +194,6 @@ def test_an_island_that_takes_no_step_keeps_its_baseline_and_says_so(project):
 @pytest.mark.parametrize("name", ["sft", "dpo", "distill"])
 def test_an_island_may_leave_the_evaluation_to_another(name):
     dropped = {f"envs.{n}.eval_tasks": None for n, env in enumerate(load(name).envs) if env.eval_tasks}
-    assert load(name, dropped | {"islands": {"index": 1, "syncer": "http://127.0.0.1:1"}}).islands.index == 1
+    assert (
+        load(name, dropped | {"eval": {}, "islands": {"index": 1, "syncer": "http://127.0.0.1:1"}}).islands.index == 1
+    )
