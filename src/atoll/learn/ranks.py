@@ -33,6 +33,8 @@ class Ranks:
         joined = distributed.is_available() and distributed.is_initialized()
         size, rank = (distributed.get_world_size(), distributed.get_rank()) if joined else (1, 0)
         tensor, context = settings.tensor_parallel, settings.context_parallel
+        if size > 1 and not hasattr(distributed, "all_gather_single"):
+            raise UserError(f"several learner ranks need PyTorch 2.13 or later, and this is {torch.__version__}")
         if size % (tensor * context):
             product = f"learner.tensor_parallel × learner.context_parallel is {tensor * context}"
             raise UserError(f"{product}, which does not divide the number of learner ranks ({size})")
