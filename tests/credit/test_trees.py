@@ -114,6 +114,7 @@ async def test_rejected_groups_are_accounted_for_with_their_reasons():
         (lambda group: 1 / 0, "group hook failed: ZeroDivisionError"),
         (lambda group: group, "not a reason or None"),
         (lambda group: setattr(group[0], "reward", 5), "the verifier signed"),
+        (lambda group: setattr(group[1], "reward", None), "not a finite number"),
         (lambda group: "never", r"16 groups in a row .* had reward 1 \(never\)"),
     ],
 )

@@ -19,6 +19,10 @@ def nodes(groups: Groups) -> list[Episode]:
     return [node for group in groups for root in group for node in root.tree]
 
 
+def _graded(episode: Episode) -> bool:
+    return isinstance(episode.reward, int | float) and math.isfinite(episode.reward)
+
+
 def defect(root: Episode) -> str | None:
     """What keeps the root and its descendants from being a graded tree."""
     known = {node.id: node for node in root.tree}
@@ -36,7 +40,7 @@ def defect(root: Episode) -> str | None:
             return "it has a cycle"
         if node.depth != depth:
             return "an episode has the wrong depth"
-        if not isinstance(node.reward, int | float) or not math.isfinite(node.reward):
+        if not _graded(node):
             return "an episode has no finite reward"
     return None
 
@@ -54,6 +58,8 @@ def run_hook(hook: GroupHook, group: list[Episode]) -> str | None:
     reason = hook(list(group))
     if reason is not None and not (isinstance(reason, str) and reason):
         raise ValueError(f"it returned {reason!r:.80}, and not a reason or None")
+    if not all(map(_graded, group)):
+        raise ValueError("it left a reward that is not a finite number")
     if any(root.reward != before for root, before in signed):
         raise ValueError("it changed a reward that the verifier signed: do that in algorithm.credit")
     return reason and reason[:200]
