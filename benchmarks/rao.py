@@ -8,8 +8,11 @@ from benchmarks.common import conclude, train
 
 FLAT = [
     "agent.delegation=",
-    "agent.compaction={prompt='Colours so far?',keep_turns=0}",
+    "agent.compaction={prompt='Doors?',keep_turns=0}",
     "envs.0.options={flat=true}",
+    # RAO's credit for a tree of one episode, but with no filter that could stop the run, and more rollouts.
+    "algorithm.name=rloo",
+    "algorithm.tasks_per_step=4",
 ]
 
 

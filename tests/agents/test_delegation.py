@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from atoll.core.environment import Session
+from atoll.core.environment import Observation, Session
 from atoll.core.errors import Lost
 from atoll.core.records import Task
 from tests.support.outside import tool_call
@@ -20,6 +20,9 @@ SHELL = {"kind": "shell", "sandbox": "virtual"}
 class Judged(Session):
     def __init__(self, task):
         self.messages = task.messages()
+
+    async def act(self, reply):
+        return Observation("won", done=True, reward=1) if reply == "win" else None
 
     async def judge(self, subtask, reply, episode):
         return {"unjudged": None, "nan": float("nan")}.get(subtask, float(reply == subtask.upper()))
@@ -106,6 +109,12 @@ async def test_going_over_a_limit_is_answered(play):
     told = "1. error: the sub-task is empty\n2. A\n3. delegate:\n(stopped: out of turns)\n4. error: the limit of 2"
     assert told in prompt(root) and "error: no deeper" in prompt(nodes["deep"])
     assert (root.status, root.stop, nodes["loop"].stop) == ("ok", "done", "turns")
+
+
+async def test_a_child_keeps_what_it_earns_and_its_done_ends_the_session(play):
+    root, _, _ = await play(by_task(root=["delegate: x", "delegate: x", "win"], x=["win"]))
+    assert [[turn.reward for turn in node.turns] for node in root.tree] == [[0, 0, 0], [1], [0]]
+    assert (root.status, root.stop) == ("ok", "done")
 
 
 async def test_a_bad_call_is_answered(play):

@@ -17,7 +17,8 @@ def expert(prompt, recursive):
     places, colours = re.findall(r"the (\w+)", task.removeprefix("Find the doors")), survey.COLOURS.split()
     known = [word for word in re.findall(r"\w+", seen) if word in colours]
     if survey.SUMMARY in seen or len(known) == len(places):
-        return f"The door is {known[0]}." if len(places) == 1 else ", ".join(known)
+        sentences = survey.SUMMARY in seen or len(places) == 1
+        return " ".join(f"The door is {colour}." for colour in known) if sentences else ", ".join(known)
     if recursive and len(places) > 1:
         return "\n".join(f"delegate: check the {place}" for place in places)
     return f"look {places[len(known)]}"

@@ -11,14 +11,13 @@ from atoll.run.load import load, parse_overrides
 from tests.support.outside import ROOT
 from tests.support.trees import tree
 
-RAO = ["algorithm.name=rao", "agent.delegation={max_depth=1}"]
+RAO = ["algorithm.name=rao", "agent.delegation={max_depth=1,max_children=2}"]
 
 
 @pytest.fixture
 def delegating(project, monkeypatch):
     """A random model never writes `delegate:`, so any reply is read as two sub-tasks."""
     monkeypatch.setattr("atoll.agents.delegation.written", lambda reply: ["left", "right"])
-    project.values["agent"]["max_turns"] = 1
     project.hold_out(2)
     return project
 
@@ -75,9 +74,10 @@ def test_a_child_needs_no_evidence_and_its_root_still_does(tmp_path):
 @pytest.mark.parametrize(
     ("name", "words", "message"),
     [
-        ("sao", "agent.delegation={}", "agent.delegation cannot be used with a critic"),
+        ("sao", "agent.max_turns=2 agent.delegation={}", "agent.delegation cannot be used with a critic"),
         ("codex", "agent.delegation={}", "Codex opens no children"),
         ("rao", "agent.delegation= algorithm.child_weight=0.1", "child_weight has no effect"),
+        ("rao", "agent.max_turns=1", "needs max_turns above 1"),
         ("rao", "algorithm.group_size=1", "group_size"),
     ],
 )

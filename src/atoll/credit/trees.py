@@ -70,9 +70,10 @@ def node_rewards(root: Episode, child_weight: float) -> dict[str, float]:
     judged: dict[str | None, list[float]] = {}
     own = {root.id: reward(root)}
     for child in root.descendants:
-        unjudged = child.info.get("judge") == "root"
-        own[child.id] = reward(root if unjudged else child)
-        if not unjudged:
+        own[child.id] = reward(child)
+        if child.info.get("judge") == "root":  # it has the root's grade, and shares what the root's turns earned too
+            own[child.id] += sum(turn.reward for turn in root.turns if turn.used)
+        else:
             judged.setdefault(child.parent, []).append(own[child.id])
     return {node.id: own[node.id] + child_weight * fmean(judged.get(node.id, [0])) for node in root.tree}
 

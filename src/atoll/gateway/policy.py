@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from atoll.core.agent import Agent, Endpoint, Reply
 from atoll.core.delegation import Subtask
@@ -16,6 +16,7 @@ from atoll.core.records import Episode, Message, Tool, TurnKind
 from atoll.core.sampling import Budget
 from atoll.gateway.ledger import Draft, Ledger, Limit
 from atoll.gateway.link import Refusal
+from atoll.gateway.observed import Observed
 from atoll.gateway.recorder import Recorder
 from atoll.gateway.tree import Tree, judge
 
@@ -84,7 +85,8 @@ class RecordedPolicy:
     def _open(self, session: Session, prompt: str) -> tuple["RecordedPolicy", Subtask]:
         episode = self._tree.open(self._episode, prompt)
         child = RecordedPolicy(self._gateway, self._tree, episode, replace(self.budget, seed=episode.seed))
-        child._unjudged = Subtask(session.root if isinstance(session, Subtask) else session, prompt)
+        shared = Observed(session.root if isinstance(session, Subtask) else session, episode)
+        child._unjudged = Subtask(cast(Session, shared), prompt)
         self._children.append(child)
         return child, child._unjudged
 

@@ -21,11 +21,11 @@ STATES = "old new big small clean wet cold broken"
 COLOURS = "red green blue yellow purple brown black white"
 
 SYSTEM = "Find the colour of the door in each place."
-SUMMARY = "Colours so far?"  # the flat agent's `agent.compaction.prompt`
+SUMMARY = "Doors?"  # the flat agent's `agent.compaction.prompt`
 SHED = "The car is old. The boat is wet. The door is green. The bed is big."
 MILL = "The bed is new. The door is white. The car is small."
-THREE = "Find the doors of the shed and the mill and the inn."
-SO_FAR = f"{THREE}\n\nYour summary so far:"
+ONE, TWO = "Find the doors of the barn.", "Find the doors of the shed and the mill."
+SO_FAR, BOTH = "\n\nYour summary so far:", "The door is green. The door is white."
 # A worked example for each kind of agent, of about the same length: the user's messages and the replies, in turn.
 RECURSIVE = [
     "Find the doors of the barn and the den and the pier.",
@@ -38,10 +38,11 @@ RECURSIVE = [
     *("check the mill", "look mill", MILL, "The door is white."),
 ]
 FLAT = [
-    *(THREE, "look shed", f"{SHED}\n\n{SUMMARY}", "green"),
-    *(f"{SO_FAR} green", "look mill", f"{MILL}\n\n{SUMMARY}", "green, white"),
-    *(f"{SO_FAR} green, white", "look inn", f"The car is clean. The door is red.\n\n{SUMMARY}", "green, white, red"),
-    *(f"{SO_FAR} green, white, red", "green, white, red"),
+    *(ONE, "look barn", f"The boat is wet. The door is black.\n\n{SUMMARY}", "The door is black."),
+    *(f"{ONE}{SO_FAR} The door is black.", "black"),
+    *(TWO, "look shed", f"The door is green. The bed is big.\n\n{SUMMARY}", "The door is green."),
+    *(f"{TWO}{SO_FAR} The door is green.", "look mill", f"The door is white.\n\n{SUMMARY}", BOTH),
+    *(f"{TWO}{SO_FAR} {BOTH}", "green, white"),
 ]
 
 

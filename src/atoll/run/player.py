@@ -15,9 +15,9 @@ from atoll.core.sampling import Sampler
 from atoll.envs.base import Context
 from atoll.envs.custom import CustomSettings
 from atoll.gateway.gateway import Gateway
+from atoll.gateway.observed import Observed
 from atoll.gateway.policy import RecordedPolicy
 from atoll.gateway.tree import settle
-from atoll.run.observed import Observed
 from atoll.run.plan import Plan
 
 AGENT_SECONDS = 600.0

@@ -37,5 +37,7 @@ def check_delegation(recipe: "Recipe") -> None:
             raise ValueError("algorithm.child_weight has no effect without [agent.delegation]")
     elif recipe.with_critic:
         raise ValueError("agent.delegation cannot be used with a critic: choose rao, or a preset that compares groups")
+    elif recipe.agent.kind == "builtin" and recipe.agent.max_turns == 1:
+        raise ValueError("agent.delegation needs max_turns above 1, or no parent could read its children's answers")
     elif recipe.agent.kind == "codex":
         raise ValueError("agent.delegation has no effect: Codex opens no children")

@@ -13,10 +13,12 @@ from atoll.core.records import Episode
 
 
 class Observed:
-    """Stands in for a session. What a child is told counts for the root's turn that handed the work out."""
+    """Stands in for a session. Each episode of a tree has its own, round the same session."""
 
     def __init__(self, session: Session, episode: Episode) -> None:
-        vars(self).update(_session=session, _episode=episode)
+        # Once the environment has told a child that it is done, that is all that anybody in the tree hears.
+        shared = vars(session) if isinstance(session, Observed) else {"_session": session, "_over": []}
+        vars(self).update(shared, _episode=episode)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._session, name)
@@ -25,15 +27,19 @@ class Observed:
         setattr(self._session, name, value)
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Observation:
-        return self._note(await self._session.call(name, arguments))
+        return self._over[0] if self._over else self._note(await self._session.call(name, arguments))
 
     async def act(self, reply: str) -> Observation | None:
+        if self._over:
+            return self._over[0]
         seen = await self._session.act(reply)
         return seen and self._note(seen)
 
     def _note(self, seen: Observation) -> Observation:
         if not isinstance(seen.reward, Real) or not math.isfinite(seen.reward):
             raise EpisodeFailure("environment", f"a turn's reward must be a finite number, not {seen.reward!r}")
+        if seen.done and self._episode.depth:
+            self._over.append(Observation("The task is over.", done=True))
         if turn := next((turn for turn in reversed(self._episode.turns) if turn.used and turn.kind == "act"), None):
             turn.reward += float(seen.reward)
             turn.observation = xxh3_64_hexdigest(f"{turn.observation}{seen.text}".encode(errors="replace"))
