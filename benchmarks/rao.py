@@ -1,4 +1,4 @@
-"""The `rao` recipe, beside a flat agent with the same context limit and steps, which compacts its history instead."""
+"""The `rao` recipe, beside a flat agent with the same context limit and budget, which compacts its history instead."""
 
 import tempfile
 from statistics import fmean
