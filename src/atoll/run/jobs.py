@@ -93,11 +93,12 @@ def _check(recipe: Recipe, cloud: CloudSettings) -> None:
     if not any(env.tasks for env in recipe.envs):
         raise UserError("there is nothing to train on: set envs.0.tasks")
     for env in recipe.envs:  # a mistake in a task is cheaper to find here
-        for split, place in zip(SPLITS, (env.tasks, env.eval_tasks), strict=True):
-            if place and isinstance(env, FileSettings) and os.path.isfile(place):
-                read_tasks(place, lambda _: None, partial(recast, pairs=isinstance(recipe.algorithm, Dpo)), LEADS)
-            elif place and os.path.isabs(place):
-                env.read(place, split)
+        for split, source in zip(SPLITS, (env.tasks, env.eval_tasks), strict=True):
+            if source and isinstance(env, FileSettings) and os.path.isfile(source):
+                layout = partial(recast, pairs=isinstance(recipe.algorithm, Dpo))
+                read_tasks(source, env.check_task, layout, LEADS)
+            elif source and os.path.isabs(source):
+                env.read(source, split)
 
 
 def _inputs(recipe: Recipe) -> list[str]:

@@ -39,6 +39,16 @@ class Environment:
     @asynccontextmanager
     async def open(self, task):
         yield Session(task)
+
+
+async def answer(policy, session):
+    await policy.chat(session.messages)
+
+
+class Agent:
+    async def __call__(self, policy, session):
+        await answer(policy, session)
+        await policy.delegate(answer, session, "a part")
 """
 NEIGHBOUR = "def share(episode):\n    return sum(token < 130 for token in episode.turns[0].completion_ids) / 4\n"
 
@@ -53,7 +63,8 @@ def test_two_nodes_with_no_shared_disk_survive_the_death_of_each_part(project, m
     (project.folder / "data").mkdir()
     for name, text in {"env.py": ENVIRONMENT, "neighbour.py": NEIGHBOUR, "data/note": "hi"}.items():
         (project.folder / name).write_text(text)
-    words = f"""steps=6 checkpoint.every=3 secrets=['JUDGE_KEY'] envs.0.kind={project.folder}/env.py:Environment
+    code = f"envs.0.kind={project.folder}/env.py:Environment agent.kind={project.folder}/env.py:Agent"
+    words = f"""{code} agent.delegation={{}} steps=6 checkpoint.every=3 secrets=['JUDGE_KEY']
         cluster.address={ADDRESS} cluster.learner_ranks=2 cluster.rollout_workers=2 sampler.replicas=2
         cluster.files=['{project.folder}/data']"""
     with namespace() as space:
@@ -95,15 +106,15 @@ def test_two_nodes_with_no_shared_disk_survive_the_death_of_each_part(project, m
     assert steps[-1]["account"] == {"drawn": 12, "trained": 12, "filtered": 0, "failed": 0, "stale": 0, "pending": 0}
     assert max(step["gap"]["0"]["max"] for step in steps) < 1e-4
     episodes = project.episodes()
-    assert len({episode.id for episode in episodes}) == len(episodes) == 48
-    assert [e.detail for e in episodes if e.failure] == ["PermissionError: refused the key $JUDGE_KEY"]
+    assert len({episode.id for episode in episodes}) == len(episodes) == 2 * sum(e.depth for e in episodes) == 96
+    assert [e.detail for e in episodes if e.failure and not e.depth] == ["PermissionError: refused the key $JUDGE_KEY"]
     assert not any(b"hunter2" in data for data in project.snapshot().values())
     exported = dict(AutoModelForCausalLM.from_pretrained(project.out / "model").named_parameters())
     last = project.events("publish")[-1]
     assert (last["acknowledged"], last["replicas"]) == (content_hash(exported), 2)
 
     # What two ranks on two nodes saved, one process goes on from.
-    project.train("steps=6", f"envs.0.kind={project.folder}/env.py:Environment")
+    project.train("steps=6", "agent.delegation={}", *code.split())
     assert project.events("publish")[-1]["hash"] == last["hash"]
 
 
