@@ -1,6 +1,7 @@
 """`train` and `evaluate`: check all that can be checked, claim the folder, and only then load a model."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import threading
@@ -118,6 +119,12 @@ def _launch(
         raise KeyboardInterrupt from None
     except OSError as error:
         raise RunError(f"{error}. Once that is mended, the same command resumes from the last checkpoint") from error
-    # The parts refer to one another, so only a collection frees the models. It is too slow to spend on a tiny one.
-    if sum(file.stat().st_size for file in plan.model.glob("*.safetensors")) > 2**26:
-        gc.collect()
+    if sum(file.stat().st_size for file in plan.model.glob("*.safetensors")) > 2**26:  # or it is not worth the time
+        _give_memory_back()
+
+
+def _give_memory_back() -> None:
+    """The parts refer to one another, and glibc keeps what a thread has freed: the next run has other threads."""
+    gc.collect()
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
