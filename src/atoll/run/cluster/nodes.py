@@ -54,9 +54,9 @@ def working() -> list[dict[str, Any]]:
 
 
 def in_turn(index: int) -> NodeAffinitySchedulingStrategy:
-    """Ray's own SPREAD is only a wish, and may put all on one node."""
+    """An actor that reserves nothing lands on a random node, unless it is bound to one."""
     nodes = working()
-    return NodeAffinitySchedulingStrategy(nodes[index % len(nodes)]["NodeID"], soft=True)
+    return on(nodes[index % len(nodes)]["NodeID"])
 
 
 def whereabouts() -> dict[str, Any]:
