@@ -235,8 +235,9 @@ async def test_nothing_is_left_whenever_a_start_is_cancelled(either):
 
 
 HOLD = """
-import asyncio, sys
+import asyncio, signal, sys
 from atoll.sandbox.engine import RUN, connect
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
 async def main():
     async with connect(sys.argv[1]) as engine:
         config = {"Image": sys.argv[2], "Cmd": ["sleep", "300"], "Labels": {RUN: engine.run_id}}
