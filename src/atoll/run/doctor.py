@@ -90,7 +90,7 @@ def _room(plan: Plan, hardware: "Hardware", free: int, trains: bool, place: Path
                 pass
         except SafetensorError as error:
             raise UserError(f"{file} is damaged: {error}") from None
-    memory = estimate(recipe, plan.model, hardware, plan.context, trains)
+    memory = estimate(plan, hardware, trains)
     learner = f"weights and optimizer take {memory.state / GB:.1f} GB"
     learner += f" on each of {recipe.cluster.learner_ranks} ranks" if recipe.cluster else ""
     learner += f", and an episode of {plan.context} tokens about {memory.activations / GB:.1f} GB more" * trains

@@ -1,11 +1,10 @@
 """Estimate a run's memory from the model's configuration alone."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from atoll.model.hardware import Hardware
 from atoll.model.size import count
-from atoll.run.recipe import Recipe
+from atoll.run.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -21,9 +20,10 @@ class Memory:
     export: float
 
 
-def estimate(recipe: Recipe, folder: Path, hardware: Hardware, context: int, trains: bool) -> Memory:
+def estimate(plan: Plan, hardware: Hardware, trains: bool) -> Memory:
     from transformers import AutoConfig
 
+    recipe, folder, context = plan.recipe, plan.model, plan.context
     config = AutoConfig.from_pretrained(folder).get_text_config()
     layers, hidden, width = config.num_hidden_layers, config.hidden_size, hardware.dtype.itemsize
     learner, ranks = recipe.learner, recipe.cluster.learner_ranks if recipe.cluster else 1
@@ -35,6 +35,7 @@ def estimate(recipe: Recipe, folder: Path, hardware: Hardware, context: int, tra
     # Masters, gradients and Adam's two moments are fp32. Masters are the weights too, if sharded or computed in fp32.
     optimizer = 16 * trained * models
     weights = width * (total * copies - trained * models * (ranks > 1 or width == 4))
+    weights += width * count(plan.teacher.folder, None)[0] if plan.teacher else 0
     host = optimizer * (hardware.device != "cpu" and (learner.offload_optimizer or recipe.sampler.shares_gpu))
 
     experts = getattr(config, "num_experts_per_tok", 0) * getattr(config, "moe_intermediate_size", 0)
