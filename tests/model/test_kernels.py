@@ -128,9 +128,10 @@ def test_a_recipe_that_needs_one_kernel_refuses_the_others():
 
 
 @pytest.mark.parametrize("arch", ["llama", "qwen3_moe", "qwen3_5", "gemma2"])
-def test_doctor_takes_the_models_own_layers_backward(models, monkeypatch, arch):
-    hardware = Hardware(HARDWARE.device, "bf16")
-    assert tried("auto", models(arch), hardware).ok
+def test_doctor_takes_the_models_own_layers_backward(tmp_path, monkeypatch, arch):
+    kinds = {"layer_types": ["linear_attention", "full_attention"] * 2} if arch == "qwen3_5" else {}
+    folder, hardware = tiny_model(tmp_path, arch, num_hidden_layers=4, **kinds), Hardware(HARDWARE.device, "bf16")
+    assert tried("auto", folder, hardware).ok
 
     def broken(self, hidden, logits=Network.logits):
         if hidden.requires_grad:
@@ -138,4 +139,4 @@ def test_doctor_takes_the_models_own_layers_backward(models, monkeypatch, arch):
         return logits(self, hidden)
 
     monkeypatch.setattr(Network, "logits", broken)
-    assert "ZeroDivisionError" in tried("auto", models(arch), hardware).detail
+    assert "ZeroDivisionError" in tried("auto", folder, hardware).detail

@@ -30,34 +30,29 @@ def probe(network: "Network") -> tuple[bool, bool]:
         model.set_attn_implementation("eager")  # SDPA would leave the cap out
     own = network.config._attn_implementation
     rows, (ids, positions, ends) = (torch.tensor(each, device=network.device) for each in (ROWS, TREE))
-    embedding = model.get_input_embeddings()
-    padding, embedding.padding_idx = embedding.padding_idx, None
-    try:
-        with _few_layers(network), swapped(model, _random_weights(network)):
-            expected = model(input_ids=rows, use_cache=False).logits.flatten(0, 1)
+    with _stand_in(network, torch.float32):
+        expected = model(input_ids=rows, use_cache=False).logits.flatten(0, 1)
 
-            def agrees(hidden: Tensor) -> bool:
-                return bool((network.logits(hidden) - expected).abs().max() <= 1e-3 * expected.abs().max())
+        def agrees(hidden: Tensor) -> bool:
+            return bool((network.logits(hidden) - expected).abs().max() <= 1e-3 * expected.abs().max())
 
-            if not agrees(network.hidden_rows(rows)):
-                raise UserError(f"model {network.folder}: {name} shapes its logits in an unknown way")
-            others = set(getattr(network.config, "layer_types", None) or ()) - PLAIN
-            # Such as chunked attention, whose mask four tokens would not show.
-            masked = any("attention" in kind for kind in others - {"linear_attention"})
-            try:
-                if model._supports_attention_backend and not others:
-                    model.set_attn_implementation(attention.NAME)
-                    if agrees(network.hidden(ids, positions, attention.TreeAttention(ends, positions))[NODES]):
-                        return True, True
-                if kernel != "auto" and own == "sdpa" and not masked:
-                    model.set_attn_implementation(attention.ROWS_NAME)
-                    separate = attention.TreeAttention(*attention.separate_rows(rows))
-                    if agrees(network.hidden_rows(rows, separate)) and separate.masks:
-                        return False, True
-            except (NotImplementedError, KeyError, AttributeError):
-                pass
-    finally:
-        embedding.padding_idx = padding
+        if not agrees(network.hidden_rows(rows)):
+            raise UserError(f"model {network.folder}: {name} shapes its logits in an unknown way")
+        others = set(getattr(network.config, "layer_types", None) or ()) - PLAIN
+        # Such as chunked attention, whose mask four tokens would not show.
+        masked = any("attention" in kind for kind in others - {"linear_attention"})
+        try:
+            if model._supports_attention_backend and not others:
+                model.set_attn_implementation(attention.NAME)
+                if agrees(network.hidden(ids, positions, attention.TreeAttention(ends, positions))[NODES]):
+                    return True, True
+            if kernel != "auto" and own == "sdpa" and not masked:
+                model.set_attn_implementation(attention.ROWS_NAME)
+                separate = attention.TreeAttention(*attention.separate_rows(rows))
+                if agrees(network.hidden_rows(rows, separate)) and separate.masks:
+                    return False, True
+        except (NotImplementedError, KeyError, AttributeError):
+            pass
     if kernel not in ("auto", "unfused"):
         raise UserError(
             f'model.attention = "{kernel}" cannot compute the attention of {name}, which has a soft cap, sinks, a bias'
@@ -70,22 +65,29 @@ def probe(network: "Network") -> tuple[bool, bool]:
 @torch.enable_grad()
 def backward(network: "Network", attend: Callable[[Tensor, Tensor], attention.Attend]) -> bool:
     """Whether a pass through one layer of each kind, forward and backward as in training, gives a finite gradient."""
-    model, weights = network.model, _random_weights(network, network.hardware.dtype)
-    embedding = model.get_input_embeddings()
-    name = next(name for name, weight in network.parameters().items() if weight is embedding.weight)
-    weights[name] = weights[name].clone().requires_grad_()
     positions = torch.arange(130, device=network.device)
     ids, ends = positions % VOCABULARY, torch.full_like(positions, len(positions))
+    ours = attend(ends, positions) if network.takes_kernel else None
+    with _stand_in(network, network.hardware.dtype):
+        table = network.model.get_input_embeddings().weight.requires_grad_()
+        if ours and network.shares_prefixes:
+            hidden = network.hidden(ids, positions, ours)
+        else:
+            hidden = network.hidden_rows(ids[None], ours)
+        (gradient,) = torch.autograd.grad(network.logits(hidden).logsumexp(-1).mean(), table)
+    return bool(gradient.to_dense().isfinite().all())
+
+
+@contextmanager
+def _stand_in(network: "Network", dtype: torch.dtype) -> Iterator[None]:
+    """For a while, the network has few layers, random weights and a short vocabulary."""
+    embedding = network.model.get_input_embeddings()
     padding, embedding.padding_idx = embedding.padding_idx, None
     try:
-        with _few_layers(network), swapped(model, weights):
-            tree = attend(ends, positions) if network.takes_kernel else None
-            shares = tree and network.shares_prefixes
-            hidden = network.hidden(ids, positions, tree) if tree and shares else network.hidden_rows(ids[None], tree)
-            (gradient,) = torch.autograd.grad(network.logits(hidden).logsumexp(-1).mean(), weights[name])
+        with _few_layers(network), swapped(network.model, _random_weights(network, dtype)):
+            yield
     finally:
         embedding.padding_idx = padding
-    return bool(gradient.to_dense().isfinite().all())
 
 
 @contextmanager
@@ -103,7 +105,7 @@ def _few_layers(network: "Network") -> Iterator[None]:
         stack.extend(rest)
 
 
-def _random_weights(network: "Network", dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+def _random_weights(network: "Network", dtype: torch.dtype) -> dict[str, Tensor]:
     """Overlapping views of one pool of numbers, with the vocabulary cut short."""
     shapes = {name: list(parameter.shape) for name, parameter in network.parameters().items()}
     tables = (network.model.get_input_embeddings(), network.model.get_output_embeddings())
