@@ -64,7 +64,7 @@ def test_a_dry_run_prints_the_task_and_no_secret(project, capsys, monkeypatch):
         ("", "set `out` to a URL"),
         ("out=file:///runs/a", "cannot reach it"),
         (f"{OUT} cloud.nodes=2", r"no effect without \[cluster\]"),
-        (f"{OUT} cluster.address=auto", "cluster of its own"),
+        (f"{OUT} cluster.address=head:6379", "cluster of its own"),
         (f"{OUT} cloud.gpus=L4 sampler.kind=vllm", "needs 2 GPUs"),
         (f"{OUT} sampler.kind=vllm", "set cloud.gpus"),
         (f"{OUT} cloud.resources.use_spot=true", "set cloud.spot"),
@@ -197,3 +197,8 @@ def test_only_the_head_trains_and_only_once_all_nodes_have_joined(project, tmp_p
         assert status == 7 and "--head" in calls[0]
         assert calls[1:] == ["wait 127.0.0.2:6379 2"] * 3 + ["atoll train recipe.toml cluster.address=127.0.0.2:6379"]
     assert tomllib.loads((work / "recipe.toml").read_text())["cluster"]["learner_ranks"] == 8
+
+
+def test_a_recipe_for_whichever_cluster_is_there_gets_the_jobs_own(project):
+    job = make_job(str(project.path), parse_overrides([*LARGE, "cluster.address=auto"]))
+    assert '"auto"\nlearner_ranks' not in job.task["run"] and '"cluster.address=$head"' in job.task["run"]

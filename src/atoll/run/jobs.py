@@ -39,7 +39,7 @@ def make_job(
     """The job runs `atoll COMMAND recipe.toml ARGUMENTS`. Its files are gathered in a folder, the task's `workdir`."""
     recipe = load(source, overrides)
     if recipe.cluster and recipe.cluster.address == "auto":  # the job says where its own cluster is
-        recipe = load(source, {**overrides, "cluster.address": None})
+        recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"address": None})})
     cloud = recipe.cloud or CloudSettings()
     _check(recipe, cloud)
     name = name or job_name(recipe.out)
