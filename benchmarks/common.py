@@ -7,8 +7,10 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from atoll.model.settings import fetch
+from atoll.report.statistics import gain_interval
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ATOLL = [sys.executable, "-m", "atoll"]
@@ -50,6 +52,15 @@ def train(recipe, out, *overrides):
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     events = [json.loads(line) for line in Path(out, "events.jsonl").read_text().splitlines()]
     return Trained(seconds, peak, ask("report", out), events)
+
+
+def lead(who, *runs):
+    """Print how far the first of two runs ends ahead, paired by task. Returns the low end of the interval."""
+    ours, theirs = ([event for event in run.events if event["type"] == "eval"][-1] for run in runs)
+    differences = [(a - b) / ours["samples"] for a, b in zip(ours["solved"], theirs["solved"], strict=True)]
+    low, high = gain_interval(differences)
+    print(f"{who} by {fmean(differences):+.3f} ({low:+.3f} to {high:+.3f})")
+    return low
 
 
 def conclude(targets):

@@ -1,10 +1,8 @@
 """The `rao` recipe, beside a flat agent with the same context limit and budget, which compacts its history instead."""
 
 import tempfile
-from statistics import fmean
 
-from atoll.report.statistics import gain_interval
-from benchmarks.common import conclude, train
+from benchmarks.common import conclude, lead, train
 
 FLAT = [
     "agent.delegation=",
@@ -23,10 +21,7 @@ def main():
             runs.append(run := train("rao", out, *overrides))
         rollouts, tokens = (sum(step[key] for step in run.steps) for key in ("episodes", "sampled_tokens"))
         print(f"{name}: {run}; {rollouts} rollouts, {tokens} sampled tokens", flush=True)
-    ours, flat = ([event for event in run.events if event["type"] == "eval"][-1] for run in runs)
-    differences = [(a - b) / ours["samples"] for a, b in zip(ours["solved"], flat["solved"], strict=True)]
-    low, high = gain_interval(differences)
-    print(f"the recursive agent leads by {fmean(differences):+.3f} ({low:+.3f} to {high:+.3f})")
+    low = lead("the recursive agent leads", *runs)
     conclude({"held-out success rises": runs[0].report["verdict"] == "improved", "the recursive agent wins": low > 0})
 
 
