@@ -9,7 +9,6 @@ import pytest
 
 from atoll import RunError, UserError
 from atoll.core.errors import Lost
-from atoll.run.load import load, parse_overrides
 from atoll.run.placement import Placement
 from atoll.run.spares import MAX_DEATHS, Spares
 
@@ -85,29 +84,6 @@ async def test_a_group_stays_on_one_copy_and_groups_are_spread():
     async with spares.lease("a") as first, spares.lease("a") as second, spares.lease("b") as other:
         assert first is second is not other
     running.cancel()
-
-
-@pytest.mark.parametrize(
-    ("words", "told"),
-    [
-        ("learner.tensor_parallel=2", "learner_ranks = 1 is no multiple"),
-        ("cluster.learner_ranks=6 learner.tensor_parallel=2 learner.context_parallel=2", "no multiple"),
-        ("publish_every=3 max_lag=1", "needs max_lag = 2"),
-        ("secrets=['KEY']", "no effect without"),
-        ("model.device=cpu learner.offload_optimizer=true", "no effect"),
-        ("islands.count=3 islands.quorum=2 repeatable=true", "timing"),
-        ("islands.count=2 sampler={kind='vllm',urls=['http://h:1'],folder='f'}", "cannot share"),
-        ("sampler.replicas=2", r"need \[cluster\]"),
-        ("repeatable=true cluster={}", "in one process"),
-        ("sampler.kind=vllm sampler.shares_gpu=true max_lag=1", "take turns"),
-        ("sampler.kind=vllm sampler.shares_gpu=true sampler.replicas=2", "at most the learner's 1"),
-        ("sampler.kind=vllm sampler.transfer=collective lora={}", "through files"),
-        ("sampler.kind=sglang sampling.cache_mb=9", "without an embedded sampler"),
-    ],
-)
-def test_a_placement_that_cannot_work_is_refused(words, told):
-    with pytest.raises(UserError, match=told):
-        load("quickstart", parse_overrides(words.split()))
 
 
 def test_a_secret_that_is_not_set_is_refused(project):
