@@ -44,7 +44,7 @@ class Learner(ABC):
     ) -> None:
         self.network, self.settings = network, settings
         self.ranks = ranks = Ranks.find(settings, network.device.type)
-        self.budget = (settings.micro_batch_tokens or (1024 if network.device.type == "cpu" else 8192)) * ranks.context
+        self.budget = settings.budget(network.device.type) * ranks.context
         if ranks.context > 1 and not network.shares_prefixes:
             kind = type(network.model).__name__
             raise UserError(f"learner.context_parallel needs plain attention in every layer, which {kind} lacks")

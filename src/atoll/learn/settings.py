@@ -24,6 +24,10 @@ class LearnerSettings(Settings):
     offload_activations: bool = False
     """Keep what the backward pass needs in the host's memory."""
 
+    def budget(self, device: str) -> int:
+        """The tokens in one rank's forward pass."""
+        return self.micro_batch_tokens or (1024 if device == "cpu" else 8192)
+
 
 class TinkerSettings(Settings):
     url: str | None = None
