@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Episode
 from atoll.run.store.checkpoints import Checkpoints, CheckpointSettings, read
-from atoll.run.store.files import write_folder
 from atoll.run.store.folder import FORMAT
 from atoll.run.store.mirror import checkpoint_names
 from atoll.run.store.places import claim, open_run
+from atoll.storage.files import write_folder
 from atoll.storage.store import Store
 
 

@@ -114,7 +114,7 @@ def pull(url: str, /, *, out: Path, split: str = "train", key_variable: str | No
 
     from atoll.envs.servers.pull import pull as pull_lines
     from atoll.envs.servers.settings import OpenEnvSettings
-    from atoll.run.store.files import write_file
+    from atoll.storage.files import write_file
 
     if out.exists() or out.suffix != ".jsonl":
         raise UserError(f"--out must name a new file that ends in .jsonl, not {out}")

@@ -38,7 +38,7 @@ def prepare(
         pass_rate: LOW:HIGH, the pass rates to train on. By default, all but 0 and 1.
         seed: Decides the split, and what a cap keeps.
     """
-    from atoll.run.store.files import write_folder
+    from atoll.storage.files import write_folder
     from atoll.tasks import prepare as tasks
 
     if not sources:

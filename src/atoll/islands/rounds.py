@@ -5,7 +5,6 @@ added to the offset as it was encoded, so an island that adds the same message h
 """
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from atoll.islands import codec
 from atoll.islands.codec import Arrays
 from atoll.islands.settings import IslandSettings
 from atoll.islands.wire import Message
+from atoll.storage.files import replace
 
 # Rounds that may close between the Θ that a contribution was made from and the round that it joins.
 MAX_STALENESS = 2
@@ -103,13 +103,3 @@ class Rounds:
         if codec.digest(state["offset"]) != self.ledger.hash:
             raise OSError(f"{self.path} is damaged")
         return state
-
-
-def replace(draft: Path, path: Path) -> None:
-    """Atomically, and so that it outlasts a power cut."""
-    with draft.open("r+b") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
-    if os.name == "posix":
-        os.fsync(folder := os.open(path.parent, os.O_RDONLY))
-        os.close(folder)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from atoll.core.errors import RunError, UserError
 from atoll.islands.settings import IslandSettings
 from atoll.islands.syncer import Syncer
 from atoll.islands.wire import Server
+from atoll.storage.files import LOCK, take_lock
 
 
 def certificate(cert: Path, key: Path | None) -> ssl.SSLContext:
@@ -35,23 +35,14 @@ def serving(
     tls: ssl.SSLContext | None = None,
 ) -> Iterator[Syncer]:
     """Requests are answered in the background. The caller calls `work`."""
-    lock = FileLock(folder / ".lock", blocking=False, thread_local=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"{folder} is in use by another syncer") from None
-    except OSError as error:
-        raise UserError(f"{folder} cannot be the syncer's folder: {error.strerror}") from None
-    try:
-        syncer = Syncer(folder, settings, log)
-        with Server(listener, secret, syncer.answer, syncer.limit, tls) as server:
-            threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
-            try:
-                yield syncer
-            finally:
-                server.shutdown()
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"a round was not stored: {error}. Once that is mended, the same command resumes") from error
-    finally:
-        lock.release()
+    with take_lock(folder / LOCK, f"{folder} is in use by another syncer"):
+        try:
+            syncer = Syncer(folder, settings, log)
+            with Server(listener, secret, syncer.answer, syncer.limit, tls) as server:
+                threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
+                try:
+                    yield syncer
+                finally:
+                    server.shutdown()
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"a round was not stored: {error}. Once that is mended, the same command resumes") from error

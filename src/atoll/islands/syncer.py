@@ -18,9 +18,10 @@ from safetensors import SafetensorError
 from atoll.core.errors import UserError, describe
 from atoll.islands import codec
 from atoll.islands.codec import Arrays
-from atoll.islands.rounds import MAX_STALENESS, Contribution, Rounds, replace
+from atoll.islands.rounds import MAX_STALENESS, Contribution, Rounds
 from atoll.islands.settings import IslandSettings
 from atoll.islands.wire import Json, Message, Refused
+from atoll.storage.files import write_file
 
 SILENT_SECONDS = 10.0  # after which an island is not counted as live
 POLL_SECONDS = 2.0  # that a request may be held for an answer
@@ -257,8 +258,7 @@ class Syncer:
         return {"missing": sorted(missing), "silent": sorted(silent) if short else []}
 
     def _save(self) -> None:
-        (draft := self.folder / "state.partial").write_text(self.state.model_dump_json())
-        replace(draft, self.folder / "state.json")
+        write_file(self.folder / "state.json", self.state.model_dump_json().encode())
 
 
 def _differences(wanted: Json, found: Json) -> str:

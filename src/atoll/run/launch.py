@@ -23,9 +23,9 @@ from atoll.run.play.pool import Lockstep, Pool
 from atoll.run.play.rollouts import Rollouts
 from atoll.run.run import Interrupted, Run, Watcher
 from atoll.run.store.checkpoints import Checkpoint
-from atoll.run.store.files import write_file
 from atoll.run.store.folder import FORMAT, RunFolder
 from atoll.run.update import Learners
+from atoll.storage.files import write_file
 
 Work = Callable[[Run], Awaitable[None]]
 

@@ -27,7 +27,7 @@ from atoll.run.config.rules import check_images, check_model
 from atoll.run.config.teacher import Teacher
 from atoll.run.play.sources import FileSettings
 from atoll.run.revise import stage
-from atoll.run.store.files import file_hash
+from atoll.storage.files import file_hash
 from atoll.tasks.leaks import twins, words
 
 DEFAULT_CONTEXT = 4096  # for a model that does not state its own

@@ -18,9 +18,9 @@ from atoll.run.plan import Plan
 from atoll.run.play.pool import Pool
 from atoll.run.play.rollouts import Play, Rollouts
 from atoll.run.scheduler import Draw
-from atoll.run.store.files import remove_folder, write_folder
 from atoll.run.store.folder import RunFolder
 from atoll.run.update import Learners
+from atoll.storage.files import remove_folder, write_folder
 
 T = TypeVar("T")
 # Told of each event on the tape, and of progress between them.

@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 
 from atoll.run.cluster.nodes import here, on
 from atoll.run.plan import digest
-from atoll.run.store.files import PARTIAL
+from atoll.storage.files import PARTIAL
 from atoll.storage.store import cache_home
 
 CHUNK = 2**26

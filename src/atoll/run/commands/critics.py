@@ -13,10 +13,10 @@ from atoll.credit.samples import attach_values, without_summaries
 from atoll.report.statistics import explained_variance
 from atoll.run.config.presets import WithCritic
 from atoll.run.plan import Plan, digest
-from atoll.run.store.files import file_hash, write_folder
 from atoll.run.store.folder import check_place, refuse_differences
 from atoll.run.store.places import is_run, open_run
 from atoll.storage.download import local
+from atoll.storage.files import file_hash, write_folder
 
 if TYPE_CHECKING:
     from atoll.learn.protocol import Learning

@@ -23,8 +23,8 @@ from atoll.run.config.recipe import Recipe
 from atoll.run.config.supervised import Dpo
 from atoll.run.play.layouts import LEADS, recast
 from atoll.run.play.sources import FileSettings
-from atoll.run.store.files import link_or_copy
 from atoll.run.store.tape import SECRET
+from atoll.storage.files import link_or_copy
 from atoll.storage.store import cache, credentials, driver
 from atoll.tasks.read import read_tasks
 

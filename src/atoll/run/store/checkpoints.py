@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import Field
 
 from atoll.core.settings import Settings
-from atoll.run.store.files import file_hash, remove_folder, write_folder
+from atoll.storage.files import file_hash, remove_folder, write_folder
 
 # Training runs this many times as long as the last checkpoint took before the next is due: a cost of 4%.
 SPACING = 24

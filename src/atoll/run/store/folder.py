@@ -12,20 +12,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from atoll.core import evidence
 from atoll.core.errors import UserError
 from atoll.core.images import Image
 from atoll.core.records import Episode, Event
 from atoll.report.verdict import Report, judge
 from atoll.run.store.checkpoints import Checkpoint, latest
-from atoll.run.store.files import PARTIAL, write_file
 from atoll.run.store.stored import image_file, plain, restored
 from atoll.run.store.tape import SECRET, TAPE, Tape, secret
+from atoll.storage.files import LOCK, PARTIAL, take_lock, write_file
 
 FORMAT = 1
-LOCK = ".lock"
+IN_USE = "{} is in use by another run: wait for it, or choose another `out`"
 PART = "eval_part"  # an event with episodes that the evaluation will store again when it ends
 ISLANDS = "islands"  # holds the run folders of the other islands, which write them themselves
 # Where it runs, how long, and what is logged or evaluated. Tasks, model and template are compared by content.
@@ -39,7 +37,7 @@ FREE = re.compile(
 
 
 class RunFolder:
-    """One on this machine. `run.places` opens those at a URL too."""
+    """One on this machine. `places.py` opens those at a URL too."""
 
     def __init__(self, path: Path, tape: Tape | None = None, name: str | None = None) -> None:
         self.path, self.name, self.tape = path, name or str(path), tape or Tape(path / TAPE)
@@ -56,22 +54,15 @@ class RunFolder:
     @classmethod
     @contextmanager
     def claim(cls, path: Path) -> Iterator["RunFolder"]:
-        """For writing. The lock dies with the process, so a kill never leaves it behind."""
-        lock = FileLock(path / LOCK, blocking=False, thread_local=False)
+        """For writing. A folder in which nothing was written is removed again."""
+        check_place(path)
+        lock = take_lock(path / LOCK, IN_USE.format(path))
         try:
-            check_place(path)
-            path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise UserError(f"{path} is in use by another run: wait for it, or choose another `out`") from None
-        except OSError as error:
-            raise UserError(f"{path} cannot be a run folder: {error.strerror}") from None
-        try:
-            folder = cls(path)
-            folder.refuse_locked()
-            yield folder
+            with lock:
+                folder = cls(path)
+                folder.refuse_locked()
+                yield folder
         finally:
-            lock.release()
             if [entry.name for entry in path.iterdir()] in ([], [LOCK]):
                 shutil.rmtree(path, ignore_errors=True)
 

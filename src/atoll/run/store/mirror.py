@@ -15,9 +15,9 @@ from pathlib import Path
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Event
 from atoll.run.store.checkpoints import folder_name
-from atoll.run.store.files import link_or_copy, remove_folder, write_file
 from atoll.run.store.stored import image_file
 from atoll.run.store.tape import TAPE, Tape, live
+from atoll.storage.files import link_or_copy, remove_folder, write_file
 from atoll.storage.store import StorageError, Store
 
 INTERVAL = 5.0  # seconds between passes, and one more for each MB of tape, which is sent whole

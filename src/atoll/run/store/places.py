@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from atoll.core.errors import RunError, UserError
 from atoll.core.settings import is_url
 from atoll.run.plan import Plan
 from atoll.run.store.checkpoints import Checkpoint, folder_name, latest, read
-from atoll.run.store.files import remove_folder, write_folder
-from atoll.run.store.folder import ISLANDS, LOCK, RunFolder, check_place
+from atoll.run.store.folder import IN_USE, ISLANDS, RunFolder, check_place
 from atoll.run.store.mirror import Mirror, checkpoint_names, pull
 from atoll.run.store.tape import TAPE, Tape
 from atoll.storage.download import local
+from atoll.storage.files import LOCK, remove_folder, take_lock, write_folder
 from atoll.storage.store import StorageError, Store, cache
 
 
@@ -106,12 +104,7 @@ def claim(out: str, keep: int, tell: Callable[[str], None]) -> AbstractContextMa
 @contextmanager
 def _claim_url(store: Store, keep: int, tell: Callable[[str], None]) -> Iterator[RunFolder]:
     path = cache("runs", store.url)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(f"{path}.lock", blocking=False, thread_local=False).acquire()
-    except Timeout:
-        raise UserError(f"{store.url} is in use by another run: wait for it, or choose another `out`") from None
-    with held:
+    with take_lock(_lock_file(store.url), IN_USE.format(store.url)):
         pull(store, path, remote := _remote_tape(store), tell)
         folder = RemoteRun(store, None)
         folder.refuse_locked()
@@ -142,6 +135,11 @@ def _claim_url(store: Store, keep: int, tell: Callable[[str], None]) -> Iterator
                 tell(str(error))
 
 
+def _lock_file(place: str) -> Path:
+    """A URL's is beside its working folder, which comes and goes."""
+    return Path(f"{cache('runs', place)}{LOCK}") if is_url(place) else Path(place, LOCK)
+
+
 def _remote_tape(store: Store) -> bytes:
     if (tape := store.read(TAPE) if store.info(TAPE) else None) is None and not store.is_empty(ISLANDS):
         raise UserError(f"{store.url} is not empty and is not a run: choose another `out`")
@@ -160,9 +158,8 @@ def evaluation_place(plan: Plan) -> str:
 
 
 def _interrupted(place: str, settings: str) -> bool:
-    lock = f"{cache('runs', place)}.lock" if is_url(place) else Path(place, LOCK)
     try:
-        with FileLock(lock, blocking=False):
+        with take_lock(_lock_file(place), IN_USE.format(place)):
             events = open_run(place).tape.events
     except (OSError, UserError):  # it is under way, or cannot be read
         return False

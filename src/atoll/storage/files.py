@@ -1,15 +1,30 @@
-"""Writes that are whole or absent, whenever the process is killed or the disk fills."""
+"""Local files: one writer at a time, and writes that are whole or absent after a kill or a full disk."""
 
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import xxhash
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from atoll.core.errors import UserError
+
 PARTIAL = ".partial"
+LOCK = ".lock"
+
+
+def take_lock(path: Path, busy: str) -> AbstractContextManager[object]:
+    """Held from now until its block ends, or the process does. If another holds it, `busy` is the `UserError`."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(path, blocking=False, thread_local=False).acquire()
+    except Timeout:
+        raise UserError(busy) from None
+    except OSError as error:
+        raise UserError(f"{path.parent} cannot be written to: {error.strerror}") from None
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -18,10 +33,21 @@ def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
-        _sync(draft)
-        draft.replace(path)
+        replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace(draft: Path, path: Path) -> None:
+    """Put a file or a folder in place at once, and so that it outlasts a power cut."""
+    for file in (draft, *draft.rglob("*")):
+        if file.is_file():
+            _sync(file)
+    if draft.is_dir():
+        remove_folder(path)
+    draft.replace(path)
+    if os.name == "posix":
+        _sync(path.parent)
 
 
 @contextmanager
@@ -32,13 +58,7 @@ def write_folder(path: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for file in draft.rglob("*"):
-            if file.is_file():
-                _sync(file)
-        remove_folder(path)
-        draft.rename(path)
-        if os.name == "posix":
-            _sync(path.parent)
+        replace(draft, path)
     except SafetensorError as error:  # how it reports a full disk
         raise OSError(str(error)) from error
     finally:
