@@ -8,7 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.core.errors import RunError
-from atoll.credit.trees import defect, depth_weights, inherited, leave_root_out, node_rewards, recursive, run_hook
+from atoll.credit.trees import (
+    defect,
+    depth_weights,
+    inherited,
+    leave_root_out,
+    node_rewards,
+    recursive,
+    review,
+    run_hook,
+)
 from atoll.run.config.rao import Rao
 from atoll.run.play.pool import Pool
 from atoll.run.scheduler import Scheduler
@@ -58,15 +67,16 @@ def test_a_child_with_no_advantage_takes_its_roots():
     assert inherited(given, [[tree("a", 1, 0, 0), tree("b", 0, 1)]]) == given | {"a.0": 2, "b.0": -1}
 
 
-async def take(groups, *reviews):
+async def take(groups, *hooks):
     def plan(draw):
         return [(root, partial(asyncio.sleep, 0)) for root in groups(draw.cursor)]
 
-    scheduler = Scheduler(plan, Pool(8), size=1, max_lag=0, steps=1, reviews=[*reviews, *Rao().build_reviews()])
+    reviewing = partial(review, hooks=[*hooks, Rao().rejects])
+    scheduler = Scheduler(plan, Pool(8), size=1, max_lag=0, steps=1, review=reviewing)
     try:
         return await asyncio.wait_for(scheduler.take(0), 60)
     finally:
-        scheduler.stop()
+        scheduler.close()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from atoll.core.errors import RunError
 from atoll.core.records import Episode, Turn
+from atoll.run.config.presets import Grpo
 from atoll.run.play.pool import Pool
 from atoll.run.scheduler import Scheduler
 from atoll.tasks.draw import Mixture
@@ -68,7 +69,8 @@ def test_every_task_is_accounted_for_and_none_is_too_old(
 ):
     async def main():
         world, pool, steps, fates = World(seed, 3, failing), Pool(limit), 10, Counter()
-        make = partial(Scheduler, world.plan, size=size, max_lag=lag, steps=steps, drop_equal=drop_equal)
+        review = Grpo(drop_equal_groups=drop_equal).build_review()
+        make = partial(Scheduler, world.plan, size=size, max_lag=lag, steps=steps, review=review)
         make = partial(make, revisions=[world.revise] * revised, repeatable=not lag and seed % 2)
         scheduler, trained = make(pool), []
         for version in range(steps):
@@ -88,7 +90,7 @@ def test_every_task_is_accounted_for_and_none_is_too_old(
             await ticks(world.rng.randrange(12))  # the learner's step
             world.version += 1
             if world.version in restarts:
-                scheduler.stop()
+                scheduler.close()
                 await pool.close()
                 scheduler = make(pool := Pool(limit), state=state)
         await pool.close()
@@ -124,7 +126,7 @@ def test_each_minimum_is_in_every_step_whatever_fails_or_goes_stale(seed, piles,
             await ticks(world.rng.randrange(12))
             world.version += 1
             if world.version == restart:
-                scheduler.stop()
+                scheduler.close()
                 await pool.close()
                 scheduler = make(pool := Pool(limit), state=json.loads(json.dumps(batch.state)))
         await pool.close()
@@ -140,12 +142,6 @@ async def test_the_rest_goes_by_weight_even_at_under_a_task_a_step():
     for world.version in range(50):
         counts.update(int(group[0].task_id) % 3 for group in (await scheduler.take(world.version)).groups)
     assert counts == {0: 100 + 30, 1: 60, 2: 10}
-
-
-async def test_a_checkpoint_with_one_cursor_resumes():
-    state = {"cursor": 7, "account": {"drawn": 7, "trained": 7}, "pending": [], "again": []}
-    batch = await Scheduler(World().plan, Pool(8), size=2, max_lag=0, steps=1, state=state).take(0)
-    assert [group[0].task_id for group in batch.groups] == ["7", "8"]
 
 
 async def test_rollouts_go_on_while_the_learner_steps_only_with_a_lag():
@@ -178,7 +174,8 @@ async def test_a_task_that_is_always_slow_is_still_trained():
     ("world", "told"), [({"reward": 1}, "had reward 1"), ({"failing": 1}, r"failed \(sandbox: it would not start")]
 )
 async def test_redraws_are_bounded_and_the_message_says_what_came_back(world, told):
-    scheduler = Scheduler(World(**world).plan, Pool(8), size=2, max_lag=0, steps=5, drop_equal=True)
+    review = Grpo(drop_equal_groups=True).build_review()
+    scheduler = Scheduler(World(**world).plan, Pool(8), size=2, max_lag=0, steps=5, review=review)
     with pytest.raises(RunError, match=told):
         await scheduler.take(0)
     assert scheduler.tally()["drawn"] <= 20

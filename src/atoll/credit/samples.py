@@ -10,8 +10,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 from atoll.core.records import Episode, Sample
+from atoll.credit.advantages import returns
 
 
 def branches(episode: Episode) -> list[list[int]]:
@@ -51,6 +53,15 @@ def to_samples(episode: Episode, targets: float | Sequence[float]) -> list[Sampl
             sample.versions.extend(version for version, span in turn.versions for _ in range(span))
         samples.append(sample)
     return samples
+
+
+def value_samples(episodes: Sequence[Episode], gamma: float) -> list[Sample]:
+    """For a critic: the targets are returns."""
+    return [sample for episode in episodes for sample in to_samples(episode, returns(episode, gamma))]
+
+
+def with_each(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
+    return [replace(sample, **{field: value}) for sample, value in zip(samples, values, strict=True)]
 
 
 def by_episode(episodes: Sequence[list[Sample]], length: int | None = None) -> list[Sample]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Protocol
 
+from atoll.core.errors import RunError, describe
 from atoll.core.records import Episode
 from atoll.credit.advantages import Advantages, Groups, reward
 
@@ -53,7 +54,28 @@ def trainable(group: Sequence[Episode]) -> list[Episode]:
     return [root for root in group if root.status == "ok" and not root.rejected]
 
 
+def review(group: list[Episode], hooks: Sequence[GroupHook]) -> bool:
+    """Mark what the hooks reject, each in turn, and say whether anything is left to train on."""
+    for hook in hooks:
+        if kept := trainable(group):
+            reason = ask(hook, kept)
+            for root in kept:
+                root.rejected = root.rejected or reason
+    kept = trainable(group)
+    for root in group:
+        root.dropped = "filtered" if root.rejected else None
+    return bool(kept)
+
+
+def ask(hook: GroupHook, group: list[Episode]) -> str | None:
+    try:
+        return hook(group)
+    except (Exception, SystemExit) as error:
+        raise RunError(f"the group hook failed: {describe(error)}") from error
+
+
 def run_hook(hook: GroupHook, group: list[Episode]) -> str | None:
+    """The user's, with a check of what it did."""
     signed = [(root, root.reward) for root in group if "evidence" in root.info]
     reason = hook(list(group))
     if reason is not None and not (isinstance(reason, str) and reason):

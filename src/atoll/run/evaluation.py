@@ -1,24 +1,95 @@
-"""Play the held-out tasks, and keep what is done as it goes, so that an interrupted evaluation resumes."""
+"""Measure a run's weights on what is held out. What is played is kept as it goes, so that an evaluation resumes."""
 
 import asyncio
 import time
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from atoll.core.errors import RunError
 from atoll.core.records import Episode
 from atoll.report.statistics import summarise
+from atoll.run.held_out import measure
+from atoll.run.run import Interrupted, Run
+from atoll.run.store.checkpoints import Checkpoint
 from atoll.run.store.folder import PART, RunFolder
-
-if TYPE_CHECKING:
-    from atoll.run.run import Run
 
 SAVE_SECONDS = 30  # the most that a kill costs
 
 
-async def evaluate(run: "Run") -> None:
+class Evaluator:
+    """Plays the held-out tasks and scores the held-out rows, unless the tape has them for these weights."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.plan = run, run.plan
+        self._beside: asyncio.Task[None] | None = None
+
+    async def of_base(self, resumes: bool) -> None:
+        """A resume measures the base policy again only if it changed what is evaluated."""
+        if not resumes or not self._is_done(0):
+            await self.now()
+
+    async def if_due(self, step: int) -> None:
+        every, steps = self.plan.recipe.eval.every, self.plan.recipe.steps
+        if every and step % every == 0 and 0 < step < steps and not self._is_done(step):
+            await self.now(beside=True)
+
+    async def now(self, again: bool = False, beside: bool = False) -> None:
+        """Of the learner's weights. With `beside`, training goes on if evaluation has samplers of its own."""
+        run, plan, version = self.run, self.plan, self.run.publisher.version
+        if self._beside:
+            await run.unless_stopped(asyncio.wait([self._beside]))
+        if plan.rows and (again or not self._is_scored(version)):
+            measures = await run.publisher.advance(version, partial(measure, run.learners, plan))
+            run.record("held_out", step=version, settings=plan.evaluation, measures=measures)
+        if not plan.tasks["eval"]:
+            return
+        await run.publisher.publish("eval")
+        served = run.rollouts.samplers["eval"].weights
+        assert served
+        if not again and self._is_done(served.version, served.hash):
+            return
+        if beside and plan.recipe.eval.sampler:
+            self._beside = run.tasks.create_task(self._play_beside())
+        else:
+            await _play_all(run)
+
+    async def _play_beside(self) -> None:
+        with suppress(Interrupted):  # the loop hears it too, and has yet to save
+            await _play_all(self.run)
+
+    def _is_done(self, step: int, weights: str | None = None) -> bool:
+        played = not self.plan.tasks["eval"] or bool(self.run.folder.evaluation(step, self.plan.evaluation, weights))
+        return played and self._is_scored(step)
+
+    def _is_scored(self, step: int) -> bool:
+        wanted = {"type": "held_out", "step": step, "settings": self.plan.evaluation}
+        # The islands' last round changes the weights within a step.
+        kinds = [
+            event["type"]
+            for event in self.run.folder.tape.live()
+            if wanted.items() <= event.items() or (event["type"] == "synced" and event["step"] == step > 0)
+        ]
+        return not self.plan.rows or kinds[-1:] == ["held_out"]
+
+
+async def evaluate(run: Run, checkpoint: Checkpoint | None, baseline: dict[str, Any] | None) -> None:
+    """`atoll eval`: the base policy, unless `baseline` has its figures, and then the checkpoint."""
+    evaluator = Evaluator(run)
+    if not baseline:
+        await evaluator.now()
+    elif not run.folder.evaluation(0, run.plan.evaluation):  # an interrupted evaluation has it already
+        run.record("eval", **baseline)
+    if checkpoint:
+        step = max(checkpoint.step, 1)  # an island may hold the others' weights at step 0
+        facts = await run.publisher.advance(step, partial(run.learners.load_policy, checkpoint.path))
+        run.record("loaded", step=step, checkpoint=str(checkpoint.path), **facts)
+        await evaluator.now(again=True)
+
+
+async def _play_all(run: Run) -> None:
     """Of the weights that are served. Seeds do not depend on the step, so evaluations can be paired."""
-    plan, samplers, samples = run.plan, run.samplers["eval"], run.plan.recipe.eval.samples
+    plan, samplers, samples = run.plan, run.rollouts.samplers["eval"], run.plan.recipe.eval.samples
     started, served = time.monotonic(), samplers.weights
     assert served
     name = f"eval-{served.version:08d}-{len(run.folder.tape.events)}"
@@ -26,9 +97,9 @@ async def evaluate(run: "Run") -> None:
     done = _earlier(run.folder, which)
     resumed = len(done)
 
-    await _play(run, name, which, done)
+    await _play_rest(run, name, which, done)
     if samplers.weights and samplers.weights.hash != served.hash:
-        return await evaluate(run)  # a replica was replaced, and only newer weights were to be had
+        return await _play_all(run)  # a replica was replaced, and only newer weights were to be had
     # What is left in the cache would make the next step differ from that of a resumed run.
     await samplers.forget()
     groups = [done[index] for index in sorted(done)]
@@ -51,7 +122,7 @@ async def evaluate(run: "Run") -> None:
         raise RunError(f"every held-out episode failed, such as: {episodes[0].failure}: {episodes[0].detail}")
 
 
-async def _play(run: "Run", name: str, which: dict[str, Any], done: dict[int, list[Episode]]) -> None:
+async def _play_rest(run: Run, name: str, which: dict[str, Any], done: dict[int, list[Episode]]) -> None:
     """Add the episodes of every task that `done` lacks."""
     pool, tasks, samples = run.pools["eval"], run.plan.tasks["eval"], run.plan.recipe.eval.samples
     ended, unsaved = asyncio.Queue[Episode](), list[int]()
@@ -65,7 +136,7 @@ async def _play(run: "Run", name: str, which: dict[str, Any], done: dict[int, li
                 pool.submit(play, partial(ended.put_nowait, episode))
 
     def save() -> None:
-        served = run.samplers["eval"].weights
+        served = run.rollouts.samplers["eval"].weights
         if unsaved and served and served.hash == which["weights"]:
             episodes = [episode for index in unsaved for episode in done[index]]
             run.record(PART, episodes, f"{name}-part-{len(run.folder.tape.events)}", **which, tasks=[*unsaved])

@@ -8,7 +8,6 @@ import torch
 from atoll.core.records import Episode, Sample, Task
 from atoll.credit.samples import to_samples
 from atoll.learn.divergences import kl, with_rest
-from atoll.run.config.supervised import Dpo
 from atoll.run.plan import Plan
 from atoll.run.play.layouts import to_turns
 from atoll.run.update import Learners, explained
@@ -16,12 +15,12 @@ from atoll.run.update import Learners, explained
 ROWS = 256  # scored at once
 
 
+@explained()
 def measure(learners: Learners, plan: Plan) -> dict[str, float]:
     values: dict[str, list[float]] = {}
-    with explained():
-        for start in range(0, len(plan.rows), ROWS):
-            for name, value in _measure(learners, plan, plan.rows[start : start + ROWS]):
-                values.setdefault(name, []).append(value)
+    for start in range(0, len(plan.rows), ROWS):
+        for name, value in _measure(learners, plan, plan.rows[start : start + ROWS]):
+            values.setdefault(name, []).append(value)
     return {name: fmean(each) for name, each in values.items()}
 
 
@@ -36,16 +35,17 @@ def _measure(learners: Learners, plan: Plan, rows: list[Task]) -> Iterator[tuple
     scores = learners.actor.score(samples)
     for sample, logprobs in zip(samples, scores, strict=True):
         yield from (("loss", -logprob) for logprob in logprobs if sample.targets[0] > 0)
-    if isinstance(plan.recipe.algorithm, Dpo):
+    if plan.recipe.algorithm.paired:
         margins, odds = [0.0] * len(rows), [0.0] * len(rows)
         for number, sample, own, base in zip(owners, samples, scores, learners.score_reference(samples), strict=True):
             margins[number] += sample.targets[0] * (sum(own) - sum(base))
             odds[number] += sample.targets[0] * sum(own)
         for name, differences in {"preference_accuracy": margins, "chosen_likelier": odds}.items():
             yield from ((name, float(each > 0) if abs(each) > 1e-4 else 0.5) for each in differences)
-    if learners.teacher:
-        taught = learners.with_top(samples)
-        for sample, own_top in zip(taught, learners.actor.score_top(taught, *learners.top), strict=True):
+    if teaching := learners.teaching:
+        taught = teaching.with_top(samples)
+        tops = learners.actor.score_top(taught, teaching.top_k, teaching.vocabulary)
+        for sample, own_top in zip(taught, tops, strict=True):
             assert sample.top
             teacher, student = (with_rest(torch.tensor(top.logprobs)) for top in (sample.top, own_top))
             yield from (("kl_to_teacher", each) for each in kl(teacher, student).tolist())

@@ -36,8 +36,8 @@ class Island:
 
     async def start(self, step: int, resume: Checkpoint | None) -> None:
         if self.sync:
-            await self.run.advance(step, partial(self.call, "start", step, resume and resume.path / "sync"))
-            await self.run.publish("train")
+            await self.run.publisher.advance(step, partial(self.call, "start", step, resume and resume.path / "sync"))
+            await self.run.publisher.publish("train")
 
     def step(self, groups: Groups, version: int) -> dict[str, Any]:
         facts = self.run.learners.step(groups, version)
@@ -60,7 +60,7 @@ class Island:
 
         if self.sync:
             # Never as version 0, which is the base policy, even for an island that came too late to take a step.
-            self.run.record("synced", step=step, **await self.run.advance(max(step, 1), change))
+            self.run.record("synced", step=step, **await self.run.publisher.advance(max(step, 1), change))
         return bool(self.sync)
 
     def save(self, folder: Path) -> None:

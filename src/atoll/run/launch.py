@@ -11,16 +11,18 @@ from typing import Any
 from atoll.core.errors import LearnerLost, RunError, UserError, describe
 from atoll.core.records import Check, Split
 from atoll.model.compute import Compute
-from atoll.run import loop
+from atoll.run import evaluation, loop
 from atoll.run.commands.critics import load_pretrained
 from atoll.run.commands.probe import Probe
-from atoll.run.parts.placement import Placement
+from atoll.run.config.recipe import Recipe
+from atoll.run.parts.placement import Placement, model_settings
 from atoll.run.parts.samplers import Samplers
 from atoll.run.parts.spares import MAX_DEATHS
 from atoll.run.plan import Plan
 from atoll.run.play.player import Playing
 from atoll.run.play.pool import Lockstep, Pool
 from atoll.run.play.rollouts import Rollouts
+from atoll.run.publisher import Publisher
 from atoll.run.run import Interrupted, Run, Watcher
 from atoll.run.store.checkpoints import Checkpoint
 from atoll.run.store.folder import FORMAT, RunFolder
@@ -51,15 +53,7 @@ class Launch:
                 self.watcher({"type": "replaced", "part": "learner", "index": 0, "cause": str(lost)}, ())
 
     async def evaluate(self, checkpoint: Checkpoint | None, baseline: dict[str, Any] | None) -> None:
-        async def measure(run: Run) -> None:
-            if not baseline:
-                await run.evaluate()
-            elif not run.folder.evaluation(0, self.plan.evaluation):  # an interrupted evaluation has it already
-                run.record("eval", **baseline)
-            if checkpoint:
-                await loop.evaluate_checkpoint(run, checkpoint)
-
-        await self._run(False, None, measure)
+        await self._run(False, None, partial(evaluation.evaluate, checkpoint=checkpoint, baseline=baseline))
 
     async def probe(self, found: list[Check]) -> None:
         async def look(run: Run) -> None:
@@ -67,32 +61,14 @@ class Launch:
 
         await self._run(True, None, look)
 
-    def _placement(self, compute: Compute, trains: bool) -> Placement:
-        recipe, start = self.plan.recipe, self.folder.last("start")
-        model = recipe.model
-        if recipe.repeatable:
-            # The probe is a race, which a resume must not run again.
-            earlier = {"precision": start["precision"]} if start and self.folder.has_trained else {}
-            model = model.model_copy(update={"device": "cpu", **earlier})
-        kind: type[Placement] = Placement
-        if recipe.cluster:
-            from atoll.run.cluster.placement import Cluster
-
-            kind = Cluster
-        elif recipe.tinker:
-            from atoll.run.parts.hosted import Hosted
-
-            kind = Hosted
-        return kind(self.plan, compute, self.folder.path / "logs", model, trains, self._record)
-
     async def _run(self, trains: bool, resume: Checkpoint | None, work: Work) -> None:
+        plan, recipe = self.plan, self.plan.recipe
+        kind, model = _placement(recipe), model_settings(recipe, self.folder)
         with Compute() as compute:
-            async with self._placement(compute, trains) as place:
-                learners = await compute(Learners, self.plan.recipe, place)
-                if not resume or self.plan.recipe.islands:  # an island measures changes from its first weights
-                    await compute(load_pretrained, self.plan, learners.critic)
-                if self.plan.recipe.sampler.shares_gpu:
-                    await compute(learners.offload)
+            async with kind(plan, compute, self.folder.path / "logs", model, trains, self._record) as place:
+                learners = await compute(Learners, recipe, place)
+                if not resume or recipe.islands:  # an island measures changes from its first weights
+                    await compute(load_pretrained, plan, learners.critic)
                 self._begin(place, learners, trains, resume.step if resume else 0)
                 await self._to_the_end(place, learners, work)
 
@@ -105,9 +81,9 @@ class Launch:
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
             told = self.plan.recipe.redacted(str(error) if isinstance(error, RunError | UserError) else describe(error))
-            ending = (
-                {"reason": "interrupted"} if isinstance(error, Interrupted) else {"reason": "failed", "error": told}
-            )
+            ending = {"reason": "failed", "error": told}
+            if isinstance(error, Interrupted):
+                ending = {"reason": "interrupted"}
             if isinstance(error, RunError | UserError):
                 error.args = (told,)
             raise error from error.__cause__
@@ -150,7 +126,7 @@ class Launch:
 
     @asynccontextmanager
     async def _parts(self, place: Placement, learners: Learners) -> AsyncIterator[Run]:
-        plan, recipe = self.plan, self.plan.recipe
+        plan, recipe, folder, compute = self.plan, self.plan.recipe, self.folder, place.compute
         pools: dict[Split, Pool] = {}
         samplers: dict[Split, Samplers] = {}
         for split, settings in recipe.samplers.items():
@@ -159,9 +135,11 @@ class Launch:
         kept: list[Playing | Samplers] = [*samplers.values()]
         pools.setdefault("eval", pools["train"])
         samplers.setdefault("eval", samplers["train"])
+        publisher = Publisher(recipe, compute, learners, samplers)
+        await publisher.make_room()
         lockstep = Lockstep(pools["train"]) if recipe.repeatable else None
         async with AsyncExitStack() as stack:
-            player = await stack.enter_async_context(place.player(self.folder.key()))
+            player = await stack.enter_async_context(place.player(folder.key()))
             kept.append(player)
             for pool in pools.values():
                 stack.push_async_callback(pool.close)
@@ -169,9 +147,22 @@ class Launch:
             async with asyncio.TaskGroup() as group:
                 services = [group.create_task(each.run()) for each in kept]
                 rollouts = Rollouts(plan, player, samplers, lockstep)
-                run = Run(plan, self.folder, place.compute, learners, pools, rollouts, group, self.stop, self.watcher)
+                run = Run(plan, folder, compute, learners, publisher, pools, rollouts, group, self.stop, self.watcher)
                 for each in kept:
                     await run.unless_stopped(each.ready())
                 yield run
                 for service in services:
                     service.cancel()
+
+
+def _placement(recipe: Recipe) -> type[Placement]:
+    """Each imports its own extra."""
+    if recipe.cluster:
+        from atoll.run.cluster.placement import Cluster
+
+        return Cluster
+    if recipe.tinker:
+        from atoll.run.parts.hosted import Hosted
+
+        return Hosted
+    return Placement

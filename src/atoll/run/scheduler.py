@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Episode
-from atoll.credit.advantages import reward
-from atoll.credit.trees import trainable
 from atoll.run.play.pool import Job, Pool
 from atoll.tasks.draw import Mixture
 
@@ -27,6 +25,12 @@ Revision = Callable[[list[Episode]], Iterator[Work]]
 class Draw(NamedTuple):
     cursor: int  # its place in the order of tasks
     attempt: int = 0  # how often it went stale before
+
+    @classmethod
+    def first(cls, pile: int, cursors: list[int]) -> "Draw":
+        """Of a pile's next task. `cursors` counts such draws from each pile, and is moved on."""
+        cursors[pile] += 1
+        return cls((cursors[pile] - 1) * len(cursors) + pile)
 
 
 @dataclass
@@ -70,8 +74,7 @@ class _Group:
 class Scheduler:
     """`plan` gives the episodes of a draw, each with the coroutine function that fills it in.
 
-    A finished group goes through `revisions`, and is pending until they end. Then `reviews` see it in turn, and may
-    give a reason to reject it. Episodes that are not `graded` need no reward, and get no review.
+    A finished group goes through `revisions`, and is pending until they end. Then `review` says whether to train on it.
     """
 
     def __init__(
@@ -83,25 +86,22 @@ class Scheduler:
         max_lag: int,
         steps: int,
         publish_every: int = 1,
-        drop_equal: bool = False,
         revisions: Sequence[Revision] = (),
-        reviews: Sequence[Callable[[list[Episode]], str | None]] = (),
+        review: Callable[[list[Episode]], bool] = lambda group: True,
         repeatable: bool = False,
-        graded: bool = True,
         mixture: Mixture | None = None,
         state: dict[str, Any] | None = None,
     ) -> None:
         self.plan, self.pool, self.size, self.max_lag, self.steps = plan, pool, size, max_lag, steps
-        self.reviews = [*reviews, _equal_rewards] if drop_equal else reviews
-        self.graded, self.mixture = graded, mixture or Mixture(size)
-        self.revisions = revisions
+        self.revisions, self.review, self.mixture = revisions, review, mixture or Mixture(size)
+        self._patience = max(16, 4 * size)  # groups in a row with nothing to train on
         # To repeat, groups go on together and in order. Else timing would decide whose new rollouts queue first.
         self._together = repeatable and bool(revisions)
         self._error: RunError | None = None
         # The sampler's weights may be this much older than the learner's, which leaves less of the lag to wait in.
         self._ahead = max_lag - (publish_every - 1)
         state = state or {"cursors": [0] * len(self.mixture.weights), "account": {}, "pending": [], "again": []}
-        self._cursors: list[int] = [*(state.get("cursors") or [state["cursor"]])]  # first draws from each pile
+        self._cursors: list[int] = [*state["cursors"]]  # first draws from each pile
         self.account = Account(**state["account"])
         self._resumed = [Draw(*draw) for draw in state["pending"]]  # drawn before a restart, and not yet launched
         self._again = [Draw(*draw) for draw in state["again"]]  # went stale, and to be drawn again first
@@ -152,7 +152,7 @@ class Scheduler:
         episodes = [episode for group in chosen for episode in group.episodes] + dropped
         return Batch(graded, episodes, self._state(), self.tally())
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """Abort what is under way. It stays pending."""
         self.steps = 0
         self.pool.cancel([job for group in self._groups for job in group.jobs])
@@ -182,9 +182,7 @@ class Scheduler:
             if not short or self.mixture.pile(draw.cursor) in short:
                 self._again.remove(draw)
                 return draw
-        pile = short[0] if short else self.mixture.due(self._cursors)
-        self._cursors[pile] += 1
-        return Draw((self._cursors[pile] - 1) * len(self._cursors) + pile)
+        return Draw.first(short[0] if short else self.mixture.due(self._cursors), self._cursors)
 
     def _short(self, groups: list[_Group]) -> list[int]:
         return self.mixture.short(group.draw.cursor for group in groups)
@@ -193,42 +191,28 @@ class Scheduler:
         due = [each for each in (self._groups if self._together else [group]) if not each.done]
         if self.steps and all(job.finished for each in due for job in each.jobs):
             for each in due:
-                self._go_on(each)
+                try:
+                    self._go_on(each)
+                except RunError as error:  # this runs in a callback, where nobody would hear it
+                    self._error = error
         self._fill()
         self._changed.set()
 
     def _go_on(self, group: _Group) -> None:
         try:
             work = next(filter(None, group.work), None)
-        except Exception as error:  # this runs in a callback, where nobody would hear it
-            self._error = RunError(f"revising a group failed: {describe(error)}")
-            return
+        except Exception as error:
+            raise RunError(f"revising a group failed: {describe(error)}") from error
         if work:
             self._submit(group, work)
         elif not any(episode.status == "ok" for episode in group.episodes):
             self.account.failed += 1
             self._streak.append(self._drop(group, None))
-        elif self.graded and not self._review(group.episodes):
+        elif not self.review(group.episodes):
             self.account.filtered += 1
             self._streak.append(self._drop(group, "filtered"))
         else:
             group.done, self._streak = True, []
-
-    def _review(self, episodes: list[Episode]) -> bool:
-        """Mark what is rejected, and say whether anything is left to train on."""
-        kept = trainable(episodes)
-        for review in self.reviews:
-            try:
-                reason = review(kept) if kept else None
-            except (Exception, SystemExit) as error:
-                self._error = RunError(f"the group hook failed: {describe(error)}")
-                return False
-            for episode in kept:
-                episode.rejected = episode.rejected or reason
-            kept = trainable(kept)
-        for episode in episodes:
-            episode.dropped = "filtered" if episode.rejected else None
-        return bool(kept)
 
     def _drop_stale(self, group: _Group) -> None:
         self.account.stale += 1
@@ -239,17 +223,13 @@ class Scheduler:
                 episode.status = "aborted"
         self.pool.cancel(group.jobs)
 
-    def _drop(self, group: _Group, why: Any) -> list[Episode]:
+    def _drop(self, group: _Group, why: Literal["stale", "filtered"] | None) -> list[Episode]:
         self._groups.remove(group)
         group.done = True
         for episode in group.episodes:
             episode.dropped = why
         self._dropped += group.episodes
         return group.episodes
-
-    @property
-    def _patience(self) -> int:
-        return max(16, 4 * self.size)
 
     def _give_up_if_stuck(self) -> None:
         # Failures come back sooner than successes, so wait for the groups that are still running.
@@ -267,7 +247,3 @@ class Scheduler:
             f"{len(self._streak)} groups in a row gave nothing to train on, as their episodes failed or were "
             f"rejected. Of {len(episodes)} episodes, {told}"
         )
-
-
-def _equal_rewards(group: list[Episode]) -> str | None:
-    return "equal rewards" if len({*map(reward, group)}) == 1 else None

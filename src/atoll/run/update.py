@@ -11,18 +11,26 @@ from typing import Any
 
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Episode, Sample
-from atoll.credit.advantages import Credit, Groups, returns
+from atoll.credit.advantages import Credit, Groups
 from atoll.credit.hints import as_trained, unhinted, with_hinted
-from atoll.credit.samples import attach_advantages, attach_values, by_episode, to_samples, without_summaries
+from atoll.credit.samples import (
+    attach_advantages,
+    attach_values,
+    by_episode,
+    to_samples,
+    value_samples,
+    with_each,
+    without_summaries,
+)
 from atoll.credit.trees import inherited, nodes
 from atoll.learn.actor import gap_by_lag
 from atoll.learn.protocol import Learning, Update
 from atoll.model.weights import Digest, content_hash
 from atoll.report.statistics import explained_variance
 from atoll.run.config.recipe import Recipe
-from atoll.run.config.supervised import Dpo
 from atoll.run.masking import masked
 from atoll.run.parts.placement import Placement
+from atoll.run.teaching import Teaching
 
 
 @contextmanager
@@ -48,50 +56,50 @@ class Learners:
         # With LoRA, the reference is the actor with its adapter off.
         scores, teacher = place.trains or place.plan.rows, place.plan.teacher
         self.reference = place.reference() if scores and self.algorithm.needs_reference and not recipe.lora else None
-        self.teacher = place.teacher(teacher.folder) if scores and teacher else None
-        if teacher and recipe.distills:
-            self.top = min(recipe.distills.top_k, teacher.vocabulary), teacher.vocabulary
+        self.teaching: Teaching | None = None
+        if scores and teacher and recipe.distills:
+            self.teaching = Teaching(place.teacher(teacher.folder), recipe.distills, teacher.vocabulary)
         self.trained: dict[str, Learning] = {"actor": self.actor} | ({"critic": self.critic} if self.critic else {})
+        frozen = (self.reference, self.teaching.model if self.teaching else None)
+        self._all: list[Learning] = [*self.trained.values(), *filter(None, frozen)]
 
+    @explained()
     def step(self, groups: Groups, version: int) -> dict[str, Any]:
         """Train from `version` to the next. Returns what the tape says of it."""
-        with explained():
-            return self._step(groups, version)
-
-    def _step(self, groups: Groups, version: int) -> dict[str, Any]:
-        originals = nodes(groups)
-        groups = [[*map(as_trained, group)] for group in groups]
-        if not self.algorithm.train_summaries:
-            groups = [[without_summaries(episode) for episode in group] for group in groups]
-        episodes = nodes(groups)
-        facts: dict[str, Any] = {}
-        if self.critic and self.with_critic:
-            facts["critic"] = self._fit_critic(self.critic, nodes(unhinted(groups)))
-        rows: dict[str, list[Sample]] = {}
-        try:
-            advantages = inherited(self.credit(groups), groups)
-            for original, episode in zip(originals, episodes, strict=True):
-                rows[episode.id] = to_samples(episode, advantages[episode.id])
-                attach_advantages(original, episode, rows[episode.id])
-        except Exception as error:
-            raise RunError(f"the credit function failed: {describe(error)}") from error
-
-        count = self.algorithm.mini_batches
-        batches = [self._batch(groups[start::count], rows) for start in range(count)]
+        views = [[*map(self._view, group)] for group in groups]
+        facts = {"critic": self._fit_critic(nodes(unhinted(views)))} if self.critic else {}
+        rows, count = self._rows(groups, views), self.algorithm.mini_batches
+        batches = [self._batch(views[start::count], rows) for start in range(count)]
         if self.with_critic and version < self.with_critic.critic.warmup_steps:
             return facts | {"skipped": "critic warm-up", "gap": self._first_gap(batches[0], version)}
         # Only rows with a gradient are scored, and those may all be hinted.
-        hinted = any(episode.hint is not None for episode in episodes)
+        hinted = any(episode.hint is not None for episode in nodes(views))
         spare = self._first_gap(batches[0], version) if hinted else {}
         trained, updates = self._update([*map(self._with_targets, batches)])
-        facts["masked"] = masked(self.algorithm, trained, updates)
-        return facts | {"gap": gap_by_lag(batches[0], updates[0].scores, version) or spare} | _together(updates)
+        gap = gap_by_lag(batches[0], updates[0].scores, version) or spare
+        return facts | {"masked": masked(self.algorithm, trained, updates), "gap": gap} | _together(updates)
+
+    def _view(self, root: Episode) -> Episode:
+        """What is trained of it."""
+        return as_trained(root) if self.algorithm.train_summaries else without_summaries(as_trained(root))
+
+    def _rows(self, groups: Groups, views: Groups) -> dict[str, list[Sample]]:
+        """Each episode's samples, by its id. Their advantages are kept on the episodes of `groups` too."""
+        rows: dict[str, list[Sample]] = {}
+        try:
+            advantages = inherited(self.credit(views), views)
+            for episode, view in zip(nodes(groups), nodes(views), strict=True):
+                rows[view.id] = to_samples(view, advantages[view.id])
+                attach_advantages(episode, view, rows[view.id])
+        except Exception as error:
+            raise RunError(f"the credit function failed: {describe(error)}") from error
+        return rows
 
     def _first_gap(self, samples: list[Sample], version: int) -> dict[str, dict]:
         return gap_by_lag(samples, dict(enumerate(self.actor.score(samples[:1]))), version)
 
     def _batch(self, groups: Groups, rows: dict[str, list[Sample]]) -> list[Sample]:
-        paired, mean = isinstance(self.algorithm, Dpo), self.algorithm.mean
+        paired, mean = self.algorithm.paired, self.algorithm.mean
         episodes = [
             [replace(row, pair=number) for row in rows[episode.id]] if paired else rows[episode.id]
             for number, group in enumerate(groups)
@@ -104,21 +112,11 @@ class Learners:
     def _with_targets(self, samples: list[Sample]) -> list[Sample]:
         """With what the loss needs of the other models."""
         if self.algorithm.needs_reference:
-            samples = _with(samples, "reference", self.score_reference(samples))
-        if self.teacher and self.algorithm.offline:
-            return self.with_top(samples)
-        if not self.teacher:
-            return samples
-        # The student may sample a padding id that the teacher's output layer does not reach.
-        known = [replace(each, ids=[min(token, self.top[1] - 1) for token in each.ids]) for each in samples]
-        return _with(samples, "teacher", self.teacher.score(known))
+            samples = with_each(samples, "reference", self.score_reference(samples))
+        return self.teaching.with_targets(samples) if self.teaching else samples
 
     def score_reference(self, samples: list[Sample]) -> list[list[float]]:
         return self.reference.score(samples) if self.reference else self.actor.score_base(samples)
-
-    def with_top(self, samples: list[Sample]) -> list[Sample]:
-        assert self.teacher
-        return _with(samples, "top", self.teacher.score_top(samples, *self.top))
 
     def _update(self, batches: list[list[Sample]]) -> tuple[list[list[Sample]], list[Update]]:
         """Each update, and its batch. Those after the first are told what the log-probabilities were before it."""
@@ -133,13 +131,13 @@ class Learners:
         pairs = zip(samples, scores, strict=True)
         return [replace(each, old=old) if each.logprobs or self.algorithm.offline else each for each, old in pairs]
 
-    def _fit_critic(self, critic: Learning, episodes: Sequence[Episode]) -> dict[str, Any]:
-        assert self.with_critic
+    def _fit_critic(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        assert self.critic and self.with_critic
         samples = value_samples(episodes, self.with_critic.gamma)
-        updates = [critic.step(samples) for _ in range(self.with_critic.critic.updates)]
+        updates = [self.critic.step(samples) for _ in range(self.with_critic.critic.updates)]
         # The first update's values were computed before the critic had seen this batch.
         fresh = [(samples[index].targets, values) for index, values in updates[0].scores.items()]
-        attach_values(episodes, critic.score(samples))
+        attach_values(episodes, self.critic.score(samples))
         return {
             "loss": updates[0].loss,
             "skipped": next((update.skipped for update in updates if update.skipped), None),
@@ -162,19 +160,15 @@ class Learners:
         return {"tensors": len(before), "changed": changed, "weights": trained_hash(self.actor)}
 
     def offload(self) -> None:
-        for learner in filter(None, (self.actor, self.critic, self.reference, self.teacher)):
+        for learner in self._all:
             learner.offload()
 
     def wake(self) -> None:
-        for learner in filter(None, (self.actor, self.critic, self.reference, self.teacher)):
+        for learner in self._all:
             learner.wake()
 
     def checkpoint_bytes(self) -> int:
         return sum(12 * math.prod(shape) for learner in self.trained.values() for shape in learner.shapes().values())
-
-
-def _with(samples: list[Sample], key: str, values: Sequence[Any]) -> list[Sample]:
-    return [replace(sample, **{key: value}) for sample, value in zip(samples, values, strict=True)]
 
 
 def _together(updates: list[Update]) -> dict[str, Any]:
@@ -197,7 +191,3 @@ def trained_hash(learner: Learning) -> str:
 
 def _hashes(learner: Learning) -> dict[str, str]:
     return {name: content_hash(learner.read([name])) for name in learner.shapes()}
-
-
-def value_samples(episodes: Sequence[Episode], gamma: float) -> list[Sample]:
-    return [sample for episode in episodes for sample in to_samples(episode, returns(episode, gamma))]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Episode
 from atoll.credit.advantages import returns
-from atoll.credit.samples import attach_values, without_summaries
+from atoll.credit.samples import attach_values, value_samples, without_summaries
 from atoll.report.statistics import explained_variance
 from atoll.run.config.presets import WithCritic
 from atoll.run.plan import Plan, digest
@@ -38,8 +38,6 @@ def pretrain(plan: Plan, runs: Sequence[str], out: Path, epochs: int, tell: Call
     check_pretrained(plan)
 
     from safetensors.torch import save_file
-
-    from atoll.run.update import value_samples
 
     critic, size = _critic(plan), algorithm.tasks_per_step * algorithm.group_size
     load_pretrained(plan, critic)
@@ -88,8 +86,6 @@ def measure(plan: Plan, source: str, runs: Sequence[str]) -> dict[str, Any]:
     mixed = {step: episodes for step, episodes in sets.items() if len({e.reward for e in episodes}) > 1}
     result: dict[str, Any] = {"held_out_episodes": len(held_out), "sets": []}
     if mixed:
-        from atoll.run.update import value_samples
-
         critic = _critic(plan)
         critic.load(weights, weights_only=True)
         for step, episodes in mixed.items():

@@ -20,7 +20,6 @@ from atoll.envs.taskgen.settings import WorkspaceSettings
 from atoll.run.commands.luggage import luggage, moved, python_files
 from atoll.run.config.load import load
 from atoll.run.config.recipe import Recipe
-from atoll.run.config.supervised import Dpo
 from atoll.run.play.layouts import LEADS, recast
 from atoll.run.play.sources import FileSettings
 from atoll.run.store.tape import SECRET
@@ -104,7 +103,7 @@ def _check_tasks(recipe: Recipe) -> set[Path]:
     for env in recipe.envs:
         for split, source in zip(SPLITS, (env.tasks, env.eval_tasks), strict=True):
             if source and isinstance(env, FileSettings) and os.path.isfile(source):
-                layout = partial(recast, pairs=isinstance(recipe.algorithm, Dpo))
+                layout = partial(recast, pairs=recipe.algorithm.paired)
                 read_tasks(source, env.check_task, layout, LEADS, env.columns)
             elif source and os.path.isabs(source):
                 images |= {Path(each.path) for row in env.read(source, split) for each in row.images if each.path}

@@ -8,13 +8,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 
-from atoll.core.errors import RunError, describe
 from atoll.core.records import Check, Episode, Event
 from atoll.credit.advantages import constant, reward
-from atoll.credit.trees import trainable
+from atoll.credit.trees import ask, trainable
 from atoll.report.findings import episodes, rewards
 from atoll.report.findings.history import History
 from atoll.report.statistics import summarise
@@ -35,13 +35,13 @@ class Probe:
 
     def __post_init__(self) -> None:
         self.recipe, self.algorithm = self.run.plan.recipe, self.run.plan.recipe.algorithm
-        self._drawn = [0] * len(self.run.mixture.weights)
+        self._drawn = [0] * len(self.run.rollouts.mixture.weights)
         # A step takes its rollouts `concurrency` at a time, so one such wave tells the time of all.
         wave = max(math.ceil(self.recipe.concurrency / self.algorithm.group_size), self.algorithm.mini_batches)
         self.size = min(self.algorithm.tasks_per_step, wave)
 
     async def checks(self) -> list[Check]:
-        await self.run.publish("train")
+        await self.run.publisher.publish("train")
         await self._step(every_row=True)  # the first compiles kernels and makes the optimizer's state
         times = [await self._step()]
         while len(times) < STEPS and sum(map(sum, times)) < SECONDS:
@@ -61,29 +61,24 @@ class Probe:
 
         await self.run.unless_stopped(wait())
         played = [[episode for episode, _ in group] for group in groups]
-        for group in played if self.algorithm.group_hook else ():  # it may change rewards
-            try:
-                if kept := trainable(group):
-                    self.algorithm.build_reviews()[0](kept)
-            except (Exception, SystemExit) as error:
-                raise RunError(f"the group hook failed: {describe(error)}") from error
+        for group, hook in product(played, self.algorithm.own_hooks()):  # it may change rewards
+            if kept := trainable(group):
+                ask(hook, kept)
         self.groups += played
         return played
 
     def _draw(self) -> Draw:
-        pile = self.run.mixture.due(self._drawn)
-        self._drawn[pile] += 1
-        return Draw((self._drawn[pile] - 1) * len(self._drawn) + pile)
+        return Draw.first(self.run.rollouts.mixture.due(self._drawn), self._drawn)
 
     async def _step(self, every_row: bool = False) -> tuple[float, float, float]:
         """The seconds of its rollouts, its update and its publication."""
         run, started = self.run, time.monotonic()
-        played = await self._play([run.training_group(self._draw()) for _ in range(self.size)])
+        played = await self._play([run.rollouts.drawn(self._draw()) for _ in range(self.size)])
         graded = trainable if self.algorithm.needs_rewards else lambda group: [e for e in group if e.status == "ok"]
         groups, sampled = [*filter(None, map(graded, played))], time.monotonic()
         # A row with no advantage costs nothing, and a step of such rows would say little of a run that learns.
         every_row |= self._redraws() > 1 or not self._varied(groups)
-        learned = await run.advance(run.version + 1, partial(self._learn, groups, every_row))
+        learned = await run.publisher.advance(run.publisher.version + 1, partial(self._learn, groups, every_row))
         return sampled - started, learned, time.monotonic() - sampled - learned
 
     def _learn(self, groups: Groups, every_row: bool) -> float:
@@ -103,8 +98,7 @@ class Probe:
 
     def _redraws(self) -> float:
         """The groups that are sampled for each that is trained."""
-        drops = getattr(self.algorithm, "drop_equal_groups", self.algorithm.name == "rao")
-        return len(self.groups) / max(1, self._varied(self.groups)) if drops else 1
+        return len(self.groups) / max(1, self._varied(self.groups)) if self.algorithm.redraws else 1
 
     def _summary(self, groups: Groups) -> Event:
         return {"type": "step", **summarise([e for group in groups for e in group], self.run.plan.budget("train", 0))}

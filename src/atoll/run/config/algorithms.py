@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
@@ -11,7 +12,7 @@ from atoll.core import plugins
 from atoll.core.records import Episode
 from atoll.core.settings import Reference, Settings
 from atoll.credit.advantages import Credit
-from atoll.credit.trees import GroupHook, run_hook
+from atoll.credit.trees import GroupHook, review, run_hook
 
 if TYPE_CHECKING:
     from atoll.learn.losses import Loss
@@ -26,6 +27,7 @@ class Algorithm(Settings):
     # The loss is a mean over all tokens, over episodes of each one's own mean, or of sums ÷ `sampling.max_tokens`.
     mean: ClassVar[Literal["token", "episode", "constant"]] = "token"
     needs_rewards: ClassVar[bool] = True
+    paired: ClassVar[bool] = False  # a group is two answers, which the loss takes together
 
     name: str
     """The preset."""
@@ -99,9 +101,14 @@ class Algorithm(Settings):
             return LAST_RATE + (1 - LAST_RATE) * left
         return 0.5 ** ((updates - self.lr_warmup) / self.lr_half_life) if self.lr_half_life else 1.0
 
-    def build_reviews(self) -> list[GroupHook]:
-        """The user's hook comes first, since it may change rewards."""
-        return [partial(run_hook, plugins.load(self.group_hook)), self.rejects] if self.group_hook else [self.rejects]
+    def build_review(self) -> Callable[[list[Episode]], bool]:
+        """Says whether a finished group is trained on. The user's hook comes first, since it may change rewards."""
+        if not self.needs_rewards:
+            return lambda group: True
+        return partial(review, hooks=[*self.own_hooks(), self.rejects])
+
+    def own_hooks(self) -> list[GroupHook]:
+        return [partial(run_hook, plugins.load(self.group_hook))] if self.group_hook else []
 
     def rejects(self, group: list[Episode]) -> str | None:
         """The preset's reason not to train on a group."""
@@ -121,6 +128,11 @@ class Algorithm(Settings):
     def skips_idle_rows(self) -> bool:
         """Whether a row whose advantages are all zero is known to have no gradient."""
         return not (self.loss or self.kl or self.entropy)
+
+    @property
+    def redraws(self) -> bool:
+        """Whether a group with equal rewards is replaced."""
+        return False
 
     @property
     def needs_reference(self) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from atoll.core import plugins
+from atoll.core.records import Episode
 from atoll.credit import advantages
 from atoll.credit.advantages import Credit, from_critic, group_relative
 from atoll.learn.settings import CriticSettings
@@ -26,6 +27,13 @@ class InGroups(Algorithm):
         if self.group_size == 1 and self.drop_equal_groups:
             raise ValueError("drop_equal_groups would drop every group of 1: raise group_size")
         return self
+
+    @property
+    def redraws(self) -> bool:
+        return self.drop_equal_groups
+
+    def rejects(self, group: list[Episode]) -> str | None:
+        return "equal rewards" if self.redraws and len({*map(advantages.reward, group)}) == 1 else None
 
 
 class Relative(InGroups):

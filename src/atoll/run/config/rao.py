@@ -22,6 +22,10 @@ class Rao(Algorithm):
     child_weight: float = Field(default=0.4, ge=0)
     """RAO's λ: the share of its children's mean success that is added to an episode's own."""
 
+    @property
+    def redraws(self) -> bool:
+        return True
+
     def rejects(self, group: list[Episode]) -> str | None:
         rewards = [node_rewards(root, self.child_weight)[root.id] for root in group]
         return "equal root rewards" if max(rewards) - min(rewards) < 1e-9 else None

@@ -45,6 +45,7 @@ class Sft(FromFiles):
 
 class Dpo(FromFiles):
     mean: ClassVar = "episode"
+    paired: ClassVar = True
 
     name: Literal["dpo"] = "dpo"
     """The preset."""

@@ -8,12 +8,15 @@ from typing import Any
 from atoll.core.errors import Lost
 from atoll.core.records import Episode, Split, Task, excerpt
 from atoll.core.sampling import derive_seed
+from atoll.run.config.mixtures import mix
 from atoll.run.parts.samplers import Samplers
 from atoll.run.plan import Plan
 from atoll.run.play.layouts import to_turns
 from atoll.run.play.player import Playing, fail
 from atoll.run.play.pool import Lockstep
 from atoll.run.play.sources import FileSettings
+from atoll.run.scheduler import Draw
+from atoll.tasks.draw import Mixture, Piles
 
 # An episode that is there at this many deaths may be their cause.
 ATTEMPTS = 3
@@ -42,6 +45,21 @@ class Rollouts:
         return members
 
     @cached_property
+    def _mix(self) -> tuple[Mixture, Piles]:
+        return mix(self.plan.recipe, [env for env, _ in self.plan.tasks["train"]])
+
+    @property
+    def mixture(self) -> Mixture:
+        return self._mix[0]
+
+    def drawn(self, draw: Draw) -> list[tuple[Episode, Play]]:
+        """The group of a training task. Its name and seeds are this island's own."""
+        (island, islands), size = self.plan.recipe.share, self.plan.recipe.algorithm.group_size
+        number = draw.cursor * islands + island
+        name = f"train-{number:08d}" + (f"-{draw.attempt}" if draw.attempt else "")
+        return self.group("train", self._mix[1][draw.cursor], name, size, number, draw.attempt)
+
+    @cached_property
     def _training(self) -> dict[tuple[str, str], tuple[int, Task]]:
         names = self.plan.recipe.env_names
         return {(names[env], task.id): (env, task) for env, task in self.plan.tasks["train"]}
@@ -55,11 +73,8 @@ class Rollouts:
         first, (env, task), members = group[0], self.task_of(group[0]), list[tuple[Episode, Play]]()
         for member, hint in enumerate(hints, len(group)):
             episode = Episode(f"{first.group}.{member}", task.id, first.group, first.env, hint=hint)
-            episode.seed, episode.prompt, episode.task_hash = (
-                derive_seed(first.seed, member),
-                first.prompt,
-                first.task_hash,
-            )
+            episode.seed = derive_seed(first.seed, member)
+            episode.prompt, episode.task_hash = first.prompt, first.task_hash
             members.append((episode, partial(self._play, env, task, episode)))
         return members
 

@@ -12,7 +12,7 @@ from atoll.core.records import Episode, Split, Task
 from atoll.core.settings import REFERENCE
 from atoll.envs.base import Context, EnvSettings
 from atoll.gateway.render import Renderer
-from atoll.run.config.supervised import Distill, Dpo, FromFiles
+from atoll.run.config.supervised import Distill, FromFiles
 from atoll.run.play.layouts import LEADS, recast, to_turns
 from atoll.tasks.read import read_tasks
 
@@ -34,7 +34,7 @@ class FileSettings(EnvSettings):
         """Every row is rendered once here, so that a bad one is found before a model loads. Raises `UserError`."""
         from atoll.run.store.places import is_run
 
-        pairs, answered = isinstance(recipe.algorithm, Dpo), recipe.algorithm.offline or split == "eval"
+        pairs, answered = recipe.algorithm.paired, recipe.algorithm.offline or split == "eval"
 
         def check(task: Task) -> None:
             if not answered and task.data.keys() & {"raw", "stored"}:
