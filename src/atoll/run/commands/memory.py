@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from atoll.learn.pack import SLACK
 from atoll.model.hardware import Hardware
 from atoll.model.size import count
 from atoll.run.plan import Plan
@@ -40,9 +41,9 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool) -> Memory:
 
     experts = getattr(config, "num_experts_per_tok", 0) * getattr(config, "moe_intermediate_size", 0)
     layer = width * (16 * hidden + 4 * (experts or getattr(config, "intermediate_size", None) or 4 * hidden))
-    budget = learner.micro_batch_tokens or (1024 if hardware.device == "cpu" else 8192)
+    budget = learner.budget(hardware.device)
     whole, recomputed = layers * layer, layers * hidden * width + 2 * layer  # for each token
-    cases = {None: max(budget * whole, context * recomputed), True: max(budget, context) * recomputed}
+    cases = {None: max(budget * (1 + SLACK) * whole, context * recomputed), True: max(budget, context) * recomputed}
     activations = cases.get(learner.gradient_checkpointing, max(budget, context) * whole) / learner.context_parallel
 
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
