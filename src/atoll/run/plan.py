@@ -85,11 +85,8 @@ class Plan:
         depth, kept = layer_count(model), recipe.with_critic and recipe.with_critic.critic.layers
         if depth and kept and kept > depth:
             raise UserError(f"algorithm.critic.layers = {kept}, but the model has only {depth}")
-        renderer, context, rows = (
-            Renderer.load(model, recipe.chat, recipe.vision),
-            wanted or limit or DEFAULT_CONTEXT,
-            [],
-        )
+        renderer, context = Renderer.load(model, recipe.chat, recipe.vision), wanted or limit or DEFAULT_CONTEXT
+        rows: list[Task] = []
         for index, env in enumerate(recipe.envs):
             if isinstance(env, FileSettings) and env.tasks and "train" in splits:
                 tasks["train"] += [(index, row) for row in env.rows(env.tasks, "train", recipe, renderer, context)]

@@ -26,6 +26,9 @@ class Algorithm(Settings):
     usual_bounds: ClassVar[tuple[float, float]] = (0.8, 1.2)
     # The loss is a mean over all tokens, over episodes of each one's own mean, or of sums ÷ `sampling.max_tokens`.
     mean: ClassVar[Literal["token", "episode", "constant"]] = "token"
+    # The ratio that costs a token its gradient when it leaves the bounds: the token's or its sequence's, to the policy
+    # before the step; or the token's, to the sampler.
+    masks_by: ClassVar[Literal["token", "sequence", "sampler"] | None] = "token"
     needs_rewards: ClassVar[bool] = True
     paired: ClassVar[bool] = False  # a group is two answers, which the loss takes together
 
@@ -84,7 +87,7 @@ class Algorithm(Settings):
         idle = {"lr_half_life": "with lr_decay"} if self.lr_decay else {}
         if self.loss:
             idle["bounds"] = "with your own loss"
-        elif self.epochs * self.mini_batches == 1 and self.name != "sao":
+        elif self.epochs * self.mini_batches == 1 and self.masks_by != "sampler":
             idle["bounds"] = "with one update a step, in which the ratio is 1: raise epochs or mini_batches"
         return idle
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from atoll.core import plugins
 from atoll.core.records import Episode
 from atoll.credit import advantages
 from atoll.credit.advantages import Credit, from_critic, group_relative
@@ -66,17 +65,16 @@ class Dapo(Relative):
     """Over this last share of `sampling.max_tokens`, a penalty on the longest turn rises from 0 to 1."""
 
     def build_credit(self, max_tokens: int) -> Credit:
+        if self.credit:
+            return super().build_credit(max_tokens)
         score = partial(advantages.length_penalised, limit=max_tokens, margin=self.length_margin)
-        return (
-            plugins.load(self.credit)
-            if self.credit
-            else partial(group_relative, divide=self.divide_by_std, score=score)
-        )
+        return partial(group_relative, divide=self.divide_by_std, score=score)
 
 
 class Gspo(Relative):
     usual_bounds: ClassVar = (1 - 3e-4, 1 + 4e-4)
     mean: ClassVar = "episode"
+    masks_by: ClassVar = "sequence"
 
     name: Literal["gspo"] = "gspo"
     """The preset."""
@@ -90,6 +88,8 @@ class Gspo(Relative):
 
 
 class Cispo(Relative):
+    masks_by: ClassVar = None
+
     name: Literal["cispo"] = "cispo"
     """The preset."""
 
@@ -160,6 +160,7 @@ class Ppo(WithCritic):
 
 class Sao(WithCritic):
     usual_bounds: ClassVar = (0.2, 4.0)
+    masks_by: ClassVar = "sampler"
 
     name: Literal["sao"] = "sao"
     """The preset."""

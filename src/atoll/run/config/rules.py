@@ -76,7 +76,7 @@ def check_placement(recipe: "Recipe") -> None:
 
 def check_model(recipe: "Recipe", model: Path) -> None:
     learner, heads = recipe.learner, key_value_heads(model)
-    served = next((each.kind for each in recipe.samplers.values() if each.kind != "embedded"), None)
+    served = _outside_engine(recipe)
     if served and is_quantised(model) and not recipe.lora:
         raise UserError(f"{served} would hold this model quantised, and takes no full weights then: use [lora]")
     if heads and heads % learner.tensor_parallel:
@@ -87,7 +87,7 @@ def check_model(recipe: "Recipe", model: Path) -> None:
 
 def check_images(recipe: "Recipe", renderer: "Renderer", teacher: "Teacher | None", tasks: list[Task]) -> None:
     layout, limit = renderer.layout, recipe.vision and recipe.vision.max_images
-    served = next((each.kind for each in recipe.samplers.values() if each.kind != "embedded"), None)
+    served = _outside_engine(recipe)
     if not layout and any(env.kind == "browser" for env in recipe.envs):
         raise UserError(f'kind = "browser" needs a model that sees, and {recipe.model.name} takes text only')
     if layout and recipe.tinker:
@@ -111,3 +111,7 @@ def check_images(recipe: "Recipe", renderer: "Renderer", teacher: "Teacher | Non
                 layout.grid(image.width, image.height)
         except ValueError as error:
             raise UserError(f"task {task.id}: {error}") from None
+
+
+def _outside_engine(recipe: "Recipe") -> str | None:
+    return next((each.kind for each in recipe.samplers.values() if each.kind != "embedded"), None)

@@ -19,6 +19,7 @@ Divergence = Literal[
 
 
 class FromFiles(Algorithm):
+    masks_by: ClassVar = None
     needs_rewards: ClassVar = False
 
     @property
