@@ -1,20 +1,17 @@
 """The commands."""
 
 import json as jsonlib
-import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
 from atoll.cli.critic import app as critic_app
 from atoll.cli.export import export
+from atoll.cli.shared import interrupt_on_sigterm, read_run
 from atoll.core.errors import UserError
-
-if TYPE_CHECKING:
-    from atoll.run.store.folder import RunFolder
 
 app = App(
     name="atoll",
@@ -32,15 +29,6 @@ app.command("atoll.cli.cloud:app", name="cloud", help="Run a recipe on a cloud, 
 app.command("atoll.cli.data:app", name="data", help="Work on task sets.")
 
 
-def _open(run: str) -> "RunFolder":
-    from atoll.run.store.places import open_run
-
-    folder = open_run(run)
-    if folder.tape.locked:
-        print("atoll: warning: this run is keyed, and nothing in it is checked without ATOLL_SECRET", file=sys.stderr)
-    return folder
-
-
 @app.command
 def train(recipe: str, /, *overrides: str) -> None:
     """Train. Run again, the same command resumes.
@@ -54,7 +42,7 @@ def train(recipe: str, /, *overrides: str) -> None:
     from atoll.run import api
     from atoll.run.config.load import parse_overrides
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice saves, as Ctrl-C does
+    interrupt_on_sigterm()
     with Display(training=True) as display:
         result = api.train(recipe, parse_overrides(overrides), watcher=display)
     print(describe_report(result))
@@ -75,7 +63,7 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, jso
     from atoll.run import api
     from atoll.run.config.load import parse_overrides
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_sigterm()
     with Display(training=False) as display:
         result = api.evaluate(recipe, parse_overrides(overrides), checkpoint=checkpoint, watcher=display)
     print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))
@@ -95,7 +83,7 @@ def report(run: str, /, *, json: bool = False, html: bool = False, out: Path | N
 
     if out and not html:
         raise UserError("--out names the file that --html writes: add --html")
-    result = (folder := _open(run)).report()
+    result = (folder := read_run(run)).report()
     print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))
     if html:
         from atoll.viewer.share import write
@@ -140,7 +128,7 @@ def doctor(recipe: str | None = None, /, *overrides: str, probe: bool = False) -
         raise UserError("--probe needs a recipe with tasks to train on, such as: atoll doctor quickstart --probe")
     print(describe_checks(checks := examine(loaded)), flush=True)
     if probe and loaded and all(check.ok for check in checks):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        interrupt_on_sigterm()
         print("Probing with a few steps, which change nothing", file=sys.stderr)
         print(describe_checks(checks := api.probe(loaded)))
     elif probe:

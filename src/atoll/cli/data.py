@@ -1,14 +1,17 @@
 """`atoll data`: work on task sets."""
 
 import asyncio
+import json
 import os
 import secrets
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cyclopts import App
 
 from atoll.cli.prepare import prepare
+from atoll.cli.shared import read_run
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Episode, Task
 
@@ -25,16 +28,11 @@ app.command(prepare)
 def check(path: str, /, *, engine: str | None = None, provider: str | None = None, concurrency: int = 1) -> None:
     """Check Harbor tasks: each one's reference solution must pass, and an idle agent must fail. Exits 1 if not.
 
-    Parameters
-    ----------
-    path
-        A task folder, or a folder of them.
-    engine
-        An engine's address, or "podman" or "dockerd" for a private daemon. By default, a running engine.
-    provider
-        One of Harbor's sandbox providers, in place of an engine.
-    concurrency
-        Tasks to check at once.
+    Args:
+        path: A task folder, or a folder of them.
+        engine: An engine's address, or "podman" or "dockerd" for a private daemon. By default, a running engine.
+        provider: One of Harbor's sandbox providers, in place of an engine.
+        concurrency: Tasks to check at once.
     """
     from pydantic import ValidationError
 
@@ -62,23 +60,15 @@ def check(path: str, /, *, engine: str | None = None, provider: str | None = Non
 def export(run: str, /, *, solved: bool = False, env: str | None = None) -> None:
     """Print the tasks that a `taskgen` run accepted, as JSON Lines, without duplicates.
 
-    Parameters
-    ----------
-    run
-        A run folder, or its URL.
-    solved
-        Keep only tasks that some attempt solved, with or without a hint.
-    env
-        The environment's name, if several wrote tasks.
+    Args:
+        run: A run folder, or its URL.
+        solved: Keep only tasks that some attempt solved, with or without a hint.
+        env: The environment's name, if several wrote tasks.
     """
-    import json
-    import sys
-
-    from atoll.cli.commands import _open
     from atoll.envs.taskgen.export import funnel, task_set
     from atoll.envs.taskgen.gate import STAGES
 
-    episodes = [e for e in _open(run).episodes() if e.info.get("gate") in (*STAGES, "passed") and not e.depth]
+    episodes = [e for e in read_run(run).episodes() if e.info.get("gate") in (*STAGES, "passed") and not e.depth]
     if not (names := sorted({episode.env for episode in episodes})):
         raise UserError(f'{run} has no graded episode of an environment with kind = "taskgen"')
     if env not in names and (env or len(names) > 1):
@@ -99,16 +89,11 @@ def export(run: str, /, *, solved: bool = False, env: str | None = None) -> None
 def pull(url: str, /, *, out: Path, split: str = "train", key_variable: str | None = None) -> None:
     """Save the task list of an OpenEnv server as a task set.
 
-    Parameters
-    ----------
-    url
-        The server's address.
-    out
-        The JSON Lines file to write. It must not exist yet.
-    split
-        Which of the server's splits.
-    key_variable
-        The name of the environment variable that holds the server's key.
+    Args:
+        url: The server's address.
+        out: The JSON Lines file to write. It must not exist yet.
+        split: Which of the server's splits.
+        key_variable: The name of the environment variable that holds the server's key.
     """
     from pydantic import ValidationError
 

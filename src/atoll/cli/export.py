@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
+from atoll.cli.shared import read_run
 from atoll.core.errors import UserError
 
 if TYPE_CHECKING:
@@ -27,11 +28,10 @@ def export(
         split: Only the episodes of training, or of evaluation.
         solved: Only successes, with their children.
     """
-    from atoll.cli.commands import _open
     from atoll.report.traces import chats, trajectories
     from atoll.run.store.stored import exported
 
-    folder = _open(run)
+    folder = read_run(run)
 
     def chosen() -> Iterator["Episode"]:
         wanted = False

@@ -1,12 +1,12 @@
 """`atoll syncer`."""
 
 import json
-import signal
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from atoll.cli.shared import interrupt_on_sigterm
 from atoll.core.errors import RunError, UserError
 
 app = App(name="syncer", help="Serve the outer optimizer of islands.")
@@ -55,7 +55,7 @@ def serve(
         raise UserError(f"cannot listen on {host}, port {port}: {error}") from None
     address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     folder = folder or Path("runs", f"{Path(loaded.out).name}-syncer")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_sigterm()
     with listener, serving(listener, folder, loaded.islands, secret, _say, tls) as syncer:
         _say(f"Serving {loaded.islands.count} islands at http{'s' * bool(tls)}://{address}, with rounds in {folder}")
         while not syncer.done:
