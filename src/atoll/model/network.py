@@ -46,7 +46,7 @@ class Network:
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device))
-        self.kernel, self.packed, self._direct = kernel, Packed(), False
+        self.kernel, self.packed, self.is_direct = kernel, Packed(), False
         self.shares_prefixes, self.takes_kernel = probe(self)
         self.adapter = adapt(self.model) if adapt else None
         in_body = sum(".lora_" in name for name, _ in self.body.named_parameters())
@@ -129,7 +129,7 @@ class Network:
             # A step touches few of its rows, and a dense gradient would clear and add up all of them.
             self.model.get_input_embeddings().sparse = True
             self.packed.attach(self.model)
-            self._direct = direct.fits(self.body, self.packed)
+            self.is_direct = direct.fits(self.body, self.packed)
         return {name: masters[name] for name in exact}
 
     def sight(self, runs: Sequence[Run], cache: Features | None = None) -> Sight | None:
@@ -155,7 +155,7 @@ class Network:
     def hidden(self, ids: Tensor, positions: Tensor, attend: attention.Attend, sight: Sight | None = None) -> Tensor:
         """[tokens, width] for one flat row of tokens."""
         inputs = self.inputs(ids[None], positions[None], sight)
-        if self._direct and torch.is_inference_mode_enabled():
+        if self.is_direct and torch.is_inference_mode_enabled():
             return direct.hidden(self.body, self.packed, inputs, attend)
         return self.body(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 

@@ -31,13 +31,13 @@ class Store:
         self.capacity = capacity
         self.tensors: dict[tuple[int, str], Tensor] = {}
 
-    def write(self, name: tuple[int, str], slots: Tensor, new: Tensor, needed: int) -> Tensor:
-        held = self.tensors.get(name, new[:, :0])
+    def room(self, name: tuple[int, str], like: Tensor, needed: int) -> Tensor:
+        held = self.tensors[name] if name in self.tensors else like[:, :0]
         if held.shape[1] < needed:
-            grown = new.new_empty(len(new), max(needed, min(2 * needed, self.capacity)), new.shape[2])
+            grown = like.new_empty(len(like), max(needed, min(2 * needed, self.capacity)), like.shape[2])
             grown[:, : held.shape[1]] = held
             held = self.tensors[name] = grown
-        return held.index_copy_(1, slots, new)
+        return held
 
 
 @dataclass
@@ -78,8 +78,8 @@ class CachedAttention:
         self.sizes = [sum(map(len, block.spans)) for block in self.blocks]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        key = self.store.write((layer, "key"), self.written, key, self.slots)
-        value = self.store.write((layer, "value"), self.written, value, self.slots)
+        key = self.store.room((layer, "key"), key, self.slots).index_copy_(1, self.written, key)
+        value = self.store.room((layer, "value"), value, self.slots).index_copy_(1, self.written, value)
         outputs = [
             attend(part, key.index_select(1, b.keys), value.index_select(1, b.keys), b.mask(window, part, key), scale)
             for b, part in zip(self.blocks, query.split(self.sizes, dim=1), strict=True)

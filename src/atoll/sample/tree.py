@@ -9,6 +9,7 @@ from torch import Tensor
 from atoll.core.vision import keyed
 from atoll.model.network import Network
 from atoll.model.tower import Run
+from atoll.sample.kernel import Kernel
 from atoll.sample.sequence import Sequence
 from atoll.sample.store import CachedAttention, Span, Store
 from atoll.sample.trie import Node, Trie
@@ -33,7 +34,7 @@ class _Path:
 class TreeDecoder:
     def __init__(self, network: Network, capacity: int) -> None:
         self.network, self.capacity = network, capacity
-        self.store = Store(capacity)
+        self.store, self.kernel = Store(capacity), Kernel.build(network)
         self.computed_tokens = 0
         self.clear()
 
@@ -86,10 +87,15 @@ class TreeDecoder:
         # Any id will do for an image's key, since its embedding is replaced.
         ids = torch.tensor([max(node.token, 0) for node in rows], device=device)
         positions = torch.tensor([p for span in spans for p in range(span.start, len(span.slots))], device=device)
-        attend = CachedAttention(self.store, spans, self.trie.slots, device)
-        hidden = self.network.hidden(ids, positions, attend, self.network.sight(runs, self.features))
+        sight, last = self.network.sight(runs, self.features), [rows[node] for node in sharers]
+        if self.kernel:
+            inputs = self.network.inputs(ids[None], positions[None], sight)
+            logits = self.kernel.logits(inputs, self.store, spans, self.trie.slots, last)
+        else:
+            attend = CachedAttention(self.store, spans, self.trie.slots, device)
+            logits = self.network.logits(self.network.hidden(ids, positions, attend, sight)[last])
         self.computed_tokens += len(rows)
-        return list(sharers.values()), self.network.logits(hidden[[rows[node] for node in sharers]])
+        return list(sharers.values()), logits
 
 
 def capacity_for(network: Network, cache_mb: int | None) -> int:
