@@ -2,11 +2,15 @@
 
 import asyncio
 import copy
+from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.gateway import recorder
+from atoll.gateway.render import Renderer
+from atoll.gateway.template import Template
 from tests.support.chats import BASH, FAMILIES, JSON_CALL, extends, recorded, renderer, result, user
 
 
@@ -82,6 +86,50 @@ async def test_storage_is_linear(name):
     policy, episode, _ = recorded(name, lambda _: FAMILIES[name].says("an answer"))
     await converse(policy, 40)
     assert sum(len(turn.new_ids) for turn in episode.turns) < 1.5 * episode.turns[-1].length
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+async def test_a_late_turn_does_the_steps_of_an_early_one(name, monkeypatch):
+    """The template's run is one step, however long the history."""
+    counts = Counter()
+
+    def count(owner, step):
+        function = getattr(owner, step)
+        monkeypatch.setattr(owner, step, lambda *arguments: counts.update([step]) or function(*arguments))
+
+    policy, _, _ = recorded(name, lambda _: FAMILIES[name].says("an answer"))
+    for owner, step in [(recorder, "_digest"), (Renderer, "escape"), (Renderer, "encode"), (Template, "render")]:
+        count(owner, step)
+    messages, steps = [], []
+    for _ in range(30):
+        messages.append(user("more"))
+        messages.append(copy.deepcopy((await policy.chat(messages)).message))
+        steps.append(counts.copy())
+        counts.clear()
+    assert steps[-1] == steps[3] and steps[-1]["render"] == 1
+
+
+async def test_a_message_changed_in_place_is_read_again():
+    chat, arguments = renderer("qwen3"), {"flag": 1}
+    policy, episode, _ = recorded(chat, lambda _: "yes")
+    call = {"id": "a", "function": {"name": "bash", "arguments": arguments}}
+    messages = [user("go"), {"role": "assistant", "content": "", "tool_calls": [call]}, user("more")]
+    await policy.chat(messages)
+    arguments["flag"] = True  # which Python takes to be equal
+    await policy.chat(messages)
+    assert '{"flag": true}' in chat.decode(episode.prompt_ids(1))
+
+
+async def test_a_reply_is_recognised_though_its_text_was_read_before_it_was_sampled():
+    policy, episode, _ = recorded("smollm2", [later := asyncio.Future(), "end"])
+    first = asyncio.create_task(policy.chat([user("go")]))
+    await asyncio.sleep(0)
+    messages = [user("go"), {"role": "assistant", "content": "yes"}, user("more")]
+    policy.count(messages)
+    later.set_result("yes")
+    await first
+    await policy.chat(messages)
+    assert episode.turns[1].follows == 0
 
 
 @pytest.mark.parametrize("name", ["smollm2", "llama3_1", "glm5_3"])

@@ -108,6 +108,8 @@ def test_options_reach_the_template():
         ("chat_template.jinja", "{% if", {}, "unusable"),
         ("chat_template.jinja", "constant", {}, "leaves out the user's message"),
         ("chat_template.jinja", "{{ messages.__class__.__mro__ }}", {}, "unusable"),
+        ("chat_template.jinja", "{{ messages[0].content }}{{ messages[0].__class__.__mro__ }}", {}, "unsafe"),
+        ("chat_template.jinja", "{{ messages[0].content }}{{ messages[0].pop('role') }}", {}, "unsafe"),
         ("other", "", {"template": "missing.jinja"}, "missing.jinja cannot be read"),
         ("other", "", {"options": {"enable_thinking": False}}, "chat.options.enable_thinking has no effect"),
         ("other", "", {"keep_reasoning": True}, "chat.keep_reasoning has no effect"),

@@ -5,11 +5,10 @@ gain those of the hint, so the episode is trained as it stands, whatever the age
 """
 
 from dataclasses import replace
-from itertools import takewhile
-from operator import eq
 
 from atoll.core.errors import LimitReached
 from atoll.core.hints import with_hint
+from atoll.core.prefixes import common_length
 from atoll.core.records import Task
 from atoll.core.sampling import Completion, Request, Sampler
 from atoll.gateway.render import Renderer
@@ -22,7 +21,7 @@ class Hinted:
         self._sampler, self._context = sampler, context
         probe = Task("", "x")
         bare, hinted = (renderer.encode(renderer.render(task.messages())) for task in (probe, with_hint(probe, hint)))
-        end = _shared(bare, hinted)
+        end = common_length(bare, hinted)
         self._tail = bare[end:]  # what the template writes between a message and its reply
         self._ids = hinted[end : len(hinted) - len(self._tail)]
         self._openings: list[list[int]] = []  # the ids before the hint: a child, for one, has others
@@ -40,9 +39,5 @@ class Hinted:
         for opening in self._openings:
             if ids[: len(opening)] == opening:
                 return len(opening)
-        self._openings.append(ids[: len(ids) - _shared(ids[::-1], self._tail[::-1])])
+        self._openings.append(ids[: len(ids) - common_length(ids[::-1], self._tail[::-1])])
         return len(self._openings[-1])
-
-
-def _shared(first: list[int], second: list[int]) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))

@@ -88,6 +88,7 @@ class Ledger:
         self._attempts: dict[int, _Attempt] = {}
         self._tools: dict[int | None, list[Tool]] = {None: []}  # offered to each turn
         self._answers: dict[int, str] = {}
+        self._last: tuple[int, list[int]] = -1, []  # the latest turn and its ids, which the next most often extends
 
     @property
     def answer(self) -> str:
@@ -122,9 +123,9 @@ class Ledger:
 
         prompt, images = draft.new_ids, list(draft.images)
         if draft.parent is not None:
-            before = self._episode.prompt_ids(draft.parent) + turns[draft.parent].completion_ids
-            prompt = before[: draft.shared] + prompt
-            images = [each for each in self._episode.prompt_images(draft.parent) if each.end <= draft.shared] + images
+            prompt = self._ids(draft.parent)[: draft.shared] + prompt
+            if self._renderer.layout:
+                images[:0] = [each for each in self._episode.prompt_images(draft.parent) if each.end <= draft.shared]
         seed, stop_ids = derive_seed(budget.seed, self._started), self._renderer.stop_ids
         self._started += 1
         done = asyncio.get_running_loop().create_future()
@@ -145,6 +146,7 @@ class Ledger:
         turn.follows = draft.echoed[-1] if draft.retries is None and draft.echoed else draft.retries
         turn.messages, turn.tools, turn.images = draft.messages, draft.tools, list(draft.images)
         turns.append(turn)
+        self._last = index, prompt + ids
         tools = self._tools[index] = self._tools[turn.follows] if draft.tools is None else draft.tools
         sampled = Sampled(index, ids, text, completion.finish == "length", stop, seed)
         reasoning, answer, calls = sampled.read(self._renderer, tools, draft.thinking)
@@ -158,6 +160,10 @@ class Ledger:
         if draft.kind == "act" and self.limit == "context":
             self.limit = None
         return sampled
+
+    def _ids(self, index: int) -> list[int]:
+        last, ids = self._last
+        return ids if index == last else self._episode.prompt_ids(index) + self._episode.turns[index].completion_ids
 
     def _choose(self, chosen: _Attempt) -> None:
         """Of the replies to one request, the agent used `chosen` and any that it has sent back."""

@@ -5,6 +5,8 @@
 
 A reply that comes back in a history is recognised, and the template renders the whole history. If that text still
 starts with the earlier turn's prompt and still shows its reasoning, only the text after the reply is tokenised.
+
+A template may rewrite any part of the past, so it is always run on the whole history. All else is done once a message.
 """
 
 import json
@@ -16,6 +18,7 @@ from xxhash import xxh3_128_hexdigest
 from atoll.core.agent import Reply, ToolCall
 from atoll.core.errors import LimitReached
 from atoll.core.images import Image, Shown, images_of, parts_of
+from atoll.core.prefixes import common_length
 from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
 from atoll.core.vision import keyed
 from atoll.gateway import marks
@@ -24,6 +27,7 @@ from atoll.gateway.parse import split_reasoning
 from atoll.gateway.render import MARK, Renderer
 
 Sample = Callable[[Draft], Awaitable[Sampled]]
+_ENDING = 256  # characters
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class _Node:
     local: int  # in the recorder's own copy
     characters: int  # of its rendered prompt
     digest: str  # of its rendered prompt
+    ending: str  # of its rendered prompt: most texts that differ from it do so here, which is quick to see
     tools: str  # their digest
     whole: bool  # False if a stop string hid its end from the agent
 
@@ -73,6 +78,8 @@ class Recorder:
         self._tools = _Tools("", [])
         # By the digest of a history that ends in a reply: that reply, and the steps that it stands for.
         self._replies: dict[str, list[tuple[Reply, list[Step]]]] = {}
+        # The last history, by the digest before each message and its `repr`: the digest after it, and its steps.
+        self._read: dict[tuple[str, str], tuple[str, list[Step]]] = {}
 
     def count(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int:
         prompt = self._prompt(self._recognise(messages)[0], self._offer(tools))
@@ -105,30 +112,21 @@ class Recorder:
         errors: list[Step] = []
         for _ in range(retries + 1):
             prompt = self._prompt(history + errors, offer)
-            key, thinking = _digest(prompt.text), prompt.text[-32:].rstrip().endswith("<think>")
+            key, ending = _digest(prompt.text), prompt.text[-_ENDING:]
+            thinking = ending[-32:].rstrip().endswith("<think>")
             place = prompt.parent.index if prompt.parent else None, prompt.shared, prompt.new_ids
+            draft = Draft(
+                *place, kind, max_tokens, [*stop], key, echoed, again, thinking, added, offered, prompt.images
+            )
             try:
-                sampled = await sample(
-                    Draft(
-                        *place,
-                        kind,
-                        max_tokens,
-                        list(stop),
-                        key,
-                        echoed,
-                        again,
-                        thinking,
-                        added,
-                        offered,
-                        prompt.images,
-                    )
-                )
+                sampled = await sample(draft)
             except LimitReached:
                 if again is None:
                     raise
                 break
             again, parent = sampled.index, prompt.parent.local if prompt.parent else None
-            node = _Node(sampled.index, len(self._copy.turns), len(prompt.text), key, offer.digest, not sampled.stop)
+            local, whole = len(self._copy.turns), not sampled.stop
+            node = _Node(sampled.index, local, len(prompt.text), key, ending, offer.digest, whole)
             self._copy.turns.append(Turn(parent, prompt.shared, prompt.new_ids, sampled.ids, [], [], sampled.text))
             self._copy.turns[-1].images, self._latest = prompt.images, node
 
@@ -144,7 +142,10 @@ class Recorder:
             reply = said
             added, offered = [_error(call, fault) for call, fault in zip(calls, faults, strict=True)], None
             errors = [(self._renderer.escape(message), None) for message in added]
-        self._replies.setdefault(self._link(digest, reply.message), []).append((reply, history[start:]))
+        digest = self._link(digest, reply.message)
+        self._replies.setdefault(digest, []).append((reply, history[start:]))
+        # An equal reply that was read before may now stand for this one.
+        self._read = {key: found for key, found in self._read.items() if found[0] != digest}
         return reply
 
     def _reply(self, prompt: _Prompt, sampled: Sampled, tools: Sequence[Tool], thinking: bool) -> FullReply:
@@ -177,25 +178,31 @@ class Recorder:
     def _recognise(self, messages: Sequence[Message]) -> tuple[list[Step], str]:
         """The history with each echoed reply put back as it was sampled, and its digest."""
         history: list[Step] = []
-        digest = ""
+        digest, read = "", {}
         for message in messages:
-            if isinstance(message.get("content"), list):
-                self._images |= {image.hash: image for image in images_of(message["content"])}
-            digest = self._link(digest, message)
-            ids = [call.get("id") for call in message.get("tool_calls") or ()]
-            reasoning = (message.get("reasoning_content") or "").split() if digest in self._replies else []
-            matches = [m for m in self._replies.get(digest, ()) if not reasoning or m[0].reasoning.split() == reasoning]
-            if not matches:
-                plain = {key: value for key, value in message.items() if value or key == "role"}
-                history.append((self._renderer.prepare({**plain, "content": message.get("content") or ""}), None))
-                continue
-            # A request that was sent twice may have had two equal replies: the ids tell which, or else the later.
-            *hidden, (said, node) = max(reversed(matches), key=lambda m: [c.id for c in m[0].tool_calls] == ids)[1]
-            if "tool_calls" in said:  # some templates pair results with calls by id
-                calls = zip(said["tool_calls"], self._renderer.escape(ids), strict=True)
-                said = {**said, "tool_calls": [{**call, "id": id} for call, id in calls]}
-            history += [*hidden, (said, node)]
+            key = digest, repr(message)  # by value, since an agent may change a message in place
+            digest, steps = read[key] = self._read.get(key) or self._steps(digest, message)
+            history += steps
+        self._read = read
         return history, digest
+
+    def _steps(self, before: str, message: Message) -> tuple[str, list[Step]]:
+        """The digest of the history `before` with this message, and the steps that the message stands for."""
+        if isinstance(message.get("content"), list):
+            self._images |= {image.hash: image for image in images_of(message["content"])}
+        digest = self._link(before, message)
+        ids = [call.get("id") for call in message.get("tool_calls") or ()]
+        reasoning = (message.get("reasoning_content") or "").split() if digest in self._replies else []
+        matches = [m for m in self._replies.get(digest, ()) if not reasoning or m[0].reasoning.split() == reasoning]
+        if not matches:
+            plain = {key: value for key, value in message.items() if value or key == "role"}
+            return digest, [(self._renderer.prepare({**plain, "content": message.get("content") or ""}), None)]
+        # A request that was sent twice may have had two equal replies: the ids tell which, or else the later.
+        *hidden, (said, node) = max(reversed(matches), key=lambda m: [c.id for c in m[0].tool_calls] == ids)[1]
+        if "tool_calls" in said:  # some templates pair results with calls by id
+            calls = zip(said["tool_calls"], self._renderer.escape(ids), strict=True)
+            said = {**said, "tool_calls": [{**call, "id": id} for call, id in calls]}
+        return digest, [*hidden, (said, node)]
 
     def _prompt(self, history: list[Step], tools: _Tools) -> _Prompt:
         renderer, messages = self._renderer, [message for message, _ in history]
@@ -217,8 +224,8 @@ class Recorder:
             ids, images = base + rest[0], self._shown(node) + rest[1]
         keys = keyed(ids, images)
         parent, shared = (node, len(base)) if base else (None, 0)
-        for other in (replies[-1][1] if replies else None, self._latest):
-            if other and (common := _common(keys, keyed(self._ids(other), self._shown(other)))) > shared:
+        for other in dict.fromkeys([replies[-1][1] if replies else None, self._latest]):
+            if other and (common := common_length(keys, keyed(self._ids(other), self._shown(other)))) > shared:
                 parent, shared = other, common
         return _Prompt(text, parent, shared, ids[shared:], [shown for shown in images if shown.start >= shared])
 
@@ -229,21 +236,26 @@ class Recorder:
         renderer, turn = self._renderer, self._copy.turns[node.local]
         if not node.whole or node.tools != tools.digest:
             return None
-        if renderer.settings.keep_reasoning:  # whatever the template makes of the past, only the new part is taken
+        if (
+            keep := renderer.settings.keep_reasoning
+        ):  # whatever the template makes of the past, only the new part is taken
             marked = [*messages[:at], {**messages[at], "content": MARK}, *messages[at + 1 :]]
             text = renderer.template.render(marked, tools.escaped)
             start = text.find(MARK) if MARK in text else len(text)
             if self._images and len(marks.hashes(text[:start])) != len(self._shown(node)):
                 return None  # one has left the context
-        elif _digest(text[: node.characters]) == node.digest:
+        elif text.endswith(node.ending, 0, node.characters):
             start = node.characters
         else:
             return None
-        if not (split := renderer.after_reply(text, start, turn.text, turn.completion_ids[-1])):
+        if (end := renderer.reply_end(text, start, turn.text)) is None:
             return None
-        (end, ids), reasoning = split, messages[at].get("reasoning_content", "")
-        kept = renderer.settings.keep_reasoning or reasoning in text[start:end].rpartition("</think>")[0]
-        return (ids, self._locate(ids, text[end:], turn.length)) if kept else None
+        # A branch tries every earlier reply, so the digest, which reads the whole text, comes last.
+        shown = messages[at].get("reasoning_content", "") in text[start:end].rpartition("</think>")[0]
+        if not (keep or (shown and _digest(text[:start]) == node.digest)):
+            return None
+        ids = renderer.encode_after(text[end:], turn.completion_ids[-1])
+        return ids, self._locate(ids, text[end:], turn.length)
 
     def _locate(self, ids: list[int], text: str, offset: int) -> list[Shown]:
         if not (self._images and (layout := self._renderer.layout)):
@@ -259,11 +271,6 @@ class Recorder:
 
 def _digest(text: str) -> str:
     return xxh3_128_hexdigest(text.encode(errors="replace"))
-
-
-def _common(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((position for position, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _error(call: ToolCall, fault: str) -> Message:

@@ -189,17 +189,18 @@ class Renderer:
         """The text of `ids`, special tokens included."""
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
-    def after_reply(self, text: str, start: int, sampled: str, last_id: int) -> tuple[int, list[int]] | None:
-        """Where the reply at `start` ends in `text`, and the ids to follow the sampled ones.
-
-        None if the template does not mark the end, so that splitting could lose a message.
-        """
+    def reply_end(self, text: str, start: int, sampled: str) -> int | None:
+        """Where the reply at `start` ends. None if the template does not mark that, so a message could be lost."""
         end = self._stop.search(text, start)
         if not end or any(token not in sampled for token in self._control.findall(text, start, end.start())):
             return None
-        ids = self.encode(text[end.start() :])
+        return end.start()
+
+    def encode_after(self, text: str, last_id: int) -> list[int]:
+        """The ids of the text from a reply's end, less the stop token if the reply's `last_id` stands for it."""
+        ids = self.encode(text)
         closed = last_id == ids[0] or (self._closes and last_id in self.stop_ids)
-        return end.start(), ids[1:] if closed else ids
+        return ids[1:] if closed else ids
 
     def parse(self, text: str, tools: Sequence[Tool] | None, thinking: bool, cut: bool) -> tuple[str, str, list[Call]]:
         """Reasoning, content and calls. With `tools` None, nothing is a call."""
