@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import atoll
 from atoll.cli.prepare import prepare
 from atoll.core.errors import UserError
-from atoll.tasks.read import canonical, read_tasks
+from atoll.tasks.read import canonical, read_tasks, source_rows
 from tests.support.pictures import noise, saved
 
 
@@ -86,6 +86,28 @@ def test_two_processes_give_what_one_does(tmp_path, monkeypatch):
     assert reasons(tmp_path / "out") == {"not a task": 12, "a duplicate": 99}
     with pytest.raises(UserError, match="line 2: not valid JSON"):
         run(tmp_path, '{"prompt": "a"}\n{', "broken")
+
+
+@pytest.mark.slow
+def test_two_processes_share_parquet_files_and_the_columns_that_they_find(tmp_path, monkeypatch):
+    sources = [str(tmp_path / f"{name}.parquet") for name in "ab"]
+    for name in sources:
+        gold = ["1" if n == 250 and name == sources[0] else None for n in range(530)]  # in the second process's share
+        pq.write_table(pa.table({"prompt": [f"{name} {n}" for n in range(530)], "gold": gold}), name)
+    prepare(*sources, out=tmp_path / "whole", column=["answer=gold"])
+    monkeypatch.setattr("atoll.tasks.prepare.LARGE", 0)
+    monkeypatch.setattr("atoll.tasks.prepare.BATCH", 200)
+    prepare(*sources, out=tmp_path / "out", column=["answer=gold"])
+    for side in ("train.parquet", "eval.parquet"):
+        assert read(tmp_path / "out" / side) == read(tmp_path / "whole" / side)
+    assert not reasons(tmp_path / "out")
+
+
+def test_parquet_rows_that_are_not_wanted_are_not_converted(tmp_path):
+    pq.write_table(pa.table({"prompt": [*map(str, range(1000))]}), source := tmp_path / "rows.parquet")
+    rows = list(source_rows(str(source), ["prompt"], lambda index: index == 500))
+    assert len(rows) == 1000 and rows[500] == ("row 501", {"prompt": "500"})
+    assert sum(row is not None for _, row in rows) < 100
 
 
 def test_a_later_batch_may_bring_a_column_or_another_kind_of_value(tmp_path, monkeypatch):

@@ -30,6 +30,11 @@ class Columns:
         gone = {name.lower() for key in found for name in (key, self.names[key])}
         return {name: value for name, value in row.items() if str(name).strip().lower() not in gone} | found
 
+    def merge(self, other: "Columns") -> None:
+        """Take in what another reader found in other rows."""
+        self._unseen = {key: name for key, name in self._unseen.items() if key in other._unseen}
+        self._others |= other._others
+
     def missing(self, strict: bool = False) -> str:
         """Unless `strict`, rows that have atoll's key already will do, where the name does not look misspelt."""
         faults, has = [], {str(name).strip().lower() for name in self._others}

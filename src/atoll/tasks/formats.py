@@ -7,7 +7,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from atoll.core.errors import UserError
 from atoll.storage.download import local
 
 Row = tuple[str, Any]  # where it is ("line 3"), and what it holds
+Wanted = Callable[[int], bool] | None  # by a row's index. The others may come as None
 
 MAX_FILE_BYTES = 1 << 30  # after decompression
 MAX_ROW_BYTES = 16 << 20
@@ -23,14 +24,14 @@ _KEYS = {"id", "prompt", "files", "check", "answer", "max_turns"}
 _BETWEEN = re.compile(r"[\s\ufeff]*")  # files joined by `cat` keep their byte-order marks
 
 
-def read_rows(path: str, leads: Sequence[str] = ("prompt",)) -> Iterator[Row]:
+def read_rows(path: str, leads: Sequence[str], wanted: Wanted) -> Iterator[Row]:
     """The format is told from the content, since names lie. A row has one of the keys `leads`. Raises `UserError`."""
     try:
         data = _load(str(local(path)))
         if data.startswith(b"PAR1"):
             from atoll.tasks.parquet import parquet_rows
 
-            yield from parquet_rows(data, MAX_FILE_BYTES)
+            yield from parquet_rows(data, MAX_FILE_BYTES, wanted)
             return
         text = _unfenced(_decode(data))
         del data

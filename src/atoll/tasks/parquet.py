@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 
-def parquet_rows(data: bytes, limit: int) -> Iterator[tuple[str, Any]]:
+def parquet_rows(data: bytes, limit: int, wanted: Callable[[int], bool] | None) -> Iterator[tuple[str, Any]]:
     """Raises `ValueError`, also when the columns unpack to more than `limit` bytes."""
     too_large = ValueError(f"the file unpacks to over the limit of {limit >> 20} MB")
     number = size = 0
@@ -20,9 +20,10 @@ def parquet_rows(data: bytes, limit: int) -> Iterator[tuple[str, Any]]:
         for batch in file.iter_batches(batch_size=64, use_threads=False):
             if (size := size + batch.nbytes) > limit:
                 raise too_large
-            for row in batch.to_pylist():
-                number += 1
-                yield f"row {number}", restore(row)
+            indices = range(number, number := number + len(batch))
+            skipped = wanted is not None and not any(map(wanted, indices))  # converting is most of the cost
+            for index, row in zip(indices, [None] * len(batch) if skipped else batch.to_pylist(), strict=True):
+                yield f"row {index + 1}", row and restore(row)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"not a readable Parquet file: {error}") from None
 

@@ -17,7 +17,7 @@ from atoll.core.images import Image, data_uri
 from atoll.core.records import Task
 from atoll.core.settings import REFERENCE, is_gym, is_hub
 from atoll.tasks.columns import Columns
-from atoll.tasks.formats import MAX_ROW_BYTES, Row, column, parse_json, read_rows
+from atoll.tasks.formats import MAX_ROW_BYTES, Row, Wanted, column, parse_json, read_rows
 from atoll.tasks.hub import hub_rows
 from atoll.tasks.pictures import with_images
 
@@ -71,14 +71,14 @@ def read_tasks(
     return with_images(tasks, lambda task: f"{source}, {places[task.id]}", home)
 
 
-def source_rows(source: str, leads: Sequence[str] = ("prompt",)) -> Iterator[Row]:
+def source_rows(source: str, leads: Sequence[str], wanted: Wanted = None) -> Iterator[Row]:
     """The rows, unchecked, of a file, a data set of the hub or a function. Raises `UserError`."""
     if is_gym(source):
         raise UserError(f'{source} gives tasks only to an environment of kind "answer"')
     if is_hub(source):
         return hub_rows(source)
     generated = REFERENCE.fullmatch(source) and not os.path.exists(source)
-    return _generate(source) if generated else read_rows(source, leads)
+    return _generate(source) if generated else read_rows(source, leads, wanted)
 
 
 def _generate(reference: str) -> Iterator[Row]:

@@ -73,9 +73,9 @@ def prepare(sources: Sequence[str], draft: Path, home: Path, options: Options) -
 def _read(
     sources: Sequence[str], home: Path, options: Options, spools: list[Path], size: int, turn: int
 ) -> tuple[Reader, list[list[tuple[Any, ...]]]]:
-    """Processes take batches in turn. Each parses the whole file, which costs less than passing rows between them."""
-    reader, batches = Reader(options.same, options.difficulty, options.seed, home), []
-    rows = reader.rows(sources, Columns(options.columns), lambda number: number // size % len(spools) == turn)
+    """Processes take batches in turn. Each scans the whole file, which costs less than passing rows between them."""
+    reader, batches = Reader(Columns(options.columns), options.same, options.difficulty, options.seed, home), []
+    rows = reader.rows(sources, lambda number: number // size % len(spools) == turn)
     with _no_collection(), spools[turn].open("wb") as spool:
         while batch := list(islice(rows, size)):
             batches.append([(r.data.get("id"), r.env, r.family, r.rank, r.reason, _unfit(r, options)) for r in batch])

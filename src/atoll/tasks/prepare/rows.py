@@ -39,42 +39,46 @@ class Row(NamedTuple):
 
 
 class Reader:
-    def __init__(self, same: Sequence[str], difficulty: Sequence[str], seed: int, home: Path) -> None:
-        self.same, self.seed, self.home = same, seed % 2**64, home
+    def __init__(self, named: Columns, same: Sequence[str], difficulty: Sequence[str], seed: int, home: Path) -> None:
+        self.named, self.same, self.seed, self.home = named, same, seed % 2**64, home
         self.labels = {*map(_label, difficulty)}
         self.kinds: defaultdict[str, set[str]] = defaultdict(set)  # of each column's values
         self._labels_seen: set[str] = set()
         self._same_unseen = set(same)
 
-    def rows(self, sources: Sequence[str], named: Columns, is_ours: Callable[[int], bool]) -> Iterator[Row]:
+    def rows(self, sources: Sequence[str], is_ours: Callable[[int], bool]) -> Iterator[Row]:
         """Those whose number, from 0, `is_ours`. Raises `UserError`."""
-        count = 0
+        count = first = 0
+
+        def wanted(index: int) -> bool:
+            return is_ours(first + index)
+
         for source in sources:
-            repeats, env = Counter[str](), _env(source)
-            for place, given in source_rows(source, ["prompt", *named.leads]):
+            repeats, env, first = Counter[str](), _env(source), count
+            for place, given in source_rows(source, ["prompt", *self.named.leads], wanted):
                 if (count := count + 1) > MAX_ROWS:
                     raise UserError(f"{source}, {place}: there are over {MAX_ROWS:,} rows")
+                if not is_ours(count - 1):
+                    continue
                 try:
-                    given = named.rename(given)  # every row, to know which columns there are
-                    if is_ours(count - 1):
-                        task, spelt = to_task(given, repeats)
-                        task = self._with_images(task, source) if has_images(task) else task
-                        yield self._row(f"{source}, {place}", task, spelt, env)
+                    task, spelt = to_task(self.named.rename(given), repeats)
+                    task = self._with_images(task, source) if has_images(task) else task
+                    yield self._row(f"{source}, {place}", task, spelt, env)
                 except (ValueError, UserError) as error:
-                    if is_ours(count - 1):
-                        yield Row(f"{source}, {place}", {}, f"not a task: {str(error).removeprefix(': ')}")
+                    yield Row(f"{source}, {place}", {}, f"not a task: {str(error).removeprefix(': ')}")
         if not count:
             raise UserError(f"there are no rows in {', '.join(sources)}")
-        if missing := named.missing(strict=True):
-            raise UserError(f"--column: {missing}")
 
     def finish(self, others: Sequence["Reader"]) -> None:
         """Take in what the readers of the other rows found. An option that matched nothing is a mistake."""
         for other in others:
+            self.named.merge(other.named)
             self._same_unseen &= other._same_unseen
             self._labels_seen |= other._labels_seen
             for key, kinds in other.kinds.items():
                 self.kinds[key] |= kinds
+        if missing := self.named.missing(strict=True):
+            raise UserError(f"--column: {missing}")
         if self._same_unseen:
             raise UserError(f"--same: no row has the column {min(self._same_unseen)!r}")
         if unknown := self.labels - self._labels_seen:
