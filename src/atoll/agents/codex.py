@@ -29,7 +29,7 @@ class CodexSettings(AgentSettings):
     def needs(self) -> Needs:
         try:
             return Needs(processes=True, mounts={BINARY: find_codex()})
-        except UserError:  # `doctor` and `build` say so
+        except UserError:  # `build` says so
             return Needs(processes=True)
 
     def build(self) -> Agent:

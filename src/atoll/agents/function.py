@@ -1,6 +1,5 @@
 """An agent that is a Python function, and calls the gateway with any SDK."""
 
-import inspect
 from typing import Literal
 
 from atoll.agents.base import AgentSettings
@@ -21,10 +20,8 @@ class FunctionSettings(AgentSettings):
 
     def build(self) -> Agent:
         function = plugins.load(self.function)
-        try:
-            inspect.signature(function).bind("assignment")
-        except (TypeError, ValueError) as error:
-            raise UserError(f"{self.function} must take one argument, the assignment: {error}") from None
+        if why := plugins.misfit(function, "assignment"):
+            raise UserError(f"{self.function} must take one argument, the assignment: {why}")
 
         async def agent(policy: Policy, session: Session) -> str | None:
             async with policy.serve(session) as endpoint:

@@ -50,10 +50,7 @@ class Assignment:
 
 
 def text(message: Message) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, str):
-        return content
-    return "\n".join(part for part in parts_of(content) if isinstance(part, str))
+    return "\n".join(part for part in parts_of(message.get("content")) if isinstance(part, str))
 
 
 @asynccontextmanager

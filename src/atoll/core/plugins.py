@@ -31,6 +31,15 @@ def load(reference: str) -> Any:
     return getattr(module, name)
 
 
+def misfit(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> str | None:
+    """Why it cannot be called with these, if it cannot."""
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
 def source(reference: str) -> Path | None:
     """The file that holds the code, if `reference` names any."""
     if not (match := REFERENCE.fullmatch(reference)):

@@ -1,8 +1,9 @@
-"""Run a call that may never return."""
+"""Work in a thread of its own."""
 
+import asyncio
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from atoll.core.errors import describe
@@ -25,3 +26,9 @@ def in_thread(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -
 
     threading.Thread(target=work, daemon=True).start()
     return future
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run` for plain code, whose caller may be inside an event loop."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, work).result()

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import inspect
 import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -24,6 +23,7 @@ from atoll.envs.base import Context, EnvSettings
 from atoll.envs.graders import choice, code, gym, maths, workers
 from atoll.sandbox.local import Sandboxes
 
+SECONDS = 60.0  # for a grader with no default of its own
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 
 
@@ -88,11 +88,8 @@ class AnswerSettings(EnvSettings):
             raise ValueError("sandbox has no effect without the code grader")
         if self.sandbox is not None and not REFERENCE.fullmatch(self.sandbox):
             raise ValueError("sandbox names your own class, as file.py:Name: leave it out for bubblewrap")
-        if (
-            self.columns
-            and all(map(is_gym, filter(None, (self.tasks, self.eval_tasks))))
-            and (self.tasks or self.eval_tasks)
-        ):
+        sources = [source for source in (self.tasks, self.eval_tasks) if source]
+        if self.columns and sources and all(map(is_gym, sources)):
             raise ValueError("columns has no effect on tasks from reasoning-gym")
         return self
 
@@ -138,11 +135,9 @@ class AnswerSettings(EnvSettings):
         if self.grader == "code":
             return code.Tester(Sandboxes(code.sandbox_kind(self.sandbox)), self.grader_timeout or code.SECONDS)
         grader = choice.grade if self.grader == "choice" else plugins.load(self.grader)
-        try:
-            inspect.signature(grader).bind("task", "reply")
-        except (TypeError, ValueError) as error:
-            raise UserError(f"{self.grader} must take two arguments, (task, reply): {error}") from None
-        return partial(_call, grader, self.grader_timeout or 60.0)
+        if why := plugins.misfit(grader, "task", "reply"):
+            raise UserError(f"{self.grader} must take two arguments, (task, reply): {why}")
+        return partial(_call, grader, self.grader_timeout or SECONDS)
 
     def opening(self, task: Task) -> list[Message]:
         messages = task.messages(self.system)

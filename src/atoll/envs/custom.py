@@ -45,10 +45,8 @@ class CustomSettings(EnvSettings):
 
     def _load(self) -> Callable[..., Any]:
         factory: Callable[..., Any] = plugins.load(self.kind)
-        try:
-            inspect.signature(factory).bind(**self.options)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"`options` do not fit {self.kind}: {error}") from None
+        if why := plugins.misfit(factory, **self.options):
+            raise UserError(f"`options` do not fit {self.kind}: {why}")
         if inspect.isclass(factory) and not issubclass(factory, AbstractAsyncContextManager):
             self._require_open(factory)
         return factory

@@ -5,17 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from atoll.core.environment import Observation, Session
-from atoll.core.records import Message, Tool
+from atoll.core.records import Message
 from atoll.core.sandbox import Result, Sandbox
+from atoll.envs.actions import tool
 
-BASH: Tool = {
-    "type": "function",
-    "function": {
-        "name": "bash",
-        "description": "Run a shell command and return its output.",
-        "parameters": {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]},
-    },
-}
+BASH = tool("bash", "Run a shell command and return its output.", command="string")
 _LABELS = {"", "sh", "bash", "shell", "console"}
 # A fence opens at the start of a line or after a sentence, and may close on the same line.
 _OPENING = re.compile(r"(?:^|(?<=[:.!]))(?P<indent>[ \t]*)(?P<ticks>`{3,})(?P<rest>.*)")

@@ -20,8 +20,8 @@ from shlex import quote
 from atoll.core.errors import EpisodeFailure, describe
 from atoll.core.sandbox import Needs, Process, Result
 from atoll.sandbox import hostview, jail
-from atoll.sandbox.limits import ENV, FLOOD, KILLED, WORKDIR, Capture, Limits, absolute, clean, writable
-from atoll.sandbox.netns import Relay
+from atoll.sandbox.limits import ENV, FILE_LIMIT, FLOOD, KILLED, WORKDIR, Capture, Limits, absolute, clean, writable
+from atoll.sandbox.netns import Relay, listen_inside
 
 # One line, so that a command's errors count lines from 1. USR1 ends the running command, USR2 every process.
 _DRIVER = (
@@ -30,7 +30,6 @@ _DRIVER = (
 )
 _END_ALL = "while kill -9 -1; do wait; done"
 _PATIENCE = 60.0  # seconds for the sandbox's own work, on a machine that may be busy
-_MAX_READ = 64 << 20
 
 
 class BubblewrapSandbox:
@@ -51,7 +50,7 @@ class BubblewrapSandbox:
         try:
             ours, theirs = socket.socketpair()
             with theirs:
-                self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=2 * _MAX_READ)
+                self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=2 * FILE_LIMIT)
                 self._output, output = os.pipe()
                 try:
                     os.set_blocking(self._output, False)
@@ -114,11 +113,11 @@ class BubblewrapSandbox:
     async def read(self, path: str) -> bytes:
         where = quote(clean(absolute(path)))
         async with self._lock:
-            code, data, _ = await self._ask(f"[ -f {where} ] && head -c {_MAX_READ + 1} {where} & wait $!", _PATIENCE)
+            code, data, _ = await self._ask(f"[ -f {where} ] && head -c {FILE_LIMIT + 1} {where} & wait $!", _PATIENCE)
         if code:
             raise FileNotFoundError(path)
-        if len(data) > _MAX_READ:
-            raise OSError(f"{path} is over {_MAX_READ >> 20} MB")
+        if len(data) > FILE_LIMIT:
+            raise OSError(f"{path} is over {FILE_LIMIT >> 20} MB")
         return data
 
     async def spawn(self, command: str, *, env: Mapping[str, str] | None = None) -> Process:
@@ -132,7 +131,7 @@ class BubblewrapSandbox:
         self._require_open()
         relay = Relay(port)
         self._relays.append(relay)
-        return await relay.listen(self._pid)
+        return await relay.serve(await listen_inside(self._pid))
 
     async def quiesce(self) -> None:
         """End every process, and keep the files."""

@@ -17,9 +17,10 @@ from atoll.core.sandbox import Result
 from atoll.sandbox import compose
 from atoll.sandbox.engine import RUN, SANDBOX
 from atoll.sandbox.images import Images
-from atoll.sandbox.limits import FLOOD, KILLED, Capture
-from atoll.sandbox.listener import ContainerRelay
-from atoll.sandbox.machine import CHORE_SECONDS, FILE_LIMIT, OUTPUT_LIMIT, ROOT, Blueprint, Machine, finish, kill_script
+from atoll.sandbox.limits import FILE_LIMIT, FLOOD, KILLED, Capture
+from atoll.sandbox.listener import listen_inside
+from atoll.sandbox.machine import CHORE_SECONDS, OUTPUT_LIMIT, ROOT, Blueprint, Machine, finish, kill_script
+from atoll.sandbox.netns import Relay
 
 # The engine cannot end a command, so the shell first tells us its session, on a stream that it then gives up.
 _SHELL = 'echo $$ >&2; exec 2>&1; cd -- "$1"; exec bash -c "$2"'
@@ -33,7 +34,7 @@ class Container(Machine):
         self.labels = {RUN: self.engine.run_id, SANDBOX: secrets.token_hex(8)}
         self.id = ""
         self.tasks: set[asyncio.Task[Any]] = set()
-        self._relays: list[ContainerRelay] = []
+        self._relays: list[Relay] = []
         self._holder = ""  # the container whose network is switched
         self._online = any(blueprint.online)
 
@@ -108,8 +109,8 @@ class Container(Machine):
         return _Command(self, command, self.blueprint.user, env)
 
     async def relay(self, port: int) -> int:
-        self._relays.append(relay := ContainerRelay(port))
-        return await relay.enter(self.images, self._holder or self.id, self.labels)
+        self._relays.append(relay := Relay(port))
+        return await relay.serve(await listen_inside(self.images, self._holder or self.id, self.labels))
 
     async def unpack(self, archive: bytes) -> None:
         await self.engine.ask("PUT", f"/containers/{self.id}/archive", params={"path": "/"}, content=archive)

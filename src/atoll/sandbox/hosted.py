@@ -13,16 +13,8 @@ from typing import Any, NoReturn
 
 from atoll.core.errors import EpisodeFailure, UserError, describe
 from atoll.core.sandbox import Result
-from atoll.sandbox.machine import (
-    CHORE_SECONDS,
-    COMMAND_LIMIT,
-    FILE_LIMIT,
-    OUTPUT_LIMIT,
-    ROOT,
-    Blueprint,
-    Machine,
-    finish,
-)
+from atoll.sandbox.limits import FILE_LIMIT, KILLED
+from atoll.sandbox.machine import CHORE_SECONDS, COMMAND_LIMIT, OUTPUT_LIMIT, ROOT, Blueprint, Machine, finish
 
 _CUT = "\n... (cut by the sandbox) ...\n"
 # Providers return output whole and do not all end a command on time, so both limits are kept inside. The last line
@@ -106,7 +98,7 @@ class Hosted(Machine):
         if not ended:
             return Result(done.return_code or 126, (last + (done.stderr or ""))[-OUTPUT_LIMIT:])
         code, seconds = map(int, last.split()[:2])
-        return Result(code, output, timed_out=code == 137 and seconds >= int(timeout), truncated=_CUT in output)
+        return Result(code, output, timed_out=code == KILLED and seconds >= int(timeout), truncated=_CUT in output)
 
     async def unpack(self, archive: bytes) -> None:
         local = Path(self._scratch.name, f"{secrets.token_hex(8)}.tar")

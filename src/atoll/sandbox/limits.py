@@ -1,4 +1,4 @@
-"""What the two local sandboxes have in common: their limits, their layout, and how output is cut."""
+"""What sandboxes have in common: their limits, how output is cut, and the layout of the two local ones."""
 
 import posixpath
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ WORKDIR = "/workspace"
 WRITABLE = (WORKDIR, "/tmp")
 ENV = {"HOME": WORKDIR, "USER": "agent", "PATH": "/usr/bin:/bin:/usr/sbin:/sbin", "LANG": "C.UTF-8"}
 FLOOD = 16 << 20  # bytes of output at which a command is ended
+FILE_LIMIT = 64 << 20  # bytes of a file that is read
 KILLED = 137
 
 

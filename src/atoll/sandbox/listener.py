@@ -13,7 +13,6 @@ from collections.abc import Mapping
 
 from atoll.core.errors import EpisodeFailure
 from atoll.sandbox.images import Images
-from atoll.sandbox.netns import Relay
 
 _HELPER = """
 import socket
@@ -23,17 +22,8 @@ socket.send_fds(host, [b"."], [listener.fileno()])
 """
 
 
-class ContainerRelay(Relay):
+async def listen_inside(images: Images, container: str, labels: Mapping[str, str]) -> socket.socket:
     """Goes through the engine, since a container's namespaces may be root's while we are not."""
-
-    async def enter(self, images: Images, container: str, labels: Mapping[str, str]) -> int:
-        listener = await _listen_inside(images, container, labels)
-        listener.set_inheritable(False)
-        self._server = await asyncio.start_server(self._forward, sock=listener)
-        return int(listener.getsockname()[1])
-
-
-async def _listen_inside(images: Images, container: str, labels: Mapping[str, str]) -> socket.socket:
     engine, python = images.engine, os.path.realpath(sys.executable)
     prefix = [] if sys.base_prefix == "/usr" else [sys.base_prefix, os.path.realpath(sys.base_prefix)]
     shared = [path for path in {"/usr", "/lib", "/lib64", "/etc/ld.so.cache", python, *prefix} if os.path.exists(path)]

@@ -3,7 +3,6 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 from atoll.core.errors import EpisodeFailure, UserError, describe
 from atoll.core.sandbox import Needs, Sandbox
+from atoll.core.threads import run_async
 from atoll.sandbox.bubblewrap import BubblewrapSandbox
 from atoll.sandbox.limits import Limits
 
@@ -124,5 +124,4 @@ def with_sandbox(kind: Kind, work: Callable[[Sandbox], Awaitable[T]]) -> T:
         async with Sandboxes(kind).open() as sandbox:
             return await work(sandbox)
 
-    with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
-        return pool.submit(lambda: asyncio.run(main())).result()
+    return run_async(main())

@@ -23,7 +23,6 @@ Entry = bytes | str | None  # a file's content, a link's target, or a folder
 ROOT = "0"
 OUTPUT_LIMIT = 16_384  # bytes kept of a command's output: half from each end
 COMMAND_LIMIT = 100_000  # Linux refuses an argument of 128 KiB
-FILE_LIMIT = 64 * 2**20
 CHORE_SECONDS = 120  # for a command of our own
 
 # Bash builtins only, since the agent may have deleted anything else. After `look`, $1 is the state of the process,

@@ -20,23 +20,27 @@ socket.send_fds(socket.socket(fileno=0), [b"."], [listener.fileno()])
 _MAX_CONNECTIONS = 32
 
 
+async def listen_inside(pid: int) -> socket.socket:
+    """A socket that listens on the loopback of process `pid`'s namespace."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        helper = await asyncio.create_subprocess_exec(
+            sys.executable, "-IS", "-c", _LISTEN, str(pid), stdin=theirs.fileno(), stderr=asyncio.subprocess.PIPE
+        )
+        _, said = await helper.communicate()
+        if helper.returncode:
+            raise EpisodeFailure("sandbox", f"no relay into the sandbox: {said.decode(errors='replace')[-300:]}")
+        return socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
+
+
 class Relay:
     def __init__(self, port: int) -> None:
         self._port = port
         self._server: asyncio.Server | None = None
         self._clients: set[asyncio.StreamWriter] = set()
 
-    async def listen(self, pid: int) -> int:
-        """Listen on the loopback of process `pid`'s namespace, and return the port."""
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            helper = await asyncio.create_subprocess_exec(
-                sys.executable, "-IS", "-c", _LISTEN, str(pid), stdin=theirs.fileno(), stderr=asyncio.subprocess.PIPE
-            )
-            _, said = await helper.communicate()
-            if helper.returncode:
-                raise EpisodeFailure("sandbox", f"no relay into the sandbox: {said.decode(errors='replace')[-300:]}")
-            listener = socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
+    async def serve(self, listener: socket.socket) -> int:
+        """Pass its connections on to the host's port, and return its own."""
         listener.set_inheritable(False)
         self._server = await asyncio.start_server(self._forward, sock=listener)
         return int(listener.getsockname()[1])

@@ -19,9 +19,6 @@ class VirtualSandbox:
         self._limits = limits
         self._disks = {folder: _empty_disk() for folder in WRITABLE}
 
-    async def start(self) -> None:
-        """There is nothing to start."""
-
     async def run(self, command: str, *, timeout: float, env: Mapping[str, str] | None = None) -> Result:
         shell, capture = self._shell(timeout, env), Capture(self._limits.output)
         try:
@@ -55,9 +52,6 @@ class VirtualSandbox:
 
     async def relay(self, port: int) -> NoReturn:
         raise EpisodeFailure("sandbox", "the virtual sandbox has no network to relay")
-
-    async def quiesce(self) -> None:
-        """Nothing outlives its command here."""
 
     async def close(self) -> None:
         self._disks = {}

@@ -48,8 +48,19 @@ def read_rows(path: str, leads: Sequence[str], wanted: Wanted) -> Iterator[Row]:
 @lru_cache(1024)
 def column(name: str) -> str:
     """One of atoll's own keys in any spelling (`Max Turns`) becomes that key. Other keys stay as they are."""
-    key = re.sub(r"[\s-]+", "_", name.strip().lower())
-    return key if key in _KEYS else name
+    return key if (key := folded(name)) in _KEYS else name
+
+
+def folded(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def json_cell(text: str, key: str) -> Any:
+    """A table's cell holds a list or an object as JSON. Raises `ValueError`."""
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        raise ValueError(f"`{key}` is not valid JSON: {error}") from None
 
 
 def parse_json(text: str) -> Any:

@@ -17,7 +17,7 @@ from atoll.core.images import Image, data_uri
 from atoll.core.records import Task
 from atoll.core.settings import REFERENCE, is_gym, is_hub
 from atoll.tasks.columns import Columns
-from atoll.tasks.formats import MAX_ROW_BYTES, Row, Wanted, column, parse_json, read_rows
+from atoll.tasks.formats import MAX_ROW_BYTES, Row, Wanted, column, json_cell, parse_json, read_rows
 from atoll.tasks.hub import hub_rows
 from atoll.tasks.pictures import with_images
 
@@ -101,7 +101,7 @@ def to_task(
     if len(data) < len(row):
         raise ValueError(f"two keys differ only in case or spacing: {', '.join(map(str, row))}")
     if isinstance(data.get("files"), str):
-        data["files"] = _cell(data["files"], "files") if data["files"].strip() else None
+        data["files"] = _plain(json_cell(data["files"], "files"), 1) if data["files"].strip() else None
     data["prompt"] = as_messages(data.get("prompt"), "prompt")
     # No format can tell a missing value from a null in all cases, so neither is kept.
     data = recast({key: value for key, value in data.items() if value is not None})
@@ -139,14 +139,7 @@ def _spelling(value: Any) -> str:
 
 def as_messages(value: Any, key: str) -> Any:
     """A table's cell holds chat messages as JSON. Any other value stays as it is."""
-    return _cell(value, key) if isinstance(value, str) and _MESSAGES.match(value) else value
-
-
-def _cell(text: str, key: str) -> Any:
-    try:
-        return _plain(parse_json(text), 1)
-    except ValueError as error:
-        raise ValueError(f"`{key}` is not valid JSON: {error}") from None
+    return _plain(json_cell(value, key), 1) if isinstance(value, str) and _MESSAGES.match(value) else value
 
 
 def _plain(value: Any, depth: int) -> Any:

@@ -1,10 +1,8 @@
 """The `browser` kind. Playwright is imported only when it starts."""
 
-import asyncio
 import inspect
 import os
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -15,6 +13,7 @@ from atoll.core import extras, plugins
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Check, Split, Task
 from atoll.core.settings import Reference, Source, is_url, locate, refuse_credentials
+from atoll.core.threads import run_async
 from atoll.envs.base import Context, EnvSettings
 from atoll.envs.browser.sites import Folder, ShopSite, Site, origin
 from atoll.envs.shop.catalogue import Goal, load
@@ -111,8 +110,7 @@ class BrowserSettings(EnvSettings):
                 ]
 
         try:
-            with ThreadPoolExecutor(1) as thread:  # the caller may be in an event loop
-                return thread.submit(asyncio.run, trial()).result()
+            return run_async(trial())
         except UserError as error:
             return [Check("browser", False, str(error))]
 
@@ -122,15 +120,9 @@ class BrowserSettings(EnvSettings):
         from atoll.envs.browser.chromium import Chromium
         from atoll.envs.browser.session import Browsing
 
-        if self.verifier and not _verifies(plugins.load(self.verifier)):
-            raise UserError(f"{self.verifier} must be an async function that takes (task, answer, page)")
+        if self.verifier:
+            verify = plugins.load(self.verifier)
+            if plugins.misfit(verify, "task", "answer", "page") or not inspect.iscoroutinefunction(verify):
+                raise UserError(f"{self.verifier} must be an async function that takes (task, answer, page)")
         async with Chromium() as chromium:
             yield Browsing(self, chromium)
-
-
-def _verifies(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind(None, None, None)
-    except (TypeError, ValueError):
-        return False
-    return inspect.iscoroutinefunction(function)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
@@ -13,6 +12,7 @@ from pydantic import Field, model_validator
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Check, Split, Task
 from atoll.core.settings import Location
+from atoll.core.threads import run_async
 from atoll.envs.base import Context, EnvSettings
 from atoll.storage.download import local
 
@@ -92,8 +92,7 @@ class HarborSettings(EnvSettings):
                 self._provider(context)
                 return [Check("provider", True, f"{self.provider}, through Harbor; its quotas are not checked")]
             plans = [load_task(Path(path)).blueprint(True) for path in {task.data["path"]: 0 for task in tasks}]
-            with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
-                return thread.submit(asyncio.run, examine(self.engine, context, plans)).result()
+            return run_async(examine(self.engine, context, plans))
         except UserError as error:
             return [Check("container engine" if self.provider is None else "provider", False, str(error))]
 

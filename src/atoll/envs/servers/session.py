@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from atoll.core.environment import Grade, Observation, Session
 from atoll.core.errors import EpisodeFailure, FailureClass, describe
 from atoll.core.images import content, parts_of
+from atoll.core.nesting import deeper
 from atoll.core.records import Episode, Task, Tool
 from atoll.envs.servers.content import observe
 from atoll.envs.servers.process import Program
@@ -175,12 +176,4 @@ def _unsendable(arguments: Mapping[str, Any]) -> str | None:
         size = len(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode())
     except (ValueError, RecursionError):
         return "the arguments are not valid JSON"
-    level: list[Any] = [arguments]
-    for _ in range(32):
-        level = [
-            item
-            for each in level
-            if isinstance(each, list | dict)
-            for item in (each.values() if isinstance(each, dict) else each)
-        ]
-    return "the arguments are over 1 MB, or nested too deeply" if level or size > 1 << 20 else None
+    return "the arguments are over 1 MB, or nested too deeply" if size > 1 << 20 or deeper(arguments, 32) else None

@@ -1,12 +1,10 @@
 """The `[[envs]]` tables of tool servers."""
 
-import asyncio
 import os
 import re
 import shutil
 from abc import abstractmethod
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
@@ -19,9 +17,10 @@ from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.processes import search_path
 from atoll.core.records import Check, Episode, Task
 from atoll.core.settings import LocalPath, Variable, refuse_credentials
+from atoll.core.threads import run_async
 from atoll.envs.base import Context, EnvSettings
 from atoll.tasks.columns import find
-from atoll.tasks.formats import parse_json
+from atoll.tasks.formats import json_cell
 
 if TYPE_CHECKING:
     from atoll.envs.servers.provision import Connect
@@ -140,11 +139,14 @@ class ServerSettings(EnvSettings):
             if not os.path.isdir(self.folder) or not shutil.which(program, path=search_path()):
                 raise UserError(f"{self.command[0]!r} is not a program that can be run from {self.folder}")
 
+    def _line(self, ok: bool, detail: str) -> Check:
+        return Check(f"{self.name or self.kind} server", ok, detail)
+
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         try:
             self.check()
         except UserError as error:
-            return [Check(f"{self.name or self.kind} server", False, str(error))]
+            return [self._line(False, str(error))]
         return []
 
     def trial(self, tasks: list[Task]) -> list[Check]:
@@ -153,15 +155,12 @@ class ServerSettings(EnvSettings):
                 async with self.start(Context(1)) as environment, environment.open(tasks[0]) as session:
                     grade: Any = await session.grade("", Episode("doctor", tasks[0].id, "doctor"))
             except EpisodeFailure as failure:
-                return Check(f"{self.name or self.kind} server", False, failure.detail)
+                return self._line(False, failure.detail)
             names = ", ".join(tool["function"]["name"] for tool in session.tools) or "no tools"
             told = f"offers {names:.300}; an idle agent scores {grade.reward:g} on task {tasks[0].id}"
-            return Check(f"{self.name or self.kind} server", grade.reward < self.threshold, told)
+            return self._line(grade.reward < self.threshold, told)
 
-        if not tasks or self.doctor(Context(1), tasks):
-            return []
-        with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
-            return [pool.submit(lambda: asyncio.run(idle_episode())).result()]
+        return [run_async(idle_episode())] if tasks and not self.doctor(Context(1), tasks) else []
 
     @asynccontextmanager
     async def start(self, context: Context) -> AsyncIterator[Environment]:
@@ -232,10 +231,7 @@ def arguments(task: Task, key: str) -> dict[str, Any]:
     """A row's `reset` or `verify`. A table's cell holds it as JSON."""
     if (value := find(task.data, key)) is None:
         return {}
-    try:
-        value = parse_json(value.strip() or "{}") if isinstance(value, str) else value
-    except ValueError as error:
-        raise ValueError(f"`{key}` is not valid JSON: {error}") from None
+    value = json_cell(value.strip() or "{}", key) if isinstance(value, str) else value
     if not isinstance(value, dict):
         raise ValueError(f'`{key}` must be an object of arguments, such as {{"seed": 1}}')
     return value

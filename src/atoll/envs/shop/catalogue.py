@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from atoll.core.records import Task
-from atoll.tasks.formats import parse_json
+from atoll.tasks.formats import json_cell
 from atoll.tasks.read import read_tasks
 
 GENERATED = "atoll.recipes.shop:products"
@@ -156,11 +156,7 @@ def _described(row: Mapping[str, Any]) -> tuple[str, list[str], dict[str, list[s
 
 
 def _cell(value: Any, key: str) -> Any:
-    """A table's cell holds a list or an object as JSON."""
-    try:
-        return parse_json(value) if isinstance(value, str) and value[0] in "[{" else value
-    except ValueError as error:
-        raise ValueError(f"`{key}` is not valid JSON: {error}") from None
+    return json_cell(value, key) if isinstance(value, str) and value[0] in "[{" else value
 
 
 def _texts(value: Any, key: str) -> list[str]:

@@ -10,11 +10,14 @@ from atoll.core.environment import Grade, Observation, Play, Session
 from atoll.core.hints import with_hint
 from atoll.core.records import Episode, Task
 from atoll.core.sandbox import Sandbox
+from atoll.envs.actions import tool
 from atoll.envs.taskgen.gate import FORMAT, Proposal, Rejection, review
-from atoll.envs.taskgen.solver import Solver, Working, how_to_act, tool
+from atoll.envs.taskgen.solver import Solver, Working, how_to_act
 
 ACCEPTED = 0.1  # the reward for passing the gate
-SUBMIT = tool("submit", "Propose a task: what to do, and the Python source of its verifier.", "task", "verifier")
+SUBMIT = tool(
+    "submit", "Propose a task: what to do, and the Python source of its verifier.", task="string", verifier="string"
+)
 SYSTEM = """{how} Look around, and then write a new task for an agent that starts from the same state. \
 Whatever you change is undone. The best tasks are solved only sometimes, and more often with the verifier's feedback. \
 Propose it like this:

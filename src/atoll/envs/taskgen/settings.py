@@ -1,8 +1,6 @@
 """The `[[envs]]` tables for writing tasks, and for training on what was written."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +12,7 @@ from atoll.core.environment import Environment
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Check, Task
 from atoll.core.settings import LocalPath, Source, is_url
+from atoll.core.threads import run_async
 from atoll.envs.base import Context, EnvSettings
 from atoll.envs.shell import turn_limit
 from atoll.envs.taskgen.gate import static_faults
@@ -59,8 +58,7 @@ class WorkspaceSettings(EnvSettings):
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         try:
-            with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
-                return pool.submit(lambda: asyncio.run(self._examine(context, tasks))).result()
+            return run_async(self._examine(context, tasks))
         except (UserError, EpisodeFailure) as error:
             return [Check(self.kind, False, str(error))]
 

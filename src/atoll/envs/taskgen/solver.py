@@ -9,8 +9,9 @@ from typing import Any
 
 from atoll.core.environment import Grade, Observation, Session
 from atoll.core.errors import EpisodeFailure
-from atoll.core.records import Episode, Message, Task, Tool
+from atoll.core.records import Episode, Message, Task
 from atoll.core.sandbox import Sandbox
+from atoll.envs.actions import tool
 from atoll.envs.shell import turn_limit
 from atoll.envs.taskgen.workspace import Workspace, inside
 from atoll.envs.terminal import BASH, TerminalSession, fences
@@ -19,14 +20,7 @@ ROLES = ("user", "assistant")
 _VERBS = "SELECT|INSERT|UPDATE|DELETE|REPLACE|WITH|CREATE|ALTER|DROP|PRAGMA|BEGIN"
 # An answer may start with such a word too, but then is not in capitals and has no semicolon at its end.
 _BARE_SQL = re.compile(rf"(?s)\s*(?:(?:{_VERBS})\b.*|(?i:{_VERBS})\b.*;\s*)")
-
-
-def tool(name: str, description: str, *strings: str) -> Tool:
-    parameters = {"type": "object", "properties": {key: {"type": "string"} for key in strings}, "required": [*strings]}
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
-
-
-SQL = tool("sql", "Run SQL on the database and return its rows.", "query")
+SQL = tool("sql", "Run SQL on the database and return its rows.", query="string")
 
 
 def how_to_act(workspace: Workspace) -> str:
