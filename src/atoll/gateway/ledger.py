@@ -104,16 +104,7 @@ class Ledger:
 
     async def sample(self, draft: Draft, budget: Budget | None = None) -> Sampled:
         """Raises `LimitReached` and `EpisodeFailure`."""
-        budget, turns = budget or self.budget, self._episode.turns
-        for index in draft.echoed:
-            if not self._attempts[index].echoed:
-                self._attempts[index].echoed = True
-                self._choose(self._attempts[index])
-        if draft.retries is None:
-            attempt = _Attempt(self._requests.setdefault(draft.kind + draft.digest, []))
-            attempt.rivals.append(attempt)
-        else:
-            attempt = self._attempts[draft.retries]
+        budget, attempt = budget or self.budget, self._attempt(draft)
         try:
             while (room := self._room(draft, attempt)) is None:
                 await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
@@ -138,15 +129,37 @@ class Ledger:
             del self._running[done]
             done.set_result(None)
 
+        sampled = self._record(draft, completion, seed)
+        self._last = sampled.index, prompt + sampled.ids
+        attempt.turns.append(sampled.index)
+        self._attempts[sampled.index] = attempt
+        self._choose(next(rival for rival in reversed(attempt.rivals) if rival.turns))
+        if draft.kind == "act" and self.limit == "context":
+            self.limit = None
+        return sampled
+
+    def _attempt(self, draft: Draft) -> _Attempt:
+        """The sending that the draft is part of. The replies in its history now count as used."""
+        for index in draft.echoed:
+            if not self._attempts[index].echoed:
+                self._attempts[index].echoed = True
+                self._choose(self._attempts[index])
+        if draft.retries is not None:
+            return self._attempts[draft.retries]
+        attempt = _Attempt(self._requests.setdefault(draft.kind + draft.digest, []))
+        attempt.rivals.append(attempt)
+        return attempt
+
+    def _record(self, draft: Draft, completion: Completion, seed: int) -> Sampled:
+        """Add the turn to the episode."""
         completion, stop = self._stopped(completion, draft.stop)
-        ids, index = completion.ids, len(turns)
-        text = self._renderer.decode(ids[:-1] if ids[-1] in stop_ids else ids)
+        ids, index = completion.ids, len(self._episode.turns)
+        text = self._renderer.decode(ids[:-1] if ids[-1] in self._renderer.stop_ids else ids)
         place = draft.parent, draft.shared, draft.new_ids
         turn = Turn(*place, ids, completion.logprobs, completion.versions, text, completion.finish, draft.kind)
         turn.follows = draft.echoed[-1] if draft.retries is None and draft.echoed else draft.retries
         turn.messages, turn.tools, turn.images = draft.messages, draft.tools, list(draft.images)
-        turns.append(turn)
-        self._last = index, prompt + ids
+        self._episode.turns.append(turn)
         tools = self._tools[index] = self._tools[turn.follows] if draft.tools is None else draft.tools
         sampled = Sampled(index, ids, text, completion.finish == "length", stop, seed)
         reasoning, answer, calls = sampled.read(self._renderer, tools, draft.thinking)
@@ -154,11 +167,6 @@ class Ledger:
         if any(call.error for call in calls):  # a broken call stays the text that it was
             reasoning, answer, calls = sampled.read(self._renderer, (), draft.thinking)
         turn.reply = assistant(answer, reasoning, calls)
-        attempt.turns.append(index)
-        self._attempts[index] = attempt
-        self._choose(next(rival for rival in reversed(attempt.rivals) if rival.turns))
-        if draft.kind == "act" and self.limit == "context":
-            self.limit = None
         return sampled
 
     def _ids(self, index: int) -> list[int]:

@@ -14,6 +14,7 @@ from atoll.core.environment import Session
 from atoll.core.errors import EpisodeFailure, LimitReached, describe
 from atoll.core.records import Episode, Message, Tool, TurnKind
 from atoll.core.sampling import Budget
+from atoll.core.sandbox import Sandbox
 from atoll.gateway.ledger import Draft, Ledger, Limit
 from atoll.gateway.link import Refusal
 from atoll.gateway.observed import Observed
@@ -113,30 +114,33 @@ class RecordedPolicy:
             episode.reward, episode.info = success, {"judge": "agent"}
 
     async def _act(self, session: Session, verb: str, arguments: dict[str, Any]) -> Any:
-        match verb, session.sandbox:
-            case "sample", _:
+        match verb:
+            case "sample":
                 return vars(await self._ledger.sample(Draft(**arguments)))
-            case "tools", _:
+            case "tools":
                 return {"tools": list(session.tools)}
-            case "call", _:
+            case "call":
                 seen = await session.call(arguments["name"], arguments["arguments"])
                 uris = [await asyncio.to_thread(getattr, image, "uri") for image in seen.images]
                 return {"text": seen.text, "done": seen.done} | ({"images": uris} if uris else {})
-            case "submit", _:
+            case "submit":
                 self._submitted = arguments["answer"]
                 return {}
-            case "annotate", _:
+            case "annotate":
                 self._annotate(**arguments)
                 return {}
-            case _, None:
-                raise Refusal(404, "no_sandbox", "this episode has no sandbox")
-            case "run", sandbox:
-                return vars(await sandbox.run(arguments["command"], timeout=arguments["timeout"]))
-        assert session.sandbox
-        try:
-            if verb == "read":
-                return base64.b64encode(await session.sandbox.read(arguments["path"])).decode()
-            await session.sandbox.write({arguments["path"]: base64.b64decode(arguments["data"])})
-        except (OSError, ValueError) as error:  # the path is the agent's choice
-            raise Refusal(404 if isinstance(error, FileNotFoundError) else 400, None, describe(error)) from None
-        return {}
+        return await _in_sandbox(session.sandbox, verb, arguments)
+
+
+async def _in_sandbox(sandbox: Sandbox | None, verb: str, arguments: dict[str, Any]) -> Any:
+    if sandbox is None:
+        raise Refusal(404, "no_sandbox", "this episode has no sandbox")
+    if verb == "run":
+        return vars(await sandbox.run(arguments["command"], timeout=arguments["timeout"]))
+    try:
+        if verb == "read":
+            return base64.b64encode(await sandbox.read(arguments["path"])).decode()
+        await sandbox.write({arguments["path"]: base64.b64decode(arguments["data"])})
+    except (OSError, ValueError) as error:  # the path is the agent's choice
+        raise Refusal(404 if isinstance(error, FileNotFoundError) else 400, None, describe(error)) from None
+    return {}

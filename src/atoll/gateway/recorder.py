@@ -12,6 +12,7 @@ A template may rewrite any part of the past, so it is always run on the whole hi
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from xxhash import xxh3_128_hexdigest
 
@@ -68,6 +69,15 @@ class _Prompt:
     new_ids: list[int]
     images: list[Shown]  # among `new_ids`
 
+    @cached_property
+    def digest(self) -> str:
+        return _digest(self.text)
+
+    @property
+    def thinking(self) -> bool:
+        """Whether it ends inside the reasoning."""
+        return self.text[-32:].rstrip().endswith("<think>")
+
 
 class Recorder:
     def __init__(self, renderer: Renderer) -> None:
@@ -112,11 +122,20 @@ class Recorder:
         errors: list[Step] = []
         for _ in range(retries + 1):
             prompt = self._prompt(history + errors, offer)
-            key, ending = _digest(prompt.text), prompt.text[-_ENDING:]
-            thinking = ending[-32:].rstrip().endswith("<think>")
-            place = prompt.parent.index if prompt.parent else None, prompt.shared, prompt.new_ids
             draft = Draft(
-                *place, kind, max_tokens, [*stop], key, echoed, again, thinking, added, offered, prompt.images
+                parent=prompt.parent.index if prompt.parent else None,
+                shared=prompt.shared,
+                new_ids=prompt.new_ids,
+                kind=kind,
+                max_tokens=max_tokens,
+                stop=list(stop),
+                digest=prompt.digest,
+                echoed=echoed,
+                retries=again,
+                thinking=prompt.thinking,
+                messages=added,
+                tools=offered,
+                images=prompt.images,
             )
             try:
                 sampled = await sample(draft)
@@ -124,18 +143,13 @@ class Recorder:
                 if again is None:
                     raise
                 break
-            again, parent = sampled.index, prompt.parent.local if prompt.parent else None
-            local, whole = len(self._copy.turns), not sampled.stop
-            node = _Node(sampled.index, local, len(prompt.text), key, ending, offer.digest, whole)
-            self._copy.turns.append(Turn(parent, prompt.shared, prompt.new_ids, sampled.ids, [], [], sampled.text))
-            self._copy.turns[-1].images, self._latest = prompt.images, node
-
-            reply = self._reply(prompt, sampled, tools, thinking)
+            again, node = sampled.index, self._keep(prompt, sampled, offer)
+            reply = self._reply(prompt, sampled, tools)
             calls = reply.tool_calls
             faults = [c.error or (f"there is no tool named {c.name!r}" if c.name not in names else "") for c in calls]
             broken = any(faults) if retries else any(call.error for call in calls)
             # No template can write a broken call, so in a history it stays the text that it was.
-            said = self._reply(prompt, sampled, (), thinking) if broken else reply
+            said = self._reply(prompt, sampled, ()) if broken else reply
             history += [*errors, (self._renderer.escape(said.message), node)]
             if not (retries and broken):
                 break
@@ -148,8 +162,16 @@ class Recorder:
         self._read = {key: found for key, found in self._read.items() if found[0] != digest}
         return reply
 
-    def _reply(self, prompt: _Prompt, sampled: Sampled, tools: Sequence[Tool], thinking: bool) -> FullReply:
-        reasoning, content, calls = sampled.read(self._renderer, tools, thinking)
+    def _keep(self, prompt: _Prompt, sampled: Sampled, tools: _Tools) -> _Node:
+        turns, parent = self._copy.turns, prompt.parent.local if prompt.parent else None
+        turn = Turn(parent, prompt.shared, prompt.new_ids, sampled.ids, [], [], sampled.text, images=prompt.images)
+        text = len(prompt.text), prompt.digest, prompt.text[-_ENDING:]
+        self._latest = _Node(sampled.index, len(turns), *text, tools.digest, not sampled.stop)
+        turns.append(turn)
+        return self._latest
+
+    def _reply(self, prompt: _Prompt, sampled: Sampled, tools: Sequence[Tool]) -> FullReply:
+        reasoning, content, calls = sampled.read(self._renderer, tools, prompt.thinking)
         thought = 0
         if reasoning:
             closing = self._renderer.encode("</think>")[-1]
