@@ -39,9 +39,10 @@ async def browsing():
 @pytest.fixture
 def visit(browsing, monkeypatch):
     monkeypatch.setattr("atoll.envs.browser.window.QUIET_SECONDS", 60)  # however busy the machine is
+    monkeypatch.setattr("atoll.envs.browser.window.PAGE_SECONDS", 200)
 
     def opened(site, row=None, **keys):
-        settings = BrowserSettings(**{"site": str(site), "viewport": (400, 300), "page_timeout": 200} | keys)
+        settings = BrowserSettings(**{"site": str(site), "viewport": (400, 300)} | keys)
         return replace(browsing, settings=settings).open(Task("t", "Do it.", {"check": "true"} | (row or {})))
 
     return opened
@@ -203,7 +204,7 @@ async def test_a_page_that_hangs_fails_its_episode(visit, tmp_path):
     (tmp_path / "index.html").write_text('<body onkeydown="while (true);">')
     async with visit(tmp_path) as session:
         session.window.timeout = 0.3
-        with pytest.raises(EpisodeFailure, match=r"timeout: .*page_timeout"):
+        with pytest.raises(EpisodeFailure, match=r"timeout: the page took over"):
             await session.act("key[a]")
 
 

@@ -237,7 +237,12 @@ async def test_who_broke_the_verifier_decides_between_zero_and_failure():
     async with solving(body("assert answer == '7', 'Count again.'\n    return 1")) as session:
         grades = [await session.grade(answer, None) for answer in ("7", "8\0\ud800'" * 50_000)]
         assert [(grade.reward, grade.info) for grade in grades] == [(1, {}), (0, {"feedback": "Count again."})]
-    async with solving(body("while True: pass\n    return 0"), command_timeout=0.2) as session:
+
+
+async def test_a_query_or_a_verifier_that_never_ends_is_stopped(monkeypatch):
+    for module in ("solver", "workspace"):
+        monkeypatch.setattr(f"atoll.envs.taskgen.{module}.COMMAND_SECONDS", 0.2)
+    async with solving(body("while True: pass\n    return 0")) as session:
         endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
         assert (await session.act(endless)).text == "(stopped after 0.2 s)"
         with pytest.raises(EpisodeFailure, match=r"grader: .* took over 0\.2 s"):

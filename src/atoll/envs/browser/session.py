@@ -40,7 +40,7 @@ class Browsing:
         settings, site = self.settings, self.settings.site_of(task)
         async with self.chromium.context(site.direct, *settings.viewport) as context:
             start = site.address(task.data.get("start", ""))
-            window = Window(self.chromium, context, site, start, settings.page_timeout)
+            window = Window(self.chromium, context, site, start)
             yield BrowserSession(self, task, window, await window.open())
 
     async def problem(self, tasks: list[Task]) -> str | None:
@@ -139,12 +139,12 @@ class BrowserSession(Session):
     async def _verify(self, answer: str) -> float | Grade | Threw:
         settings = self.browsing.settings
         try:
-            async with self.browsing.chromium.working, asyncio.timeout(settings.page_timeout):
+            async with self.browsing.chromium.working, asyncio.timeout(self.window.timeout):
                 if settings.verifier:
                     return cast(float, await plugins.load(settings.verifier)(self.task, answer, self.window.page))
                 return await self._check(answer)
         except TimeoutError:
-            raise EpisodeFailure("grader", f"it took over {settings.page_timeout:g} s (page_timeout)") from None
+            raise EpisodeFailure("grader", f"it took over {self.window.timeout:g} s") from None
         finally:
             await self.window.require_alive()  # what a verifier makes of a dead browser is no verdict
 

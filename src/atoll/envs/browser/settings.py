@@ -41,8 +41,6 @@ class BrowserSettings(EnvSettings):
     """The width and height of the page, and of a screenshot, in pixels."""
     coordinates: Literal["pixels", "1000"] = "1000"
     """What the model's x and y count: pixels, or thousandths of the width and the height."""
-    page_timeout: float = Field(default=60.0, gt=0, le=3600)
-    """Seconds for one action and what it loads, and for the verifier."""
     system: str | None = None
     """The system prompt, for tasks whose prompt is a string. By default, it lists the actions. Empty for none."""
 

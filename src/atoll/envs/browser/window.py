@@ -13,6 +13,7 @@ from atoll.core.images import Image
 from atoll.envs.browser.chromium import Chromium, cause
 from atoll.envs.browser.sites import Site
 
+PAGE_SECONDS = 60.0  # for one action and what it loads, and for the verifier
 QUIET_SECONDS = 5  # for requests other than a page's own. One that takes longer is taken for a stream
 MAX_TABS = 8
 OFF_SITE = "That leads off the site, and was blocked."
@@ -37,8 +38,9 @@ TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFr
 
 
 class Window:
-    def __init__(self, chromium: Chromium, context: BrowserContext, site: Site, start: str, timeout: float) -> None:
-        self.chromium, self.context, self.site, self.start, self.timeout = chromium, context, site, start, timeout
+    def __init__(self, chromium: Chromium, context: BrowserContext, site: Site, start: str) -> None:
+        self.chromium, self.context, self.site, self.start = chromium, context, site, start
+        self.timeout = PAGE_SECONDS
         self._loading: set[Request] = set()
         self._watched: set[Page] = set()
         self._popups = 0  # opened, and not yet announced
@@ -56,7 +58,7 @@ class Window:
                 async with asyncio.timeout(self.timeout):
                     yield
             except TimeoutError:
-                raise EpisodeFailure("timeout", f"the page took over {self.timeout:g} s (page_timeout)") from None
+                raise EpisodeFailure("timeout", f"the page took over {self.timeout:g} s") from None
             except (EpisodeFailure, ValueError):
                 raise
             except Exception as error:  # when its driver is gone, Playwright raises a bare one
@@ -136,7 +138,7 @@ class Window:
 
     async def _settle(self) -> None:
         """Until nothing has been loading for two rounds, since an action's request may start a frame late."""
-        quiet, patience = 0, time.monotonic() + min(QUIET_SECONDS, self.timeout / 2)
+        quiet, patience = 0, time.monotonic() + QUIET_SECONDS
         while quiet < 2:
             if not self.context.pages:  # the site closed its last tab, or the browser is gone and this raises
                 await self._home()

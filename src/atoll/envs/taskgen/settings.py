@@ -33,8 +33,6 @@ class WorkspaceSettings(EnvSettings):
     """A folder of files that the tasks are about, in place of a database."""
     solver_example: list[str] | None = None
     """A worked example that opens each attempt at a task: the user's messages and the replies, in turn."""
-    command_timeout: float = Field(default=10.0, gt=0, le=86_400)
-    """Seconds that one command, or the verifier, may take."""
 
     @model_validator(mode="after")
     def _one_subject(self) -> Self:
@@ -84,7 +82,7 @@ class WorkspaceSettings(EnvSettings):
         with contents.snapshot() as snapshot:
             needs = replace(context.needs, mounts={**context.needs.mounts, ORIGINAL: snapshot})
             async with Sandboxes(kind, Limits(output=OUTPUT), needs) as sandboxes:
-                yield Workspace(contents, sandboxes, self.command_timeout)
+                yield Workspace(contents, sandboxes)
 
 
 class TaskgenSettings(WorkspaceSettings):

@@ -13,7 +13,7 @@ from atoll.core.records import Episode, Message, Task
 from atoll.core.sandbox import Sandbox
 from atoll.envs.actions import tool
 from atoll.envs.shell import turn_limit
-from atoll.envs.taskgen.workspace import Workspace, inside
+from atoll.envs.taskgen.workspace import COMMAND_SECONDS, Workspace, inside
 from atoll.envs.terminal import BASH, TerminalSession, fences
 
 ROLES = ("user", "assistant")
@@ -36,7 +36,7 @@ class Working(TerminalSession):
     tools: Any  # a subclass offers more than the terminal's one
 
     def __init__(self, workspace: Workspace, sandbox: Sandbox, messages: list[Message]) -> None:
-        super().__init__(sandbox, messages, command_timeout=workspace.timeout)
+        super().__init__(sandbox, messages, command_timeout=COMMAND_SECONDS)
         self.workspace, self._sql = workspace, workspace.contents.is_database
         self.tools = (SQL if self._sql else BASH,)
 

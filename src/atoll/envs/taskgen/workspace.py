@@ -23,6 +23,7 @@ from atoll.sandbox.local import Sandboxes
 DATABASE = "data.db"
 ORIGINAL = "/original"  # where a sandbox has the snapshot, read-only
 COPY_SECONDS = 120
+COMMAND_SECONDS = 10.0  # for one command, and for the verifier
 MAX_BYTES = 32_000_000
 MAX_FILES = 1000
 MAX_OUTLINE = 2000  # characters
@@ -129,7 +130,6 @@ def _program() -> str:
 class Workspace:
     contents: Contents
     sandboxes: Sandboxes
-    timeout: float
 
     @property
     def path(self) -> str:
@@ -146,9 +146,9 @@ class Workspace:
     async def verify(self, sandbox: Sandbox, verifier: str, answer: str) -> Verdict:
         if hasattr(sandbox, "quiesce"):
             await sandbox.quiesce()
-        result = await sandbox.run(inside("verify", self.path, verifier, answer[-MAX_ANSWER:]), timeout=self.timeout)
+        result = await sandbox.run(inside("verify", self.path, verifier, answer[-MAX_ANSWER:]), timeout=COMMAND_SECONDS)
         if result.timed_out:
-            return Verdict(None, f"it took over {self.timeout:g} s")
+            return Verdict(None, f"it took over {COMMAND_SECONDS:g} s")
         try:
             score, feedback = json.loads(result.output.rstrip().rpartition("\n")[2])
             if score is None or 0 <= score <= 1:
