@@ -88,6 +88,7 @@ class Ledger:
         self._attempts: dict[int, _Attempt] = {}
         self._tools: dict[int | None, list[Tool]] = {None: []}  # offered to each turn
         self._answers: dict[int, str] = {}
+        self._last: tuple[int, list[int]] = -1, []  # the latest turn and its ids, which the next most often extends
 
     @property
     def answer(self) -> str:
@@ -103,16 +104,7 @@ class Ledger:
 
     async def sample(self, draft: Draft, budget: Budget | None = None) -> Sampled:
         """Raises `LimitReached` and `EpisodeFailure`."""
-        budget, turns = budget or self.budget, self._episode.turns
-        for index in draft.echoed:
-            if not self._attempts[index].echoed:
-                self._attempts[index].echoed = True
-                self._choose(self._attempts[index])
-        if draft.retries is None:
-            attempt = _Attempt(self._requests.setdefault(draft.kind + draft.digest, []))
-            attempt.rivals.append(attempt)
-        else:
-            attempt = self._attempts[draft.retries]
+        budget, attempt = budget or self.budget, self._attempt(draft)
         try:
             while (room := self._room(draft, attempt)) is None:
                 await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
@@ -122,9 +114,9 @@ class Ledger:
 
         prompt, images = draft.new_ids, list(draft.images)
         if draft.parent is not None:
-            before = self._episode.prompt_ids(draft.parent) + turns[draft.parent].completion_ids
-            prompt = before[: draft.shared] + prompt
-            images = [each for each in self._episode.prompt_images(draft.parent) if each.end <= draft.shared] + images
+            prompt = self._ids(draft.parent)[: draft.shared] + prompt
+            if self._renderer.layout:
+                images[:0] = [each for each in self._episode.prompt_images(draft.parent) if each.end <= draft.shared]
         seed, stop_ids = derive_seed(budget.seed, self._started), self._renderer.stop_ids
         self._started += 1
         done = asyncio.get_running_loop().create_future()
@@ -137,14 +129,37 @@ class Ledger:
             del self._running[done]
             done.set_result(None)
 
+        sampled = self._record(draft, completion, seed)
+        self._last = sampled.index, prompt + sampled.ids
+        attempt.turns.append(sampled.index)
+        self._attempts[sampled.index] = attempt
+        self._choose(next(rival for rival in reversed(attempt.rivals) if rival.turns))
+        if draft.kind == "act" and self.limit == "context":
+            self.limit = None
+        return sampled
+
+    def _attempt(self, draft: Draft) -> _Attempt:
+        """The sending that the draft is part of. The replies in its history now count as used."""
+        for index in draft.echoed:
+            if not self._attempts[index].echoed:
+                self._attempts[index].echoed = True
+                self._choose(self._attempts[index])
+        if draft.retries is not None:
+            return self._attempts[draft.retries]
+        attempt = _Attempt(self._requests.setdefault(draft.kind + draft.digest, []))
+        attempt.rivals.append(attempt)
+        return attempt
+
+    def _record(self, draft: Draft, completion: Completion, seed: int) -> Sampled:
+        """Add the turn to the episode."""
         completion, stop = self._stopped(completion, draft.stop)
-        ids, index = completion.ids, len(turns)
-        text = self._renderer.decode(ids[:-1] if ids[-1] in stop_ids else ids)
+        ids, index = completion.ids, len(self._episode.turns)
+        text = self._renderer.decode(ids[:-1] if ids[-1] in self._renderer.stop_ids else ids)
         place = draft.parent, draft.shared, draft.new_ids
         turn = Turn(*place, ids, completion.logprobs, completion.versions, text, completion.finish, draft.kind)
         turn.follows = draft.echoed[-1] if draft.retries is None and draft.echoed else draft.retries
         turn.messages, turn.tools, turn.images = draft.messages, draft.tools, list(draft.images)
-        turns.append(turn)
+        self._episode.turns.append(turn)
         tools = self._tools[index] = self._tools[turn.follows] if draft.tools is None else draft.tools
         sampled = Sampled(index, ids, text, completion.finish == "length", stop, seed)
         reasoning, answer, calls = sampled.read(self._renderer, tools, draft.thinking)
@@ -152,12 +167,11 @@ class Ledger:
         if any(call.error for call in calls):  # a broken call stays the text that it was
             reasoning, answer, calls = sampled.read(self._renderer, (), draft.thinking)
         turn.reply = assistant(answer, reasoning, calls)
-        attempt.turns.append(index)
-        self._attempts[index] = attempt
-        self._choose(next(rival for rival in reversed(attempt.rivals) if rival.turns))
-        if draft.kind == "act" and self.limit == "context":
-            self.limit = None
         return sampled
+
+    def _ids(self, index: int) -> list[int]:
+        last, ids = self._last
+        return ids if index == last else self._episode.prompt_ids(index) + self._episode.turns[index].completion_ids
 
     def _choose(self, chosen: _Attempt) -> None:
         """Of the replies to one request, the agent used `chosen` and any that it has sent back."""

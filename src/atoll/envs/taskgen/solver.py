@@ -9,24 +9,18 @@ from typing import Any
 
 from atoll.core.environment import Grade, Observation, Session
 from atoll.core.errors import EpisodeFailure
-from atoll.core.records import Episode, Message, Task, Tool
+from atoll.core.records import Episode, Message, Task
 from atoll.core.sandbox import Sandbox
+from atoll.envs.actions import tool
 from atoll.envs.shell import turn_limit
-from atoll.envs.taskgen.workspace import Workspace, inside
+from atoll.envs.taskgen.workspace import COMMAND_SECONDS, Workspace, inside
 from atoll.envs.terminal import BASH, TerminalSession, fences
 
 ROLES = ("user", "assistant")
 _VERBS = "SELECT|INSERT|UPDATE|DELETE|REPLACE|WITH|CREATE|ALTER|DROP|PRAGMA|BEGIN"
 # An answer may start with such a word too, but then is not in capitals and has no semicolon at its end.
 _BARE_SQL = re.compile(rf"(?s)\s*(?:(?:{_VERBS})\b.*|(?i:{_VERBS})\b.*;\s*)")
-
-
-def tool(name: str, description: str, *strings: str) -> Tool:
-    parameters = {"type": "object", "properties": {key: {"type": "string"} for key in strings}, "required": [*strings]}
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
-
-
-SQL = tool("sql", "Run SQL on the database and return its rows.", "query")
+SQL = tool("sql", "Run SQL on the database and return its rows.", query="string")
 
 
 def how_to_act(workspace: Workspace) -> str:
@@ -42,7 +36,7 @@ class Working(TerminalSession):
     tools: Any  # a subclass offers more than the terminal's one
 
     def __init__(self, workspace: Workspace, sandbox: Sandbox, messages: list[Message]) -> None:
-        super().__init__(sandbox, messages, command_timeout=workspace.timeout)
+        super().__init__(sandbox, messages, command_timeout=COMMAND_SECONDS)
         self.workspace, self._sql = workspace, workspace.contents.is_database
         self.tools = (SQL if self._sql else BASH,)
 
