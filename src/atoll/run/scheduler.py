@@ -101,7 +101,7 @@ class Scheduler:
         # The sampler's weights may be this much older than the learner's, which leaves less of the lag to wait in.
         self._ahead = max_lag - (publish_every - 1)
         state = state or {"cursors": [0] * len(self.mixture.weights), "account": {}, "pending": [], "again": []}
-        self._cursors: list[int] = [*state["cursors"]]  # first draws from each pile
+        self._cursors: list[int] = [*(state.get("cursors") or [state["cursor"]])]  # first draws from each pile
         self.account = Account(**state["account"])
         self._resumed = [Draw(*draw) for draw in state["pending"]]  # drawn before a restart, and not yet launched
         self._again = [Draw(*draw) for draw in state["again"]]  # went stale, and to be drawn again first
