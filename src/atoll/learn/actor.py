@@ -18,6 +18,7 @@ from atoll.learn.optimizer import Schedule
 from atoll.learn.settings import LearnerSettings
 from atoll.model import saving
 from atoll.model.loading import by_layer
+from atoll.model.native.functions import Logprobs
 from atoll.model.network import Network
 from atoll.model.weights import PROBE, Digest, Part, Receiver, Weights
 
@@ -137,6 +138,9 @@ class Actor(Learner):
 
     def _columns(self, hidden: Tensor, rows: Tensor, given: Tensor) -> Tensor:
         """The log-probability of each token given, and then any entropy. For `score_top`, ids and log-probabilities."""
+        if (native := self.network.native) and not (self._top or self.entropy) and given.shape[1] == 1:
+            logits = self.network.model.get_output_embeddings()(hidden)
+            return Logprobs.apply(native, logits, rows[:, None] * logits.shape[1] + given, self.temperature)
         logits = self.network.logits(hidden)
 
         def at(temperature: float) -> Tensor:

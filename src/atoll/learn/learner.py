@@ -21,7 +21,7 @@ from atoll.learn.protocol import Update
 from atoll.learn.ranks import Ranks
 from atoll.learn.settings import LearnerSettings
 from atoll.model.attention import separate_rows
-from atoll.model.kernels import for_tree
+from atoll.model.kernels import for_network, for_tree
 from atoll.model.network import Network
 from atoll.model.tower import Run
 from atoll.model.weights import Part
@@ -183,7 +183,7 @@ class Learner(ABC):
         sight = network.sight([Run(each.ids, each.images, start, each.positions[-1]) for each, start in pairs])
         positions, ends = self._tensor(pack.positions), self._tensor(pack.ends)
         if ranks.context == 1:
-            return network.hidden(ids, positions, for_tree(ends, positions, network.kernel), sight), nodes
+            return network.hidden(ids, positions, for_network(network, ends, positions), sight), nodes
         # Lone tokens at the end give every rank the same number.
         extra = torch.arange(-len(ids) % (2 * ranks.context), device=ids.device)
         ends = torch.cat([ends, len(ids) + extra + 1])

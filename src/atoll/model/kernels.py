@@ -13,6 +13,7 @@ from atoll.core.records import Check
 from atoll.model.attention import Attend, Spans, TreeAttention
 from atoll.model.branches import BranchAttention
 from atoll.model.hardware import Hardware
+from atoll.model.native.modules import tree_attention
 from atoll.model.network import Network
 from atoll.model.probe import backward
 from atoll.model.settings import ModelSettings
@@ -26,6 +27,13 @@ def for_tree(ends: Tensor, positions: Tensor, kernel: str, spans: Spans | None =
     if kernel == "flex_attention":
         return FlexAttention(ends, positions, spans)
     return (BranchAttention if kernel.startswith("flash") else TreeAttention)(ends, positions, kernel, spans)
+
+
+def for_network(network: Network, ends: Tensor, positions: Tensor) -> Attend:
+    """The same for a whole tree, which a network's own kernel can take."""
+    if network.native and network.kernel == "auto":
+        return tree_attention(network.native, ends)
+    return for_tree(ends, positions, network.kernel)
 
 
 class FlexAttention:

@@ -1,7 +1,7 @@
 """A transformers model, split into hidden states and logits so that both can be computed only where needed."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,9 +13,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from atoll.core.errors import RunError, UserError
 from atoll.core.vision import Layout, VisionSettings
-from atoll.model import attention, direct, loading
+from atoll.model import allocator, attention, loading
 from atoll.model.hardware import Hardware
 from atoll.model.lora import Adapter, plain
+from atoll.model.native import modules
+from atoll.model.native.library import Library, Unfit
 from atoll.model.packed import Packed
 from atoll.model.probe import probe
 from atoll.model.tower import Features, Run, Sight, Tower
@@ -46,7 +48,8 @@ class Network:
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device))
-        self.kernel, self.packed, self.is_direct = kernel, Packed(), False
+        self.kernel, self.packed = kernel, Packed()
+        self.native: Library | None = None
         self.shares_prefixes, self.takes_kernel = probe(self)
         self.adapter = adapt(self.model) if adapt else None
         in_body = sum(".lora_" in name for name, _ in self.body.named_parameters())
@@ -129,7 +132,10 @@ class Network:
             # A step touches few of its rows, and a dense gradient would clear and add up all of them.
             self.model.get_input_embeddings().sparse = True
             self.packed.attach(self.model)
-            self.is_direct = direct.fits(self.body, self.packed)
+            with suppress(Unfit):
+                self.native = Library(self.body, self.hardware.precision)
+                modules.attach(self.native, self.body)
+                allocator.keep_freed_memory()
         return {name: masters[name] for name in exact}
 
     def sight(self, runs: Sequence[Run], cache: Features | None = None) -> Sight | None:
@@ -155,8 +161,6 @@ class Network:
     def hidden(self, ids: Tensor, positions: Tensor, attend: attention.Attend, sight: Sight | None = None) -> Tensor:
         """[tokens, width] for one flat row of tokens."""
         inputs = self.inputs(ids[None], positions[None], sight)
-        if self.is_direct and torch.is_inference_mode_enabled():
-            return direct.hidden(self.body, self.packed, inputs, attend)
         return self.body(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
     def hidden_rows(self, ids: Tensor, attend: attention.Attend | None = None, sight: Sight | None = None) -> Tensor:

@@ -104,5 +104,6 @@ def capacity_for(network: Network, cache_mb: int | None) -> int:
     config = network.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    token_bytes = 2 * config.num_hidden_layers * heads * size * network.hardware.dtype.itemsize
+    itemsize = 4 if network.native else network.hardware.dtype.itemsize  # the kernel's cache is in fp32
+    token_bytes = 2 * config.num_hidden_layers * heads * size * itemsize
     return min((cache_mb * 2**20 if cache_mb else default) // token_bytes, 2**21)  # the trie itself takes memory

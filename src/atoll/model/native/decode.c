@@ -1,39 +1,18 @@
-/* One forward pass of a Llama or Qwen model over a trie, in fp32. kernel.py compiles it, and defines the model's sizes.
+/* The sampler's forward pass over a trie. sample/kernel.py calls it.
 
 Each lane of a vector is one token, and LANES tokens make a panel: an activation is [panels][features] vectors. So a
 weight is read in place, once, and broadcast to all tokens, while the next weights are fetched from memory. */
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "vectors.h"
 
-#if defined(__AVX512F__)
-enum { LANES = 16, ROWS = 8 };
-#elif defined(__AVX__)
-enum { LANES = 8, ROWS = 4 };
-#else
-enum { LANES = 4, ROWS = 8 };
-#endif
 enum {
-    TILE = 3,   /* panels that, by ROWS rows of a weight, fill the registers */
-    STRIP = 9,  /* panels that stay in the cache while a whole weight passes */
-    KEYS = 64,  /* attended to at a time */
-    GROUP = HEADS / KEY_HEADS,
-    QUERIES = HEADS * SIZE,
-    SHARED = KEY_HEADS * SIZE,
+    STRIP = 9,               /* panels that stay in the cache while a whole weight passes */
+    PACK = 4 / sizeof(real), /* features that one instruction multiplies in each lane */
 };
 
-typedef float vec __attribute__((vector_size(4 * LANES)));
-typedef int32_t bits __attribute__((vector_size(4 * LANES)));
-#define INLINE static inline __attribute__((always_inline))
-#define FOR(i, count) for (int64_t i = 0; i < (count); i++)
-#define UNROLLED(i, count) _Pragma("GCC unroll 8") FOR(i, count)
-#define LEAST(a, b) ((a) < (b) ? (a) : (b))
-#define DIVIDED _Pragma("omp for schedule(static)")
-
-/* In the order of `PARTS`. A bias or a head's norm may be null. The cache is [KEY_HEADS][slots][SIZE]. */
+/* In the order of `PARTS`. A bias or a head's norm may be null. The cache is in fp32, as [KEY_HEADS][slots][SIZE]. */
 typedef struct {
-    float *norm, *q, *q_bias, *k, *k_bias, *v, *v_bias, *q_norm, *k_norm, *o, *mlp_norm, *gate, *up, *down;
+    real *norm, *q, *q_bias, *k, *k_bias, *v, *v_bias, *q_norm, *k_norm, *o, *mlp_norm, *gate, *up, *down;
 } Layer;
 typedef struct { float *keys, *values; } Cache;
 /* In attention a lane is one token's query for one of the GROUP heads that share keys, and LANES of those make a bundle.
@@ -42,35 +21,43 @@ typedef struct { int64_t slot, lanes; } Key;
 
 const int lanes = LANES;
 
-INLINE vec choose(bits where, vec yes, vec no) { return (vec)(((bits)yes & where) | ((bits)no & ~where)); }
-
-/* e^x for x <= 0, as 2^n times a Taylor series. It is 0 below -60, so that no slow denormal number arises. */
-INLINE vec exponential(vec x) {
-    vec shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f; /* adding 1.5 * 2^23 rounds */
-    vec rest = x - n * 0.693359375f + n * 2.12194440e-4f, sum = rest * 0 + 1;
-    UNROLLED(term, 7) sum = 1 + sum * (rest * (1.0f / (7 - term)));
-    return choose(x < -60, (vec){0}, sum * (vec)(((bits)shifted + 127) << 23));
+#if BF16
+INLINE vec multiply_add(vec sum, const real *w, vec x) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)_mm512_set1_epi32(*(const int32_t *)w));
 }
 
-INLINE void normalise(vec *out, const vec *x, const float *weight, int64_t width) {
+/* Readies a panel for `linear`: its first half then holds pairs of features, rounded to bf16. */
+INLINE void pack(vec *x, int64_t width) {
+    FOR(i, width / 2) {
+        bits low = (bits)_mm512_cvtepu16_epi32((__m256i)_mm512_cvtneps_pbh(x[2 * i]));
+        x[i] = (vec)(low | (bits)_mm512_cvtepu16_epi32((__m256i)_mm512_cvtneps_pbh(x[2 * i + 1])) << 16);
+    }
+}
+#else
+INLINE vec multiply_add(vec sum, const real *w, vec x) { return sum + *w * x; }
+INLINE void pack(vec *x, int64_t width) {}
+#endif
+
+INLINE void normalise(vec *out, const vec *x, const real *weight, int64_t width) {
     vec scale = {0};
     FOR(i, width) scale += x[i] * x[i];
     FOR(lane, LANES) scale[lane] = 1 / sqrtf(scale[lane] / width + (float)EPSILON);
-    FOR(i, width) out[i] = x[i] * scale * weight[i];
+    FOR(i, width) out[i] = x[i] * scale * widen(weight[i]);
 }
 
-INLINE void tile(vec *out, const vec *x, const float *w, const float *bias, int add, int panels, int from, int to) {
+INLINE void tile(vec *out, const vec *x, const real *w, const real *bias, int add, int panels, int from, int to) {
     vec sum[ROWS][TILE] = {0};
-    FOR(i, from) {
-        __builtin_prefetch(w + ROWS * (from + i), 0, 2);
-        UNROLLED(row, ROWS) UNROLLED(p, panels) sum[row][p] += w[row * from + i] * x[p * from + i];
+    FOR(i, from / PACK) {
+        __builtin_prefetch(w + ROWS * (from + i * PACK), 0, 2);
+        UNROLLED(row, ROWS) UNROLLED(p, panels)
+            sum[row][p] = multiply_add(sum[row][p], w + row * from + i * PACK, x[p * from + i]);
     }
     UNROLLED(row, ROWS) UNROLLED(p, panels)
-        out[p * to + row] = sum[row][p] + (add ? out[p * to + row] : (vec){0}) + (bias ? bias[row] : 0);
+        out[p * to + row] = sum[row][p] + (add ? out[p * to + row] : (vec){0}) + (bias ? widen(bias[row]) : 0);
 }
 
 /* out = x w' + bias, or with `add` that is added to out. Each thread takes one stretch of the weight. */
-static void linear(vec *out, const vec *x, const float *w, const float *bias, int add, int panels, int from, int to) {
+static void linear(vec *out, const vec *x, const real *w, const real *bias, int add, int panels, int from, int to) {
     for (int64_t start = 0; start < panels; start += STRIP) {
         int64_t stop = LEAST(panels, start + STRIP);
         DIVIDED for (int64_t row = 0; row < to; row += ROWS)
@@ -82,8 +69,12 @@ static void linear(vec *out, const vec *x, const float *w, const float *bias, in
     }
 }
 
+static void normalise_all(vec *out, const vec *x, const real *weight, int64_t panels) {
+    DIVIDED BY(WIDTH, at, panels * WIDTH) normalise(out + at, x + at, weight, WIDTH), pack(out + at, WIDTH);
+}
+
 /* One head of one panel: its norm, and then its rotation. */
-static void place(vec *head, const float *norm, const vec *cos, const vec *sin) {
+static void place(vec *head, const real *norm, const vec *cos, const vec *sin) {
     if (norm) normalise(head, head, norm, SIZE);
     FOR(i, SIZE / 2) {
         vec low = head[i], high = head[i + SIZE / 2];
@@ -94,7 +85,7 @@ static void place(vec *head, const float *norm, const vec *cos, const vec *sin) 
 
 /* A bundle of queries, in place. The softmax goes a block of keys at a time, and rescales what came before. */
 static void attend(vec *q, int64_t bundle, const float *keys, const float *values, const Key *list, int64_t count) {
-    vec head[SIZE], sum[SIZE] = {0}, total = {0}, highest = total - 1e30f, score[KEYS];
+    ALIGNED vec head[SIZE], sum[SIZE] = {0}, total = {0}, highest = total - 1e30f, score[KEYS];
     float *query[LANES];
     bits own;
     FOR(lane, LANES) {
@@ -118,8 +109,8 @@ static void attend(vec *q, int64_t bundle, const float *keys, const float *value
             UNROLLED(n, 8) score[first + n] = dot[n] * (float)SCALE;
         }
         FOR(n, block) {
-            score[n] = choose((own & (int32_t)list[n].lanes) != 0, score[n], (vec){0} - INFINITY);
-            top = choose(score[n] > top, score[n], top);
+            score[n] = choose((own & (int32_t)list[n].lanes) != 0, score[n], all(-INFINITY));
+            top = larger(score[n], top);
         }
         vec rescale = exponential(highest - top);
         highest = top, total *= rescale;
@@ -138,15 +129,15 @@ static void attend(vec *q, int64_t bundle, const float *keys, const float *value
 /* Turns the embeddings in `x` into the last layer's output, and writes each token's key and value to its slot.
    Bundle b attends to list[starts[b]] up to list[starts[b + 1]]. `spare` holds the activations below. */
 void body(vec *x, const vec *cos, const vec *sin, const int64_t *written, const Key *list, const int64_t *starts,
-          const Layer *layers, const Cache *caches, vec *spare, int64_t slots, int64_t tokens, int64_t threads) {
+          const Layer *layers, const Cache *caches, vec *spare, int64_t depth, int64_t slots, int64_t tokens,
+          int64_t threads) {
     int64_t panels = (tokens + LANES - 1) / LANES, bundles = (tokens * GROUP + LANES - 1) / LANES;
     vec *normed = spare, *q = normed + panels * WIDTH, *k = q + panels * QUERIES, *v = k + panels * SHARED;
     vec *gate = v + panels * SHARED, *up = gate + panels * INNER;
-#pragma omp parallel num_threads(threads)
-    FOR(number, LAYERS) {
+    PARALLEL FOR(number, depth) {
         Layer w = layers[number];
         Cache cache = caches[number];
-        DIVIDED FOR(p, panels) normalise(normed + p * WIDTH, x + p * WIDTH, w.norm, WIDTH);
+        normalise_all(normed, x, w.norm, panels);
         linear(q, normed, w.q, w.q_bias, 0, panels, WIDTH, QUERIES);
         linear(k, normed, w.k, w.k_bias, 0, panels, WIDTH, SHARED);
         linear(v, normed, w.v, w.v_bias, 0, panels, WIDTH, SHARED);
@@ -163,24 +154,22 @@ void body(vec *x, const vec *cos, const vec *sin, const int64_t *written, const 
             int64_t head = n / bundles, b = n % bundles, at = head * slots * SIZE, count = starts[b + 1] - starts[b];
             attend(q + head * GROUP * SIZE, b, cache.keys + at, cache.values + at, list + starts[b], count);
         }
+        if (BF16) DIVIDED FOR(p, panels) pack(q + p * QUERIES, QUERIES);
         linear(x, q, w.o, 0, 1, panels, QUERIES, WIDTH);
-        DIVIDED FOR(p, panels) normalise(normed + p * WIDTH, x + p * WIDTH, w.mlp_norm, WIDTH);
+        normalise_all(normed, x, w.mlp_norm, panels);
         linear(gate, normed, w.gate, 0, 0, panels, WIDTH, INNER);
         linear(up, normed, w.up, 0, 0, panels, WIDTH, INNER);
-        DIVIDED FOR(i, panels * INNER) {
-            vec g = gate[i], small = exponential(choose(g > 0, -g, g));
-            gate[i] = up[i] * choose(g > 0, g, g * small) / (1 + small);
-        }
+        DIVIDED FOR(i, panels * INNER) gate[i] *= sigmoid(gate[i]) * up[i];
+        if (BF16) DIVIDED FOR(p, panels) pack(gate + p * INNER, INNER);
         linear(x, gate, w.down, 0, 1, panels, INNER, WIDTH);
     }
 }
 
 /* Writes logits as [tokens][VOCABULARY]. `spare` has room for them as panels. */
-void head(float *logits, vec *x, const float *norm, const float *w, vec *spare, int64_t tokens, int64_t threads) {
+void head(float *logits, vec *x, const real *norm, const real *w, vec *spare, int64_t tokens, int64_t threads) {
     int64_t panels = (tokens + LANES - 1) / LANES;
-#pragma omp parallel num_threads(threads)
-    {
-        DIVIDED FOR(p, panels) normalise(x + p * WIDTH, x + p * WIDTH, norm, WIDTH);
+    PARALLEL {
+        normalise_all(x, x, norm, panels);
         linear(spare, x, w, 0, 0, panels, WIDTH, VOCABULARY);
         DIVIDED for (int64_t first = 0; first < VOCABULARY; first += ROWS)
             FOR(token, tokens) UNROLLED(i, ROWS)

@@ -1,0 +1,79 @@
+/* The steps between a layer's matrix products, each in one pass over memory, and their gradients. Rows are tokens. */
+
+#include "vectors.h"
+
+INLINE float inverse_root(const real *row, int64_t width) {
+    vec squares = {0};
+    BY(LANES, i, width) squares += load(row + i) * load(row + i);
+    return 1 / sqrtf(sum_of(squares) / width + (float)EPSILON);
+}
+
+void norm(real *out, const real *x, const real *weight, int64_t rows, int64_t width, int64_t threads) {
+    PARALLEL DIVIDED BY(width, at, rows * width) {
+        float scale = inverse_root(x + at, width);
+        BY(LANES, i, width) store(out + at + i, load(x + at + i) * scale * load(weight + i));
+    }
+}
+
+/* Each thread adds its share of the weight's gradient to a row of `d_weights`. */
+void norm_back(real *d_x, float *d_weights, const real *d_out, const real *x, const real *weight, int64_t rows,
+               int64_t width, int64_t threads) {
+    PARALLEL DIVIDED BY(width, at, rows * width) {
+        float scale = inverse_root(x + at, width), *d_weight = d_weights + omp_get_thread_num() * width;
+        vec along = {0};
+        BY(LANES, i, width) {
+            vec part = load(d_out + at + i) * load(x + at + i) * scale;
+            *(vec *)(d_weight + i) += part, along += part * load(weight + i);
+        }
+        float back = sum_of(along) / width * scale;
+        BY(LANES, i, width) store(d_x + at + i, (load(d_out + at + i) * load(weight + i) - load(x + at + i) * back) * scale);
+    }
+}
+
+/* Rotary positions. With `sign` -1 it rotates back, which is the gradient. */
+void rotate(real *out, const real *x, const real *cos, const real *sin, int64_t tokens, int64_t heads, int64_t sign,
+            int64_t threads) {
+    PARALLEL DIVIDED FOR(head, tokens * heads) BY(LANES, i, SIZE / 2) {
+        int64_t at = head * SIZE + i, angle = head / heads * SIZE + i;
+        vec low = load(x + at), high = load(x + at + SIZE / 2), c = load(cos + angle), s = load(sin + angle) * (float)sign;
+        store(out + at, low * c - high * s), store(out + at + SIZE / 2, high * c + low * s);
+    }
+}
+
+void gated(real *out, const real *gate, const real *up, int64_t count, int64_t threads) {
+    PARALLEL DIVIDED BY(LANES, i, count) store(out + i, load(gate + i) * sigmoid(load(gate + i)) * load(up + i));
+}
+
+void gated_back(real *d_gate, real *d_up, const real *d_out, const real *gate, const real *up, int64_t count, int64_t threads) {
+    PARALLEL DIVIDED BY(LANES, i, count) {
+        vec g = load(gate + i), open = sigmoid(g), d = load(d_out + i) * open;
+        store(d_gate + i, d * load(up + i) * (1 + g * (1 - open))), store(d_up + i, d * g);
+    }
+}
+
+/* A log-probability is (logit - top) * cold - rest. This finds each row's `top` and `rest`. */
+void normalisers(float *tops, float *rests, const real *logits, const float *cold, int64_t rows, int64_t threads) {
+    PARALLEL DIVIDED FOR(n, rows) {
+        const real *row = logits + n * VOCABULARY;
+        vec highest = load(row);
+        BY(LANES, i, VOCABULARY) highest = larger(highest, load(row + i));
+        float top = highest[0];
+        FOR(lane, LANES) top = fmaxf(top, highest[lane]);
+        double total = 0;
+        BY(1024, start, VOCABULARY) { /* in stretches, so that small terms are not lost beside a large one */
+            vec part = {0};
+            BY(LANES, i, LEAST(1024, VOCABULARY - start)) part += exponential((load(row + start + i) - top) * *cold);
+            total += sum_of(part);
+        }
+        tops[n] = top, rests[n] = log(total);
+    }
+}
+
+/* Each row's probabilities, times its factor. */
+void probabilities(real *out, const real *logits, const float *tops, const float *rests, const float *factors,
+                   const float *cold, int64_t rows, int64_t threads) {
+    PARALLEL DIVIDED FOR(n, rows) BY(LANES, i, VOCABULARY) {
+        vec logprob = (load(logits + n * VOCABULARY + i) - tops[n]) * *cold - rests[n];
+        store(out + n * VOCABULARY + i, exponential(logprob) * factors[n]);
+    }
+}
