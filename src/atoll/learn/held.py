@@ -12,6 +12,8 @@ from atoll.learn import checkpoint
 from atoll.model.network import Network
 from atoll.model.weights import Part
 
+PIECE = 2**18
+
 
 class Held:
     """Loads the network. `names` are the weights that training changes. With `trains` each has an fp32 master, into
@@ -88,6 +90,10 @@ def _collect(name: str, master: Tensor, fresh: set[str], parameter: Tensor) -> N
         master.grad = torch.empty_like(master)
     if gradient.is_sparse:
         (master.grad if name in fresh else master.grad.zero_()).add_(gradient.float())
-    else:
-        (master.grad.add_ if name in fresh else master.grad.copy_)(gradient.to(master.device))
+    elif name not in fresh:
+        master.grad.copy_(gradient)
+    else:  # in pieces on a CPU, where torch first makes an fp32 copy of what it adds
+        size = PIECE if master.is_cpu else master.numel()
+        for total, part in zip(master.grad.view(-1).split(size), gradient.flatten().split(size), strict=True):
+            total.add_(part.to(master.device))
     fresh.add(name)
