@@ -1,4 +1,4 @@
-"""Keep freed memory for the next tensors. glibc would hand it back, and each step would fault all its pages in again."""
+"""Keep freed memory for the next tensors. glibc would hand it back, and each step would fault its pages in again."""
 
 import ctypes
 import platform

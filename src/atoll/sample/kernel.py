@@ -3,7 +3,7 @@
 With few rows, torch's products first wait for a weight and then compute with it. The kernel does both at once.
 """
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -23,12 +23,14 @@ PARTS = [
 
 
 class Kernel:
-    """It reads the network's own tensors, so it has no copy to renew when they change."""
+    """It reads the network's own tensors, which change only in place, so it has no copy to renew."""
 
     def __init__(self, network: Network, library: Library) -> None:
-        self.network, self.library, self.lanes, self.sizes = network, library, library.lanes, library.sizes
-        self.layers = [[*map(dict(layer.named_parameters()).get, PARTS)] for layer in network.body.layers]
-        self.spare = torch.empty(0)
+        self.network, self.library, self.spare = network, library, torch.empty(0)
+        layers = [{name: each.detach() for name, each in layer.named_parameters()} for layer in network.body.layers]
+        assert all(each.is_contiguous() for layer in layers for each in layer.values())
+        self.layers = layers  # keeps the addresses valid
+        self.addresses = torch.tensor([[each[n].data_ptr() if n in each else 0 for n in PARTS] for each in layers])
 
     @classmethod
     def build(cls, network: Network) -> Self | None:
@@ -40,19 +42,19 @@ class Kernel:
 
     def logits(self, inputs: dict[str, Tensor], store: Store, spans: list[Span], slots: int, rows: list[int]) -> Tensor:
         """For `rows` of the spans' tokens, whose keys and values all go into `store`."""
-        body, sizes = self.network.body, self.sizes
+        body, sizes, depth = self.network.body, self.library.sizes, len(self.layers)
         x = (body.embed_tokens(inputs["input_ids"]) if "input_ids" in inputs else inputs["inputs_embeds"])[0]
         cos, sin = (self._panels(each[0]) for each in body.rotary_emb(x, inputs["position_ids"]))
-        like = torch.empty(sizes["KEY_HEADS"], 0, sizes["SIZE"])
-        cache = [[store.room((n, kind), like, slots) for kind in ("key", "value")] for n in range(len(self.layers))]
-        paths = [span.slots[:stop] for span in spans for stop in range(span.start + 1, len(span.slots) + 1)]
-        written, keys = torch.tensor([path[-1] for path in paths]), self._keys(paths, slots)
-        hidden, weights = self._panels(x), (_addresses(self.layers), _addresses(cache))
+        # All at once, since growing would copy every layer's. A page takes memory only once it is written.
+        like = torch.empty(depth * 2 * sizes["KEY_HEADS"], 0, sizes["SIZE"])
+        cache = store.room((0, "all"), like, max(slots, store.capacity))
+        seen = torch.from_numpy(np.concatenate([span.slots for span in spans]))
+        starts = np.cumsum([0, *(len(span.slots) for span in spans[:-1])]).tolist()
+        pairs = zip(starts, spans, strict=True)
+        paths = torch.tensor([(start, n + 1) for start, span in pairs for n in range(span.start, len(span.slots))])
         width = sizes["WIDTH"] + (sizes["HEADS"] + 2 * sizes["KEY_HEADS"]) * sizes["SIZE"] + 2 * sizes["INNER"]
-        spare = self._spare(hidden, width)
-        self.library(
-            "body", hidden, cos, sin, written, *keys, *weights, spare, len(cache), cache[0][0].shape[1], len(x)
-        )
+        spare = self._spare(hidden := self._panels(x), width)
+        self.library("body", hidden, cos, sin, seen, paths, self.addresses, cache, spare, depth, cache.shape[1], len(x))
 
         last, logits = self._panels(hidden.mT.flatten(0, 1)[rows]), torch.empty(len(rows), sizes["VOCABULARY"])
         head, spare = self.network.model.get_output_embeddings().weight, self._spare(last, sizes["VOCABULARY"])
@@ -61,27 +63,10 @@ class Kernel:
 
     def _panels(self, rows: Tensor) -> Tensor:
         """[tokens, width] as [panels, width, lanes]."""
-        padded = torch.nn.functional.pad(rows.float(), (0, 0, 0, -len(rows) % self.lanes))
-        return padded.unflatten(0, (-1, self.lanes)).mT.contiguous()
-
-    def _keys(self, paths: list[np.ndarray], slots: int) -> tuple[Tensor, Tensor]:
-        """Every bundle's `Key`s in one list, and where each bundle's start."""
-        seen, lists = np.zeros(slots, dtype=np.int32), []
-        queries = [path for path in paths for _ in range(self.sizes["HEADS"] // self.sizes["KEY_HEADS"])]
-        for start in range(0, len(queries), self.lanes):
-            for lane, path in enumerate(queries[start : start + self.lanes]):
-                seen[path] |= 1 << lane
-            found = np.flatnonzero(seen)
-            lists.append(np.stack([found, seen[found]], axis=1))
-            seen[found] = 0
-        return torch.from_numpy(np.concatenate(lists)), torch.tensor([0, *map(len, lists)]).cumsum(0)
+        padded = torch.nn.functional.pad(rows.float(), (0, 0, 0, -len(rows) % self.library.lanes))
+        return padded.unflatten(0, (-1, self.library.lanes)).mT.contiguous()
 
     def _spare(self, panels: Tensor, width: int) -> Tensor:
-        if len(self.spare) < (size := len(panels) * width * self.lanes):
+        if len(self.spare) < (size := len(panels) * width * self.library.lanes):
             self.spare = torch.empty(size)
         return self.spare
-
-
-def _addresses(table: list[list[Any]]) -> Tensor:
-    assert all(each is None or each.is_contiguous() for row in table for each in row)
-    return torch.tensor([[0 if each is None else each.data_ptr() for each in row] for row in table])

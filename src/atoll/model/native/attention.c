@@ -5,7 +5,7 @@ the heads that share one head's keys. It meets only the keys that one of its que
 
 #include "vectors.h"
 
-enum { BUNDLE = TILE * LANES, SPAN = SIZE / LANES };
+enum { BUNDLE = TILE * LANES };
 typedef vec Rows[BUNDLE][SPAN];
 typedef vec Columns[SIZE][TILE];
 typedef vec Scores[KEYS][TILE];
@@ -16,7 +16,6 @@ typedef struct {
     int64_t index[KEYS], found, count; /* the block's tokens, how many, and that rounded up to whole tiles */
     int64_t head, next;
 } Walk;
-#define OWN(vectors) ((float *)(vectors))
 
 /* out[n] += the sum over i < depth of a[n * across + i * along] * b[i]. A row of out or of b is `width` vectors. */
 INLINE void product(vec *out, const float *a, int across, int along, const vec *b, int count, int depth, int width) {
@@ -54,12 +53,12 @@ static int advance(Walk *walk, const real *keys, const real *values, const int64
 
 static void take(Rows rows, Columns columns, const Walk *walk, const real *from, float scale) {
     FOR(n, BUNDLE) FOR(i, SPAN) rows[n][i] = n < walk->queries ? load(from + walk->at[n] + i * LANES) * scale : all(0);
-    FOR(i, SIZE) FOR(n, BUNDLE) OWN(columns[i])[n] = OWN(rows[n])[i];
+    FOR(i, SIZE) FOR(n, BUNDLE) FLOATS(columns[i])[n] = FLOATS(rows[n])[i];
 }
 
 static void dots(Scores out, const vec *block, Columns columns, int64_t count) {
     FOR(n, count) FOR(t, TILE) out[n][t] = all(0);
-    product(*out, OWN(block), SIZE, 1, *columns, count, SIZE, TILE);
+    product(*out, FLOATS(block), SIZE, 1, *columns, count, SIZE, TILE);
 }
 
 static void score(Scores out, const Walk *walk, Columns queries, const int64_t *ends) {
@@ -72,13 +71,13 @@ static void score(Scores out, const Walk *walk, Columns queries, const int64_t *
 
 /* To each query's row, adds the block's rows by their weights. */
 static void to_queries(Rows out, Scores weights, const vec *block, int64_t found) {
-    product(*out, OWN(weights), 1, BUNDLE, block, BUNDLE, found, SPAN);
+    product(*out, FLOATS(weights), 1, BUNDLE, block, BUNDLE, found, SPAN);
 }
 
 /* To each key's row of `out`, adds the queries' rows by their weights. */
 static void to_keys(float *out, Scores weights, Rows rows, const Walk *walk) {
     ALIGNED vec sums[KEYS][SPAN] = {0};
-    product(*sums, OWN(weights), BUNDLE, 1, *rows, walk->count, BUNDLE, SPAN);
+    product(*sums, FLOATS(weights), BUNDLE, 1, *rows, walk->count, BUNDLE, SPAN);
     FOR(n, walk->found) FOR(i, SPAN) ((vec *)(out + walk->index[n] * SHARED + walk->head * SIZE))[i] += sums[n][i];
 }
 
@@ -102,11 +101,11 @@ void attention(real *out, vec *logs, const real *queries, const real *keys, cons
                 FOR(n, walk.found) sum += p[n][t] = exponential(p[n][t] - top);
                 rescale[t] = exponential(highest[t] - top), highest[t] = top, total[t] = total[t] * rescale[t] + sum;
             }
-            FOR(n, BUNDLE) FOR(i, SPAN) sums[n][i] *= OWN(rescale)[n];
+            FOR(n, BUNDLE) FOR(i, SPAN) sums[n][i] *= FLOATS(rescale)[n];
             to_queries(sums, p, *walk.values, walk.found);
         }
-        FOR(n, walk.queries) FOR(i, SPAN) store(out + walk.at[n] + i * LANES, sums[n][i] * (1 / OWN(total)[n]));
-        FOR(n, BUNDLE) OWN(logs + item * TILE)[n] = OWN(highest)[n] + logf(OWN(total)[n]);
+        FOR(n, walk.queries) FOR(i, SPAN) store(out + walk.at[n] + i * LANES, sums[n][i] * (1 / FLOATS(total)[n]));
+        FOR(n, BUNDLE) FLOATS(logs + item * TILE)[n] = FLOATS(highest)[n] + logf(FLOATS(total)[n]);
     }
 }
 
@@ -128,7 +127,7 @@ void attention_back(real *d_queries, float *d_keys, float *d_values, const real 
         FOR(n, BUNDLE) {
             vec sum = {0};
             FOR(i, SPAN) sum += d_rows[n][i] * load(out + walk.at[n] + i * LANES);
-            OWN(mean)[n] = sum_of(sum);
+            FLOATS(mean)[n] = sum_of(sum);
         }
         while (advance(&walk, keys, values, ends)) {
             score(p, &walk, q, ends), dots(d_p, *walk.values, d, walk.count);

@@ -10,14 +10,12 @@ enum {
     PACK = 4 / sizeof(real), /* features that one instruction multiplies in each lane */
 };
 
-/* In the order of `PARTS`. A bias or a head's norm may be null. The cache is in fp32, as [KEY_HEADS][slots][SIZE]. */
+/* In the order of `PARTS`. A bias or a head's norm may be null. */
 typedef struct {
     real *norm, *q, *q_bias, *k, *k_bias, *v, *v_bias, *q_norm, *k_norm, *o, *mlp_norm, *gate, *up, *down;
 } Layer;
-typedef struct { float *keys, *values; } Cache;
-/* In attention a lane is one token's query for one of the GROUP heads that share keys, and LANES of those make a bundle.
-   This is a slot that a bundle attends to, with a bit for each lane that sees it. */
-typedef struct { int64_t slot, lanes; } Key;
+typedef struct { int64_t start, count; } Path;
+#define WAIT _Pragma("omp barrier")
 
 const int lanes = LANES;
 
@@ -56,11 +54,12 @@ INLINE void tile(vec *out, const vec *x, const real *w, const real *bias, int ad
         out[p * to + row] = sum[row][p] + (add ? out[p * to + row] : (vec){0}) + (bias ? widen(bias[row]) : 0);
 }
 
-/* out = x w' + bias, or with `add` that is added to out. Each thread takes one stretch of the weight. */
+/* out = x w' + bias, or with `add` that is added to out. Each thread takes one stretch of the weight, and
+   does not wait for the others. */
 static void linear(vec *out, const vec *x, const real *w, const real *bias, int add, int panels, int from, int to) {
     for (int64_t start = 0; start < panels; start += STRIP) {
         int64_t stop = LEAST(panels, start + STRIP);
-        DIVIDED for (int64_t row = 0; row < to; row += ROWS)
+        _Pragma("omp for schedule(static) nowait") BY(ROWS, row, to)
             for (int64_t p = start, count; p < stop; p += count) {
                 count = stop - p == TILE + 1 ? 2 : LEAST(stop - p, TILE); /* a lone panel is slow */
                 UNROLLED(n, TILE) if (count == n + 1) /* one copy of the code for each count */
@@ -83,85 +82,109 @@ static void place(vec *head, const real *norm, const vec *cos, const vec *sin) {
     }
 }
 
-/* A bundle of queries, in place. The softmax goes a block of keys at a time, and rescales what came before. */
-static void attend(vec *q, int64_t bundle, const float *keys, const float *values, const Key *list, int64_t count) {
-    ALIGNED vec head[SIZE], sum[SIZE] = {0}, total = {0}, highest = total - 1e30f, score[KEYS];
-    float *query[LANES];
-    bits own;
-    FOR(lane, LANES) {
-        int64_t token = (bundle * LANES + lane) / GROUP, member = (bundle * LANES + lane) % GROUP;
-        query[lane] = (float *)(q + token / LANES * QUERIES + member * SIZE) + token % LANES;
-        FOR(i, SIZE) head[i][lane] = query[lane][i * LANES];
-        own[lane] = 1 << lane;
+/* Lane n of the result is the sum of the lanes of parts[n]. */
+INLINE vec sums_of(vec parts[LANES]) {
+    _Pragma("GCC unroll 4") for (int count = LANES / 2; count; count /= 2) UNROLLED(n, count) {
+        vec a = parts[2 * n], b = parts[2 * n + 1];
+        parts[n] = __builtin_shuffle(a, b, 2 * ORDER) + __builtin_shuffle(a, b, 2 * ORDER + 1);
     }
-    for (; count > 0; count -= KEYS, list += KEYS) {
-        int64_t block = LEAST(count, KEYS);
-        vec top = highest;
-        for (int64_t first = 0; first < block; first += 8) {
-            const float *key[8];
-            vec dot[8] = {0};
-            UNROLLED(n, 8) key[n] = keys + list[first + n < block ? first + n : first].slot * SIZE;
-            UNROLLED(n, 8) if (first + n + 8 < count) for (int i = 0; i < SIZE; i += 16) {
-                __builtin_prefetch(keys + list[first + n + 8].slot * SIZE + i, 0, 2);
-                __builtin_prefetch(values + (key[n] - keys) + i, 0, 2);
-            }
-            FOR(i, SIZE) UNROLLED(n, 8) dot[n] += key[n][i] * head[i];
-            UNROLLED(n, 8) score[first + n] = dot[n] * (float)SCALE;
-        }
-        FOR(n, block) {
-            score[n] = choose((own & (int32_t)list[n].lanes) != 0, score[n], all(-INFINITY));
-            top = larger(score[n], top);
-        }
-        vec rescale = exponential(highest - top);
-        highest = top, total *= rescale;
-        FOR(n, block) total += score[n] = exponential(score[n] - top);
-        for (int first = 0; first < SIZE; first += 8) {
-            vec part[8];
-            UNROLLED(i, 8) part[i] = sum[first + i] * rescale;
-            FOR(n, block) UNROLLED(i, 8) part[i] += values[list[n].slot * SIZE + first + i] * score[n];
-            UNROLLED(i, 8) sum[first + i] = part[i];
-        }
-    }
-    FOR(i, SIZE) sum[i] /= choose(total > 0, total, total + 1); /* a lane with no token sees no key */
-    FOR(lane, LANES) FOR(i, SIZE) query[lane][i * LANES] = sum[i][lane];
+    return parts[0];
 }
 
-/* Turns the embeddings in `x` into the last layer's output, and writes each token's key and value to its slot.
-   Bundle b attends to list[starts[b]] up to list[starts[b + 1]]. `spare` holds the activations below. */
-void body(vec *x, const vec *cos, const vec *sin, const int64_t *written, const Key *list, const int64_t *starts,
-          const Layer *layers, const Cache *caches, vec *spare, int64_t depth, int64_t slots, int64_t tokens,
-          int64_t threads) {
-    int64_t panels = (tokens + LANES - 1) / LANES, bundles = (tokens * GROUP + LANES - 1) / LANES;
+/* The queries of one token that share a head's keys, in place. Here the lanes of a vector are features, since each token
+   has keys of its own. The softmax goes a block of keys at a time, and rescales what came before. */
+static void attend(vec *q, int lane, const vec *keys, const vec *values, const int64_t *slots, int64_t count) {
+    ALIGNED vec query[GROUP][SPAN], sum[GROUP][SPAN] = {0}, total[GROUP] = {0}, score[GROUP][KEYS / LANES];
+    float highest[GROUP];
+    FOR(i, GROUP * SIZE) FLOATS(query)[i] = q[i][lane] * (float)SCALE;
+    FOR(member, GROUP) highest[member] = -1e30f;
+    for (; count > 0; count -= KEYS, slots += KEYS) {
+        int64_t block = LEAST(count, KEYS), chunks = (block + LANES - 1) / LANES;
+        FOR(chunk, chunks) {
+            vec dots[GROUP][LANES];
+            FOR(n, LANES) {
+                int64_t at = slots[LEAST(chunk * LANES + n, count - 1)] * SPAN;
+                int64_t later = slots[LEAST(chunk * LANES + n + LANES, count - 1)] * SPAN;
+                UNROLLED(i, SIZE / 16) __builtin_prefetch(FLOATS(keys + later) + 16 * i, 0, 2);
+                UNROLLED(i, SIZE / 16) __builtin_prefetch(FLOATS(values + at) + 16 * i, 0, 2);
+                UNROLLED(member, GROUP) {
+                    vec dot = query[member][0] * keys[at];
+                    UNROLLED(i, SPAN - 1) dot += query[member][i + 1] * keys[at + i + 1];
+                    dots[member][n] = dot;
+                }
+            }
+            bits there = ORDER < (int32_t)(block - chunk * LANES);
+            FOR(member, GROUP) score[member][chunk] = choose(there, sums_of(dots[member]), all(-INFINITY));
+        }
+        FOR(member, GROUP) {
+            vec tops = all(highest[member]);
+            FOR(chunk, chunks) tops = larger(score[member][chunk], tops);
+            float top = largest(tops);
+            vec rescale = exponential(all(highest[member] - top));
+            highest[member] = top, total[member] *= rescale;
+            FOR(i, SPAN) sum[member][i] *= rescale;
+            FOR(chunk, chunks) total[member] += score[member][chunk] = exponential(score[member][chunk] - top);
+        }
+        enum { WIDE = SPAN % 4 || GROUP > ROWS / 2 + 1 ? 2 : 4 }; /* vectors of each sum that stay in registers */
+        BY(WIDE, first, SPAN) {
+            vec part[GROUP][WIDE];
+            UNROLLED(member, GROUP) UNROLLED(i, WIDE) part[member][i] = sum[member][first + i];
+            FOR(n, block) UNROLLED(member, GROUP) UNROLLED(i, WIDE)
+                part[member][i] += FLOATS(score[member])[n] * values[slots[n] * SPAN + first + i];
+            UNROLLED(member, GROUP) UNROLLED(i, WIDE) sum[member][first + i] = part[member][i];
+        }
+    }
+    FOR(member, GROUP) {
+        float scale = 1 / sum_of(total[member]);
+        FOR(i, SIZE) q[member * SIZE + i][lane] = FLOATS(sum[member])[i] * scale;
+    }
+}
+
+/* Turns the embeddings in `x` into the last layer's output. Token t attends to the slots from slots[paths[t].start] on,
+   the last of which is its own. `cache` is in fp32, as [depth][2][KEY_HEADS][room][SIZE]. `spare` holds the activations. */
+void body(vec *x, const vec *cos, const vec *sin, const int64_t *slots, const Path *paths, const Layer *layers, vec *cache,
+          vec *spare, int64_t depth, int64_t room, int64_t tokens, int64_t threads) {
+    int64_t panels = (tokens + LANES - 1) / LANES;
     vec *normed = spare, *q = normed + panels * WIDTH, *k = q + panels * QUERIES, *v = k + panels * SHARED;
     vec *gate = v + panels * SHARED, *up = gate + panels * INNER;
     PARALLEL FOR(number, depth) {
         Layer w = layers[number];
-        Cache cache = caches[number];
+        vec *keys = cache + 2 * number * KEY_HEADS * room * SPAN, *values = keys + KEY_HEADS * room * SPAN;
         normalise_all(normed, x, w.norm, panels);
         linear(q, normed, w.q, w.q_bias, 0, panels, WIDTH, QUERIES);
         linear(k, normed, w.k, w.k_bias, 0, panels, WIDTH, SHARED);
         linear(v, normed, w.v, w.v_bias, 0, panels, WIDTH, SHARED);
+        WAIT;
         DIVIDED FOR(n, panels * KEY_HEADS) {
             int64_t p = n / KEY_HEADS;
             FOR(member, GROUP) place(q + (n * GROUP + member) * SIZE, w.q_norm, cos + p * SIZE, sin + p * SIZE);
             place(k + n * SIZE, w.k_norm, cos + p * SIZE, sin + p * SIZE);
             FOR(lane, LEAST(tokens - p * LANES, LANES)) {
-                int64_t at = (n % KEY_HEADS * slots + written[p * LANES + lane]) * SIZE;
-                FOR(i, SIZE) cache.keys[at + i] = k[n * SIZE + i][lane], cache.values[at + i] = v[n * SIZE + i][lane];
+                Path path = paths[p * LANES + lane];
+                int64_t at = (n % KEY_HEADS * room + slots[path.start + path.count - 1]) * SIZE;
+                FOR(i, SIZE) FLOATS(keys)[at + i] = k[n * SIZE + i][lane], FLOATS(values)[at + i] = v[n * SIZE + i][lane];
             }
         }
-        DIVIDED FOR(n, KEY_HEADS * bundles) { /* by head, so that a thread's keys stay in its cache */
-            int64_t head = n / bundles, b = n % bundles, at = head * slots * SIZE, count = starts[b + 1] - starts[b];
-            attend(q + head * GROUP * SIZE, b, cache.keys + at, cache.values + at, list + starts[b], count);
+        _Pragma("omp for schedule(dynamic)") FOR(n, KEY_HEADS * panels) { /* by head, whose keys stay in the cache */
+            int64_t head = n / panels, p = panels - 1 - n % panels, at = head * room * SPAN;
+            FOR(lane, LEAST(tokens - p * LANES, LANES)) {
+                Path path = paths[p * LANES + lane];
+                attend(q + (p * KEY_HEADS + head) * GROUP * SIZE, lane, keys + at, values + at, slots + path.start, path.count);
+            }
         }
         if (BF16) DIVIDED FOR(p, panels) pack(q + p * QUERIES, QUERIES);
         linear(x, q, w.o, 0, 1, panels, QUERIES, WIDTH);
+        WAIT;
         normalise_all(normed, x, w.mlp_norm, panels);
         linear(gate, normed, w.gate, 0, 0, panels, WIDTH, INNER);
         linear(up, normed, w.up, 0, 0, panels, WIDTH, INNER);
-        DIVIDED FOR(i, panels * INNER) gate[i] *= sigmoid(gate[i]) * up[i];
-        if (BF16) DIVIDED FOR(p, panels) pack(gate + p * INNER, INNER);
+        WAIT;
+        DIVIDED BY(INNER, at, panels * INNER) {
+            FOR(i, INNER) gate[at + i] *= sigmoid(gate[at + i]) * up[at + i];
+            pack(gate + at, INNER);
+        }
         linear(x, gate, w.down, 0, 1, panels, INNER, WIDTH);
+        WAIT;
     }
 }
 
@@ -171,8 +194,9 @@ void head(float *logits, vec *x, const real *norm, const real *w, vec *spare, in
     PARALLEL {
         normalise_all(x, x, norm, panels);
         linear(spare, x, w, 0, 0, panels, WIDTH, VOCABULARY);
-        DIVIDED for (int64_t first = 0; first < VOCABULARY; first += ROWS)
-            FOR(token, tokens) UNROLLED(i, ROWS)
+        WAIT;
+        DIVIDED BY(16, first, VOCABULARY)
+            FOR(token, tokens) UNROLLED(i, 16)
                 logits[token * VOCABULARY + first + i] = spare[token / LANES * VOCABULARY + first + i][token % LANES];
     }
 }

@@ -57,8 +57,7 @@ void normalisers(float *tops, float *rests, const real *logits, const float *col
         const real *row = logits + n * VOCABULARY;
         vec highest = load(row);
         BY(LANES, i, VOCABULARY) highest = larger(highest, load(row + i));
-        float top = highest[0];
-        FOR(lane, LANES) top = fmaxf(top, highest[lane]);
+        float top = largest(highest);
         double total = 0;
         BY(1024, start, VOCABULARY) { /* in stretches, so that small terms are not lost beside a large one */
             vec part = {0};

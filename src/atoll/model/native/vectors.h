@@ -10,14 +10,18 @@ Tensors hold `real` numbers, in the model's precision. All arithmetic but a bf16
 
 #if defined(__AVX512F__)
 enum { LANES = 16, ROWS = 8 };
+#define ORDER (bits){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 #elif defined(__AVX__)
 enum { LANES = 8, ROWS = 4 };
+#define ORDER (bits){0, 1, 2, 3, 4, 5, 6, 7}
 #else
 enum { LANES = 4, ROWS = 4 };
+#define ORDER (bits){0, 1, 2, 3}
 #endif
 enum {
     TILE = 3,  /* vectors that, in each of ROWS rows, fill the registers */
     KEYS = 64, /* attended to at a time */
+    SPAN = SIZE / LANES,
     GROUP = HEADS / KEY_HEADS,
     QUERIES = HEADS * SIZE,
     SHARED = KEY_HEADS * SIZE,
@@ -28,11 +32,12 @@ typedef int32_t bits __attribute__((vector_size(4 * LANES)));
 #define INLINE static inline __attribute__((always_inline))
 #define FOR(i, count) for (int64_t i = 0; i < (count); i++)
 #define BY(step, i, count) for (int64_t i = 0; i < (count); i += (step))
-#define UNROLLED(i, count) _Pragma("GCC unroll 8") FOR(i, count)
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") FOR(i, count)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define PARALLEL _Pragma("omp parallel num_threads(threads)")
 #define DIVIDED _Pragma("omp for schedule(static)")
 #define ALIGNED _Alignas(64)
+#define FLOATS(vectors) ((float *)(vectors))
 
 #if BF16 /* This compiles only for a processor with bf16 instructions. */
 typedef uint16_t real;
@@ -51,9 +56,13 @@ INLINE vec choose(bits where, vec yes, vec no) { return (vec)(((bits)yes & where
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
 
 INLINE float sum_of(vec x) {
-    float sum = 0;
-    FOR(lane, LANES) sum += x[lane];
-    return sum;
+    UNROLLED(step, __builtin_ctz(LANES)) x += __builtin_shuffle(x, ORDER ^ (1 << (int)step));
+    return x[0];
+}
+
+INLINE float largest(vec x) {
+    UNROLLED(step, __builtin_ctz(LANES)) x = larger(x, __builtin_shuffle(x, ORDER ^ (1 << (int)step)));
+    return x[0];
 }
 
 /* e^x for x <= 0, as 2^n times a Taylor series. It is 0 below -60, so that no slow denormal number arises. */
