@@ -46,5 +46,6 @@ def _attention(
     if hasattr(own, "q_norm"):
         query, key = own.q_norm(query), own.k_norm(key)
     query, key = (Rotate.apply(library, each, *position_embeddings, 1) for each in (query, key))
-    out = attend(own.layer_idx, *(each.squeeze(0).transpose(0, 1) for each in (query, key, value)), own.scaling, 0)
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    out = attend(own.layer_idx, query, key, value, own.scaling, 0)
     return own.o_proj(out.transpose(0, 1).reshape(shape[:3])), None
