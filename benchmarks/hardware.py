@@ -119,7 +119,9 @@ def llama_cpp(network):
 async def main(precision="auto"):
     async with trainer(precision) as ours:
         hardware = ours.actor.network.hardware
-        rate, bandwidth = await ours.engine.compute(limits, hardware.dtype)
+        # Neighbours only ever slow a machine down, so its limits are the best of several tries.
+        tries = [await ours.engine.compute(limits, hardware.dtype) for _ in range(5)]
+        rate, bandwidth = map(max, zip(*tries, strict=True))
         print(f"this machine in {hardware.precision}: {rate / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s", flush=True)
         (decodes, speed), learns = await decoding(ours, rate, bandwidth), await learner(ours, rate)
     theirs = llama_cpp(ours.actor.network)

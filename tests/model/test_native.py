@@ -15,6 +15,7 @@ from atoll.core.sampling import Request
 from atoll.learn.losses import clipped
 from atoll.model.attention import TreeAttention
 from atoll.model.compute import Compute
+from atoll.model.kernels import check_native
 from atoll.model.native import library
 from atoll.model.native.functions import Logprobs
 from atoll.model.native.modules import tree_attention
@@ -196,5 +197,12 @@ async def test_the_sampler_follows_each_update(tmp_path, lora):
 def test_other_models_are_left_to_transformers(tmp_path, name, config, cause):
     net = network(model(tmp_path, name, **config))
     assert not net.native and not Kernel.build(net)
-    with pytest.raises(library.Unfit, match=cause):
-        library.Library(net.body, "fp32")
+    assert cause in check_native(tmp_path, net.hardware).detail
+
+
+def test_doctor_says_whether_they_compile(tmp_path, monkeypatch):
+    hardware = network(model(tmp_path)).hardware
+    assert check_native(tmp_path, hardware).detail.startswith("compiled")
+    without_kernels(monkeypatch)
+    found = check_native(tmp_path, hardware)
+    assert found.ok and "not used" in found.detail and "need gcc" in found.detail

@@ -13,6 +13,7 @@ from atoll.core.records import Check
 from atoll.model.attention import Attend, Spans, TreeAttention
 from atoll.model.branches import BranchAttention
 from atoll.model.hardware import Hardware
+from atoll.model.native.library import Library, Unfit
 from atoll.model.native.modules import tree_attention
 from atoll.model.network import Network
 from atoll.model.probe import backward
@@ -79,6 +80,15 @@ def check(settings: ModelSettings, folder: Path, hardware: Hardware) -> Check:
         cause = describe(error).splitlines()[0]
     advice = 'set model.precision = "fp32", or uninstall the package of the kernel that is named'
     return Check("attention", not cause, f"the model's layers fail ({cause}): {advice}" if cause else found)
+
+
+def check_native(folder: Path, hardware: Hardware) -> Check:
+    """It never fails, since a run without them is only slower."""
+    try:
+        Library(Network(folder, hardware).body, hardware.precision)
+    except Unfit as reason:
+        return Check("CPU kernels", True, f"not used, so steps are slower: {reason}")
+    return Check("CPU kernels", True, "compiled for this processor and model")
 
 
 def verify(network: Network) -> str:

@@ -48,6 +48,8 @@ def examine(recipe: Recipe | None) -> list[Check]:
     checks, hardware, free = _machine(recipe.model)
     if free:
         checks.append(kernels.check(recipe.model, plan.model, hardware))
+        if checks[-1].ok and hardware.device == "cpu":
+            checks.append(kernels.check_native(plan.model, hardware))
     if free and hardware.device == "cuda" and not (recipe.cluster and recipe.cluster.address):
         found = torch.cuda.device_count()
         checks.append(Check("GPUs", recipe.gpus_needed <= found, f"{recipe.gpus_needed} needed, {found} here"))
