@@ -18,6 +18,7 @@ from benchmarks.batches import seconds, tokens, trainer
 from benchmarks.common import conclude
 
 SEQUENCES, PROMPT, NEW = 32, 32, 48
+ROUNDS = 6
 
 
 def fastest(work):
@@ -46,34 +47,43 @@ def operations(network, contexts, scored):
     return 2 * (body * len(contexts) + config.vocab_size * config.hidden_size * scored + attention)
 
 
-async def learner(ours, rate):
+def large_tree():
     """Four prompts of 500 tokens, each with eight replies of 64."""
     prompts, positions = [tokens(n, 500) for n in range(4)], [*range(500, 564)]
     rows = [prompt + tokens(10 + 8 * n + k, 64) for n, prompt in enumerate(prompts) for k in range(8)]
-    samples = [Sample(ids, positions, [-10.0] * 64, [n % 2 - 0.5] * 64, [0] * 64) for n, ids in enumerate(rows)]
-    taken = await seconds(lambda: ours.engine.compute(ours.actor.step, samples))
-    work = 3 * operations(ours.actor.network, [*range(1, 501)] * 4 + [*range(501, 564)] * 32, 4 + 32 * 63)
-    print(f"the learner: {taken:.2f} s with the optimizer, {work / taken / 1e9:.0f} GFLOP/s, {work / taken / rate:.0%}")
-    return work / taken / rate
+    return [Sample(ids, positions, [-10.0] * 64, [n % 2 - 0.5] * 64, [0] * 64) for n, ids in enumerate(rows)]
 
 
-async def decoding(ours, rate, bandwidth):
-    """The time for one more token of each sequence, from the difference between long and short replies."""
+async def measure(ours):
+    """The best of each over rounds that take turns, since a machine's neighbours come and go, and only slow it down.
+    The time of a pass is from the difference between long and short replies."""
 
     async def replies(count):
         await ours.engine.forget()
         await asyncio.gather(*(ours.reply(tokens(n, PROMPT), count, n) for n in range(SEQUENCES)))
 
-    taken, network = (
-        (await seconds(lambda: replies(1 + NEW)) - await seconds(lambda: replies(1))) / NEW,
-        ours.actor.network,
-    )
+    samples, found, taken = large_tree(), [], []
+    works = [lambda: replies(1), lambda: replies(1 + NEW), lambda: ours.engine.compute(ours.actor.step, samples)]
+    for _ in range(ROUNDS):
+        found.append(await ours.engine.compute(limits, ours.actor.network.hardware.dtype))
+        taken.append([await seconds(work, times=1, warm=False) for work in works])
+    short, long, step = map(min, zip(*taken, strict=True))
+    return *map(max, zip(*found, strict=True)), (long - short) / NEW, step
+
+
+def learning(network, taken, rate):
+    work = 3 * operations(network, [*range(1, 501)] * 4 + [*range(501, 564)] * 32, 4 + 32 * 63)
+    print(f"the learner: {taken:.2f} s with the optimizer, {work / taken / 1e9:.0f} GFLOP/s, {work / taken / rate:.0%}")
+    return work / taken / rate
+
+
+def decoding(network, taken, rate, bandwidth):
     arithmetic = operations(network, [PROMPT + NEW // 2] * SEQUENCES, SEQUENCES) / rate
     reading = sum(weight.nbytes for weight in network.parameters().values()) / bandwidth
     share = max(arithmetic, reading) / taken
     print(f"decoding: {taken * 1e3:.1f} ms a pass, {SEQUENCES / taken:.0f} tokens/s, {share:.0%} of the limit")
     print(f"  arithmetic alone takes {arithmetic * 1e3:.1f} ms, and reading the weights {reading * 1e3:.1f} ms")
-    return share, SEQUENCES / taken
+    return share
 
 
 def write_gguf(network, path):
@@ -109,7 +119,7 @@ def llama_cpp(network):
         write_gguf(network, path := Path(folder, "model.gguf"))
         words = f"-c 8192 -npp {PROMPT} -ntg {NEW} -npl {SEQUENCES} -t {torch.get_num_threads()} --output-format jsonl"
         speeds = []
-        for flash in ("on", "off"):
+        for flash in ("on", "off") * (ROUNDS // 2):
             command = ["llama-batched-bench", "-m", path, *words.split(), "-fa", flash]
             done = subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
             speeds += [json.loads(line)["speed_tg"] for line in done.stdout.splitlines() if line.startswith("{")]
@@ -118,13 +128,11 @@ def llama_cpp(network):
 
 async def main(precision="auto"):
     async with trainer(precision) as ours:
-        hardware = ours.actor.network.hardware
-        # Neighbours only ever slow a machine down, so its limits are the best of several tries.
-        tries = [await ours.engine.compute(limits, hardware.dtype) for _ in range(5)]
-        rate, bandwidth = map(max, zip(*tries, strict=True))
-        print(f"this machine in {hardware.precision}: {rate / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s", flush=True)
-        (decodes, speed), learns = await decoding(ours, rate, bandwidth), await learner(ours, rate)
-    theirs = llama_cpp(ours.actor.network)
+        rate, bandwidth, one_pass, step = await measure(ours)
+    network, speed = ours.actor.network, SEQUENCES / one_pass
+    print(f"this machine in {network.hardware.precision}: {rate / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
+    decodes, learns = decoding(network, one_pass, rate, bandwidth), learning(network, step, rate)
+    theirs = llama_cpp(network)
     print(f"llama.cpp: {theirs:.0f} tokens/s; atoll is {speed / theirs:.2f} times as fast")
     return {"the learner at 60% of the rate": learns >= 0.6, "decoding at 50% of the limit": decodes >= 0.5}
 
