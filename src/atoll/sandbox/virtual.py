@@ -32,12 +32,13 @@ class VirtualSandbox:
         return capture.result(KILLED if late else result.exit_code, timed_out=late)
 
     async def write(self, files: Mapping[str, bytes]) -> None:
-        disk = self._shell().fs()
+        disks = self._lasting()  # not through a shell, which takes a millisecond to make
         for name, data in files.items():
             path = writable(name)
+            folder = next(each for each in disks if path.startswith(f"{each}/"))
             try:
-                disk.mkdir(posixpath.dirname(path), recursive=True)
-                disk.write_file(path, data)
+                disks[folder].mkdir(posixpath.dirname(inside := path.removeprefix(folder)), recursive=True)
+                disks[folder].write_file(inside, data)
             except RuntimeError as error:
                 raise OSError(f"cannot write in the sandbox: {path}: {error}") from None
 
@@ -58,8 +59,6 @@ class VirtualSandbox:
 
     def _shell(self, timeout: float | None = None, env: Mapping[str, str] | None = None) -> bashkit.Bash:
         """A new shell over the lasting folders, so that no function, alias or file elsewhere carries over."""
-        if not self._disks:
-            raise EpisodeFailure("sandbox", "the sandbox is closed")
         shell = bashkit.Bash(
             username=ENV["USER"],
             hostname="sandbox",
@@ -68,11 +67,17 @@ class VirtualSandbox:
             timeout_seconds=timeout,
             max_memory=min(self._limits.memory_mb, 64) << 20,
         )
+        for folder, disk in self._lasting().items():
+            shell.mount(folder, disk)
+        return shell
+
+    def _lasting(self) -> dict[str, bashkit.FileSystem]:
+        if not self._disks:
+            raise EpisodeFailure("sandbox", "the sandbox is closed")
         for folder, disk in self._disks.items():
             if not disk.exists("/"):  # a command removed the folder itself, which bubblewrap does not allow
                 self._disks[folder] = _empty_disk()
-            shell.mount(folder, self._disks[folder])
-        return shell
+        return self._disks
 
 
 def _empty_disk() -> bashkit.FileSystem:
