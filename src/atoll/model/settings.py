@@ -27,7 +27,7 @@ class ModelSettings(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """What it computes in; master weights are always fp32. `auto` takes bf16 only where it is faster."""
     attention: Kernel = "auto"
-    """The learner's attention kernel. One that is named is the only one used; `auto` lets PyTorch choose."""
+    """The learner's attention kernel. One that is named is the only one used; `auto` chooses one."""
     allowed_attention: list[Kernel] | None = Field(default=None, min_length=1)
     """The kernels that this recipe works with. Any other `attention` is refused."""
 
