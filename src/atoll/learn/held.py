@@ -43,7 +43,11 @@ class Held:
         for name in self.masters.keys() - self._fresh:
             self.masters[name].grad = None
         self._fresh.clear()
-        return torch.nn.utils.get_total_norm([each.grad for each in self.masters.values() if each.grad is not None])
+        gradients = [each.grad for each in self.masters.values() if each.grad is not None]
+        if not gradients or not gradients[0].is_cpu:
+            return torch.nn.utils.get_total_norm(gradients)
+        # On a CPU, torch's norm takes one thread, and its dot product takes all.
+        return torch.stack([part.dot(part) for each in gradients for part in each.view(-1).split(PIECE)]).sum().sqrt()
 
     def refresh(self) -> None:
         """Compute with the masters' new values."""
@@ -90,6 +94,8 @@ def _collect(name: str, master: Tensor, fresh: set[str], parameter: Tensor) -> N
         master.grad = torch.empty_like(master)
     if gradient.is_sparse:
         (master.grad if name in fresh else master.grad.zero_()).add_(gradient.float())
+    elif name not in fresh and gradient.type() == master.type() and gradient.is_contiguous():
+        master.grad = gradient
     elif name not in fresh:
         master.grad.copy_(gradient)
     else:  # in pieces on a CPU, where torch first makes an fp32 copy of what it adds

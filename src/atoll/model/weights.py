@@ -1,6 +1,7 @@
 """A version of the weights: its content hash, and how its tensors reach a sampler."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from torch import Tensor
 Part = Mapping[str, Tensor]
 # A sampler that gives no hash is asked how likely each of these is, from the second on. Any vocabulary has them.
 PROBE = [10 + (37 * n * n + 11 * n) % 241 for n in range(33)]
+HASHERS = 4  # threads, each of which may hold a GPU's tensor in the host's memory
 
 
 class Receiver(Protocol):
@@ -39,14 +41,18 @@ class Digest:
         self._tensors: dict[str, bytes] = {}
 
     def add(self, part: Part) -> "Digest":
-        for name, tensor in part.items():
-            digest = xxhash.xxh3_128(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
-            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-            self._tensors[name] = digest.digest()
+        with ThreadPoolExecutor(min(torch.get_num_threads(), HASHERS)) as pool:
+            self._tensors.update(zip(part, pool.map(_digest, part, part.values()), strict=True))
         return self
 
     def hex(self) -> str:
         return xxhash.xxh3_128_hexdigest(b"".join(self._tensors[name] for name in sorted(self._tensors)))
+
+
+def _digest(name: str, tensor: Tensor) -> bytes:
+    digest = xxhash.xxh3_128(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
+    digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
 
 
 def content_hash(tensors: Part) -> str:
