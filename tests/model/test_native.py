@@ -155,7 +155,7 @@ def test_a_weight_that_is_not_finite_stops_the_update(tmp_path, name):
     assert learner.step(forest()).skipped == "not finite"
 
 
-@pytest.mark.parametrize("count", [1, 17, 50, 64, 161])
+@pytest.mark.parametrize("count", [1, 7, 9, 17, 50, 64, 161])
 def test_the_sampler_gives_the_logits_of_flat_rows(variant, count):
     net, flat, store = network(*variant), reference(variant[0]), Store(8)
     ids, slots = torch.randint(1000, (count + 3,)), torch.randperm(count + 3).numpy()

@@ -7,6 +7,7 @@ weight is read in place, once, and broadcast to all tokens, while the next weigh
 
 enum {
     STRIP = 9,               /* panels that stay in the cache while a whole weight passes */
+    FEW = LANES / 2,         /* tokens, up to which `narrow` is faster in fp32 */
     PACK = 4 / sizeof(real), /* features that one instruction multiplies in each lane */
 };
 
@@ -43,6 +44,38 @@ INLINE void normalise(vec *out, const vec *x, const real *weight, int64_t width)
     FOR(i, width) out[i] = x[i] * scale * widen(weight[i]);
 }
 
+/* Lane n of the result is the sum of the lanes of parts[n]. */
+INLINE vec sums_of(vec parts[LANES]) {
+    _Pragma("GCC unroll 4") for (int count = LANES / 2; count; count /= 2) UNROLLED(n, count) {
+        vec a = parts[2 * n], b = parts[2 * n + 1];
+        parts[n] = __builtin_shuffle(a, b, 2 * ORDER) + __builtin_shuffle(a, b, 2 * ORDER + 1);
+    }
+    return parts[0];
+}
+
+/* As `linear`, for tokens that would leave most lanes idle. Here the lanes are features, for four tokens at a time. */
+static void narrow(vec *out, const vec *x, const real *w, const real *bias, int add, int tokens, int from, int to) {
+    enum { DOWN = LANES / 4 };
+    int fours = (tokens + 3) / 4, span = from / LANES;
+    ALIGNED vec rows[4 * fours][span];
+    FOR(i, from) FOR(token, 4 * fours) FLOATS(rows[token])[i] = x[i][token];
+    _Pragma("omp for schedule(static) nowait") BY(DOWN, row, to) {
+        vec result[DOWN] = {0};
+        FOR(four, fours) {
+            vec dots[LANES] = {0};
+            FOR(i, span) UNROLLED(r, DOWN) {
+                const real *at = w + (row + r) * from + i * LANES;
+                __builtin_prefetch(at + 2 * DOWN * from, 0, 2);
+                UNROLLED(t, 4) dots[4 * r + t] += load(at) * rows[4 * four + t][i];
+            }
+            vec sums = sums_of(dots);
+            bits these = ORDER / 4 == (int32_t)four;
+            UNROLLED(r, DOWN) result[r] = choose(these, __builtin_shuffle(sums, ORDER % 4 + 4 * (int32_t)r), result[r]);
+        }
+        UNROLLED(r, DOWN) out[row + r] = result[r] + (add ? out[row + r] : (vec){0}) + (bias ? widen(bias[row + r]) : 0);
+    }
+}
+
 INLINE void tile(vec *out, const vec *x, const real *w, const real *bias, int add, int panels, int from, int to) {
     vec sum[ROWS][TILE] = {0};
     FOR(i, from / PACK) {
@@ -56,8 +89,9 @@ INLINE void tile(vec *out, const vec *x, const real *w, const real *bias, int ad
 
 /* out = x w' + bias, or with `add` that is added to out. Each thread takes one stretch of the weight, and
    does not wait for the others. */
-static void linear(vec *out, const vec *x, const real *w, const real *bias, int add, int panels, int from, int to) {
-    for (int64_t start = 0; start < panels; start += STRIP) {
+static void linear(vec *out, const vec *x, const real *w, const real *bias, int add, int tokens, int from, int to) {
+    if (!BF16 && tokens <= FEW) return narrow(out, x, w, bias, add, tokens, from, to);
+    for (int64_t panels = (tokens + LANES - 1) / LANES, start = 0; start < panels; start += STRIP) {
         int64_t stop = LEAST(panels, start + STRIP);
         _Pragma("omp for schedule(static) nowait") BY(ROWS, row, to)
             for (int64_t p = start, count; p < stop; p += count) {
@@ -80,15 +114,6 @@ static void place(vec *head, const real *norm, const vec *cos, const vec *sin) {
         head[i] = low * cos[i] - high * sin[i];
         head[i + SIZE / 2] = high * cos[i] + low * sin[i];
     }
-}
-
-/* Lane n of the result is the sum of the lanes of parts[n]. */
-INLINE vec sums_of(vec parts[LANES]) {
-    _Pragma("GCC unroll 4") for (int count = LANES / 2; count; count /= 2) UNROLLED(n, count) {
-        vec a = parts[2 * n], b = parts[2 * n + 1];
-        parts[n] = __builtin_shuffle(a, b, 2 * ORDER) + __builtin_shuffle(a, b, 2 * ORDER + 1);
-    }
-    return parts[0];
 }
 
 /* The queries of one token that share a head's keys, in place. Here the lanes of a vector are features, since each token
@@ -151,9 +176,9 @@ void body(vec *x, const vec *cos, const vec *sin, const int64_t *slots, const Pa
         Layer w = layers[number];
         vec *keys = cache + 2 * number * KEY_HEADS * room * SPAN, *values = keys + KEY_HEADS * room * SPAN;
         normalise_all(normed, x, w.norm, panels);
-        linear(q, normed, w.q, w.q_bias, 0, panels, WIDTH, QUERIES);
-        linear(k, normed, w.k, w.k_bias, 0, panels, WIDTH, SHARED);
-        linear(v, normed, w.v, w.v_bias, 0, panels, WIDTH, SHARED);
+        linear(q, normed, w.q, w.q_bias, 0, tokens, WIDTH, QUERIES);
+        linear(k, normed, w.k, w.k_bias, 0, tokens, WIDTH, SHARED);
+        linear(v, normed, w.v, w.v_bias, 0, tokens, WIDTH, SHARED);
         WAIT;
         DIVIDED FOR(n, panels * KEY_HEADS) {
             int64_t p = n / KEY_HEADS;
@@ -173,17 +198,17 @@ void body(vec *x, const vec *cos, const vec *sin, const int64_t *slots, const Pa
             }
         }
         if (BF16) DIVIDED FOR(p, panels) pack(q + p * QUERIES, QUERIES);
-        linear(x, q, w.o, 0, 1, panels, QUERIES, WIDTH);
+        linear(x, q, w.o, 0, 1, tokens, QUERIES, WIDTH);
         WAIT;
         normalise_all(normed, x, w.mlp_norm, panels);
-        linear(gate, normed, w.gate, 0, 0, panels, WIDTH, INNER);
-        linear(up, normed, w.up, 0, 0, panels, WIDTH, INNER);
+        linear(gate, normed, w.gate, 0, 0, tokens, WIDTH, INNER);
+        linear(up, normed, w.up, 0, 0, tokens, WIDTH, INNER);
         WAIT;
         DIVIDED BY(INNER, at, panels * INNER) {
             FOR(i, INNER) gate[at + i] *= sigmoid(gate[at + i]) * up[at + i];
             pack(gate + at, INNER);
         }
-        linear(x, gate, w.down, 0, 1, panels, INNER, WIDTH);
+        linear(x, gate, w.down, 0, 1, tokens, INNER, WIDTH);
         WAIT;
     }
 }
@@ -193,7 +218,7 @@ void head(float *logits, vec *x, const real *norm, const real *w, vec *spare, in
     int64_t panels = (tokens + LANES - 1) / LANES;
     PARALLEL {
         normalise_all(x, x, norm, panels);
-        linear(spare, x, w, 0, 0, panels, WIDTH, VOCABULARY);
+        linear(spare, x, w, 0, 0, tokens, WIDTH, VOCABULARY);
         WAIT;
         DIVIDED BY(16, first, VOCABULARY)
             FOR(token, tokens) UNROLLED(i, 16)
