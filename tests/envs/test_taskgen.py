@@ -157,6 +157,7 @@ async def test_a_task_is_explored_mended_and_attempted_bare_and_hinted(tmp_path)
     assert len(episode.turns) == 3 and not episode.descendants
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "stage", "told"),
     [

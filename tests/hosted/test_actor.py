@@ -20,6 +20,7 @@ def adapter(stand_in):
     return next(iter(stand_in.learners.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [(), ("algorithm.kl=0.5",), (f"algorithm.loss={__file__}:squared",)])
 def test_the_gradient_is_the_local_learners(stand_in, hosted, models, tmp_path, words):
     actor, samples = hosted(*words), tensors.forest()
@@ -63,6 +64,7 @@ def test_clipping_and_the_schedule_reach_the_service(stand_in, hosted):
     assert moments.item() == pytest.approx(0.1 * 0.001, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lr", "noise", "advantage", "skipped", "changes"),
     [

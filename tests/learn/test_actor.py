@@ -131,6 +131,7 @@ def test_transformers_opens_the_exported_master_weights(models, tmp_path, arch):
     torch.testing.assert_close(exported, dict(learner.optimizer.masters), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
 def test_what_is_kept_for_the_backward_pass_grows_linearly(models, recompute):
     def kept(length):

@@ -39,6 +39,7 @@ def test_the_first_hl_gauss_loss_is_ln_51(models):
     assert critic(models(), head="hl_gauss").step([sample([3, 4, 5], [1, 2], 1.0)]).loss == pytest.approx(math.log(51))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"head": "hl_gauss", "reward_range": (-2, 4)}])
 def test_it_learns_each_prompts_mean_return(models, settings):
     learner = critic(models(), lr=1e-3, head_lr=2e-2, **settings)

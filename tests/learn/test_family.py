@@ -151,6 +151,7 @@ def still(folder, name):
     return tensors.actor(folder, lr=0, clip=1e9, **actor_options(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 @settings(max_examples=5)
 @given(seed=st.integers(0, 999), budget=st.integers(1, 80), tree=st.booleans(), chunk=st.integers(3, 40))

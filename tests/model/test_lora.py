@@ -34,6 +34,7 @@ def scores(model, samples):
     return [pytest.approx(flat_logprobs(model, s.ids, s.positions).tolist(), abs=1e-4) for s in samples]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "lora"), CASES)
 def test_the_adapter_the_merged_model_and_the_base_are_what_transformers_opens(models, tmp_path, arch, lora):
     learner, rows = actor(models(arch), lora=lora, lr=3e-2, recompute=True), forest()[:3]

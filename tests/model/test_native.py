@@ -80,6 +80,7 @@ def assert_same_gradients(found, expected, tolerance):
         assert (found[name] - gradient).norm() <= tolerance * max(gradient.norm(), whole / 1000), name
 
 
+@pytest.mark.slow
 def test_a_step_has_the_gradient_of_flat_rows(variant):
     folder, precision = variant
     learner = actor(folder, precision, temperature=0.7, clip=math.inf, loss=partial(clipped, bounds=(0, math.inf)))
@@ -95,6 +96,7 @@ def test_a_step_has_the_gradient_of_flat_rows(variant):
     assert_same_gradients(gradients(learner), {name: each.grad for name, each in flat.named_parameters()}, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "options"),
     [
@@ -155,6 +157,7 @@ def test_a_weight_that_is_not_finite_stops_the_update(tmp_path, name):
     assert learner.step(forest()).skipped == "not finite"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 7, 9, 17, 50, 64, 161])
 def test_the_sampler_gives_the_logits_of_flat_rows(variant, count):
     net, flat, store = network(*variant), reference(variant[0]), Store(8)
@@ -169,6 +172,7 @@ def test_the_sampler_gives_the_logits_of_flat_rows(variant, count):
     torch.testing.assert_close(torch.cat(found), expected, atol=1e-4 if variant[1] == "fp32" else 0.15, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, LoraSettings()])
 async def test_the_sampler_follows_each_update(tmp_path, lora):
     learner, rng = actor(model(tmp_path), lr=0.02, lora=lora), random.Random(0)

@@ -31,6 +31,7 @@ def no_features_from_other_tests():
     tower._FROZEN.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", SEERS)
 async def test_sampler_and_learner_give_transformers_logprobs(seers, monkeypatch, arch):
     monkeypatch.setattr(tree, "PREFILL_TOKENS", 13)  # so that passes end inside images
@@ -51,6 +52,7 @@ async def test_sampler_and_learner_give_transformers_logprobs(seers, monkeypatch
     assert learner.network.tower.encoded == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["idefics3", "qwen3_vl", "qwen3_5"])
 @pytest.mark.parametrize(("budget", "recompute"), [(4096, False), (1, True)])
 def test_the_gradient_is_that_of_separate_rows_down_to_the_tower(seers, arch, budget, recompute):
@@ -64,6 +66,7 @@ def test_the_gradient_is_that_of_separate_rows_down_to_the_tower(seers, arch, bu
     assert budget == 1 or learner.network.tower.encoded == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, LoraSettings(rank=2)], ids=["full", "lora"])
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("arch", ["idefics3", "qwen2_5_vl"])

@@ -25,6 +25,7 @@ def test_held_out_tasks_share_no_instance_and_half_have_new_wordings():
     assert len({task["family"] for task in files.held_out()}) == 13
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 async def test_each_solution_passes_and_doing_less_or_more_fails(kind):
     async def reward(row, commands):

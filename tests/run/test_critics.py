@@ -31,6 +31,7 @@ def critic(project):
     return project.folder / "critic"
 
 
+@pytest.mark.slow
 def test_a_pretrained_critic_explains_held_out_returns_and_starts_a_run(project, critic, capsys):
     found = measured(project, capsys, critic, episodes=[project.out])
     assert [(each["step"], each["episodes"]) for each in found["sets"]] == [(0, 24), (10, 24)]
@@ -42,6 +43,7 @@ def test_a_pretrained_critic_explains_held_out_returns_and_starts_a_run(project,
     assert len(measured(project, capsys, out)["sets"]) == 2
 
 
+@pytest.mark.slow
 def test_it_is_bound_to_its_model_template_head_and_data(project, critic):
     (project.folder / "other.jinja").write_text("{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}")
     start = (*SAO, f"out={project.folder}/sao", f"algorithm.critic.pretrained={critic}")

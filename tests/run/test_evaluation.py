@@ -60,6 +60,7 @@ def test_finished_tasks_are_stored_while_another_takes_long(project, monkeypatch
     assert gate.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["", "file://"])
 def test_a_keyed_checkpoints_evaluation_resumes_with_its_children(project, saving, monkeypatch, scheme):
     monkeypatch.setattr("atoll.agents.delegation.written", lambda reply: ["left", "right"])

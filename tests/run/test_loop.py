@@ -15,6 +15,7 @@ from tests.support.models import tiny_model
 SAO = ("algorithm.name=sao", "algorithm.group_size=1", "algorithm.tasks_per_step=16", "algorithm.critic.lr=1e-3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [(), ("max_lag=2",), SAO, (*SAO, "max_lag=1"), (*SAO, "algorithm.name=ppo")],
@@ -101,6 +102,7 @@ def test_a_failed_group_is_replaced_and_in_an_evaluation_is_unsolved(project):
     assert sum("the grader broke" in finding.message for finding in report.findings) == 3
 
 
+@pytest.mark.slow
 def test_a_task_that_never_returns_ends_at_the_time_limit(project):
     project.tasks([{"delay": 1e6}] + [{}] * 7)
     report = project.train("steps=1", "algorithm.tasks_per_step=8", "agent.timeout=3")

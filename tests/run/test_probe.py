@@ -44,6 +44,7 @@ def test_each_environment_is_judged_alone(project, doctor):
     assert "2 held out, of which 2 are also trained on" in lines["tasks"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "seconds"),
     [

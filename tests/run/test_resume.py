@@ -24,6 +24,7 @@ def unbroken(project, *words):
     return project.state(project.folder / "unbroken")
 
 
+@pytest.mark.slow
 def test_four_steps_equal_two_and_two(project):
     project.hold_out()
     project.train(*EXACT, "steps=2")

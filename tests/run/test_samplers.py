@@ -38,6 +38,7 @@ def mortal(monkeypatch, method, dies):
     monkeypatch.setattr(Placement, "server", server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "at"), [("generate", 20), ("begin", 2), ("commit", 2)])
 def test_a_dead_replica_is_replaced_and_the_run_is_the_same(project, monkeypatch, method, at):
     project.train("steps=3", f"out={project.folder / 'whole'}")

@@ -43,6 +43,7 @@ def offline(monkeypatch, tmp_path):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
 
 
+@pytest.mark.slow
 def test_tensorboard_can_be_added_later_and_holds_no_step_that_was_rolled_back(project):
     def fail(event, _):
         if event["type"] == "step" and event["step"] == 3:

@@ -91,6 +91,7 @@ async def test_a_cancelled_command_leaves_a_sandbox_that_can_be_graded(sandbox):
     assert await run(sandbox, "echo on") == Result(0, "on\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

@@ -79,6 +79,7 @@ def check(remote):
 ACTIONS = st.lists(st.sampled_from(["train", "train", "save", "export", "send"]), min_size=3, max_size=10)
 
 
+@pytest.mark.slow
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(lives=st.lists(st.tuples(ACTIONS, st.integers(1, 30), st.booleans()), min_size=2, max_size=4))
 def test_the_remote_is_whole_after_every_write_wherever_machines_die(tmp_path_factory, monkeypatch, lives):

@@ -126,6 +126,7 @@ async def test_the_models_own_end_token_ends_nothing(served, policy):
     policy.check(REQUEST, completion)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"transfer": "collective"}])
 async def test_a_reply_spans_versions(served, policy, keys, tmp_path):
     async with served(**keys) as (server, engine):
