@@ -13,6 +13,12 @@ settings.register_profile("deep", settings.get_profile("seeded"), max_examples=2
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no worker starts a long one as the others finish."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """`models(arch)` is the folder of a tiny model, made once."""
