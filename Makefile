@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-# Two processes of one thread each get through tiny models faster than one of many.
+# Two processes of one thread each get through tiny models faster than one of many. Files keep the order that
+# tests/conftest.py gives them.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: quickstart test test-fast lint fuzz soak bench gpu docs
