@@ -16,6 +16,7 @@ from atoll.core.sandbox import Needs
 from atoll.envs.base import Context
 from atoll.envs.harbor import HarborSettings
 from atoll.run.store.folder import RunFolder
+from atoll.sandbox.images import Images
 from tests.support import containers as support
 from tests.support.containers import EXAMPLES, OUTSIDE, PASS_IF_DONE, REPOSITORY, TOOLS, containers, write_task
 from tests.support.outside import use_codex
@@ -182,6 +183,21 @@ async def test_doctor_says_what_to_lower(either, tmp_path):
     assert [name for name, check in checks.items() if not check.ok] == ["CPU", "memory", "disk"]
     assert checks["CPU"].detail.endswith(f"lower `concurrency` to {len(os.sched_getaffinity(0))}")
     assert checks["images"].detail.startswith("1 ready, 0 to build")
+
+
+def test_doctor_warns_of_builds_that_podman_would_kill(podman, tmp_path, monkeypatch):
+    def images():
+        return next(check.detail for check in settings.doctor(Context(1), tasks) if check.name == "images")
+
+    files = {"environment/Dockerfile": f"FROM {support.BASE}\n# {tmp_path}"}
+    settings = HarborSettings()
+    tasks = settings.read(str(write_task(tmp_path / "task", files=files, environment={"docker_image": None})), "eval")
+    monkeypatch.setattr(Images, "kills_builds", True)
+    assert images() == "0 ready, 1 to build or pull, 0 from compose files"
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/podman").symlink_to("/bin/false")  # as one that is only a client
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    assert "use Podman 4.6 or later" in images()
 
 
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])

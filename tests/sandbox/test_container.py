@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from atoll.core.errors import EpisodeFailure, RunError, UserError
@@ -131,8 +132,8 @@ async def test_a_spawned_process_runs_until_it_is_killed(either):
 
 
 async def test_an_image_is_built_once_for_its_content(either, tmp_path, monkeypatch):
-    builds, call = [], Images._call
-    monkeypatch.setattr(Images, "_call", lambda *arguments: builds.append(arguments[1]) or call(*arguments))
+    builds, build = [], Images._build
+    monkeypatch.setattr(Images, "_build", lambda *arguments: builds.append(arguments) or build(*arguments))
     for name in "abc":
         (tmp_path / name).mkdir()
         (tmp_path / name / "Dockerfile").write_text(f"FROM {BASE}\nCOPY . /data\n# {tmp_path}")
@@ -153,6 +154,44 @@ async def test_a_failed_build_is_a_sandbox_failure(dockerd, tmp_path, step, caus
     with pytest.raises(EpisodeFailure, match=cause):
         async with sandbox(folder=tmp_path, image=None, build_timeout=3 if "sleep" in step else 120):
             pass
+
+
+def steps(command):
+    return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == command.split()]
+
+
+async def test_a_build_outlives_other_sandboxes_and_leaves_nothing_when_stopped(podman, tmp_path):
+    async def episode():
+        async with sandbox(online=(True,)) as box:
+            await box.write({"a": b"b"})
+            assert await box.read("a") == b"b"
+
+    def stored():
+        with api(podman) as client:
+            return {each["Id"] for each in client.get("/v4.0.0/libpod/containers/json?all=1&external=1").json()}
+
+    before = stored()
+    (tmp_path / "Dockerfile").write_text(f"FROM {BASE}\nRUN sleep 613\n")
+    async with connect(None) as engine, contextlib.aclosing(Images(engine)) as images:
+        build = asyncio.create_task(images.build(tmp_path, 200))
+        while not (steps("sleep 613") or build.done()):
+            await asyncio.sleep(0.1)
+        await asyncio.gather(*(episode() for _ in range(6)))
+        assert not build.done(), build.exception()
+    assert not steps("sleep 613") and stored() == before
+
+
+@pytest.mark.parametrize(
+    "other", [{"Name": "another-machine"}, {"DockerRootDir": "/another"}, {"ServerVersion": "4.6.0"}]
+)
+async def test_a_podman_that_is_elsewhere_or_newer_builds_in_its_service(podman, tmp_path, other):
+    (tmp_path / "Dockerfile").write_text(f"FROM {BASE}\nLABEL from={tmp_path}\n")
+    async with connect(None) as engine:
+        engine.info |= {"ServerVersion": "4.3.1"}
+        assert await (images := Images(engine)).direct()
+        engine.info |= other
+        assert not await images.direct()
+        assert await images.has(await images.build(tmp_path, 120))
 
 
 async def test_a_missing_image_is_pulled(either):
@@ -290,14 +329,18 @@ async def test_an_engine_that_is_not_there_is_named(tmp_path, monkeypatch):
 
 
 PRIVATE = """
-import asyncio, os, signal, sys, psutil
+import asyncio, os, pathlib, signal, sys, psutil
 from atoll.sandbox.engine import RUN, connect
+from atoll.sandbox.images import Images
 async def main():
     async with connect(sys.argv[1]) as engine:
         if sys.argv[2] == "killed":
             with open(sys.argv[3], "rb") as layer:
                 await engine.ask("POST", "/images/create?fromSrc=-&repo=localhost/base:1", content=layer.read())
-            config = {"Image": "localhost/base:1", "Cmd": ["perl", "-e", "$SIG{TERM} = sub {exit}; sleep 300"]}
+            images = Images(engine)
+            assert bool(await images.direct()) == images.kills_builds
+            built = await images.build(pathlib.Path(os.environ["XDG_CACHE_HOME"], "task"), 120)
+            config = {"Image": built, "Cmd": ["perl", "-e", "$SIG{TERM} = sub {exit}; sleep 300"]}
             await engine.launch({**config, "Labels": {RUN: engine.run_id}})
             print(len(await engine.find("containers", RUN)), flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
@@ -312,6 +355,8 @@ asyncio.run(main())
 def test_a_private_daemon_is_replaced_after_a_kill_keeps_its_images_and_stops(program, tmp_path, monkeypatch):
     for name, value in {**support.variables(), "XDG_CACHE_HOME": str(tmp_path)}.items():
         monkeypatch.setenv(name, value)
+    (tmp_path / "task").mkdir()
+    (tmp_path / "task/Dockerfile").write_text("FROM localhost/base:1\nRUN touch /built\n")
     twice = '"$0" -c "$1" $2 killed "$3"; "$0" -c "$1" $2 later'
     command = [*support.ISOLATED, "sh", "-c", twice, sys.executable, PRIVATE, program, support.TOOLS / "base.tar"]
-    assert subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout.splitlines() == ["1", "0 1", "0"]
+    assert subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout.splitlines() == ["1", "0 2", "0"]

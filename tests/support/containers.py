@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import functools
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -75,6 +76,8 @@ def use(program, monkeypatch):
     address = os.environ.get("ATOLL_TEST_ENGINE") or _start(program)
     for name, value in {**variables(), "DOCKER_HOST": address}.items():
         monkeypatch.setenv(name, value)
+    if program == "podman":
+        monkeypatch.setenv("PATH", f"{os.environ['XDG_CACHE_HOME']}/bin", prepend=os.pathsep)
     return address
 
 
@@ -121,6 +124,18 @@ def write_task(folder, test=PASS_IF_DONE, files=(), **tables):
     return folder
 
 
+def _make_default(options):
+    """Write a `podman` for which this engine's machine and store are the default ones, as a user's own are."""
+    podman = shutil.which("podman")
+    enter = shlex.join(["nsenter", f"--target={os.getpid()}", "--net", "--mount", "env", "-C"])
+    (script := Path(os.environ["XDG_CACHE_HOME"], "bin/podman")).parent.mkdir()
+    script.write_text(
+        f'#!/bin/sh\ncase $1 in --url=*) exec {podman} "$@";; esac\n'
+        f'exec {enter} "$PWD" {shlex.join([podman, *options])} "$@"\n'
+    )
+    script.chmod(0o755)
+
+
 async def _serve(program):
     def answer(_, writer):
         writer.write(b"outside\n")
@@ -131,8 +146,10 @@ async def _serve(program):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(["docker-registry", "serve", settings], **quiet) as registry:
         try:
-            async with await asyncio.start_server(answer, "192.0.2.1", 7777), daemon(program) as address:
-                print(address, flush=True)
+            async with await asyncio.start_server(answer, "192.0.2.1", 7777), daemon(program) as found:
+                if program == "podman":
+                    _make_default(found.options)
+                print(found.address, flush=True)
                 await asyncio.to_thread(sys.stdin.read)
         finally:
             registry.terminate()

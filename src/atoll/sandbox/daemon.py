@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from filelock import FileLock, Timeout
@@ -21,6 +22,11 @@ from atoll.storage.store import cache_home
 
 PRIVATE = ("podman", "dockerd")
 _DOCKER = "/var/run/docker.sock"
+
+
+class Daemon(NamedTuple):
+    address: str
+    options: tuple[str, ...] = ()  # that tell a private daemon where its store is
 
 
 def cache_folder(*parts: str) -> Path:
@@ -35,10 +41,10 @@ def local_name(text: str) -> str:
 
 
 @contextlib.asynccontextmanager
-async def daemon(engine: str | None) -> AsyncIterator[str]:
-    """The address of the engine that a recipe's `engine` key means."""
+async def daemon(engine: str | None) -> AsyncIterator[Daemon]:
+    """The engine that a recipe's `engine` key means."""
     if engine not in PRIVATE:
-        yield engine or os.environ.get("DOCKER_HOST") or _find()
+        yield Daemon(engine or os.environ.get("DOCKER_HOST") or _find())
         return
     if not shutil.which(engine):
         raise UserError(f"engine = {engine!r} starts a private daemon, but {engine} is not installed")
@@ -63,8 +69,10 @@ async def daemon(engine: str | None) -> AsyncIterator[str]:
         await asyncio.to_thread(_stop, engine, runtime)  # the daemon of a run that was killed
         path.unlink(missing_ok=True)
         log = stack.enter_context((store / "daemon.log").open("w+", errors="replace"))
+        address, options = f"unix://{path}", _options(engine, store, runtime)
+        serve = [f"--host={address}"] if engine == "dockerd" else ["system", "service", "--time=0", address]
+        command = [engine, *options, *serve]
         # In a session of its own: Ctrl-C must leave it up for the cleanup.
-        command = _command(engine, store, runtime, f"unix://{path}")
         # Podman's monitor leaves a file named `oom` in its working folder when a container runs out of memory.
         process = subprocess.Popen(
             command, cwd=runtime, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
@@ -76,19 +84,17 @@ async def daemon(engine: str | None) -> AsyncIterator[str]:
                 if process.poll() is not None or waited > 1200:
                     raise UserError(f"{engine} did not start: {Path(log.name).read_text()[-1000:].strip()}")
                 await asyncio.sleep(0.05)
-            yield f"unix://{path}"
+            yield Daemon(address, options)
         finally:
             await finish(asyncio.to_thread(_stop, engine, runtime))
             process.poll()
 
 
-def _command(engine: str, store: Path, runtime: Path, address: str) -> list[str]:
+def _options(engine: str, store: Path, runtime: Path) -> tuple[str, ...]:
     if engine == "dockerd":
-        folders = [f"--data-root={store}/data", f"--exec-root={runtime}/run", f"--pidfile={runtime}/pid"]
-        return ["dockerd", *folders, f"--host={address}"]
+        return f"--data-root={store}/data", f"--exec-root={runtime}/run", f"--pidfile={runtime}/pid"
     folders = [f"--root={store}/data", f"--runroot={runtime}/run", f"--tmpdir={runtime}/tmp"]
-    networks = f"--network-config-dir={store}/networks"
-    return ["podman", *folders, networks, "--storage-driver=overlay", "system", "service", "--time=0", address]
+    return *folders, f"--network-config-dir={store}/networks", "--storage-driver=overlay"
 
 
 def _stop(engine: str, runtime: Path) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 from filelock import FileLock, Timeout
 
 from atoll.core.errors import EpisodeFailure, RunError, UserError, describe
@@ -22,7 +23,7 @@ RUN, SANDBOX = "atoll.run", "atoll.sandbox"
 
 
 class Engine:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, options: Sequence[str] = ()) -> None:
         scheme, _, where = address.partition("://")
         if scheme not in ("unix", "tcp") or not where:
             raise UserError(f"the container engine's address must start with unix:// or tcp://, unlike {address!r}")
@@ -30,7 +31,7 @@ class Engine:
             (port := re.fullmatch(r"[\w.:\[\]-]+:(\d+)/?", where)) and 0 < int(port[1]) < 65536
         ):
             raise UserError(f"the container engine's address must be tcp://HOST:PORT, unlike {address!r}")
-        self.address = address
+        self.address, self.options = address, options
         self.run_id = secrets.token_hex(8)
         self.info: dict[str, Any] = {}
         self.podman = False
@@ -96,8 +97,8 @@ async def connect(choice: str | None) -> AsyncIterator[Engine]:
     A run holds a lock for as long as it lives, beside a file named after its label. Only a label found that way, with
     its lock free, is ever reaped: so never another user's, and never a live run's.
     """
-    async with daemon(choice) as address, contextlib.aclosing((engine := Engine(address)).client):
-        ledger = cache_folder("runs", local_name(address))
+    async with daemon(choice) as found, contextlib.aclosing((engine := Engine(*found)).client):
+        ledger = cache_folder("runs", local_name(engine.address))
         try:
             engine.podman = "Podman" in (await engine.ask("GET", "/version", timeout=60)).text
             engine.info = (await engine.ask("GET", "/info")).json()
@@ -147,10 +148,26 @@ async def call(
         raise EpisodeFailure("sandbox", f"{what} took more than {timeout:g} s") from None
     finally:
         if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+            await finish(_end(process))
     if process.returncode:
         ending = (output[-1000:] + errors[-1000:]).decode(errors="replace").strip()
         raise EpisodeFailure("sandbox", f"{what} failed: {ending}")
     return output.decode(errors="replace")
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    """A build's step has a session of its own. With that killed first, the build fails, and removes its container."""
+    apart = False
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(child.pid) != process.pid:
+                    child.kill()
+                    apart = True
+    if apart:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), 20)
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()

@@ -1,8 +1,10 @@
 """Images, named after their content and made once, however many episodes and runs ask at the same time."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -13,6 +15,10 @@ from atoll.core.errors import EpisodeFailure
 from atoll.sandbox.daemon import cache_folder, local_name
 from atoll.sandbox.engine import Engine, call
 from atoll.sandbox.machine import pack
+
+# These tie the life of a build's step to one of the service's threads, which a request for any container may end.
+# See https://github.com/containers/podman/issues/17918.
+_KILLS_BUILDS = re.compile(r"4\.[1-5]\.")
 
 
 def content_hash(folder: Path) -> str:
@@ -51,7 +57,21 @@ class Images:
         tag = await self.tag(folder, options)
         command = ["build", "--force-rm", f"--tag={tag}", *options, "."]
         command += ["--pull=missing"] if self.program == "podman" else []  # which is Docker's default
-        return await self._once(tag, lambda: self._call(f"building {folder}", command, timeout, folder))
+        return await self._once(tag, lambda: self._build(command, timeout, folder))
+
+    @property
+    def kills_builds(self) -> bool:
+        return self.engine.podman and bool(_KILLS_BUILDS.match(self.engine.info["ServerVersion"]))
+
+    async def direct(self) -> list[str] | None:
+        """A command that builds in the engine's store without its service, if that is both needed and possible."""
+        if self.kills_builds and self.program == "podman":
+            command, info = ["podman", "--remote=false", *self.engine.options], self.engine.info
+            ask = [*command, "info", "--format={{.Host.Hostname}} {{.Store.GraphRoot}}"]
+            with contextlib.suppress(EpisodeFailure):
+                if await call("finding the store", ask, os.environ, 60) == f"{info['Name']} {info['DockerRootDir']}\n":
+                    return command
+        return None
 
     async def pull(self, name: str, timeout: float) -> str:
         # Docker assumes its own registry for a short name, and Podman does not.
@@ -87,6 +107,12 @@ class Images:
                     return name
             except Timeout:  # another run is making it
                 await asyncio.sleep(0.2)
+
+    async def _build(self, arguments: list[str], timeout: float, folder: Path) -> None:
+        if direct := await self.direct():
+            await call(f"building {folder}", [*direct, *arguments], os.environ, timeout, folder=folder)
+        else:
+            await self._call(f"building {folder}", arguments, timeout, folder)
 
     async def _call(self, what: str, arguments: list[str], timeout: float, folder: Path | None = None) -> None:
         if not shutil.which(self.program):
