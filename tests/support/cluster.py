@@ -33,6 +33,7 @@ class Namespace:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": "a-token-for-tests",
             "RAY_memory_monitor_refresh_ms": "0",
+            "RAY_worker_niceness": "0",  # or they starve beside other tests
         }
 
     def command(self, *words):
