@@ -7,7 +7,6 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
 
 from atoll.core.errors import EpisodeFailure, RunError, UserError
@@ -17,6 +16,7 @@ from atoll.sandbox.images import Images
 from atoll.sandbox.machine import OUTPUT_LIMIT, Blueprint
 from tests.support import containers as support
 from tests.support.containers import BASE, OUTSIDE, REGISTRY, api, containers
+from tests.support.sandboxes import Sleeper
 
 either, podman, dockerd = support.either, support.podman, support.dockerd
 pytestmark = pytest.mark.slow
@@ -156,10 +156,6 @@ async def test_a_failed_build_is_a_sandbox_failure(dockerd, tmp_path, step, caus
             pass
 
 
-def steps(command):
-    return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == command.split()]
-
-
 async def test_a_build_outlives_other_sandboxes_and_leaves_nothing_when_stopped(podman, tmp_path):
     async def episode():
         async with sandbox(online=(True,)) as box:
@@ -170,15 +166,15 @@ async def test_a_build_outlives_other_sandboxes_and_leaves_nothing_when_stopped(
         with api(podman) as client:
             return {each["Id"] for each in client.get("/v4.0.0/libpod/containers/json?all=1&external=1").json()}
 
-    before = stored()
-    (tmp_path / "Dockerfile").write_text(f"FROM {BASE}\nRUN sleep 613\n")
+    before, step = stored(), Sleeper()
+    (tmp_path / "Dockerfile").write_text(f"FROM {BASE}\nRUN {step}\n")
     async with connect(None) as engine, contextlib.aclosing(Images(engine)) as images:
         build = asyncio.create_task(images.build(tmp_path, 200))
-        while not (steps("sleep 613") or build.done()):
+        while not (step.count() or build.done()):
             await asyncio.sleep(0.1)
         await asyncio.gather(*(episode() for _ in range(6)))
         assert not build.done(), build.exception()
-    assert not steps("sleep 613") and stored() == before
+    assert not step.count() and stored() == before
 
 
 @pytest.mark.parametrize(

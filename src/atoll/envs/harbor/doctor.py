@@ -33,12 +33,12 @@ async def examine(choice: str | None, context: Context, plans: list[Blueprint]) 
                 missing += not plan.compose_file and not await images.has(plan.image or await images.tag(plan.folder))
             except EpisodeFailure as error:
                 return [*checks, Check("images", False, error.detail)]
-        unsafe = images.kills_builds and not await images.direct()
-    projects = sum(plan.compose_file is not None for plan in plans)
+        projects = sum(plan.compose_file is not None for plan in plans)
+        unsafe = missing + projects > 0 and images.kills_builds and not await images.direct()
     detail = f"{len(plans) - projects - missing} ready, {missing} to build or pull, {projects} from compose files"
     if not (can := bool(shutil.which(images.program)) or not missing + projects):
         detail += f": install the {images.program} command"
-    elif unsafe and missing + projects:
+    elif unsafe:
         detail += (
             ". This Podman kills builds while containers start, and its store cannot be opened from here:"
             " use Podman 4.6 or later, or first run `atoll data check` on the tasks, which builds them one at a time"
