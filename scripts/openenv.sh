@@ -7,7 +7,7 @@ place=$PWD/.tools/openenv
 if [[ ! -f $place/ready ]]; then
   python3 -m venv "$place"
   # Only what its server imports: most of its 300 MB is a web interface and model clients.
-  "$place/bin/python" -m pip install -q --no-deps "openenv==0.10.*"
-  "$place/bin/python" -m pip install -q --no-warn-conflicts fastapi uvicorn websockets "fastmcp>=3,<4"
+  "$place/bin/python" -m pip install -q --no-deps "openenv==0.10.0"
+  "$place/bin/python" -m pip install -q --no-warn-conflicts fastapi uvicorn websockets "fastmcp==3.4.17"
   touch "$place/ready"
 fi

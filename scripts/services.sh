@@ -10,6 +10,6 @@ mkdir -p "$tools"
 
 if [[ ! -f $tools/sky/ready ]]; then
   python3 -m venv "$tools/sky"
-  "$tools/sky/bin/python" -m pip install -q --no-compile "skypilot==0.14.*"
+  "$tools/sky/bin/python" -m pip install -q --no-compile "skypilot==0.14.3"
   touch "$tools/sky/ready"
 fi

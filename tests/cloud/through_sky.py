@@ -54,7 +54,7 @@ with (
     mock.patch.multiple(
         command, _async_call_or_wait=lambda *_: ([1], None), _handle_jobs_queue_request=lambda *_, **__: (0, "")
     ),
-    mock.patch.multiple(command, _show_endpoint=endpoint, _get_cluster_records_and_set_ssh_config=lambda *_: []),
+    mock.patch.multiple(command, _show_endpoint=endpoint, _get_cluster_records_and_set_ssh_config=lambda *_, **__: []),
     mock.patch.multiple(command.sdk, launch=machine, enabled_clouds=mock.Mock()),
     mock.patch.object(command.cli_utils, "get_managed_job_queue", queue),
     mock.patch.object(command.sdk, "stream_and_get", lambda *_, **__: ([record], 1, {}, 1)),
