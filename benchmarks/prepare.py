@@ -12,6 +12,8 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.common import conclude
+
 ROWS, CHUNK = 1_000_000, 20_000
 
 
@@ -39,7 +41,7 @@ def measure(command):
 
 
 def main():
-    rng, met = random.Random(0), True
+    rng, targets = random.Random(0), {}
     with tempfile.TemporaryDirectory() as folder:
         lines, table = Path(folder, "rows.jsonl"), Path(folder, "rows.parquet")
         schema = pa.Table.from_pylist([row(rng, 0)]).schema
@@ -53,9 +55,9 @@ def main():
                 [sys.executable, "-m", "atoll", "data", "prepare", source, "--out", f"{source}.out"]
             )
             print(f"{source.suffix}, {source.stat().st_size >> 20} MB: {seconds:.0f} s, {peak:.2f} GB")
-            met &= seconds < 60 and peak < 2
-    return not met
+            targets |= {f"{source.suffix} within 60 s": seconds < 60, f"{source.suffix} under 2 GB": peak < 2}
+    conclude(targets)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
