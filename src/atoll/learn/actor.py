@@ -140,7 +140,8 @@ class Actor(Learner):
         """The log-probability of each token given, and then any entropy. For `score_top`, ids and log-probabilities."""
         if (native := self.network.native) and not (self._top or self.entropy) and given.shape[1] == 1:
             logits = self.network.model.get_output_embeddings()(hidden)
-            return Logprobs.apply(native, logits, rows[:, None] * logits.shape[1] + given, self.temperature)
+            temperature = self.temperature / self.network.logit_scale
+            return Logprobs.apply(native, logits, rows[:, None] * logits.shape[1] + given, temperature)
         logits = self.network.logits(hidden)
 
         def at(temperature: float) -> Tensor:

@@ -168,11 +168,15 @@ class Network:
         options = {"attend": attend} if attend else {}
         return self.body(**self.inputs(ids, None, sight), use_cache=False, **options).last_hidden_state.flatten(0, 1)
 
+    @property
+    def logit_scale(self) -> float:
+        """What the model multiplies the output of its last linear layer by."""
+        return (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
+
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.model.get_output_embeddings()(hidden).float()
-        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
-        if scale != 1:
-            logits = logits * scale
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
         cap = getattr(self.config, "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits
 
