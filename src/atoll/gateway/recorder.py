@@ -26,6 +26,7 @@ from atoll.gateway import marks
 from atoll.gateway.ledger import Draft, Sampled, assistant
 from atoll.gateway.parse import split_reasoning
 from atoll.gateway.render import MARK, Renderer
+from atoll.gateway.reply_format import ReplyFormat
 
 Sample = Callable[[Draft], Awaitable[Sampled]]
 _ENDING = 256  # characters
@@ -104,6 +105,7 @@ class Recorder:
         max_tokens: int | None,
         stop: Sequence[str] = (),
         retries: int = 0,
+        reply_format: ReplyFormat | None = None,
     ) -> FullReply:
         """The next reply.
 
