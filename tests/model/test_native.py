@@ -31,7 +31,12 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kern
 
 SIZES = {"vocab_size": 1056, "head_dim": 32, "hidden_size": 64, "intermediate_size": 96}
 YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}
+GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 4}
+GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
+GRANITE_4 |= GRANITE | {"shared_intermediate_size": 160, "mamba_n_heads": 4}
 MODELS = {
+    "granite": ("granite", GRANITE | {"mlp_bias": True, "attention_bias": True}),
+    "granite4": ("granitemoehybrid", GRANITE_4),
     "llama": ("llama", {"num_attention_heads": 6, "head_dim": 64, "hidden_size": 96, "tie_word_embeddings": True}),
     "qwen2": ("qwen2", {"num_key_value_heads": 4}),
     "qwen3": ("qwen3", YARN | {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128}),
@@ -55,7 +60,8 @@ def model(folder, name="llama", **config):
 
 @pytest.fixture(autouse=True)
 def three_threads(monkeypatch):
-    monkeypatch.setitem(ARCHITECTURES, "qwen2", ("qwen2", {}))
+    for arch in ("qwen2", "granite", "granitemoehybrid"):
+        monkeypatch.setitem(ARCHITECTURES, arch, (arch, {}))
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield
@@ -130,7 +136,7 @@ def test_attention_over_random_trees(variant):
         results = []
         for attend, dtype in (tree_attention(net.native, ends), weights.dtype), (TreeAttention(ends, positions), float):
             own = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
-            output = attend(0, *own, size**-0.5, 0)
+            output = attend(0, *own, net.body.layers[0].self_attn.scaling, 0)
             results.append([output, *torch.autograd.grad((output * weights).sum(), own)])
         for found, expected in zip(*results, strict=True):
             assert (found - expected).norm() < (1e-5 if variant[1] == "fp32" else 0.02) * (
@@ -173,13 +179,22 @@ def test_the_sampler_gives_the_logits_of_flat_rows(variant, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [None, LoraSettings()])
-async def test_the_sampler_follows_each_update(tmp_path, lora):
-    learner, rng = actor(model(tmp_path), lr=0.02, lora=lora), random.Random(0)
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    [
+        ("llama", None),
+        ("llama", LoraSettings()),
+        ("qwen3", LoraSettings(rank=1, alpha=5, targets=["v_proj", "down_proj"])),
+        ("granite", LoraSettings(rank=20)),
+        ("granite4", LoraSettings(rank=4)),
+    ],
+)
+async def test_the_sampler_follows_each_update(tmp_path, name, lora):
+    learner, rng = actor(model(tmp_path, name), lr=0.02, lora=lora), random.Random(0)
     prompts = [[*range(3, rng.randrange(4, 80)), rng.randrange(1000)] for _ in range(20)]
     with Compute() as compute:
         sampling = asyncio.create_task((engine := Engine(learner.network, compute, cache_mb=1)).run())
-        assert (engine.decoder.kernel is None) == bool(lora)
+        assert engine.decoder.kernel
         for version in (1, 2):
             replies = await asyncio.gather(*(engine.generate(Request(ids, 3 + n, n)) for n, ids in enumerate(prompts)))
             for ids, reply in zip(prompts, replies, strict=True):
@@ -196,6 +211,9 @@ async def test_the_sampler_follows_each_update(tmp_path, lora):
         ("llama", {"hidden_act": "gelu"}, "only the layers"),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}, "no window"),
         ("llama", {"vocab_size": 1001}, "multiples of 32"),
+        ("granite4", {"num_local_experts": 2, "num_experts_per_tok": 1}, "no experts"),
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "no Mamba"),
+        ("granite4", {"position_embedding_type": None}, "rotary"),
     ],
 )
 def test_other_models_are_left_to_transformers(tmp_path, name, config, cause):

@@ -40,6 +40,8 @@ class TreeDecoder:
 
     def clear(self) -> None:
         self.trie = Trie()
+        if self.kernel:
+            self.kernel.clear()
         self.features = self.network.tower.cache() if self.network.tower else None
         self.paths: dict[Sequence, _Path] = {}
 

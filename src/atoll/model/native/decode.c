@@ -11,9 +11,12 @@ enum {
     PACK = 4 / sizeof(real), /* features that one instruction multiplies in each lane */
 };
 
-/* In the order of `PARTS`. A bias or a head's norm may be null. */
+/* A linear layer. `a` and `b` are a LoRA adapter's two matrices. They and the bias may be null. */
+typedef struct { real *weight, *bias, *a, *b; } Linear;
+/* A head's norm may be null. */
 typedef struct {
-    real *norm, *q, *q_bias, *k, *k_bias, *v, *v_bias, *q_norm, *k_norm, *o, *mlp_norm, *gate, *up, *down;
+    real *norm, *q_norm, *k_norm, *mlp_norm;
+    Linear q, k, v, o, gate, up, down;
 } Layer;
 typedef struct { int64_t start, count; } Path;
 #define WAIT _Pragma("omp barrier")
@@ -44,6 +47,12 @@ INLINE void normalise(vec *out, const vec *x, const real *weight, int64_t width)
     FOR(i, width) out[i] = x[i] * scale * widen(weight[i]);
 }
 
+/* Writes one feature of a product. Unless `add` is 0, that multiple of it is added to what is there. */
+INLINE void put(vec *out, vec product, const real *bias, int row, float add) {
+    if (bias) product += widen(bias[row]);
+    *out = add ? *out + add * product : product;
+}
+
 /* Lane n of the result is the sum of the lanes of parts[n]. */
 INLINE vec sums_of(vec parts[LANES]) {
     _Pragma("GCC unroll 4") for (int count = LANES / 2; count; count /= 2) UNROLLED(n, count) {
@@ -54,7 +63,7 @@ INLINE vec sums_of(vec parts[LANES]) {
 }
 
 /* As `linear`, for tokens that would leave most lanes idle. Here the lanes are features, for four tokens at a time. */
-static void narrow(vec *out, const vec *x, const real *w, const real *bias, int add, int tokens, int from, int to) {
+static void narrow(vec *out, const vec *x, const real *w, const real *bias, float add, int tokens, int from, int to) {
     enum { DOWN = LANES / 4 };
     int fours = (tokens + 3) / 4, span = from / LANES;
     ALIGNED vec rows[4 * fours][span];
@@ -72,24 +81,22 @@ static void narrow(vec *out, const vec *x, const real *w, const real *bias, int 
             bits these = ORDER / 4 == (int32_t)four;
             UNROLLED(r, DOWN) result[r] = choose(these, __builtin_shuffle(sums, ORDER % 4 + 4 * (int32_t)r), result[r]);
         }
-        UNROLLED(r, DOWN) out[row + r] = result[r] + (add ? out[row + r] : (vec){0}) + (bias ? widen(bias[row + r]) : 0);
+        UNROLLED(r, DOWN) put(out + row + r, result[r], bias, row + r, add);
     }
 }
 
-INLINE void tile(vec *out, const vec *x, const real *w, const real *bias, int add, int panels, int from, int to) {
+INLINE void tile(vec *out, const vec *x, const real *w, const real *bias, float add, int panels, int from, int to) {
     vec sum[ROWS][TILE] = {0};
     FOR(i, from / PACK) {
         __builtin_prefetch(w + ROWS * (from + i * PACK), 0, 2);
         UNROLLED(row, ROWS) UNROLLED(p, panels)
             sum[row][p] = multiply_add(sum[row][p], w + row * from + i * PACK, x[p * from + i]);
     }
-    UNROLLED(row, ROWS) UNROLLED(p, panels)
-        out[p * to + row] = sum[row][p] + (add ? out[p * to + row] : (vec){0}) + (bias ? widen(bias[row]) : 0);
+    UNROLLED(row, ROWS) UNROLLED(p, panels) put(out + p * to + row, sum[row][p], bias, row, add);
 }
 
-/* out = x w' + bias, or with `add` that is added to out. Each thread takes one stretch of the weight, and
-   does not wait for the others. */
-static void linear(vec *out, const vec *x, const real *w, const real *bias, int add, int tokens, int from, int to) {
+/* Puts x w' + bias into out. Each thread takes one stretch of the weight, and does not wait for the others. */
+static void linear(vec *out, const vec *x, const real *w, const real *bias, float add, int tokens, int from, int to) {
     if (!BF16 && tokens <= FEW) return narrow(out, x, w, bias, add, tokens, from, to);
     for (int64_t panels = (tokens + LANES - 1) / LANES, start = 0; start < panels; start += STRIP) {
         int64_t stop = LEAST(panels, start + STRIP);
@@ -100,6 +107,17 @@ static void linear(vec *out, const vec *x, const real *w, const real *bias, int 
                     tile(out + p * to + row, x + p * from, w + row * from, bias ? bias + row : 0, add, n + 1, from, to);
             }
     }
+}
+
+/* As `linear`, with any adapter added. `low` has room for x a', which is `rank` wide. */
+static void project(vec *out, const vec *x, Linear w, vec *low, int rank, float add, int tokens, int from, int to) {
+    linear(out, x, w.weight, w.bias, add, tokens, from, to);
+    if (!w.a) return;
+    linear(low, x, w.a, 0, 0, tokens, from, rank);
+    WAIT;
+    if (BF16) DIVIDED FOR(p, (tokens + LANES - 1) / LANES) pack(low + p * rank, rank);
+    linear(out, low, w.b, 0, add ? add : 1, tokens, rank, to);
+    WAIT;
 }
 
 static void normalise_all(vec *out, const vec *x, const real *weight, int64_t panels) {
@@ -168,17 +186,17 @@ static void attend(vec *q, int lane, const vec *keys, const vec *values, const i
 /* Turns the embeddings in `x` into the last layer's output. Token t attends to the slots from slots[paths[t].start] on,
    the last of which is its own. `cache` is in fp32, as [depth][2][KEY_HEADS][room][SIZE]. `spare` holds the activations. */
 void body(vec *x, const vec *cos, const vec *sin, const int64_t *slots, const Path *paths, const Layer *layers, vec *cache,
-          vec *spare, int64_t depth, int64_t room, int64_t tokens, int64_t threads) {
+          vec *spare, int64_t depth, int64_t room, int64_t rank, int64_t tokens, int64_t threads) {
     int64_t panels = (tokens + LANES - 1) / LANES;
     vec *normed = spare, *q = normed + panels * WIDTH, *k = q + panels * QUERIES, *v = k + panels * SHARED;
-    vec *gate = v + panels * SHARED, *up = gate + panels * INNER;
+    vec *gate = v + panels * SHARED, *up = gate + panels * INNER, *low = up + panels * INNER;
     PARALLEL FOR(number, depth) {
         Layer w = layers[number];
         vec *keys = cache + 2 * number * KEY_HEADS * room * SPAN, *values = keys + KEY_HEADS * room * SPAN;
         normalise_all(normed, x, w.norm, panels);
-        linear(q, normed, w.q, w.q_bias, 0, tokens, WIDTH, QUERIES);
-        linear(k, normed, w.k, w.k_bias, 0, tokens, WIDTH, SHARED);
-        linear(v, normed, w.v, w.v_bias, 0, tokens, WIDTH, SHARED);
+        project(q, normed, w.q, low, rank, 0, tokens, WIDTH, QUERIES);
+        project(k, normed, w.k, low, rank, 0, tokens, WIDTH, SHARED);
+        project(v, normed, w.v, low, rank, 0, tokens, WIDTH, SHARED);
         WAIT;
         DIVIDED FOR(n, panels * KEY_HEADS) {
             int64_t p = n / KEY_HEADS;
@@ -198,23 +216,24 @@ void body(vec *x, const vec *cos, const vec *sin, const int64_t *slots, const Pa
             }
         }
         if (BF16) DIVIDED FOR(p, panels) pack(q + p * QUERIES, QUERIES);
-        linear(x, q, w.o, 0, 1, tokens, QUERIES, WIDTH);
+        project(x, q, w.o, low, rank, RESIDUAL, tokens, QUERIES, WIDTH);
         WAIT;
         normalise_all(normed, x, w.mlp_norm, panels);
-        linear(gate, normed, w.gate, 0, 0, tokens, WIDTH, INNER);
-        linear(up, normed, w.up, 0, 0, tokens, WIDTH, INNER);
+        project(gate, normed, w.gate, low, rank, 0, tokens, WIDTH, INNER);
+        project(up, normed, w.up, low, rank, 0, tokens, WIDTH, INNER);
         WAIT;
         DIVIDED BY(INNER, at, panels * INNER) {
             FOR(i, INNER) gate[at + i] *= sigmoid(gate[at + i]) * up[at + i];
             pack(gate + at, INNER);
         }
-        linear(x, gate, w.down, 0, 1, tokens, INNER, WIDTH);
+        project(x, gate, w.down, low, rank, RESIDUAL, tokens, INNER, WIDTH);
         WAIT;
     }
 }
 
 /* Writes logits as [tokens][VOCABULARY]. `spare` has room for them as panels. */
-void head(float *logits, vec *x, const real *norm, const real *w, vec *spare, int64_t tokens, int64_t threads) {
+void head(float *logits, vec *x, const real *norm, const real *w, vec *spare, const float *scale, int64_t tokens,
+          int64_t threads) {
     int64_t panels = (tokens + LANES - 1) / LANES;
     PARALLEL {
         normalise_all(x, x, norm, panels);
@@ -222,6 +241,6 @@ void head(float *logits, vec *x, const real *norm, const real *w, vec *spare, in
         WAIT;
         DIVIDED BY(16, first, VOCABULARY)
             FOR(token, tokens) UNROLLED(i, 16)
-                logits[token * VOCABULARY + first + i] = spare[token / LANES * VOCABULARY + first + i][token % LANES];
+                logits[token * VOCABULARY + first + i] = spare[token / LANES * VOCABULARY + first + i][token % LANES] * *scale;
     }
 }

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-BODIES = ("LlamaModel", "Qwen2Model", "Qwen3Model")
+BODIES = ("LlamaModel", "Qwen2Model", "Qwen3Model", "GraniteModel", "GraniteMoeHybridModel")
 COMPILE = ["gcc", "-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fopenmp"]
 
 
@@ -24,10 +24,10 @@ class Library:
         config = body.config
         if platform.machine() != "x86_64":
             raise Unfit("they need an x86 processor")
-        if type(body).__name__ not in BODIES or config.hidden_act != "silu" or getattr(config, "sliding_window", None):
-            raise Unfit("they take only the layers of Llama, Qwen2 and Qwen3, with no window")
+        _require_plain_layers(body)
         attention = body.layers[0].self_attn
-        self.sizes = {"WIDTH": config.hidden_size, "INNER": config.intermediate_size, "SIZE": attention.head_dim}
+        inner = getattr(config, "shared_intermediate_size", config.intermediate_size)
+        self.sizes = {"WIDTH": config.hidden_size, "INNER": inner, "SIZE": attention.head_dim}
         self.sizes["VOCABULARY"] = config.vocab_size
         if any(size % 32 for size in self.sizes.values()):
             raise Unfit("the model's widths and vocabulary are not all multiples of 32")
@@ -35,6 +35,7 @@ class Library:
         defined = self.sizes | {
             "EPSILON": config.rms_norm_eps,
             "SCALE": attention.scaling,
+            "RESIDUAL": getattr(body.layers[0], "residual_multiplier", 1),
             "BF16": int(precision == "bf16"),
         }
         self._code = _compiled(*COMPILE, *(f"-D{name}={value}" for name, value in defined.items()))
@@ -45,6 +46,16 @@ class Library:
         assert all(isinstance(each, int) or each.is_contiguous() for each in arguments)
         words = (each if isinstance(each, int) else each.data_ptr() for each in (*arguments, torch.get_num_threads()))
         self._code[name](*map(ctypes.c_int64, words))
+
+
+def _require_plain_layers(body: Any) -> None:
+    config = body.config
+    if type(body).__name__ not in BODIES or config.hidden_act != "silu" or getattr(config, "sliding_window", None):
+        raise Unfit("they take only the layers of Llama, Qwen2, Qwen3 and Granite, with no window")
+    if getattr(config, "num_local_experts", 0) or any(layer.self_attn is None for layer in body.layers):
+        raise Unfit("they take no experts and no Mamba layers")
+    if body.rotary_emb is None:
+        raise Unfit("they need rotary positions")
 
 
 @cache

@@ -29,6 +29,9 @@ def _norm(library: Library, norm: Any, x: Tensor) -> Tensor:
 
 
 def _mlp(library: Library, mlp: Any, x: Tensor) -> Tensor:
+    if hasattr(mlp, "input_linear"):  # Granite 4 has the gate's and the up projection's weights in one matrix
+        gate, up = (half.contiguous() for half in mlp.input_linear(x).chunk(2, dim=-1))
+        return mlp.output_linear(Gated.apply(library, gate, up))
     return mlp.down_proj(Gated.apply(library, mlp.gate_proj(x), mlp.up_proj(x)))
 
 
