@@ -58,7 +58,8 @@ async def test_what_the_program_is_given_and_what_is_left(tmp_path, monkeypatch)
         and "127.0.0.1" in env["NO_PROXY"]
     )
     messages = [{"role": "user", "content": TASK.prompt}]
-    assert json.loads((tmp_path / "task").read_text()) == {"prompt": TASK.prompt, "messages": messages, "tools": [BASH]}
+    given = {"prompt": TASK.prompt, "messages": messages, "tools": [BASH], "fields": {}}
+    assert json.loads((tmp_path / "task").read_text()) == given
     assert not Path(env["ATOLL_TASK"]).exists()
     await sleeper.until(0)
 

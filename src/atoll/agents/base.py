@@ -1,13 +1,14 @@
 """What every `[agent]` table has, and what the run asks of it."""
 
 from abc import abstractmethod
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from atoll.core.agent import Agent
 from atoll.core.delegation import DelegationSettings
-from atoll.core.records import Check
+from atoll.core.records import Check, Task
 from atoll.core.sandbox import Needs
 from atoll.core.settings import Settings
 
@@ -30,6 +31,13 @@ class AgentSettings(Settings):
     def doctor(self) -> list[Check]:
         """Whether this machine can run the agent. A run starts only if all are ok."""
         return []
+
+    def check_tasks(self, tasks: Sequence[Task], split: str) -> None:
+        """Raise `UserError` if the agent cannot work on these tasks."""
+
+    def fields_of(self, task: Task) -> dict[str, Any]:
+        """The columns of the task's row that the agent may see."""
+        return {}
 
     @abstractmethod
     def build(self) -> Agent:

@@ -12,8 +12,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from atoll.agents.base import AgentSettings
-from atoll.agents.outside import Assignment, relayed, require_success, run_inside
+from atoll.agents.outside import Assignment, OwnAgentSettings, relayed, require_success, run_inside
 from atoll.core.agent import Agent, Policy
 from atoll.core.environment import Session
 from atoll.core.errors import EpisodeFailure, UserError, describe
@@ -27,7 +26,7 @@ MOUNT = "/agent"
 _GUARDED = 'exec 3<&0; ( (read _ <&3; rm -f "$ATOLL_TASK"; kill -9 0) >/dev/null 2>&1 & ); exec "$@" </dev/null 3<&-'
 
 
-class CommandSettings(AgentSettings):
+class CommandSettings(OwnAgentSettings):
     kind: Literal["command"] = "command"
     """Your own program, started once for each episode."""
     command: list[str] = Field(min_length=1)

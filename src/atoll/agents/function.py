@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from atoll.agents.base import AgentSettings
-from atoll.agents.outside import Assignment
+from atoll.agents.outside import Assignment, OwnAgentSettings
 from atoll.core import plugins
 from atoll.core.agent import Agent, Policy
 from atoll.core.environment import Session
@@ -12,7 +11,7 @@ from atoll.core.settings import Reference
 from atoll.envs.aside import call_aside
 
 
-class FunctionSettings(AgentSettings):
+class FunctionSettings(OwnAgentSettings):
     kind: Literal["function"] = "function"
     """Your own Python function, called once for each episode."""
     function: Reference

@@ -2,24 +2,45 @@
 
 import copy
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
+from pydantic import Field
+
+from atoll.agents.base import AgentSettings
 from atoll.core.agent import Endpoint, Policy
 from atoll.core.environment import Session
-from atoll.core.errors import EpisodeFailure
+from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.images import for_openai, parts_of
-from atoll.core.records import Message, Tool
+from atoll.core.records import Message, Task, Tool
 from atoll.core.sandbox import Result, Sandbox
+from atoll.tasks.columns import find
 
 # SIGHUP, SIGINT, SIGKILL and SIGTERM. In a sandbox they come from the policy's own commands, or from its limits.
 _ENDED_BY_POLICY = (129, 130, 137, 143)
 
 
+class OwnAgentSettings(AgentSettings):
+    """The keys that the user's function and the user's program share."""
+
+    task_fields: list[str] | None = Field(default=None, min_length=1)
+    """Columns of the task's row that the agent is given as `fields`, such as `["db_id"]`. By default none."""
+
+    def check_tasks(self, tasks: Sequence[Task], split: str) -> None:
+        for name in self.task_fields or ():
+            if tasks and all(find(task.data, name) is None for task in tasks):
+                columns = ", ".join(tasks[0].data)
+                raise UserError(f"agent.task_fields: no {split} task has a column {name!r}. The first has {columns}")
+
+    def fields_of(self, task: Task) -> dict[str, Any]:
+        return {name: find(task.data, name) for name in self.task_fields or ()}
+
+
 @dataclass(frozen=True)
 class Assignment:
-    """One episode, as an outside agent sees it. It holds neither the answer nor the check."""
+    """One episode, as an outside agent sees it. Of the task's row it holds only what the recipe names."""
 
     prompt: str  # the text of the last user message
     messages: list[Message]
@@ -27,16 +48,19 @@ class Assignment:
     openai_base_url: str
     anthropic_base_url: str
     api_key: str = field(repr=False)  # for both APIs; dead when the episode ends
+    fields: dict[str, Any] = field(default_factory=dict)  # the columns that `agent.task_fields` names
 
     @classmethod
     def of(cls, session: Session, endpoint: Endpoint) -> "Assignment":
         prompt = next((text(message) for message in reversed(session.messages) if message["role"] == "user"), "")
         messages, tools = copy.deepcopy((session.messages, list(session.tools)))
         messages = [each | {"content": for_openai(each["content"])} if "content" in each else each for each in messages]
-        return cls(prompt, messages, tools, f"{endpoint.url}/v1", endpoint.url, endpoint.key)
+        fields = copy.deepcopy(getattr(session, "task_fields", {}))
+        return cls(prompt, messages, tools, f"{endpoint.url}/v1", endpoint.url, endpoint.key, fields)
 
     def file(self) -> bytes:
-        return json.dumps({"prompt": self.prompt, "messages": self.messages, "tools": self.tools}).encode()
+        task = {"prompt": self.prompt, "messages": self.messages, "tools": self.tools, "fields": self.fields}
+        return json.dumps(task).encode()
 
     def variables(self, task_file: str) -> dict[str, str]:
         return {

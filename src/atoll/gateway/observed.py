@@ -18,9 +18,11 @@ MAX_CHARACTERS = 2**22  # of an observation. Tokenising takes a hundred times th
 class Observed:
     """Stands in for a session. Each episode of a tree has its own, round the same session."""
 
-    def __init__(self, session: Session, episode: Episode) -> None:
+    def __init__(self, session: Session, episode: Episode, task_fields: Mapping[str, Any] | None = None) -> None:
+        """`task_fields` are the columns of the task's row that an outside agent is given."""
         # Once the environment has told a child that it is done, that is all that anybody in the tree hears.
-        shared = vars(session) if isinstance(session, Observed) else {"_session": session, "_over": []}
+        first = {"_session": session, "_over": [], "task_fields": dict(task_fields or {})}
+        shared = vars(session) if isinstance(session, Observed) else first
         vars(self).update(shared, _episode=episode)
 
     def __getattr__(self, name: str) -> Any:

@@ -66,6 +66,7 @@ class Plan:
             for index, env in enumerate(recipe.envs):
                 if source := env.tasks if split == "train" else env.eval_tasks:
                     tasks[split] += [(index, task) for task in env.read(source, split)]
+            recipe.agent.check_tasks([task for _, task in tasks[split]], split)
         if recipe.track:
             recipe.track.require()
         if recipe.cluster:

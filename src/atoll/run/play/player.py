@@ -85,7 +85,8 @@ class Player:
                 session = await stack.enter_async_context(where.open(task))
             budget = self.plan.budget(episode.split, episode.seed, session.max_turns)
             policy = self.gateway.policy(sampler, episode, budget, recipe.agent.delegation, recipe.repeatable)
-            answer = await self._work(policy, session, episode)
+            observed = cast(Session, Observed(session, episode, recipe.agent.fields_of(task)))
+            answer = await self._work(policy, observed, episode)
             async with _blame("grader", "grading", limit):
                 await policy.end(out_of_time=episode.stop == "time")
                 # A session need not derive from `Session`, and may use the name for something else.
@@ -120,7 +121,7 @@ class Player:
         answer = None
         try:
             async with deadline:
-                answer = await self.plan.agent(policy, cast(Session, Observed(session, episode)))
+                answer = await self.plan.agent(policy, session)
             episode.stop = policy.limit or "done"
         except LimitReached as reached:
             episode.stop = reached.limit
