@@ -71,6 +71,23 @@ def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, *
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
+def _alternating(messages: Sequence[Message], prompt: bool) -> list[Message]:
+    """Make the user and the assistant take turns, for a template that insists on it.
+
+    The user's messages in a row are joined. Replies never are, since each must end where it was sampled to end: an
+    empty message of the user's goes before a reply that follows none, and so before the next reply with `prompt`.
+    """
+    turns: list[Message] = []
+    for message in [*messages, _ASSISTANT] if prompt else messages:
+        before = turns[-1]["role"] if turns else "system"
+        if message["role"] == before == "user":
+            message = {"role": "user", "content": f"{turns.pop()['content']}\n\n{message['content']}"}
+        elif message["role"] == "assistant" and before in ("system", "assistant"):
+            turns.append({"role": "user", "content": ""})
+        turns.append(message)
+    return turns[:-1] if prompt else turns
+
+
 class Template:
     """With `sees`, its messages' text may hold the marks of images, of which the last `max_images` are kept."""
 
@@ -94,6 +111,10 @@ class Template:
         self.bare_calls = "<tool_call>" not in source
         self._system = _SYSTEM["content"] in self._try([_SYSTEM, _USER])
         self._late_system = _SYSTEM["content"] in self._try([_USER, _ASSISTANT, _SYSTEM, _USER])
+        self._any_order = all(
+            self._try(messages).count("probe-") == len(messages)
+            for messages in ([_USER, _USER], [_USER, _ASSISTANT, _ASSISTANT, _USER])
+        )
         calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         self._parallel = bool(self._try([_USER, {**calling, "tool_calls": [_CALL, _CALL]}, _RESULT, _RESULT], [_TOOL]))
         # Tools are native only if a call, as the template writes it, is one that we read back.
@@ -131,7 +152,7 @@ class Template:
                 fitted[-1] = {"role": fit["role"], "content": f"{fitted[-1]['content']}\n\n{fit['content']}"}
             else:
                 fitted.append(fit)
-        return self._run(fitted, tools, prompt)
+        return self._run(fitted if self._any_order else _alternating(fitted, prompt), tools, prompt)
 
     def _fit(self, message: Message, before: list[Message]) -> Message:
         role, content, calls = message["role"], message["content"], message.get("tool_calls")
