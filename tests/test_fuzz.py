@@ -51,6 +51,8 @@ REQUESTS = {
             {"role": "tool", "tool_call_id": "a", "content": "done"},
         ],
         "tools": [BASH],
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [BASH]}},
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
         "stop": ["zz"],
         "max_tokens": 300,
         "stream_options": {"include_usage": True},
@@ -68,8 +70,9 @@ REQUESTS = {
             },
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": TEXT}]},
         ],
-        "tools": [{"name": "bash", "input_schema": SCHEMA}],
-        "tool_choice": {"type": "auto"},
+        "tools": [{"name": "bash", "input_schema": SCHEMA, "strict": True, "input_examples": [{"command": "ls"}]}],
+        "tool_choice": {"type": "tool", "name": "bash", "disable_parallel_tool_use": True},
+        "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
         "max_tokens": 300,
     },
     "/v1/responses": {
@@ -81,6 +84,8 @@ REQUESTS = {
             {"type": "function_call_output", "call_id": "a", "output": "done"},
         ],
         "tools": [{"type": "function", **BASH["function"]}, {"type": "namespace", "name": "n", "tools": []}],
+        "tool_choice": {"type": "function", "name": "bash"},
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}},
     },
 }
 IMAGES = [

@@ -119,7 +119,14 @@ class App:
 async def _chat(request: Request, send: Send, client: Client, wire: Wire) -> Response | None:
     ask, kind, (recorder, sample) = wire.ask, _kind(request), client.open(wire.body)
     await read_images(ask.messages, client.may_fetch)
-    work = recorder.chat(sample, ask.messages, ask.tools, kind, ask.max_tokens, ask.stop, CALL_RETRIES)
+    for option, value in wire.template_options.items():
+        if (option, value) not in recorder.template_options.items():
+            raise BadRequest(
+                f"'chat_template_kwargs' can only repeat a recipe's options, and chat.options.{option:.80} differs"
+            )
+    work = recorder.chat(
+        sample, ask.messages, ask.tools, kind, ask.max_tokens, ask.stop, CALL_RETRIES, ask.reply_format
+    )
     with _while_connected(request, work) as wait:
         task = await wait(KEEP_ALIVE_SECONDS if wire.stream else None)
         if not wire.stream:
@@ -208,7 +215,8 @@ def _arguments(request: Request, verb: str, data: bytes) -> Json:
 def _model(name: str) -> Json:
     """In OpenAI's shape and Anthropic's at once. Every name means the policy."""
     openai = {"object": "model", "created": 0, "owned_by": "atoll"}
-    return {"id": name, **openai, "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    return {"id": name, **openai, **anthropic}
 
 
 def _refusal(error: BaseException) -> Refusal:

@@ -12,10 +12,23 @@ from atoll.core.records import Message, Tool
 from atoll.gateway.link import Refusal
 from atoll.gateway.parse import load_json
 from atoll.gateway.recorder import FullReply
+from atoll.gateway.reply_format import ReplyFormat
 from atoll.gateway.template import BadRequest
 
 Json = dict[str, Any]
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+# The fields of a request that are taken and have no effect: the recipe decides how to sample and how to reason,
+# and the rest are labels, or hints about a provider's caches, queues and storage.
+_OVERRIDDEN = {
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("reasoning", "reasoning_effort", "thinking", "verbosity"),
+}
+_HINTS = {
+    *("metadata", "client_metadata", "user", "safety_identifier", "user_profile_id", "workspace_id", "access_programs"),
+    *("cache_control", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "diagnostics"),
+    *("service_tier", "speed", "inference_geo", "prediction", "store", "storage_routing", "stream_options"),
+}
 _REQUIRED: Any = object()
 _NAMES = {
     str: "a string",
@@ -33,17 +46,26 @@ class Ask:
     tools: list[Tool]
     max_tokens: int | None
     stop: list[str] = field(default_factory=list)
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
 
 
 class Wire(ABC):
     """One request in one API's shapes. Making it reads the body into `ask`, or raises `BadRequest`."""
 
     prefix: ClassVar[str]  # of its ids
+    fields: ClassVar[set[str]]  # those of the body that `read` takes
+    idle: ClassVar[Json]  # the fields that cannot be honoured, each with the one value that asks for nothing
     ask: Ask
 
     def __init__(self, body: Json) -> None:
         self.body, self.id = body, self.prefix + secrets.token_hex(12)
         self.model, self.stream = take(body, "model", str, "policy"), take(body, "stream", bool, False)
+        self.template_options = take(body, "chat_template_kwargs", dict, {})
+        for key in sorted(
+            body.keys() - self.fields - _OVERRIDDEN - _HINTS - {"model", "stream", "chat_template_kwargs"}
+        ):
+            only(body, key, *([self.idle[key]] if key in self.idle else []))
+        only(take(body, "prompt_cache_options", dict, {}), "prewarm", False)
         self.ask = self.read(body)
         if not self.ask.messages:
             raise BadRequest("the request has no messages")
@@ -99,7 +121,7 @@ def only(where: Json, key: str, *allowed: Any) -> None:
     """Refuse an option that cannot be honoured, unless it is absent or asks for nothing."""
     if where.get(key) not in (None, *allowed):
         choices = f": it can be {' or '.join(json.dumps(value) for value in allowed)}" if allowed else ""
-        raise BadRequest(f"{key!r} = {json.dumps(where[key])[:80]} is not supported{choices}")
+        raise BadRequest(f"{key!r:.80} = {json.dumps(where[key])[:80]} is not supported{choices}")
 
 
 def text(where: Json, key: str) -> str:
@@ -118,8 +140,10 @@ def joined(parts: list[Json]) -> Content:
     """An image's block holds its URL, until `read_images` has read that."""
     if not any(map(is_image_block, parts)):
         return "\n".join(map(part_text, parts))
-    if not all(location(part) for part in parts if is_image_block(part)):
-        raise BadRequest("an image needs a URL or base64 data: no files are stored here")
+    for image in filter(is_image_block, parts):
+        if image.get("file_id") or not location(image):
+            raise BadRequest("an image needs a URL or base64 data, and no 'file_id': no files are stored here")
+        only(take(image, "transformations", dict, {}), "oversized_image", "downsize")
     return [
         {"type": "image", "image": location(part)}
         if is_image_block(part)
@@ -128,7 +152,13 @@ def joined(parts: list[Json]) -> Content:
     ]
 
 
+def prefixed(prefix: str, given: Content) -> Content:
+    return prefix + given if isinstance(given, str) else [{"type": "text", "text": prefix.rstrip()}, *given]
+
+
 def part_text(part: Json) -> str:
+    if part.get("type") == "refusal":
+        return take(part, "refusal", str)
     if part.get("type") not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
         raise BadRequest(f"content of type {part.get('type')!r} is not supported here")
     return take(part, "text", str)
@@ -140,10 +170,11 @@ def role(message: Json, *others: str) -> str:
     return "system" if name == "developer" else name
 
 
-def tool(spec: Json, schema: str = "parameters", prefix: str = "") -> Tool:
-    name, description = prefix + take(spec, "name", str), take(spec, "description", str, "")
-    parameters = take(spec, schema, dict, {"type": "object", "properties": {}})
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+def direct(item: Json) -> None:
+    """Refuse a call or a result in a history that belongs to one of a provider's own ways to run tools."""
+    only(item, "caller", {"type": "direct"})
+    only(item, "async", False)
+    only(item, "toolset_name")
 
 
 def call(id: str, name: str, arguments: str | Json) -> Json:

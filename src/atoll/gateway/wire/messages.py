@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from atoll.core.records import Message
 from atoll.gateway.link import Refusal
@@ -8,6 +9,7 @@ from atoll.gateway.recorder import FullReply
 from atoll.gateway.template import BadRequest, to_json
 from atoll.gateway.wire import base
 from atoll.gateway.wire.base import Ask, Json, Wire, event, objects, only, take, text
+from atoll.gateway.wire.demands import Demands
 
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 # Clients send back only reasoning that is signed. Replies are recognised by their text, so any signature will do.
@@ -16,23 +18,35 @@ _SIGNATURE = "atoll"
 
 class Messages(Wire):
     prefix = "msg_"
+    fields: ClassVar[set[str]] = {
+        *("system", "messages", "max_tokens", "stop_sequences"),
+        *("tools", "tool_choice", "output_config", "output_format"),
+    }
+    idle: ClassVar[Json] = {"mcp_servers": []}
 
     def read(self, body: Json) -> Ask:
         choice = take(body, "tool_choice", dict, {})
-        only({"tool_choice": choice.get("type")}, "tool_choice", "auto", "none")
-        only(take(body, "output_config", dict, {}), "format")
-        only(body, "output_format")
-        only(body, "mcp_servers", [])
-        tools = []
+        only({"tool_choice": choice.get("type")}, "tool_choice", "auto", "none", "any", "tool")
+        demands = Demands(parallel=not take(choice, "disable_parallel_tool_use", bool, False))
         for spec in objects(body, "tools", []):
             only(spec, "type", "custom")
-            tools.append(base.tool(spec, "input_schema"))
+            examples = [f"Example: {to_json(example)}" for example in objects(spec, "input_examples", [])]
+            description = "\n".join([take(spec, "description", str, ""), *examples])
+            demands.offer(spec | {"description": description, "parameters": take(spec, "input_schema", dict, None)})
+        if choice.get("type") == "tool":
+            demands.choose("required", [take(choice, "name", str)])
+        else:
+            demands.choose("required" if choice.get("type") == "any" else choice.get("type"))
+        demands.shape(body, "output_format")
+        config = take(body, "output_config", dict, {})
+        for key in sorted(config.keys() - {"format", "effort"}):
+            only(config, key)
+        demands.shape(config, "format")
         messages = [{"role": "system", "content": system}] if (system := text(body, "system")) else []
         messages += [message for given in objects(body, "messages") for message in _messages(given)]
         if "max_tokens" in body and messages and messages[-1]["role"] == "assistant":  # a count has no max_tokens
             raise BadRequest("a prefilled reply is not supported: the last message must be the user's")
-        tools = [] if choice.get("type") == "none" else tools
-        return Ask(messages, tools, base.limit(body, "max_tokens"), base.stops(body, "stop_sequences"))
+        return demands.ask(messages, base.limit(body, "max_tokens"), base.stops(body, "stop_sequences"))
 
     def whole(self, reply: FullReply) -> Json:
         content: list[Json] = []
@@ -82,6 +96,14 @@ class Messages(Wire):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
 
+def _result(block: Json) -> Message:
+    only(block, "status", "completed", "failed")
+    content = base.content(block, "content")
+    if take(block, "is_error", bool, False) or block.get("status") == "failed":
+        content = base.prefixed("error: ", content)
+    return {"role": "tool", "tool_call_id": take(block, "tool_use_id", str), "content": content}
+
+
 def _messages(given: Json) -> list[Message]:
     """A user's message may hold tool results, each of which is a message of its own to a template."""
     role = base.role(given)
@@ -89,10 +111,10 @@ def _messages(given: Json) -> list[Message]:
         return [{"role": role, "content": content}]
     results, parts, thoughts, calls = [], [], [], []
     for block in objects(given, "content"):
+        base.direct(block)
         match role, block.get("type"):
             case "user", "tool_result":
-                result = {"tool_call_id": take(block, "tool_use_id", str), "content": base.content(block, "content")}
-                results.append({"role": "tool", **result})
+                results.append(_result(block))
             case "assistant", "tool_use":
                 calls.append(base.call(take(block, "id", str), take(block, "name", str), take(block, "input", dict)))
             case "assistant", "thinking":

@@ -3,44 +3,57 @@
 import time
 from collections.abc import Iterator
 from itertools import count
+from typing import ClassVar
 
 from atoll.core.records import Message
 from atoll.gateway.link import Refusal
 from atoll.gateway.recorder import FullReply
 from atoll.gateway.template import BadRequest, to_json
 from atoll.gateway.wire import base
-from atoll.gateway.wire.base import Ask, Json, Wire, call, event, limit, objects, only, role, take, text, tool
+from atoll.gateway.wire.base import Ask, Json, Wire, call, event, limit, objects, only, role, take, text
+from atoll.gateway.wire.demands import Demands
 
 
 class Responses(Wire):
     prefix = "resp_"
+    fields: ClassVar[set[str]] = {
+        *("instructions", "input", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "text"),
+        *("previous_response_id", "conversation", "prompt"),
+        *("include", "max_tool_calls", "image"),  # these concern hosted tools and a provider's own encoding of images
+    }
+    idle: ClassVar[Json] = {"background": False, "truncation": "disabled", "top_logprobs": 0, "context_management": []}
 
     def read(self, body: Json) -> Ask:
         for key in ("previous_response_id", "conversation", "prompt"):
             if body.get(key):
                 raise BadRequest(f"{key!r} is not supported: nothing is stored, so send the whole history as 'input'")
-        only(body, "background", False)
-        only(body, "tool_choice", "auto", "none")
-        only(take(body, "text", dict, {}), "format", {"type": "text"})
+        if "message.output_text.logprobs" in take(body, "include", list, []):
+            raise BadRequest(
+                "'include' cannot hold \"message.output_text.logprobs\": no log-probabilities are returned"
+            )
         self._numbers, self._begun, self._created = count(), False, int(time.time())
         self._namespaced: dict[str, Json] = {}  # the model sees `namespace.name`
-        tools = []
+        demands = Demands(parallel=take(body, "parallel_tool_calls", bool, True))
         for spec in objects(body, "tools", []):
             only(spec, "type", "function", "namespace")
             if spec.get("type") != "namespace":
-                tools.append(tool(spec))
+                demands.offer(spec)
                 continue
             for inner in objects(spec, "tools"):
                 only(inner, "type", "function")
-                tools.append(tool(inner, prefix=take(spec, "name", str) + "."))
-                self._namespaced[tools[-1]["function"]["name"]] = {"namespace": spec["name"], "name": inner["name"]}
+                named = {"namespace": take(spec, "name", str), "name": take(inner, "name", str)}
+                description = "\n".join(filter(None, (take(each, "description", str, "") for each in (spec, inner))))
+                demands.offer(inner | {"name": _name(named), "description": description})
+                self._namespaced[_name(named)] = named
+        demands.choose_as_openai(body, dict, _name)
+        demands.shape(take(body, "text", dict, {}), "format")
         instructions = take(body, "instructions", str, "")
         messages = [{"role": "system", "content": instructions}] if instructions else []
         if isinstance(take(body, "input", (str, list)), str):
             messages.append({"role": "user", "content": body["input"]})
         else:
             messages += _messages(objects(body, "input"))
-        return Ask(messages, [] if body.get("tool_choice") == "none" else tools, limit(body, "max_output_tokens"))
+        return demands.ask(messages, limit(body, "max_output_tokens"))
 
     def whole(self, reply: FullReply) -> Json:
         cut = reply.finish == "length" and not reply.tool_calls
@@ -59,7 +72,7 @@ class Responses(Wire):
             output.append({**item, **name, "arguments": to_json(made.arguments)})
         usage = {
             "input_tokens": reply.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": reply.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
@@ -99,6 +112,8 @@ class Responses(Wire):
         raised = event(
             {"type": "error", "sequence_number": next(self._numbers), **brief, "param": None, "error": error}
         )
+        if error["code"] != "context_length_exceeded":  # the one code outside the SDK's list, and Codex needs it
+            brief["code"] = "server_error" if refusal.status >= 500 else "invalid_prompt"
         return begun + raised + self._event("failed", response=self._response("failed") | {"error": brief})
 
     def _event(self, kind: str, **fields: object) -> str:
@@ -114,10 +129,15 @@ class Responses(Wire):
             "output": [],
             "error": None,
             "store": False,
-            "parallel_tool_calls": True,
+            "parallel_tool_calls": self.body.get("parallel_tool_calls") is not False,
             "tool_choice": self.body.get("tool_choice") or "auto",
-            "tools": self.body.get("tools") or [],
+            "tools": [{"type": "function", **spec} for spec in self.body.get("tools") or ()],
         }
+
+
+def _name(item: Json) -> str:
+    """The name by which the model knows the tool that a call or a choice is of."""
+    return ".".join(filter(None, (take(item, "namespace", str, ""), take(item, "name", str))))
 
 
 def _messages(items: list[Json]) -> list[Message]:
@@ -126,8 +146,10 @@ def _messages(items: list[Json]) -> list[Message]:
     order, last = ("reasoning", "message", "function_call"), None
     for item in items:
         kind = take(item, "type", str, "message")
+        if kind in ("function_call", "function_call_output"):
+            base.direct(item)
         if kind == "function_call_output":
-            result = {"tool_call_id": take(item, "call_id", str), "content": base.content(item, "output")}
+            result = {"tool_call_id": take(item, "call_id", str, ""), "content": base.content(item, "output")}
             messages.append({"role": "tool", **result})
         elif kind not in order:
             raise BadRequest(f"input of type {kind!r} is not supported")
@@ -141,7 +163,7 @@ def _messages(items: list[Json]) -> list[Message]:
             elif kind == "message":
                 messages[-1]["content"] = text(item, "content")
             else:
-                name = ".".join(filter(None, (take(item, "namespace", str, ""), take(item, "name", str))))
-                messages[-1]["tool_calls"].append(call(take(item, "call_id", str), name, take(item, "arguments", str)))
+                made = call(take(item, "call_id", str), _name(item), take(item, "arguments", str))
+                messages[-1]["tool_calls"].append(made)
         last = kind if messages[-1]["role"] == "assistant" else None
     return messages
