@@ -19,7 +19,9 @@ def diagnose(
     so_far = History(events, live=bool(events) and events[-1].get("reason") not in ("finished", "failed"))
     found = [*_tasks(run), *_ending(run), *_training(so_far, changed)]
     places = {"training": run.steps} | {f"the evaluation {name} training": [e] for name, e in evaluations.items()}
-    found += [finding for where, each in places.items() for finding in episodes.failures(run, where, each)]
+    broken = [finding for where, each in places.items() for finding in episodes.failures(run, where, each)]
+    found += [finding for finding in broken if finding.code == "failures"]
+    found += _new((finding for finding in broken if finding.code == "crashes"), set())
     found += _new(
         (finding for where, each in places.items() for finding in episodes.limits(so_far, where, each)), set()
     )
@@ -58,7 +60,11 @@ def _tasks(run: History) -> list[Finding]:
 def _training(run: History, changed: bool) -> Iterator[Finding]:
     if run.steps:
         collapsed = [*updates.collapse(run)]  # then it is why steps are skipped, and larger ones would not help
-        yield from collapsed + [each for each in rewards.signal(run) if not (collapsed and each.code == "skipped")]
+        silent = [each for each in rewards.signal(run) if not (collapsed and each.code == "skipped")]
+        yield from collapsed + silent
+        if not (collapsed or any(each.code != "skipped" for each in silent) or held_out.learns(run)):
+            yield from rewards.little_signal(run)
+        yield from held_out.fall(run)
         yield from updates.lost(run, changed)
         for look in (updates.off_policy, updates.critic, held_out.no_transfer, revised.hints, revised.taste):
             yield from look(run)

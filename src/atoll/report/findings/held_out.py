@@ -6,10 +6,12 @@ from itertools import pairwise
 from statistics import fmean, pstdev
 
 from atoll.core.records import Event
-from atoll.report.findings.history import SOLVED, Finding, History, advise
+from atoll.report.findings.history import SOLVED, Finding, History, advise, total
 from atoll.report.statistics import UNSEEN, gain_interval
 
 NEGLIGIBLE = 0.05
+SHORTER = 0.1  # the share of their tokens that replies must lose
+ENOUGH = 64  # episodes, to compare the lengths of their replies
 # In standard errors: half of a 95% interval, and what a measured gain is off by, either way, in one trial of five.
 HALF_WIDTH, CHANCE = 1.96, 1.28
 
@@ -25,21 +27,81 @@ def _differences(before: Event, after: Event) -> list[float]:
     return [(a - b) / after["samples"] for b, a in zip(before["solved"], after["solved"], strict=True)]
 
 
-def no_transfer(run: History) -> Iterator[Finding]:
-    if not (base := [each for each in run.evaluations if each["step"] == 0]):
-        return
-    before, after = base[-1], max(reversed(run.evaluations), key=lambda each: each["step"])
-    rewards = [step["reward"] for step in run.steps if step["step"] <= after["step"] and step["reward"] is not None]
-    if (third := len(rewards) // 3) < 3 or before.get("success", 0) >= SOLVED:
-        return
+def _ends(run: History) -> tuple[Event, Event] | None:
+    """The base policy's evaluation and the latest, if there are both."""
+    base = [each for each in run.evaluations if each["step"] == 0]
+    later = [each for each in run.evaluations if each["step"]]
+    return (base[-1], max(reversed(later), key=lambda each: each["step"])) if base and later else None
+
+
+def _rise(steps: Sequence[Event]) -> tuple[float, float] | None:
+    """The training reward in the first and the last third of the steps, if it rose by more than its noise."""
+    rewards = [step["reward"] for step in steps if step["reward"] is not None]
+    if (third := len(rewards) // 3) < 3:
+        return None
     first, last = rewards[:third], rewards[-third:]
     # From neighbouring steps, so that the rise itself does not count as noise.
     noise = math.sqrt(fmean((b - a) ** 2 for a, b in pairwise(rewards)) / third)
     if fmean(last) - fmean(first) <= max(3 * noise, max(map(abs, rewards)) / 10):
+        return None
+    return fmean(first), fmean(last)
+
+
+def learns(run: History) -> bool:
+    """Whether the training reward or the held-out success has risen by more than chance."""
+    ends = _ends(run)
+    return bool(_rise(run.steps) or (ends and gain_interval(_differences(*ends))[0] > 0))
+
+
+def fall(run: History) -> Iterator[Finding]:
+    """Held-out success fell clearly, or fell at all while replies shrank, as when a model drops clauses."""
+    if not (ends := _ends(run)):
+        return
+    before, after = ends
+    differences = _differences(before, after)
+    gain, (low, high) = fmean(differences), gain_interval(differences)
+    # Failed episodes count as unsolved, and are none of the policy's doing.
+    excused = max(0, sum(after["failures"].values()) - sum(before["failures"].values())) / after["episodes"]
+    success = fmean(after["solved"]) / after["samples"]
+    if gain + excused >= 0 or before["weights"] == after["weights"]:
+        return
+    clear, shrunk = high + excused < 0, _shrunk(run, before, after)
+    # A dip inside the noise is usual early in a run, and in one that has little left to learn.
+    if not clear and (not shrunk or run.live or success >= SOLVED):
+        return
+    evidence = f"By step {after['step']} held-out success fell from {success - gain:.2f} to {success:.2f}"
+    evidence += f" ({low:+.2f} to {high:+.2f}{'' if clear else ', so it may be chance'})"
+    if shrunk:
+        evidence += f", and replies shrank from {shrunk[0]:.0f} to {shrunk[1]:.0f} tokens an episode: the model may be"
+        evidence += " learning to leave out parts of its answers"
+    lr = f" from {run.value('algorithm.lr'):g}" if run.value("algorithm.lr") else ""
+    warmup = "" if run.value("algorithm.lr_warmup") else ", set algorithm.lr_warmup"
+    advice = f"Lower {{}}{lr} to about a third{warmup}, and check that the grader passes every right answer."
+    yield advise("held_out_fall", f"{evidence}.", advice, "algorithm.lr")
+
+
+def _shrunk(run: History, before: Event, after: Event) -> tuple[float, float] | None:
+    """The tokens an episode at first and at last, if they fell on the held-out tasks, or else in training."""
+    steps = [step for step in run.steps if step["step"] <= after["step"]]
+    third = max(1, len(steps) // 3)
+    for sides in (([before], [after]), (steps[:third], steps[-third:])):
+        if all(total(side, "episodes") >= ENOUGH and total(side, "sampled_tokens") for side in sides):
+            first, last = (total(side, "sampled_tokens") / total(side, "episodes") for side in sides)
+            if last <= (1 - SHORTER) * first:
+                return first, last
+    return None
+
+
+def no_transfer(run: History) -> Iterator[Finding]:
+    if not (ends := _ends(run)):
+        return
+    before, after = ends
+    rise = _rise([step for step in run.steps if step["step"] <= after["step"]])
+    if not rise or before.get("success", 0) >= SOLVED:
         return
     low, high = gain_interval(differences := _differences(before, after))
     if low <= 0 and fmean(differences) < NEGLIGIBLE and high < 3 * NEGLIGIBLE:
-        evidence = f"By step {after['step']} training reward rose from {fmean(first):.2f} to {fmean(last):.2f}, but"
+        evidence = f"By step {after['step']} training reward rose from {rise[0]:.2f} to {rise[1]:.2f}, but"
         evidence += f" held-out success moved by {fmean(differences):+.2f} ({low:+.2f} to {high:+.2f})."
         advice = "Read some episodes for a reward that is gamed. If it is not, add tasks like the held-out ones to {}."
         yield advise("no_transfer", evidence, advice, run.env_key(_most_held_out(after), "tasks"))

@@ -6,6 +6,7 @@ from atoll.core.records import Event
 from atoll.report.findings.history import SOLVED, Finding, History, advise, mean, solved, total
 
 RARE = 0.05  # of groups with an advantage
+FEW = 0.4  # likewise. Below this, most of a step's rollouts are wasted, and a few tasks steer its update
 ENOUGH = 24  # groups. If one in five had an advantage, so many would have none once in 200 times
 LATELY = 96  # groups. More than enough, since every step is another look
 # These compare a reward with a critic's value or with the whole step, so a group's rewards need not differ.
@@ -35,6 +36,20 @@ def signal(run: History) -> Iterator[Finding]:
     elif updated and idle > len(steps) / 4 and idle >= 4:
         advice = "Raise {}, or algorithm.group_size."
         yield advise("skipped", f"{count}, so they were skipped.", advice, "algorithm.tasks_per_step")
+
+
+def little_signal(run: History) -> Iterator[Finding]:
+    """Most groups have equal rewards and are not replaced, in a run that has not been seen to learn."""
+    if run.value("algorithm.drop_equal_groups") is not False or run.value("algorithm.loss") or solved(run.steps):
+        return
+    steps = [step for step in run.steps if step.get("groups")]
+    groups, taught, equal = (total(steps, key) for key in ("groups", "taught", "equal"))
+    if groups < (LATELY if run.live else 2 * ENOUGH) or taught > FEW * groups or equal < groups / 2:
+        return
+    evidence = f"Only {taught} of {groups} groups had any signal, {taught / len(steps):.1f} a step: in {equal}, every"
+    evidence += " rollout had the same reward. So each update followed a few tasks."
+    advice = "Set {} = true, which draws other tasks in their place, or raise algorithm.group_size."
+    yield advise("little_signal", evidence, advice, "algorithm.drop_equal_groups")
 
 
 def _quiet(run: History, steps: Sequence[Event], least: int) -> Sequence[Event]:
