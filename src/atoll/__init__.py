@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from atoll.core.agent import Agent, Policy
     from atoll.core.delegation import CannotDelegate
     from atoll.core.environment import Environment, Grade, Grader, Observation, Session
-    from atoll.core.errors import RunError, UserError
+    from atoll.core.errors import Outage, RunError, UserError
     from atoll.core.images import Image
     from atoll.core.records import Episode, Task, Turn
     from atoll.core.sandbox import Result, Sandbox
@@ -30,6 +30,7 @@ __all__ = [
     "Image",
     "Loss",
     "Observation",
+    "Outage",
     "Policy",
     "Report",
     "Result",

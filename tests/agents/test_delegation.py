@@ -141,11 +141,16 @@ async def test_in_a_repeatable_run_children_take_turns(play):
     assert [node.prompt for node in root.descendants] == ["a", "c", "b"]
 
 
-@pytest.mark.parametrize(("task", "failure"), [("crash", "sampler"), ("nan", "grader")])
-async def test_a_fault_in_a_child_fails_the_rollout_and_stops_its_siblings(play, task, failure):
-    script = by_task(root=[f"delegate: slow\ndelegate: {task}"], slow=[asyncio.Event().wait], crash=[OSError("gone")])
+async def test_a_judge_that_crashes_on_a_child_costs_the_whole_tree(play):
+    root, _, _ = await play(by_task(root=["delegate: slow\ndelegate: nan"], slow=[asyncio.Event().wait]))
+    assert (root.crash, root.failure) == ("grader", None) and "sub-task" in root.detail
+    assert [(node.status, node.reward) for node in root.flattened()] == [("ok", 0)] * 3
+
+
+async def test_a_fault_in_a_child_fails_the_rollout_and_stops_its_siblings(play):
+    script = by_task(root=["delegate: slow\ndelegate: crash"], slow=[asyncio.Event().wait], crash=[OSError("gone")])
     root, _, _ = await play(script)
-    assert (root.status, root.failure) == ("failed", failure)
+    assert (root.status, root.failure) == ("failed", "sampler")
     assert [(node.status, node.reward) for node in root.flattened()[1:]] == [("aborted", None)] * 2
 
 

@@ -1,7 +1,9 @@
+import socket
+
 import pytest
 from pydantic import ValidationError
 
-from atoll.core.errors import EpisodeFailure, UserError
+from atoll.core.errors import Crash, EpisodeFailure, UserError
 from atoll.core.records import Task
 from atoll.core.sandbox import Needs
 from atoll.envs.answer import AnswerSettings
@@ -62,11 +64,25 @@ async def test_own_grader(tmp_path, prefix, body, expected):
         ("time.sleep(0.4); return 1", "no score within 0.1 s"),
     ],
 )
-async def test_a_broken_grader_is_a_failure_and_not_a_zero(tmp_path, prefix, body, message):
+async def test_a_broken_grader_is_a_crash_unless_a_service_timed_out(tmp_path, prefix, body, message):
     settings = own(tmp_path, f"{prefix}def score(task, reply): {body}", grader_timeout=0.1 if "sleep" in body else 60)
     with pytest.raises(EpisodeFailure, match=message) as failure:
         await grade(settings, "4")
-    assert failure.value.kind == "grader"
+    assert failure.value.kind == "grader" and isinstance(failure.value, Crash) == ("TimeoutError" not in body)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def score(task, reply): httpx.get(reply, timeout=3, trust_env=False, verify=False)",
+        "async def score(task, reply): await httpx.AsyncClient(trust_env=False, verify=False).get(reply)",
+    ],
+)
+async def test_a_grader_whose_service_never_answers_has_an_outage(tmp_path, code):
+    settings = own(tmp_path, f"import httpx, httpcore\n{code}", grader_timeout=1)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(EpisodeFailure, match="a service") as failure:
+        await grade(settings, f"http://127.0.0.1:{silent.getsockname()[1]}")
+    assert not isinstance(failure.value, Crash)
 
 
 @pytest.mark.parametrize(

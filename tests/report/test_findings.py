@@ -158,7 +158,7 @@ def test_a_group_of_one(project):
 
 def test_a_mixture_with_a_silent_environment_a_broken_one_a_leak_and_few_held_out_tasks(project, capsys):
     env = project.values["envs"][0]
-    for name, rows in {"flat": [{"reward": 0.25}] * 8, "broken": [{"crash": True}, {}]}.items():
+    for name, rows in {"flat": [{"reward": 0.25}] * 8, "broken": [{"outage": True}, {}]}.items():
         lines = [json.dumps({"prompt": f"{name} {n}", **row}) for n, row in enumerate(rows)]
         (project.folder / f"{name}.jsonl").write_text("\n".join(lines))
         project.values["envs"].append(env | {"name": name, "tasks": f"{name}.jsonl"})
@@ -287,7 +287,7 @@ def test_reward_that_rises_while_held_out_success_is_flat(project):
 
 
 def test_a_tape_without_the_newer_facts_still_reports(project):
-    project.tasks([{"reward": 0}, {"crash": True}] * 4)
+    project.tasks([{"reward": 0}, {"outage": True}] * 4)
     project.hold_out(2)
     project.train("sampling.episode_tokens=3")
     newer = {"envs", "env_names", "leaks", "masked", *signals([], None)}

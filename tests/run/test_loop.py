@@ -78,7 +78,8 @@ def test_a_step_is_two_critic_updates_then_values_then_one_actor_update(project,
 
 def test_a_failed_episode_is_left_out_of_its_groups_baseline(project):
     (project.folder / "grader.py").write_text(
-        "rewards = iter([1, None, 0, 0])\ndef score(task, reply): return next(rewards) + 0"
+        "import atoll\nrewards = iter([1, None, 0, 0])\ndef score(task, reply):\n"
+        "    if (reward := next(rewards)) is None: raise atoll.Outage('down')\n    return reward"
     )
     env = 'envs.0={kind="answer", tasks="FOLDER/train.jsonl", grader="FOLDER/grader.py:score"}'
     report = project.train(
@@ -89,12 +90,12 @@ def test_a_failed_episode_is_left_out_of_its_groups_baseline(project):
         ("failed", "grader", None),
     ]
     assert [e.advantage for e in project.episodes()] == pytest.approx([2 / 3, None, -1 / 3, -1 / 3])
-    assert "1 of 4 episodes failed (1 grader): TypeError" in report.findings[0].message
+    assert "1 of 4 episodes failed (1 grader): Outage: down" in report.findings[0].message
 
 
 def test_a_failed_group_is_replaced_and_in_an_evaluation_is_unsolved(project):
-    project.tasks([{"crash": True}, {}, {}])
-    project.tasks([{"crash": True}, {"reward": 1}], "eval_tasks")
+    project.tasks([{"outage": True}, {}, {}])
+    project.tasks([{"outage": True}, {"reward": 1}], "eval_tasks")
     report = project.train("steps=3")
     account = project.events("step")[-1]["account"]
     assert account["trained"] == 6 and account["failed"] >= 2

@@ -36,7 +36,7 @@ def test_a_resume_goes_on_in_each_environment(project):
 
 
 def test_a_minimum_that_always_fails_stops_the_run_and_is_named(project):
-    (project.folder / "bad.jsonl").write_text(json.dumps({"prompt": "x", "crash": True}))
+    (project.folder / "bad.jsonl").write_text(json.dumps({"prompt": "x", "outage": True}))
     spread(project, {}, {"minimum": 1, "tasks": "bad.jsonl"})
     with pytest.raises(atoll.RunError, match=r"the grader broke.*They are of e1"):
         project.train()

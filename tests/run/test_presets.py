@@ -108,7 +108,7 @@ def test_a_turns_reward_counts_in_the_advantage_and_not_in_the_grade(project, wo
     project.tasks([{}, {}, {"broken": True}])
     project.train(f"envs.0.kind={__file__}:Paying", "algorithm.drop_equal_groups=true", *words.split())
     graded = [episode for episode in project.episodes() if episode.status == "ok" and not episode.dropped]
-    assert {episode.failure for episode in project.episodes()} == {None, "environment"}
+    assert {episode.crash for episode in project.episodes()} == {None, "environment"}
     for episode in graded:
         assert episode.reward == 0 and [turn.reward for turn in episode.turns] == [len(t.text) for t in episode.turns]
         totals = {each.id: sum(turn.reward for turn in each.turns) for each in graded if each.group == episode.group}

@@ -32,7 +32,7 @@ def doctor(project, capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_each_environment_is_judged_alone(project, doctor):
-    for name, row in {"flat": {"reward": 0}, "easy": {"reward": 1}, "broken": {"crash": True}}.items():
+    for name, row in {"flat": {"reward": 0}, "easy": {"reward": 1}, "broken": {"outage": True}}.items():
         (project.folder / f"{name}.jsonl").write_text(json.dumps({"prompt": name, **row}))
         project.values["envs"].append(project.values["envs"][0] | {"name": name, "tasks": f"{name}.jsonl"})
     project.hold_out(2, prompt="train 3")

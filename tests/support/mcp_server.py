@@ -67,7 +67,7 @@ def score(context: Context, wanted: list[str], reply: str) -> dict:
 
 @server.tool()
 def number(value: str) -> float | str:
-    return value if value.isalpha() else float(value)
+    return value if value.isalpha() or value.startswith("{") else float(value)
 
 
 if sys.argv[1:]:

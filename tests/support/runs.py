@@ -31,6 +31,8 @@ class Letters(atoll.Session):
         return atoll.Observation(self.row.get("observation", "more"), images=images)
 
     async def grade(self, reply, episode):
+        if self.row.get("outage"):
+            raise atoll.Outage("the grader broke")
         if self.row.get("crash"):
             raise ZeroDivisionError("the grader broke")
         ids = [token for turn in episode.turns for token in turn.completion_ids]

@@ -195,12 +195,12 @@ def test_tasks_with_one_prompt_are_told_apart_by_their_images_or_a_named_column(
 
 
 def test_a_measured_pass_rate_filters_only_the_training_side(project):
-    rewards = [{"reward": 0}, {"reward": 1}, {"crash": True}] * 4 + [{}] * 8
+    rewards = [{"reward": 0}, {"reward": 1}, {"outage": True}] * 4 + [{}] * 8
     project.tasks(rewards, "eval_tasks")
     atoll.evaluate(project.path, {"envs.0.threshold": 0.5, "eval.samples": 8})
     text = (project.folder / "test.jsonl").read_text()
     train, held = run(project.folder, text, measured=str(project.out), eval_share=0.4)
-    assert train and not any(task.data.keys() & {"reward", "crash"} for task in train)
+    assert train and not any(task.data.keys() & {"reward", "outage"} for task in train)
     assert held == run(project.folder, text, "unfiltered", eval_share=0.4)[1]
     assert reasons(project.folder / "out").keys() == {
         f"pass rate {why}" for why in ("too low", "too high", "not measured")

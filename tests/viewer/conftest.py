@@ -26,7 +26,7 @@ def root(tmp_path_factory, models):
     project, root = Project(tmp_path_factory.mktemp("project"), models()), tmp_path_factory.mktemp("runs")
     project.tasks([{}] * 4)
     project.hold_out(3)
-    (project.folder / "fragile.jsonl").write_text(json.dumps({"id": "brittle", "prompt": "A Vase", "crash": True}))
+    (project.folder / "fragile.jsonl").write_text(json.dumps({"id": "brittle", "prompt": "A Vase", "outage": True}))
     [env] = project.values["envs"]
     project.values["envs"] = [env | {"name": "letters"}, env | {"name": "fragile", "tasks": "fragile.jsonl"}]
     project.path.write_text(tomli_w.dumps(project.values))

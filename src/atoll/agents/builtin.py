@@ -11,9 +11,10 @@ from atoll.agents import delegation
 from atoll.agents.base import AgentSettings
 from atoll.agents.compaction import CompactionSettings, History, compact_if_due
 from atoll.core.agent import Agent, Policy, Reply, ToolCall
+from atoll.core.blame import blame
 from atoll.core.delegation import Subtask
 from atoll.core.environment import Observation, Session
-from atoll.core.errors import EpisodeFailure, LimitReached, describe
+from atoll.core.errors import EpisodeFailure, LimitReached
 from atoll.core.images import Content, content, parts_of, text_of
 from atoll.core.records import Message
 
@@ -118,4 +119,4 @@ def _environment() -> Iterator[None]:
     except EpisodeFailure:
         raise
     except Exception as error:
-        raise EpisodeFailure("environment", describe(error)) from error
+        raise blame("environment", error) from error

@@ -5,8 +5,9 @@ from typing import Literal
 from atoll.agents.outside import Assignment, OwnAgentSettings
 from atoll.core import plugins
 from atoll.core.agent import Agent, Policy
+from atoll.core.blame import blame
 from atoll.core.environment import Session
-from atoll.core.errors import EpisodeFailure, UserError, describe
+from atoll.core.errors import Crash, UserError
 from atoll.core.settings import Reference
 from atoll.envs.aside import call_aside
 
@@ -27,9 +28,9 @@ class FunctionSettings(OwnAgentSettings):
                 try:
                     answer = await call_aside(function, Assignment.of(session, endpoint))
                 except Exception as error:
-                    raise EpisodeFailure("agent", describe(error)) from error
+                    raise blame("agent", error) from error
             if answer is None or isinstance(answer, str):
                 return answer
-            raise EpisodeFailure("agent", f"it returned {answer!r:.80}, not text or None")
+            raise Crash("agent", f"it returned {answer!r:.80}, not text or None")
 
         return agent

@@ -12,7 +12,7 @@ from pydantic import Field
 from atoll.agents.base import AgentSettings
 from atoll.core.agent import Endpoint, Policy
 from atoll.core.environment import Session
-from atoll.core.errors import EpisodeFailure, UserError
+from atoll.core.errors import Crash, EpisodeFailure, UserError
 from atoll.core.images import for_openai, parts_of
 from atoll.core.records import Message, Task, Tool
 from atoll.core.sandbox import Result, Sandbox
@@ -20,6 +20,7 @@ from atoll.tasks.columns import find
 
 # SIGHUP, SIGINT, SIGKILL and SIGTERM. In a sandbox they come from the policy's own commands, or from its limits.
 _ENDED_BY_POLICY = (129, 130, 137, 143)
+OUTAGE_STATUS = 75  # EX_TEMPFAIL in sysexits.h
 
 
 class OwnAgentSettings(AgentSettings):
@@ -100,4 +101,6 @@ def require_success(name: str, result: Result, *, inside: bool) -> None:
     if (code := result.exit_code) and not (inside and code in _ENDED_BY_POLICY):
         how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         tail = result.output.strip()[-1500:]
-        raise EpisodeFailure("agent", f"{name} {how}" + (f":\n{tail}" if tail else ""))
+        # A sandbox reaches no service, and there the policy could choose the status.
+        ending = EpisodeFailure if code == OUTAGE_STATUS and not inside else Crash
+        raise ending("agent", f"{name} {how}" + (f":\n{tail}" if tail else ""))

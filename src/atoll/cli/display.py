@@ -88,6 +88,7 @@ class Display:
         facts = f"{name} {value:.2f}  {event['seconds']:.1f} s a step  {datetime.timedelta(seconds=left)} left"
         facts += f"  skipped: {event['skipped']}" if event["skipped"] else ""
         facts += f"  {sum(event['failures'].values())} failed" if event["failures"] else ""
+        facts += f"  {sum(event['crashes'].values())} crashed" if event.get("crashes") else ""
         facts += brief(event)
         if not self.console.is_terminal:
             return self._say(f"Step {event['step']}/{self.steps}  {facts}")

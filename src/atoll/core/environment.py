@@ -61,7 +61,7 @@ class Session(ABC):
 
     @abstractmethod
     async def grade(self, reply: str, episode: Episode) -> float | Grade:
-        """Score the episode, whose final answer is `reply`. If this raises, the episode fails and has no reward."""
+        """Score the episode, whose final answer is `reply`. If this raises, it gets the worst reward."""
 
 
 class Environment(Protocol):

@@ -13,8 +13,17 @@ class RunError(Exception):
     """The run cannot go on. The command prints the message and exits 1."""
 
 
+class Outage(Exception):
+    """Raise this in an agent, a grader or an environment when a service that it needs is down.
+
+    The episode then gets no reward. After another exception it would rank with the worst of its group.
+    """
+
+
 class EpisodeFailure(Exception):
-    """Something other than the policy broke one episode, which then has no reward."""
+    """Something broke one episode. Unless this is a `Crash`, it was not the policy, and the episode has no reward."""
+
+    traceback: str | None = None
 
     def __init__(self, kind: FailureClass, detail: str) -> None:
         super().__init__(kind, detail)
@@ -23,6 +32,10 @@ class EpisodeFailure(Exception):
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.detail}"
+
+
+class Crash(EpisodeFailure):
+    """An agent, a grader or an environment broke on what the policy said, so the episode gets the worst reward."""
 
 
 class Lost(EpisodeFailure):

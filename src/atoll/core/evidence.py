@@ -25,10 +25,13 @@ def sign(
 
 
 def verify(episode: Episode, key: bytes) -> None:
-    """Raise `ValueError` unless the episode's reward is the one signed for it. An ungraded episode claims none."""
+    """Raise `ValueError` unless the episode's reward is the one signed for it. An ungraded episode claims none.
+
+    Nor does one that crashed, since no verifier gave it its reward.
+    """
     ungraded = episode.status != "ok" and episode.reward is None
     evidence = episode.info.get("evidence")
-    if evidence is None and ungraded:
+    if evidence is None and (ungraded or (episode.crash and not episode.success)):
         return
     if not isinstance(evidence, dict) or not isinstance(evidence.get("signature"), str):
         raise ValueError(f"episode {episode.id}: its evidence is missing or unsigned")

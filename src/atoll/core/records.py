@@ -70,6 +70,7 @@ class Turn:
     tools: list[Tool] | None = None  # None if they are those of the turn that it follows
     reply: Message | None = None
     advantages: list[float] | None = None  # for each sampled token, if they vary within the episode
+    grammar: str | None = None  # that it was sampled under; `logprobs` are then over the tokens that it allowed
 
     @property
     def length(self) -> int:
@@ -93,7 +94,9 @@ class Episode:
     dropped: Literal["stale", "filtered"] | None = None  # why it was not trained
     rejected: str | None = None  # the reason, if it was filtered
     failure: FailureClass | None = None
-    detail: str | None = None  # the cause of the failure
+    crash: FailureClass | None = None  # what its replies crashed. It is then "ok", with the worst reward
+    detail: str | None = None  # the cause of the failure or the crash
+    traceback: str | None = None
     stop: Stop = "done"
     reward: float | None = None
     success: bool = False
@@ -191,6 +194,7 @@ class Sample:
     pair: int | None = None  # samples with the same number go through the model together
     weight: float = 1.0  # of each token's loss
     images: tuple[Shown, ...] = ()
+    grammars: tuple[tuple[int, int, str], ...] = ()  # the start and end in `ids` of each reply that had one
 
 
 @dataclass(frozen=True)

@@ -38,11 +38,12 @@ def centred(values: Sequence[float], divide: bool = False) -> list[float]:
 
 def group_relative(groups: Groups, divide: bool = False, score: Callable[[Episode], float] = reward) -> Advantages:
     """GRPO (Shao et al. 2024): reward − the group's mean, divided on request by its sample deviation."""
-    return {
-        episode.id: advantage
-        for group in groups
-        for episode, advantage in zip(group, centred([*map(score, group)], divide), strict=True)
-    }
+    advantages: dict[str, float] = {}
+    for group in groups:
+        # A penalty in `score` must not put a graded episode below one that crashed.
+        scores = [min(map(score, group)) if episode.crash else score(episode) for episode in group]
+        advantages |= zip((episode.id for episode in group), centred(scores, divide), strict=True)
+    return advantages
 
 
 def length_penalised(episode: Episode, limit: int, margin: float) -> float:

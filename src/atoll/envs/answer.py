@@ -14,11 +14,12 @@ from typing import Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from atoll.core import plugins
+from atoll.core.blame import blame, in_a_client
 from atoll.core.environment import Environment, Grade, Session
-from atoll.core.errors import EpisodeFailure, UserError, describe
+from atoll.core.errors import Crash, EpisodeFailure, UserError
 from atoll.core.records import Check, Episode, Message, Split, Task
 from atoll.core.settings import REFERENCE, Reference, is_gym
-from atoll.envs.aside import call_aside
+from atoll.envs.aside import Watched
 from atoll.envs.base import Context, EnvSettings
 from atoll.envs.graders import choice, code, gym, maths, workers
 from atoll.sandbox.local import Sandboxes
@@ -145,13 +146,21 @@ class AnswerSettings(EnvSettings):
 
 
 async def _call(grader: Callable[..., Any], seconds: float, task: Task, reply: str) -> float | Grade:
+    watched = Watched(grader)
+    # A copy, so that a grader that changes the row cannot change its siblings' rewards.
+    scoring = asyncio.create_task(watched(copy.deepcopy(task), reply))
     try:
-        async with asyncio.timeout(seconds) as limit:
-            # A copy, so that a grader that changes the row cannot change its siblings' rewards.
-            score = await call_aside(grader, copy.deepcopy(task), reply)
-    except Exception as error:
-        late = f"it gave no score within {seconds:g} s"
-        raise EpisodeFailure("grader", late if limit.expired() else describe(error)) from error
+        await asyncio.wait([scoring], timeout=seconds)
+        if not scoring.done():
+            late = f"it gave no score within {seconds:g} s"
+            if in_a_client(watched.stack()):
+                raise EpisodeFailure("grader", f"{late}, as it was waiting for a service")
+            raise Crash("grader", late)
+    finally:
+        scoring.cancel()
+    if error := scoring.exception():
+        raise blame("grader", error) from error
+    score = scoring.result()
     try:
         if isinstance(score, Grade):
             return score
@@ -159,7 +168,7 @@ async def _call(grader: Callable[..., Any], seconds: float, task: Task, reply: s
             return float(score)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise EpisodeFailure("grader", f"it returned {score!r:.80}, not a finite number")
+    raise Crash("grader", f"it returned {score!r:.80}, not a finite number")
 
 
 @dataclass(frozen=True)

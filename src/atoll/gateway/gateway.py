@@ -14,6 +14,7 @@ from typing import IO, Any, NoReturn, Self
 from pydantic import Field
 
 from atoll.core.agent import Endpoint
+from atoll.core.blame import blame
 from atoll.core.delegation import CannotDelegate, DelegationSettings
 from atoll.core.environment import Session
 from atoll.core.errors import EpisodeFailure, FailureClass, LimitReached, RunError, UserError, describe
@@ -243,7 +244,8 @@ class Gateway:
         except Exception as error:
             if isinstance(error, RunError):
                 self._fail(str(error))
-            fault = EpisodeFailure(_BLAME.get(verb, "sandbox"), describe(error))
+            kind = _BLAME.get(verb, "sandbox")
+            fault = blame(kind, error) if kind == "environment" else EpisodeFailure(kind, describe(error))
             served.policy._ledger.fail(error if isinstance(error, EpisodeFailure) else fault)
             raise
         finally:

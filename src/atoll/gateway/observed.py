@@ -9,7 +9,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from atoll.core.environment import Observation, Session
-from atoll.core.errors import EpisodeFailure
+from atoll.core.errors import Crash
 from atoll.core.records import Episode
 
 MAX_CHARACTERS = 2**22  # of an observation. Tokenising takes a hundred times the memory
@@ -42,7 +42,7 @@ class Observed:
 
     def _note(self, seen: Observation) -> Observation:
         if not isinstance(seen.reward, Real) or not math.isfinite(seen.reward):
-            raise EpisodeFailure("environment", f"a turn's reward must be a finite number, not {seen.reward!r}")
+            raise Crash("environment", f"a turn's reward must be a finite number, not {seen.reward!r}")
         if len(seen.text) > MAX_CHARACTERS:
             seen = replace(seen, text=f"{seen.text[: MAX_CHARACTERS // 2]}\n...\n{seen.text[-MAX_CHARACTERS // 2 :]}")
         if seen.done and self._episode.depth:

@@ -37,6 +37,7 @@ class RecordedPolicy:
         self._ledger = Ledger(gateway.renderer, tree if episode.depth else tree.sampler, episode, budget)
         self._recorder = Recorder(gateway.renderer)
         self._submitted: str | None = None
+        self._cut_off = False
         self._children: list[RecordedPolicy] = []
         self._unjudged: Subtask | None = None  # a child's session, until it has ended
         self._turn = asyncio.Lock() if tree.in_turn else nullcontext()
@@ -55,6 +56,11 @@ class RecordedPolicy:
     def failure(self) -> EpisodeFailure | None:
         """A fault of the sampler, environment or sandbox, here or in a child, even if the agent went on after it."""
         return self._ledger.failure or next(filter(None, (child.failure for child in self._children)), None)
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the agent went away while its last call was being sampled, here or in a child."""
+        return self._cut_off or any(child.cut_off for child in self._children)
 
     async def chat(
         self,
@@ -116,7 +122,12 @@ class RecordedPolicy:
     async def _act(self, session: Session, verb: str, arguments: dict[str, Any]) -> Any:
         match verb:
             case "sample":
-                return vars(await self._ledger.sample(Draft(**arguments)))
+                self._cut_off = False
+                try:
+                    return vars(await self._ledger.sample(Draft(**arguments)))
+                except asyncio.CancelledError:
+                    self._cut_off = True
+                    raise
             case "tools":
                 return {"tools": list(session.tools)}
             case "call":

@@ -4,8 +4,9 @@ import asyncio
 import math
 from dataclasses import dataclass, field, replace
 
+from atoll.core.blame import blame
 from atoll.core.delegation import CannotDelegate, DelegationSettings, Subtask
-from atoll.core.errors import EpisodeFailure, LimitReached, describe
+from atoll.core.errors import EpisodeFailure, LimitReached
 from atoll.core.records import Episode
 from atoll.core.sampling import Completion, Request, Sampler, derive_seed
 
@@ -68,11 +69,11 @@ async def judge(child: Episode, subtask: Subtask, answer: str) -> None:
     try:
         score = await subtask.root.judge(subtask.prompt, answer, child)
         if score is not None and not math.isfinite(score):
-            raise ValueError(f"it must be a finite number or None, not {score!r}")
+            raise ValueError(f"the score of a sub-task must be a finite number or None, not {score!r}")
     except EpisodeFailure:
         raise
     except (Exception, SystemExit) as error:
-        raise EpisodeFailure("grader", f"judging a sub-task: {describe(error)}") from error
+        raise blame("grader", error) from error
     if score is not None:
         child.reward, child.info = float(score), {"judge": "environment"}
 

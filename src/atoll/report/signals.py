@@ -27,6 +27,7 @@ def signals(episodes: Sequence[Episode], budget: Budget | None) -> dict[str, Any
         "taught": sum(any(node.advantage for root in group for node in root.tree) for group in groups.values()),
         "reward_range": [min(map(min, rewards)), max(map(max, rewards))] if rewards else None,
         "failure_examples": {episode.failure: episode.detail for episode in reversed(episodes) if episode.failure},
+        "crash_examples": {episode.crash: episode.detail for episode in reversed(episodes) if episode.crash},
         "rewarded": sum(rewarded for _, rewarded in met),
         "limits": Counter(limit for limits, _ in met for limit in limits),
         "limits_rewarded": Counter(limit for limits, rewarded in met if rewarded for limit in limits),

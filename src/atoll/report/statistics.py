@@ -59,7 +59,10 @@ def summarise(episodes: Sequence[Episode], budget: Budget | None = None) -> dict
 
 
 def _summary(episodes: Sequence[Episode], budget: Budget | None) -> dict[str, Any]:
-    """A failed episode has no reward, and is not a success. Rewards are the verifier's; hinted ones are apart."""
+    """A failed episode has no reward, and is not a success. One that crashed has a reward, and it counts.
+
+    Rewards are the verifier's; hinted ones are apart.
+    """
     everyone = [episode for episode in episodes if episode.status != "aborted"]
     ended = [episode for episode in everyone if episode.hint is None]
     rewards = [episode.verified for episode in ended if episode.verified is not None]
@@ -71,6 +74,7 @@ def _summary(episodes: Sequence[Episode], budget: Budget | None) -> dict[str, An
         "success": fmean(episode.success for episode in ended) if ended else None,
         "failures": Counter(episode.failure for episode in failed),
         "failure_example": failed[0].detail if failed else None,
+        "crashes": Counter(episode.crash for episode in ended if episode.crash),
         "stops": Counter(episode.stop for episode in ended if episode.status == "ok"),
         "children": sum(len(episode.descendants) for episode in ended),
         "rejected": Counter(episode.rejected for episode in ended if episode.rejected),

@@ -7,7 +7,7 @@ from atoll.core.images import Image, parts_of
 from atoll.core.records import Episode, Message, Turn
 
 Json = dict[str, Any]
-_FACTS = ("task_id", "env", "split", "step", "status", "failure", "reward", "success", "hint")
+_FACTS = ("task_id", "env", "split", "step", "status", "failure", "crash", "detail", "reward", "success", "hint")
 
 
 def chats(episode: Episode) -> Iterator[Json]:

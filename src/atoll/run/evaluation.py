@@ -9,6 +9,7 @@ from typing import Any
 from atoll.core.errors import RunError
 from atoll.core.records import Episode
 from atoll.report.statistics import summarise
+from atoll.run.crashes import Crashes, explain
 from atoll.run.held_out import measure
 from atoll.run.run import Interrupted, Run
 from atoll.run.store.checkpoints import Checkpoint
@@ -23,6 +24,7 @@ class Evaluator:
     def __init__(self, run: Run) -> None:
         self.run, self.plan = run, run.plan
         self._beside: asyncio.Task[None] | None = None
+        self.played: list[Episode] = []  # in the last evaluation that was waited for
 
     async def of_base(self, resumes: bool) -> None:
         """A resume measures the base policy again only if it changed what is evaluated."""
@@ -52,7 +54,7 @@ class Evaluator:
         if beside and plan.recipe.eval.sampler:
             self._beside = run.tasks.create_task(self._play_beside())
         else:
-            await _play_all(run)
+            self.played = await _play_all(run)
 
     async def _play_beside(self) -> None:
         with suppress(Interrupted):  # the loop hears it too, and has yet to save
@@ -85,9 +87,11 @@ async def evaluate(run: Run, checkpoint: Checkpoint | None, baseline: dict[str, 
         facts = await run.publisher.advance(step, partial(run.learners.load_policy, checkpoint.path))
         run.record("loaded", step=step, checkpoint=str(checkpoint.path), **facts)
         await evaluator.now(again=True)
+    if evaluator.played and all(episode.crash or episode.failure for episode in evaluator.played):
+        raise RunError(f"no held-out episode was graded. The first error was {explain(evaluator.played[0])}")
 
 
-async def _play_all(run: Run) -> None:
+async def _play_all(run: Run) -> list[Episode]:
     """Of the weights that are served. Seeds do not depend on the step, so evaluations can be paired."""
     plan, samplers, samples = run.plan, run.rollouts.samplers["eval"], run.plan.recipe.eval.samples
     started, served = time.monotonic(), samplers.weights
@@ -106,6 +110,7 @@ async def _play_all(run: Run) -> None:
     episodes, ids = [episode for group in groups for episode in group], dict[str, list[str]]()
     for group in groups:
         ids.setdefault(group[0].env, []).append(group[0].task_id)
+    Crashes().rank(episodes)
     run.record(
         "eval",
         episodes,
@@ -119,7 +124,8 @@ async def _play_all(run: Run) -> None:
         **summarise(episodes, plan.budget("eval", 0)),
     )
     if all(episode.failure for episode in episodes):
-        raise RunError(f"every held-out episode failed, such as: {episodes[0].failure}: {episodes[0].detail}")
+        raise RunError(f"every held-out episode failed, such as: {explain(episodes[0])}")
+    return episodes
 
 
 async def _play_rest(run: Run, name: str, which: dict[str, Any], done: dict[int, list[Episode]]) -> None:
@@ -134,6 +140,10 @@ async def _play_rest(run: Run, name: str, which: dict[str, Any], done: dict[int,
             done[index], left[index], places[group[0][0].group] = [each for each, _ in group], len(group), index
             for episode, play in group:
                 pool.submit(play, partial(ended.put_nowait, episode))
+
+    # A large evaluation must not keep a broken grader from stopping the run. Hints may yet rescue a weak policy.
+    before_training = not which["step"] and run.plan.tasks["train"] and not run.plan.recipe.hints
+    crashes = Crashes()
 
     def save() -> None:
         served = run.rollouts.samplers["eval"].weights
@@ -154,6 +164,9 @@ async def _play_rest(run: Run, name: str, which: dict[str, Any], done: dict[int,
                 episode = await ended.get()
             index = places[episode.group]
             pool.check()
+            if before_training:
+                crashes.learn([episode])
+                crashes.never_graded([episode])
             left[index] -= 1
             # A task with a failure is played again, since the cause may have been mended.
             if not left[index] and all(episode.status == "ok" for episode in done[index]):

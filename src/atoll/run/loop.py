@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import partial
 
 from atoll.report.statistics import summarise
+from atoll.run.config.rao import Rao
 from atoll.run.evaluation import Evaluator
 from atoll.run.islands import joined
 from atoll.run.revise.stage import revisions
@@ -63,5 +64,6 @@ def _scheduler(run: Run, revising: list[Revision], resume: Checkpoint | None) ->
         review=recipe.algorithm.build_review(),
         repeatable=recipe.repeatable,
         mixture=run.rollouts.mixture,
+        child_weight=recipe.algorithm.child_weight if isinstance(recipe.algorithm, Rao) else 0.0,
         state=resume.state["tasks"] if resume else None,
     )

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Episode
+from atoll.run.crashes import Crashes
 from atoll.run.play.pool import Job, Pool
 from atoll.tasks.draw import Mixture
 
@@ -90,6 +91,7 @@ class Scheduler:
         review: Callable[[list[Episode]], bool] = lambda group: True,
         repeatable: bool = False,
         mixture: Mixture | None = None,
+        child_weight: float = 0.0,
         state: dict[str, Any] | None = None,
     ) -> None:
         self.plan, self.pool, self.size, self.max_lag, self.steps = plan, pool, size, max_lag, steps
@@ -103,6 +105,7 @@ class Scheduler:
         state = state or {"cursors": [0] * len(self.mixture.weights), "account": {}, "pending": [], "again": []}
         self._cursors: list[int] = [*(state.get("cursors") or [state["cursor"]])]  # first draws from each pile
         self.account = Account(**state["account"])
+        self._crashes = Crashes(state.get("lowest"), child_weight)
         self._resumed = [Draw(*draw) for draw in state["pending"]]  # drawn before a restart, and not yet launched
         self._again = [Draw(*draw) for draw in state["again"]]  # went stale, and to be drawn again first
         self._groups: list[_Group] = []
@@ -119,6 +122,7 @@ class Scheduler:
             "account": vars(self.account).copy(),
             "pending": pending,
             "again": [*self._again],
+            "lowest": self._crashes.lowest,
         }
 
     def tally(self) -> dict[str, int]:
@@ -140,6 +144,8 @@ class Scheduler:
             # A second attempt is waited for, or a slow task could go stale for ever and never be trained.
             owed = [g for g in self._groups if g.draw.attempt and g.launched <= version - self._ahead]
             if len(ready) >= self.size and not self._short(ready) and all(g.done for g in owed[: self.size]):
+                if self._any_never_graded(ready):
+                    continue
                 break
             await self._changed.wait()
         ready.sort(key=lambda g: (g not in owed, g.oldest(version), g.draw))
@@ -150,7 +156,21 @@ class Scheduler:
         dropped, self._dropped = sorted(self._dropped, key=lambda episode: episode.id), []
         graded = [[e for e in group.episodes if e.status == "ok" and not e.dropped] for group in chosen]
         episodes = [episode for group in chosen for episode in group.episodes] + dropped
+        self._crashes.rank(episodes)  # a critic, or a baseline over the step, compares across groups
         return Batch(graded, episodes, self._state(), self.tally())
+
+    def _any_never_graded(self, ready: list[_Group]) -> bool:
+        """Drop the crashed groups of environments that have yet to grade an episode, so that others are drawn.
+
+        No step is then spent on a grader that never works, and a weak policy has many tries at its first usable reply.
+        """
+        self._crashes.learn(chain(self._dropped, *(group.episodes for group in ready)))
+        broken = [group for group in ready if self._crashes.never_graded(group.episodes)]
+        for group in broken:
+            self.account.filtered += 1
+            for episode in self._drop(group, "filtered"):
+                episode.rejected = "every episode so far has crashed"
+        return bool(broken)
 
     def close(self) -> None:
         """Abort what is under way. It stays pending."""
@@ -199,6 +219,7 @@ class Scheduler:
         self._changed.set()
 
     def _go_on(self, group: _Group) -> None:
+        self._crashes.rank(group.episodes)
         try:
             work = next(filter(None, group.work), None)
         except Exception as error:
@@ -236,14 +257,21 @@ class Scheduler:
         if len(self._streak) < self._patience or not all(group.done for group in self._groups):
             return
         episodes = [episode for group in self._streak for episode in group]
-        outcomes = Counter(
-            f"failed ({e.failure}: {e.detail})" if e.failure else f"had reward {e.reward or 0:g} ({e.rejected})"
-            for e in episodes
-        )
+        outcomes = Counter(map(_outcome, episodes))
         told = "; ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common(3))
         envs = sorted({episode.env for episode in episodes})
         told += f". They are of {', '.join(envs)}, and a step waits for each minimum" * bool(any(self.mixture.minimums))
+        if traced := next((episode for episode in episodes if episode.traceback), None):
+            told += f"\n{traced.traceback}"
         raise RunError(
             f"{len(self._streak)} groups in a row gave nothing to train on, as their episodes failed or were "
             f"rejected. Of {len(episodes)} episodes, {told}"
         )
+
+
+def _outcome(episode: Episode) -> str:
+    if episode.failure:
+        return f"failed ({episode.failure}: {episode.detail})"
+    if episode.crash:
+        return f"crashed ({episode.crash}: {episode.detail})"
+    return f"had reward {episode.reward or 0:g} ({episode.rejected})"

@@ -127,6 +127,8 @@ def _outcomes(head: Json, limited: bool) -> tuple[str, ...]:
     """The first is what became of it."""
     graded = "solved" if head["success"] else "ungraded" if head["reward"] is None else "unsolved"
     said = [graded if head["status"] == "ok" else head["status"], head["failure"], head["dropped"]]
+    if head.get("crash"):
+        said.append("crashed")
     return tuple(sys.intern(each) for each in [*said, "limit" * limited] if each)
 
 

@@ -17,8 +17,8 @@ def _each(key: str) -> Callable[[Json], float | None]:
     return lambda facts: facts[key] / facts["episodes"] if facts.get("episodes") and key in facts else None
 
 
-def _failed(facts: Json) -> float | None:
-    return sum(facts["failures"].values()) / facts["episodes"] if facts.get("episodes") else None
+def _share(key: str) -> Callable[[Json], float | None]:
+    return lambda facts: sum(facts[key].values()) / facts["episodes"] if key in facts and facts["episodes"] else None
 
 
 # Each is read from an event, and from what it says of each environment.
@@ -30,7 +30,8 @@ CURVES: dict[str, tuple[str, Callable[[Json], float | None]]] = {
     "Groups rescued by a hint": ("step", lambda facts: facts.get("hints", {}).get("rescued")),
     "Entropy": ("step", lambda facts: facts.get("entropy")),
     "Sampled tokens an episode": ("step", _each("sampled_tokens")),
-    "Share of episodes failed": ("step", _failed),
+    "Share of episodes failed": ("step", _share("failures")),
+    "Share of episodes crashed": ("step", _share("crashes")),
     "Loss": ("step", lambda facts: facts.get("loss")),
     "Gradient norm": ("step", lambda facts: facts.get("grad_norm")),
     "Share of tokens masked": ("step", lambda facts: facts.get("masked")),

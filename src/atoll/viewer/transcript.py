@@ -97,7 +97,7 @@ def _load(path: Path, changed: int) -> "Tokenizer":
 
 def _signature(run: Run, root: Json) -> Json | None:
     """Whether the evidence of a verifier that signs is good. `ok` is None if there is no key to tell by."""
-    if root["env"] not in run.start.get("signed_envs", ()) or root["status"] != "ok":
+    if root["env"] not in run.start.get("signed_envs", ()) or root["status"] != "ok" or root.get("crash"):
         return None
     if run.folder.tape.locked:
         return {"ok": None, "detail": "not checked without ATOLL_SECRET"}

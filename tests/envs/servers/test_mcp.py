@@ -4,7 +4,7 @@ import pytest
 
 from atoll.agents.function import FunctionSettings
 from atoll.core.environment import Grade
-from atoll.core.errors import EpisodeFailure
+from atoll.core.errors import Crash, EpisodeFailure
 from atoll.envs.base import Context
 from atoll.envs.servers.settings import McpSettings
 from atoll.run.config.load import load
@@ -69,9 +69,13 @@ async def test_what_a_verifier_may_return(url):
     async with episode(settings, verifier="number", verify={"value": "0.5"}) as session:
         assert await session.grade("", None) == Grade(0.5)
     for verify, message in [({"value": "good"}, "must give a number"), ({"value": "1/0"}, "number failed")]:
-        with pytest.raises(EpisodeFailure, match=f"grader: .*{message}"):
+        with pytest.raises(Crash, match=f"grader: .*{message}"):
             async with episode(settings, verifier="number", verify=verify) as session:
                 await session.grade("", None)
+    with pytest.raises(EpisodeFailure, match="outage: no judge") as failure:
+        async with episode(settings, verifier="number", verify={"value": '{"outage": "no judge"}'}) as session:
+            await session.grade("", None)
+    assert not isinstance(failure.value, Crash)
 
 
 async def test_a_stdio_server_that_dies_costs_its_own_episode_and_leaves_nothing():

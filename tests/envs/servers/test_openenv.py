@@ -9,7 +9,7 @@ import pytest
 from atoll.agents.builtin import BuiltinSettings
 from atoll.cli.data import pull
 from atoll.core.environment import Grade
-from atoll.core.errors import EpisodeFailure, UserError
+from atoll.core.errors import Crash, EpisodeFailure, UserError
 from atoll.envs.base import Context
 from atoll.envs.servers.settings import OpenEnvSettings
 from tests.support.outside import Trial, tool_call
@@ -78,8 +78,9 @@ async def test_tools_a_hidden_verifier_and_a_screenshot(url):
 async def test_the_servers_faults_are_failures(url, reset, message):
     async with episode(OpenEnvSettings(url=url), reset=reset) as session:
         await asyncio.gather(session.act("1"), return_exceptions=True)  # as an agent might ignore it
-        with pytest.raises(EpisodeFailure, match=message):
+        with pytest.raises(EpisodeFailure, match=message) as failure:
             await session.grade("", None)
+    assert isinstance(failure.value, Crash) == (reset == {"fault": "raise"})
 
 
 async def test_a_text_only_model_reads_content_blocks(url, tmp_path):

@@ -107,7 +107,7 @@ def test_two_nodes_with_no_shared_disk_survive_the_death_of_each_part(project, m
     assert max(step["gap"]["0"]["max"] for step in steps) < 1e-4
     episodes = project.episodes()
     assert len({episode.id for episode in episodes}) == len(episodes) == 2 * sum(e.depth for e in episodes) == 96
-    assert [e.detail for e in episodes if e.failure and not e.depth] == ["PermissionError: refused the key $JUDGE_KEY"]
+    assert [e.detail for e in episodes if e.crash] == ["PermissionError: refused the key $JUDGE_KEY"]
     assert not any(b"hunter2" in data for data in project.snapshot().values())
     exported = dict(AutoModelForCausalLM.from_pretrained(project.out / "model").named_parameters())
     last = project.events("publish")[-1]

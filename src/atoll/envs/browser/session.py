@@ -11,7 +11,7 @@ from playwright.async_api import Error
 
 from atoll.core import plugins
 from atoll.core.environment import Grade, Observation, Session
-from atoll.core.errors import EpisodeFailure
+from atoll.core.errors import Crash, EpisodeFailure
 from atoll.core.records import Episode, Task
 from atoll.envs.actions import opening, written
 from atoll.envs.browser.actions import ASK, BACK, USAGE, Screen, chord, typed
@@ -156,5 +156,5 @@ class BrowserSession(Session):
             thrown = cause(error).removeprefix("Page.evaluate: ")
             return Grade(0.0, {"error": thrown}) if ABSENT.match(thrown) else Threw(thrown)
         if not isinstance(result, int | float | None):
-            raise EpisodeFailure("grader", f"a check must give true, false or a number, not {result!r:.100}")
+            raise Crash("grader", f"a check must give true, false or a number, not {result!r:.100}")
         return Grade(float(result or 0), {"url": page.url[:500]})

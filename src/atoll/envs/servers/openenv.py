@@ -11,7 +11,7 @@ from websockets.asyncio.client import connect as open_socket
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from atoll.core.environment import Grade, Observation
-from atoll.core.errors import EpisodeFailure
+from atoll.core.errors import Crash, EpisodeFailure
 from atoll.core.records import Task
 from atoll.envs.servers.content import MAX_MESSAGE, TOO_LARGE
 from atoll.envs.servers.session import Full, Outcome, ServerSession
@@ -132,6 +132,8 @@ class OpenEnvSession(ServerSession):
             if error.data.get("code") == "SESSION_ERROR" and "ValueError" in str(error.data.get("message")):
                 self._rewards = self._rewards or [0.0]
                 return Outcome("the action is not valid", error=True, done=True)
+            if error.data.get("code") == "EXECUTION_ERROR":  # the environment's `step` raised
+                raise Crash(error.kind, error.detail) from None
             raise
         seen, reward, done = answer["observation"], answer.get("reward"), bool(answer.get("done"))
         if reward is not None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from atoll.core.environment import Grade, Observation, Session
-from atoll.core.errors import EpisodeFailure, FailureClass, describe
+from atoll.core.errors import Crash, EpisodeFailure, FailureClass, describe
 from atoll.core.images import content, parts_of
 from atoll.core.nesting import deeper
 from atoll.core.records import Episode, Task, Tool
@@ -112,7 +112,7 @@ class ServerSession(Session):
         outcome = await self.invoke(verifier, given)
         text = (await self._observe(outcome.shown, MAX_LISTING)).text
         if outcome.error:
-            raise EpisodeFailure("grader", f"the verifier {verifier} failed: {text:.1000}")
+            raise Crash("grader", f"the verifier {verifier} failed: {text:.1000}")
         result = outcome.data
         if isinstance(result, dict) and result.keys() == {"result"}:  # how MCP wraps what is not an object
             result = result["result"]
@@ -120,14 +120,16 @@ class ServerSession(Session):
             with suppress(ValueError, RecursionError):
                 result = json.loads(text if result is None else result)
         result = result if isinstance(result, dict) else {"reward": result}
+        if outage := result.get("outage"):
+            raise EpisodeFailure("grader", f"the verifier {verifier} reports an outage: {outage!s:.1000}")
         reward = next((n for n in (result.get("reward"), outcome.reward) if isinstance(n, int | float)), None)
         if reward is None:
-            raise EpisodeFailure("grader", f'the verifier must give a number or {{"reward": …}}, not {text!r:.200}')
+            raise Crash("grader", f'the verifier must give a number or {{"reward": …}}, not {text!r:.200}')
         return self.graded(reward, result.get("feedback"))
 
     def graded(self, reward: float, feedback: Any) -> Grade:
         if not math.isfinite(reward):
-            raise EpisodeFailure("grader", f"the reward must be a finite number, not {reward!r}")
+            raise Crash("grader", f"the reward must be a finite number, not {reward!r}")
         text = observe(feedback, self.settings.output_limit, self.settings.redacted).text
         return Grade(float(reward), {"feedback": text} if text else {})
 
@@ -142,7 +144,7 @@ class ServerSession(Session):
         else:
             detail = f"the exchange with the server broke: {describe(error):.1000}"
             detail += await self.program.last_words() if self.program else ""
-        return EpisodeFailure(kind, self.settings.redacted(detail))
+        return (Crash if isinstance(error, Crash) else EpisodeFailure)(kind, self.settings.redacted(detail))
 
     async def _observe(self, value: Any, limit: int | None = None) -> Observation:
         return await asyncio.to_thread(observe, value, limit or self.settings.output_limit, self.settings.redacted)

@@ -1,4 +1,4 @@
-"""Episodes that failed, or that a limit held back."""
+"""Episodes that failed or crashed, or that a limit held back."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,9 +24,39 @@ FAILURES = {
     "grader": ("Mend the grading in {}.", [".grader", ".tasks"]),
     "environment": ("Mend the environment, or take the tasks that break it out of {}.", [".tasks"]),
 }
+# The settings that name the code that crashed.
+CRASHES = {"agent": FAILURES["agent"][1], "grader": [".grader", ".verifier", ".kind"], "environment": [".kind"]}
 
 
 def failures(run: History, where: str, events: Sequence[Event]) -> Iterator[Finding]:
+    """Those that left an episode without a reward, and then the crashes."""
+    yield from _without_reward(run, where, events)
+    yield from _crashes(run, where, events)
+
+
+def _crashes(run: History, where: str, events: Sequence[Event]) -> Iterator[Finding]:
+    if not (counts := tally(events, "crashes")):
+        return
+    (kind, most), episodes = counts.most_common(1)[0], total(events, "episodes")
+    if run.live and most < max(4, episodes / 20):
+        return
+    envs = run.by_env(events)
+    env = max(envs, key=lambda name: tally(envs[name], "crashes")[kind])
+    example = next(event["crash_examples"][kind] for event in reversed(envs[env]) if kind in event.get("crashes", ()))
+    evidence = f"In {where}, {most} of {episodes} episodes crashed the {kind} and got the worst reward"
+    evidence += f", such as in {env}" if env else ""
+    advice = "If the reply is not to blame, mend {}, or have it signal an outage."
+    setting = _first_set(run, env, CRASHES[kind])
+    yield advise("crashes", f"{evidence}: {example.strip().rstrip('.')}.", advice, setting, kind)
+
+
+def _first_set(run: History, env: str | None, keys: Sequence[str]) -> str:
+    """The first of the keys that the recipe has, or else the last. One that starts with a dot is the environment's."""
+    keys = [run.env_key(env, key[1:]) if key[0] == "." else key for key in keys]
+    return next(filter(run.value, keys), keys[-1])
+
+
+def _without_reward(run: History, where: str, events: Sequence[Event]) -> Iterator[Finding]:
     if not (counts := tally(events, "failures")):
         return
     (kind, most), episodes = counts.most_common(1)[0], total(events, "episodes")
@@ -38,11 +68,10 @@ def failures(run: History, where: str, events: Sequence[Event]) -> Iterator[Find
     example = str(first.get("failure_examples", {}).get(kind, first["failure_example"])).strip().rstrip(".")
     advice, keys = FAILURES.get(kind, FAILURES["environment"])
     keys = [key.replace(".tasks", ".eval_tasks") if events[0]["type"] == "eval" else key for key in keys]
-    keys = [run.env_key(env, key[1:]) if key[0] == "." else key for key in keys]
     classes = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
     evidence = f"In {where}, {counts.total()} of {episodes} episodes failed ({classes})"
     evidence += f", such as in {env}" if env else ""
-    yield advise("failures", f"{evidence}: {example}.", advice, next(filter(run.value, keys), keys[-1]), kind)
+    yield advise("failures", f"{evidence}: {example}.", advice, _first_set(run, env, keys), kind)
 
 
 def limits(run: History, where: str, events: Sequence[Event]) -> Iterator[Finding]:

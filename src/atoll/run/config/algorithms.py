@@ -117,6 +117,10 @@ class Algorithm(Settings):
         """The preset's reason not to train on a group."""
         return None
 
+    def crash_reward(self, threshold: float) -> float:
+        """The most that a crashed episode gets. It is 0, unless that would be a success."""
+        return 0.0 if threshold > 0 else threshold - 1
+
     def build_credit(self, max_tokens: int) -> Credit:
         return plugins.load(self.credit) if self.credit else self._credit()
 

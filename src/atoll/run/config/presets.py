@@ -149,6 +149,11 @@ class WithCritic(Algorithm):
     def _idle(self) -> dict[str, str]:
         return super()._idle() | ({"gae_lambda": "with your own credit function"} if self.credit else {})
 
+    def crash_reward(self, threshold: float) -> float:
+        usual, (low, high) = super().crash_reward(threshold), self.critic.reward_range or (0.0, 1.0)
+        # This head refuses a return outside its range.
+        return low if self.critic.head == "hl_gauss" and not low <= usual < high else usual
+
     def _credit(self) -> Credit:
         return partial(from_critic, lam=self.gae_lambda, gamma=self.gamma)
 

@@ -12,8 +12,9 @@ from typing import Any, Protocol, cast
 
 from atoll.agents.delegation import together
 from atoll.core import evidence
+from atoll.core.blame import blame, is_outage, is_timeout
 from atoll.core.environment import Environment, Grade, Play, Session
-from atoll.core.errors import EpisodeFailure, FailureClass, LimitReached, Lost, RunError, UserError, describe
+from atoll.core.errors import Crash, EpisodeFailure, FailureClass, LimitReached, Lost, RunError, UserError
 from atoll.core.records import Episode, Task
 from atoll.core.sampling import Sampler, derive_seed
 from atoll.envs.base import Context
@@ -25,6 +26,10 @@ from atoll.gateway.tree import settle
 from atoll.run.plan import Plan
 
 AGENT_SECONDS = 600.0
+NO_CALL = (
+    "the agent never called the gateway, or no call was accepted. Its client must use the address and key that it is "
+    "given: job.openai_base_url and job.api_key, or OPENAI_BASE_URL and OPENAI_API_KEY"
+)
 
 
 class Playing(Protocol):
@@ -60,7 +65,7 @@ class Player:
         pass
 
     async def play(self, env: int, task: Task, episode: Episode, sampler: Sampler) -> None:
-        recipe, settings = self.plan.recipe, self.plan.recipe.envs[env]
+        settings = self.plan.recipe.envs[env]
         episode.descendants, episode.metadata = [], {}  # nothing is kept from an attempt that was lost
         try:
             trials = partial(self._trials, env, episode, count(), sampler)
@@ -71,11 +76,42 @@ class Player:
         except Lost:
             raise
         except EpisodeFailure as failure:
-            fail(episode, EpisodeFailure(failure.kind, recipe.redacted(failure.detail)))
+            fail(episode, failure)
+            self._keep_error(episode, failure)
+
+    def _keep_error(self, episode: Episode, error: EpisodeFailure) -> None:
+        redacted = self.plan.recipe.redacted
+        episode.detail = redacted(error.detail)[:4000]
+        episode.traceback = redacted(error.traceback)[-8000:] if error.traceback else None
 
     async def _attempt(
         self, env: int, where: Environment, task: Task, episode: Episode, sampler: Sampler, trials: Play | None = None
     ) -> None:
+        """Give the episode its grade, or the reward of a crash. Raises `EpisodeFailure` if it can have neither."""
+        recipe = self.plan.recipe
+        threshold = recipe.envs[env].threshold
+        try:
+            grade = await self._graded(env, where, task, episode, sampler, trials)
+        except Crash as crash:
+            if not _replied(episode):  # so the policy cannot be the cause
+                failure = EpisodeFailure(crash.kind, crash.detail)
+                failure.traceback = crash.traceback
+                raise failure from None
+            episode.crash = crash.kind
+            self._keep_error(episode, crash)
+            # The whole tree forfeits what it earned on the way, which could lift it above a graded sibling.
+            for node in episode.tree:
+                node.reward, node.success = recipe.algorithm.crash_reward(threshold), False
+                node.info = {"judge": "root"} if node.depth else {}
+                for turn in node.turns:
+                    turn.reward = 0.0
+        else:
+            episode.reward, episode.success, episode.info = grade.reward, grade.reward >= threshold, grade.info
+            settle(episode, threshold)
+
+    async def _graded(
+        self, env: int, where: Environment, task: Task, episode: Episode, sampler: Sampler, trials: Play | None
+    ) -> Grade:
         recipe, settings = self.plan.recipe, self.plan.recipe.envs[env]
         # The built-in environments limit their own set-up and grading. Nothing says that the user's does.
         limit = (recipe.agent.timeout or AGENT_SECONDS) if isinstance(settings, CustomSettings) else None
@@ -92,13 +128,10 @@ class Player:
                 # A session need not derive from `Session`, and may use the name for something else.
                 if trials and iscoroutinefunction(getattr(session, "trials", None)):
                     await session.trials(answer, trials)
-                grade = _checked(await session.grade(answer, episode))
+                return _checked(await session.grade(answer, episode))
         finally:
             async with _blame("environment", "tear-down", limit):
                 await stack.aclose()
-        episode.reward, episode.success = grade.reward, grade.reward >= settings.threshold
-        episode.info = grade.info
-        settle(episode, settings.threshold)
 
     async def _trials(
         self, env: int, of: Episode, numbers: Iterator[int], sampler: Sampler, where: Environment, tasks: Sequence[Task]
@@ -118,7 +151,7 @@ class Player:
 
     async def _work(self, policy: RecordedPolicy, session: Session, episode: Episode) -> str:
         deadline = asyncio.timeout(self.plan.recipe.agent.timeout or session.timeout or AGENT_SECONDS)
-        answer = None
+        answer, broke = None, None
         try:
             async with deadline:
                 answer = await self.plan.agent(policy, session)
@@ -129,14 +162,22 @@ class Player:
             raise
         except Exception as error:
             own = isinstance(error, EpisodeFailure) and error.kind != "agent"
-            # An outside agent often crashes on the error that announces a limit. That is still the policy's doing.
-            if deadline.expired() or (policy.limit and not own):
-                episode.stop = policy.limit if policy.limit and not deadline.expired() else "time"
-            elif not policy.failure:
-                raise error if isinstance(error, EpisodeFailure) else EpisodeFailure("agent", describe(error)) from None
+            # An agent's client that gives up on a long reply has met a time limit, and no outage.
+            if deadline.expired() or (policy.cut_off and not own and is_timeout(error)):
+                episode.stop = "time"
+            elif policy.limit and not own:  # an outside agent often crashes on the error that announces a limit
+                episode.stop = policy.limit
+            else:
+                broke = blame("agent", error)
         if policy.failure:
             raise policy.failure
-        replied = any(node.turns for node in episode.tree)
+        replied = _replied(episode)
+        if broke and broke.kind == "agent" and not replied:
+            broke.detail += f" ({NO_CALL})"
+        if broke:
+            raise broke
+        if not replied and episode.stop == "done":
+            raise EpisodeFailure("agent", NO_CALL)
         if not replied and episode.stop == "context":
             raise EpisodeFailure("environment", f"the prompt alone fills the context of {self.plan.context} tokens")
         if not replied and episode.stop == "time":
@@ -144,9 +185,13 @@ class Player:
         return policy.answer if answer is None else answer
 
 
+def _replied(episode: Episode) -> bool:
+    return any(node.turns for node in episode.tree)
+
+
 def fail(episode: Episode, failure: EpisodeFailure) -> None:
     episode.status, episode.failure, episode.detail = "failed", failure.kind, failure.detail[:4000]
-    episode.reward, episode.success, episode.info = None, False, {}
+    episode.reward, episode.success, episode.info, episode.crash = None, False, {}, None
 
 
 @asynccontextmanager
@@ -159,12 +204,16 @@ async def _blame(kind: FailureClass, what: str, seconds: float | None) -> AsyncI
         raise
     except (Exception, SystemExit) as error:
         if deadline.expired():
-            raise EpisodeFailure("timeout", f"{what} took over {seconds:g} s (agent.timeout)") from None
-        raise EpisodeFailure(kind, describe(error)) from error
+            late = f"{what} took over {seconds:g} s (agent.timeout)"
+            # A reply can keep its grader busy for ever.
+            if kind == "grader" and not is_outage(error):
+                raise Crash(kind, late) from None
+            raise EpisodeFailure("timeout", late) from None
+        raise blame(kind, error) from error
 
 
 def _checked(result: Any) -> Grade:
     grade = result if isinstance(result, Grade) else Grade(result)
     if not hasattr(grade.reward, "__float__") or not math.isfinite(grade.reward):
-        raise EpisodeFailure("grader", f"the reward must be a finite number, not {grade.reward!r}")
+        raise Crash("grader", f"the reward must be a finite number, not {grade.reward!r}")
     return Grade(float(grade.reward), grade.info)

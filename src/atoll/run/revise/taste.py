@@ -46,7 +46,7 @@ class Taste:
 
     def __call__(self, group: list[Episode]) -> Iterator[Work]:
         """A failure is not judged: no taste could lift it, and one below zero must not shrink."""
-        if earned := [episode for episode in group if (episode.reward or 0) > 0]:
+        if earned := [episode for episode in group if (episode.reward or 0) > 0 and not episode.crash]:
             yield [(None, partial(self._judge, earned))]
 
     async def _judge(self, episodes: list[Episode]) -> None:

@@ -5,6 +5,7 @@ const OUTCOMES = {
   solved: "solved",
   unsolved: "unsolved",
   limit: "ran out of a limit",
+  crashed: "crashed its agent, grader or environment",
   filtered: "filtered",
   stale: "stale",
   failed: "failed, in any way",

@@ -38,7 +38,8 @@ function transcript(run, { tree: nodes, outcomes, signature }, asked) {
           h("div", h("dt", name), h("dd", typeof value === "number" && name !== "step" ? short(value) : text(value))),
       ),
     ),
-    root.failure && problem(`${root.failure}: ${root.detail}`),
+    (root.failure || root.crash) && problem(`${root.failure || root.crash}: ${root.detail}`),
+    root.traceback && block("crashed", "Traceback", h("pre", text(root.traceback))),
     root.hint && block("hint", "Hint, seen when sampling and not trained on", h("pre", text(root.hint))),
     tree.length > 1 && block("tree", "Delegation tree", outline(root, view)),
     readable

@@ -1,0 +1,104 @@
+"""Decide whether an exception from an agent, a grader or an environment is an outage or a crash."""
+
+import asyncio
+import errno
+import socket
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from atoll.core.errors import Crash, EpisodeFailure, FailureClass, Outage, describe
+
+# Each client library's errors for a service that cannot be reached. They are named so that none has to be imported.
+_HTTPX = {"TimeoutException", "NetworkError", "RemoteProtocolError", "ProxyError"}
+_UNREACHABLE = {
+    "httpx": _HTTPX,
+    "httpx2": _HTTPX,
+    "requests": {"ConnectionError", "Timeout", "ChunkedEncodingError"},
+    "urllib3": {"TimeoutError", "ProtocolError"},
+    "urllib": set(),  # it keeps the socket's error as `reason`
+    "aiohttp": {"ClientConnectionError", "ClientPayloadError"},
+    "openai": {"APIConnectionError"},
+    "anthropic": {"APIConnectionError"},
+}
+# The statuses of a service that is busy or down. 500 is not one, since it may be the service's own crash on the reply.
+_UNAVAILABLE = (408, 429, 502, 503, 504, 529)
+_MACHINE_ERRORS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
+MAX_FRAMES = 12  # of each exception in a traceback, from either end
+
+
+def blame(kind: FailureClass, error: BaseException) -> EpisodeFailure:
+    """What the exception means for its episode: a `Crash`, unless it is an outage or is classified already."""
+    if isinstance(error, EpisodeFailure):
+        return error
+    failure = (EpisodeFailure if is_outage(error) else Crash)(kind, describe(error))
+    failure.traceback = format_traceback(error)
+    return failure
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the exception, or one that it was raised `from`, says that a service is down."""
+    return any(map(_says_outage, _causes(error)))
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether the exception, or one that it was raised `from`, says that its code stopped waiting."""
+    return any("Timeout" in kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
+
+
+def in_a_client(stack: Iterable[FrameType]) -> bool:
+    """Whether code with these frames is waiting for a service."""
+    return any(_package_of(frame) in (*_UNREACHABLE, "http", "socket", "ssl") for frame in stack)
+
+
+def _says_outage(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_outage, error.exceptions))
+    for kind in type(error).__mro__:
+        if kind.__name__ in _UNREACHABLE.get(_package(kind.__module__), ()):
+            return True
+    if any(_package(kind.__module__) in _UNREACHABLE for kind in type(error).__mro__):
+        reason = getattr(error, "reason", None)
+        status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
+        if status in _UNAVAILABLE or (isinstance(reason, OSError) and _says_outage(reason)):
+            return True
+    if isinstance(error, BrokenPipeError):  # as from a program that the model wrote, and that reads no input
+        return False
+    if isinstance(error, TimeoutError) and isinstance(error.__cause__, asyncio.CancelledError):
+        # An asyncio deadline may be round a service or round the reply's own work, so look at what it interrupted.
+        return in_a_client(frame for cause in _causes(error) for frame, _ in traceback.walk_tb(cause.__traceback__))
+    if isinstance(error, OSError) and error.errno in _MACHINE_ERRORS:
+        return True
+    return isinstance(error, Outage | ConnectionError | TimeoutError | socket.gaierror)
+
+
+def format_traceback(error: BaseException) -> str:
+    """Python's traceback without atoll's frames, and without source lines, since one of those may hold a key."""
+    parts = []
+    for cause in _causes(error):
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        frames = [*traceback.walk_tb(cause.__traceback__)]
+        theirs = [each for each in frames if _package_of(each[0]) not in ("atoll", "asyncio", "contextlib")]
+        lines = [f'  File "{f.f_code.co_filename}", line {line}, in {f.f_code.co_name}' for f, line in theirs or frames]
+        if len(lines) > 2 * MAX_FRAMES:
+            lines[MAX_FRAMES:-MAX_FRAMES] = ["  ..."]
+        parts.append("\n".join(["Traceback (most recent call last):", *lines, describe(cause)]))
+    return "\n\nThat was the cause of:\n\n".join(reversed(parts))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    # `__context__` is left out: code that handles an outage may then crash on the reply.
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _package_of(frame: FrameType) -> str:
+    return _package(frame.f_globals.get("__name__", ""))
