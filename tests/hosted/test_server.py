@@ -24,6 +24,11 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
+async def test_a_grammar_stops_the_run(served):
+    with pytest.raises(RunError, match="neither sample nor train under a grammar"):
+        await served[1].generate(replace(REQUEST, grammar='start: "a"'))
+
+
 async def test_settings_stops_and_versions(stand_in, served):
     actor, server = served
     whole = await server.generate(REQUEST)

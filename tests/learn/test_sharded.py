@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from atoll.learn.pack import deal, pack_rows, pack_trees
 from atoll.model.settings import LoraSettings
 from tests.support import ranks
 from tests.support.losses import actor_options, dressed
-from tests.support.models import tiny_model
+from tests.support.models import tiny_model, tokenizer
 from tests.support.ranks import Case, fail_on_one_rank, hand_over, observe, train
 from tests.support.seeing import gallery, seeing
 from tests.support.tensors import forest, sample
@@ -129,6 +130,13 @@ def test_a_sharded_teacher_gives_the_same_top_tokens(two, models, settings):
     case = Case(models(), settings=settings)
     for samples in (forest(), forest()[:1]):
         torch.testing.assert_close(two(ranks.teach, case, samples), ranks.teach(case.alone, samples))
+
+
+@pytest.mark.parametrize("settings", [FSDP, TP, CP], ids=str)
+def test_ranks_apply_each_tokens_own_mask(two, models, settings):
+    rows = [sample([5, 6, *tokenizer().encode(text), 2], range(1, 7)) for text in ("n=12", "n=34", "n=35")]
+    held = [replace(row, grammars=((2, 7, 'start: "n=" /[0-9]{2}/ <[2]>'),)) for row in rows]
+    same_as_alone(two, Case(models(), settings=settings), [rows[0], *held])
 
 
 def test_a_failure_on_one_rank_leaves_none_waiting(two, models):

@@ -15,11 +15,13 @@ import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
+import llguidance
 import PIL.Image
 import torch
 from safetensors.torch import load_file
@@ -124,7 +126,9 @@ class StandIn:
     def score(self, ids, adapter):
         return self.logits(ids, adapter)[:-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
 
-    def sample(self, name, prompt, adapter, count, temperature, top_p, top_k, seed, stops, reports, images):
+    def sample(self, name, prompt, adapter, count, temperature, top_p, top_k, seed, stops, reports, images, form):
+        """Both engines mask the logits before their sampler sees them, so every kind of log-probability is after it."""
+        strings, matcher = form["strings"], form["grammar"] and self.matcher(form["grammar"])
         demand(len(prompt) + count <= self.longest, "longer than the context")
         ids, logprobs, generator = [], [], torch.Generator().manual_seed(seed or 0)
         aborted = self.running[name] = threading.Event()
@@ -133,15 +137,37 @@ class StandIn:
                 if (permits := self.tokens) and count > 1 and not permits.acquire(timeout=0.01):
                     continue
                 raw = self.logits(prompt + ids, adapter, images)[-1]
+                if matcher:
+                    raw = raw.masked_fill(torch.tensor(list(matcher.compute_logit_bias())) == 0, -torch.inf)
                 warm = raw / (temperature or 1)
                 ranked, order = warm.softmax(-1).sort(descending=True)
                 kept = order[ranked.cumsum(0) - ranked < top_p][: (top_k or None) if temperature else 1]
                 cut = torch.full_like(warm, -torch.inf).index_copy(0, kept, warm[kept])
                 ids.append(int(torch.multinomial(cut.softmax(-1), 1, generator=generator)))
                 logprobs.append({"raw": raw, "warm": warm, "cut": cut}[reports].log_softmax(-1)[ids[-1]].item())
+                demand(not matcher or matcher.consume_token(ids[-1]), "the grammar rejected a token", 500)
+                text = self.tokenizer.decode(ids, skip_special_tokens=form["skips"]) if strings else ""
+                if any(string in text for string in strings):
+                    break
         finally:
             del self.running[name]
         return ids, logprobs
+
+    @cached_property
+    def tokenizer(self):
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.model.name_or_path)
+
+    def matcher(self, grammar):
+        """It starts at the first sampled token, whatever the prompt ends with."""
+        from llguidance.hf import from_tokenizer
+
+        demand(self.has_llguidance, "its grammar backend cannot read that grammar")
+        tokenizer = from_tokenizer(self.tokenizer, self.model.config.get_text_config().vocab_size)
+        matcher = llguidance.LLMatcher(tokenizer, llguidance.grammar_from("grammar", grammar))
+        demand(not matcher.is_error(), matcher.get_error())
+        return matcher
 
     def abort(self, names):
         for name, aborted in list(self.running.items()):
@@ -201,7 +227,12 @@ class Vllm(StandIn):
         "--max-lora-rank": 16,
         "--weight-transfer-config": "null",
         "--gpu-memory-utilization": 0.9,
+        "--structured-outputs-config": "{}",
     }
+    structured = property(
+        lambda self: {"backend": "auto", "reasoning_parser": ""} | json.loads(self.args.structured_outputs_config)
+    )
+    has_llguidance = property(lambda self: self.structured["backend"] == "guidance")
     longest = property(lambda self: self.args.max_model_len)
 
     def admit(self, route, key):
@@ -220,6 +251,7 @@ class Vllm(StandIn):
             "model_config": vars(self.args) | {"dtype": str(self.model.dtype)},
             "lora_config": {"max_lora_rank": self.args.max_lora_rank} if self.args.enable_lora else None,
             "weight_transfer_config": json.loads(self.args.weight_transfer_config),
+            "structured_outputs_config": self.structured,
         }
         name = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
         return {"vllm_config": config, "vllm_env": {name: name in self.environment}}
@@ -236,12 +268,15 @@ class Vllm(StandIn):
         )
         given = {"max_tokens": 16, "temperature": 1, "top_p": 1, "top_k": 0, "seed": None, "stop_token_ids": []}
         given |= {"ignore_eos": False, "logprobs": None, "prompt_logprobs": None, "detokenize": True}
+        given |= {"stop": [], "skip_special_tokens": True, "structured_outputs": {"grammar": None}}
         demand(set(sampling_params) <= set(given), "an unknown sampling parameter")
         p = SimpleNamespace(**given | sampling_params)
         stops = p.stop_token_ids + [self.model.config.get_text_config().eos_token_id] * (not p.ignore_eos)
         reports = "cut" if self.args.logprobs_mode == "processed_logprobs" else "raw"
         settings = p.max_tokens, p.temperature, p.top_p, p.top_k, p.seed, stops, reports
-        ids, logprobs = self.sample(f"generate-tokens-{request_id}", token_ids, model, *settings, images)
+        demand(p.detokenize or not p.stop, "stop strings need detokenize")
+        form = {"strings": p.stop, "skips": p.skip_special_tokens, "grammar": p.structured_outputs["grammar"]}
+        ids, logprobs = self.sample(f"generate-tokens-{request_id}", token_ids, model, *settings, images, form)
         content = None if p.logprobs is None else {"content": [{"logprob": each} for each in logprobs]}
         rows, usage = None, {"prompt_tokens": len(token_ids)}
         if p.prompt_logprobs is not None:
@@ -324,7 +359,10 @@ class Sglang(StandIn):
         "--sampling-defaults": "model",
         "--log-level-http": "",
         "--lora-target-modules": "",
+        "--grammar-backend": "xgrammar",
+        "--reasoning-parser": "",
     }
+    has_llguidance = property(lambda self: self.args.grammar_backend == "llguidance")
     longest = property(lambda self: self.args.context_length)
 
     def admit(self, route, key):
@@ -352,7 +390,7 @@ class Sglang(StandIn):
     ):
         input_ids, images = self.expand(input_ids, image_data)
         given = {"max_new_tokens": 128, "temperature": 1, "top_p": 1, "top_k": -1, "sampling_seed": None}
-        given |= {"stop_token_ids": [], "no_stop_trim": False}
+        given |= {"stop_token_ids": [], "no_stop_trim": False, "stop": [], "skip_special_tokens": True, "ebnf": None}
         demand(set(sampling_params) <= set(given), "an unknown sampling parameter")
         p = SimpleNamespace(**given | sampling_params)
         demand(p.top_k == -1 or p.top_k >= 1, "top_k must be -1 or at least 1")
@@ -360,7 +398,8 @@ class Sglang(StandIn):
         stops = [*p.stop_token_ids, self.model.config.get_text_config().eos_token_id]
         reports = "raw" if self.environment.get("SGLANG_RETURN_ORIGINAL_LOGPROB") == "1" else "warm"
         settings = p.max_new_tokens, p.temperature, p.top_p, max(p.top_k, 0), p.sampling_seed, stops, reports
-        ids, logprobs = self.sample(rid, input_ids, lora_path, *settings, images)
+        form = {"strings": p.stop, "skips": p.skip_special_tokens, "grammar": p.ebnf}
+        ids, logprobs = self.sample(rid, input_ids, lora_path, *settings, images, form)
         meta = {"prompt_tokens": len(input_ids)}
         if return_logprob:
             meta["output_token_logprobs"] = [[each, token, None] for each, token in zip(logprobs, ids, strict=True)]

@@ -6,6 +6,28 @@ from typing import Literal, Protocol
 
 from atoll.core.images import Shown
 
+# Whether a reply starts inside its reasoning, may begin with some, or has none.
+Reasoning = Literal["open", "optional", "none"]
+
+
+@dataclass(frozen=True)
+class Stops:
+    """Strings that end a reply, once its reasoning is over."""
+
+    strings: tuple[str, ...]
+    reasoning: Reasoning = "none"
+
+    def find(self, text: str) -> tuple[int, str] | None:
+        """The place in a reply of its first stop string, and that string."""
+        start, stripped = 0, text.lstrip()
+        if self.reasoning == "open" or (self.reasoning == "optional" and "<think>".startswith(stripped[:7])):
+            _, closed, rest = text.partition("</think>")
+            if not closed:
+                return None
+            start = len(text) - len(rest.lstrip())
+        places = ((text.find(string, start), string) for string in self.strings)
+        return min((found for found in places if found[0] >= 0), default=None)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -17,12 +39,14 @@ class Request:
     top_k: int = 0  # 0 is no limit
     stop_ids: tuple[int, ...] = ()
     images: tuple[Shown, ...] = ()
+    stops: Stops | None = None  # a sampler may go on past one, and the ledger then drops the rest
+    grammar: str | None = None  # that the reply must follow: see `core.vocabulary`
 
 
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]  # with the stop token, if one was sampled
-    logprobs: list[float]  # after temperature, before top-p and top-k
+    logprobs: list[float]  # after the grammar's mask and temperature, before top-p and top-k
     versions: list[tuple[int, int]]  # (policy version, tokens sampled from it), in order
     finish: Literal["stop", "length"]
 

@@ -44,9 +44,10 @@ def to_samples(episode: Episode, targets: float | Sequence[float]) -> list[Sampl
     samples = []
     for row in branches(episode):
         ids = episode.prompt_ids(row[-1]) + episode.turns[row[-1]].completion_ids
-        sample = Sample(ids, [], [], [], [], images=tuple(episode.prompt_images(row[-1])))
-        for index in row:
-            turn = episode.turns[index]
+        turns = [episode.turns[index] for index in row]
+        grammars = tuple((t.length - len(t.completion_ids), t.length, t.grammar) for t in turns if t.grammar)
+        sample = Sample(ids, [], [], [], [], images=tuple(episode.prompt_images(row[-1])), grammars=grammars)
+        for index, turn in zip(row, turns, strict=True):
             sample.positions.extend(range(turn.length - len(turn.completion_ids), turn.length))
             sample.logprobs.extend(turn.logprobs)
             sample.targets.extend(each[starts[index] : starts[index] + len(turn.completion_ids)])

@@ -4,6 +4,7 @@ It lives beside the sampler in the run's process, so a turn is in the episode fr
 """
 
 import asyncio
+import json
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,11 +14,14 @@ from atoll.core.agent import ToolCall
 from atoll.core.errors import EpisodeFailure, LimitReached, RunError, describe
 from atoll.core.images import Shown
 from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
-from atoll.core.sampling import Budget, Completion, Request, Sampler, derive_seed
+from atoll.core.sampling import Budget, Completion, Reasoning, Request, Sampler, Stops, derive_seed
 from atoll.gateway.render import Renderer
 
 Limit = Literal["turns", "tokens", "context"]
 TRIES = 3  # a lost reply costs no turn, until an episode has sampled this many times its turns
+CALL_ENDS = ("</tool_call>", "</function_call>")
+# The tools through which smolagents and pydantic-ai take an answer, and the argument in which each wraps a plain one.
+FINAL_TOOLS = {"final_answer": "answer", "final_result": "response"}
 
 
 @dataclass(frozen=True)
@@ -33,25 +37,32 @@ class Draft:
     digest: str  # of the prompt: equal for a request that is sent again
     echoed: list[int]  # the turns whose replies are in its history
     retries: int | None  # the turn whose unreadable call it answers, within one request
-    thinking: bool  # the prompt ends inside the reasoning
+    reasoning: Reasoning
     messages: list[Message]  # as the agent gave them, after the reply of the last turn in `echoed`, or of `retries`
     tools: list[Tool] | None  # None if they are that turn's
     images: Sequence[Shown] = ()  # those among `new_ids`
+    grammar: str | None = None
+    must_call: bool = False
+    one_call: bool = False  # sampling ends with the first call
+
+    @property
+    def stops(self) -> Stops | None:
+        strings = (*self.stop, *CALL_ENDS) if self.one_call else tuple(self.stop)
+        return Stops(strings, self.reasoning) if strings else None
 
 
 @dataclass(frozen=True)
 class Sampled:
     index: int
     ids: list[int]
-    text: str
+    text: str  # up to any stop string of the agent's
     cut: bool  # by a token limit
     stop: str | None  # the agent's stop string that ended it
     seed: int
 
     def read(self, renderer: Renderer, tools: Sequence[Tool], thinking: bool) -> tuple[str, str, list[ToolCall]]:
         """Its reasoning, content and calls."""
-        text = self.text.partition(self.stop)[0] if self.stop else self.text
-        reasoning, content, found = renderer.parse(text, tools or None, thinking, self.cut)
+        reasoning, content, found = renderer.parse(self.text, tools or None, thinking, self.cut)
         calls = [ToolCall(f"call_{self.seed:x}_{n}", c.name, c.arguments, c.error) for n, c in enumerate(found)]
         return reasoning, content, calls
 
@@ -66,6 +77,16 @@ def assistant(content: str, reasoning: str, calls: list[ToolCall]) -> Message:
             for call in calls
         ]
     return message
+
+
+def _final_answer(call: ToolCall) -> str | None:
+    """What a framework hands its user for this call, if it is a call of the framework's tool for answers."""
+    name = "final_result" if call.name.startswith("final_result_") else call.name  # one for each type of a union
+    if name not in FINAL_TOOLS:
+        return None
+    wrapper = FINAL_TOOLS[name]
+    value = call.arguments[wrapper] if call.arguments.keys() == {wrapper} else call.arguments
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 @dataclass
@@ -84,18 +105,23 @@ class Ledger:
         self.failure: EpisodeFailure | None = None
         self._started = len(episode.turns)
         self._running: dict[asyncio.Future[None], tuple[TurnKind, int]] = {}
-        self._requests: dict[str, list[_Attempt]] = {}
+        self._requests: dict[tuple[TurnKind, str, str | None], list[_Attempt]] = {}
         self._attempts: dict[int, _Attempt] = {}
         self._tools: dict[int | None, list[Tool]] = {None: []}  # offered to each turn
         self._answers: dict[int, str] = {}
+        self._required: dict[int, str] = {}  # the arguments of a call that a turn had to make
         self._last: tuple[int, list[int]] = -1, []  # the latest turn and its ids, which the next most often extends
 
     @property
     def answer(self) -> str:
-        """The content of the last reply that was used and is not a summary."""
+        """What the agent's user would see of the last reply that was used and is not a summary.
+
+        That is its content, unless it gives the answer as a call. An agent that requires a call and then ends of its
+        own accord has taken that call for its answer, whatever the tool's name.
+        """
         for index, answer in reversed(self._answers.items()):
             if self._episode.turns[index].used and self._episode.turns[index].kind == "act":
-                return answer
+                return answer if self.limit else self._required.get(index, answer)
         return ""
 
     def fail(self, failure: EpisodeFailure) -> EpisodeFailure:
@@ -121,10 +147,10 @@ class Ledger:
         self._started += 1
         done = asyncio.get_running_loop().create_future()
         self._running[done] = draft.kind, room
+        settings = budget.temperature, budget.top_p, budget.top_k
+        request = Request(prompt, room, seed, *settings, stop_ids, tuple(images), draft.stops, draft.grammar)
         try:
-            completion = await self._generate(
-                Request(prompt, room, seed, budget.temperature, budget.top_p, budget.top_k, stop_ids, tuple(images))
-            )
+            completion = await self._generate(request)
         finally:
             del self._running[done]
             done.set_result(None)
@@ -146,26 +172,36 @@ class Ledger:
                 self._choose(self._attempts[index])
         if draft.retries is not None:
             return self._attempts[draft.retries]
-        attempt = _Attempt(self._requests.setdefault(draft.kind + draft.digest, []))
+        attempt = _Attempt(self._requests.setdefault((draft.kind, draft.digest, draft.grammar), []))
         attempt.rivals.append(attempt)
         return attempt
 
     def _record(self, draft: Draft, completion: Completion, seed: int) -> Sampled:
         """Add the turn to the episode."""
-        completion, stop = self._stopped(completion, draft.stop)
+        completion, found = self._stopped(completion, draft.stops)
         ids, index = completion.ids, len(self._episode.turns)
         text = self._renderer.decode(ids[:-1] if ids[-1] in self._renderer.stop_ids else ids)
         place = draft.parent, draft.shared, draft.new_ids
         turn = Turn(*place, ids, completion.logprobs, completion.versions, text, completion.finish, draft.kind)
         turn.follows = draft.echoed[-1] if draft.retries is None and draft.echoed else draft.retries
         turn.messages, turn.tools, turn.images = draft.messages, draft.tools, list(draft.images)
+        turn.grammar = draft.grammar
         self._episode.turns.append(turn)
+        stop = None
+        if found and found[1] in draft.stop:
+            text, stop = text[: found[0]], found[1]
         tools = self._tools[index] = self._tools[turn.follows] if draft.tools is None else draft.tools
         sampled = Sampled(index, ids, text, completion.finish == "length", stop, seed)
-        reasoning, answer, calls = sampled.read(self._renderer, tools, draft.thinking)
-        self._answers[index] = answer
+        thinking = draft.reasoning == "open"
+        reasoning, answer, calls = sampled.read(self._renderer, tools, thinking)
+        readable = [call for call in calls if not call.error]
+        finals = (final for call in readable if (final := _final_answer(call)) is not None)
+        final = next(finals, None)
+        self._answers[index] = answer if final is None else final
+        if draft.must_call and readable and final is None:
+            self._required[index] = json.dumps(readable[-1].arguments, ensure_ascii=False)
         if any(call.error for call in calls):  # a broken call stays the text that it was
-            reasoning, answer, calls = sampled.read(self._renderer, (), draft.thinking)
+            reasoning, answer, calls = sampled.read(self._renderer, (), thinking)
         turn.reply = assistant(answer, reasoning, calls)
         return sampled
 
@@ -222,12 +258,12 @@ class Ledger:
             raise self.fail(EpisodeFailure("sampler", describe(error))) from error
         return completion
 
-    def _stopped(self, completion: Completion, stops: list[str]) -> tuple[Completion, str | None]:
+    def _stopped(self, completion: Completion, stops: Stops | None) -> tuple[Completion, tuple[int, str] | None]:
         """Keep the tokens up to the one that completes a stop string: the same as if sampling had ended there."""
 
-        def found(count: int) -> str | None:
+        def found(count: int) -> tuple[int, str] | None:
             text = self._renderer.decode([id for id in completion.ids[:count] if id not in self._renderer.stop_ids])
-            return min((stop for stop in stops if stop in text), key=text.index, default=None)
+            return stops.find(text) if stops else None
 
         if not stops or not found(len(completion.ids)):
             return completion, None

@@ -148,11 +148,12 @@ def _pairs(pattern: re.Pattern[str], text: str, name: str, tools: Sequence[Tool]
         if not (match := pattern.match(text, position)) or re.search("^<parameter=|<arg_key>", match[2], re.M):
             raise ValueError("an argument's tags are missing or not closed")
         key, position = match[1].strip(), match.end()
-        arguments[key] = _typed(match[2], schemas.get(key) if isinstance(schemas, dict) else None)
+        arguments[key] = typed(match[2], schemas.get(key) if isinstance(schemas, dict) else None)
     return arguments
 
 
-def _typed(text: str, schema: Any) -> Any:
+def typed(text: str, schema: Any) -> Any:
+    """The value of an argument that was written between tags."""
     schema = schema if isinstance(schema, dict) else {}
     choices = [schema, *schema["anyOf"]] if isinstance(schema.get("anyOf"), list) else [schema]
     types = str([choice.get("type") for choice in choices if isinstance(choice, dict)])

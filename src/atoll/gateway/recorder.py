@@ -9,6 +9,7 @@ starts with the earlier turn's prompt and still shows its reasoning, only the te
 A template may rewrite any part of the past, so it is always run on the whole history. All else is done once a message.
 """
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -21,8 +22,10 @@ from atoll.core.errors import LimitReached
 from atoll.core.images import Image, Shown, images_of, parts_of
 from atoll.core.prefixes import common_length
 from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
+from atoll.core.sampling import Reasoning
 from atoll.core.vision import keyed
 from atoll.gateway import marks
+from atoll.gateway.grammar import grammar_for
 from atoll.gateway.ledger import Draft, Sampled, assistant
 from atoll.gateway.parse import split_reasoning
 from atoll.gateway.render import MARK, Renderer
@@ -83,6 +86,7 @@ class _Prompt:
 class Recorder:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
+        self.template_options = renderer.settings.options
         self._copy = Episode("", "", "")  # the ids of its turns, since the episode may be in another process
         self._latest: _Node | None = None
         self._images: dict[str, Image] = {}
@@ -112,6 +116,8 @@ class Recorder:
         With `retries`, the caller never sees a call that it could not run. The recorder answers it with the error and
         samples again, and puts that exchange back whenever the reply returns in a history. If the retries or the
         budget run out, the last reply is returned as plain text.
+
+        Raises `BadRequest` if no grammar can be made for `reply_format`.
         """
         history, digest = self._recognise(messages)
         start, offer, names = len(history), self._offer(tools), {tool["function"]["name"] for tool in tools}
@@ -122,8 +128,12 @@ class Recorder:
         offered = None if last and last.tools == offer.digest else list(tools)
         again: int | None = None
         errors: list[Step] = []
+        demand = reply_format or ReplyFormat()
         for _ in range(retries + 1):
             prompt = self._prompt(history + errors, offer)
+            reasoning, grammar = self._reasoning(prompt), None
+            if demand.needs_grammar:  # in a thread, since the first one loads the tokenizer again
+                grammar = await asyncio.to_thread(grammar_for, self._renderer, tools, demand, reasoning)
             draft = Draft(
                 parent=prompt.parent.index if prompt.parent else None,
                 shared=prompt.shared,
@@ -134,10 +144,13 @@ class Recorder:
                 digest=prompt.digest,
                 echoed=echoed,
                 retries=again,
-                thinking=prompt.thinking,
+                reasoning=reasoning,
                 messages=added,
                 tools=offered,
                 images=prompt.images,
+                grammar=grammar,
+                must_call=demand.must_call,
+                one_call=bool(tools) and not demand.parallel and not grammar,
             )
             try:
                 sampled = await sample(draft)
@@ -163,6 +176,12 @@ class Recorder:
         # An equal reply that was read before may now stand for this one.
         self._read = {key: found for key, found in self._read.items() if found[0] != digest}
         return reply
+
+    def _reasoning(self, prompt: _Prompt) -> Reasoning:
+        """A template that turns reasoning off ends the prompt with an empty thought."""
+        if not self._renderer.template.thinks or prompt.text[-32:].rstrip().endswith("</think>"):
+            return "none"
+        return "open" if prompt.thinking else "optional"
 
     def _keep(self, prompt: _Prompt, sampled: Sampled, tools: _Tools) -> _Node:
         turns, parent = self._copy.turns, prompt.parent.local if prompt.parent else None

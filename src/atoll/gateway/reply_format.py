@@ -13,3 +13,8 @@ class ReplyFormat:
     strict: tuple[str, ...] = ()  # the names of the tools whose arguments have to fit their schema
     parallel: bool = True  # whether it may make more than one call
     schema: dict[str, Any] | None = None  # what a reply without a call has to fit; JSON mode is {"type": "object"}
+
+    @property
+    def needs_grammar(self) -> bool:
+        """`parallel` alone needs none, since the reply can simply end with its first call."""
+        return self.must_call or self.allowed is not None or bool(self.strict) or self.schema is not None

@@ -38,6 +38,11 @@ class HostedServer:
     async def generate(self, request: Request) -> Completion:
         served = self._served
         assert served
+        if request.grammar:
+            raise RunError(
+                "the agent asked for a required or strict tool or for JSON output, and Tinker can neither sample nor "
+                "train under a grammar: turn that off in the agent, or train without [tinker]"
+            )
         settings = tinker.SamplingParams(
             max_tokens=request.max_tokens,
             seed=request.seed % 2**31,

@@ -12,12 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 from atoll.core.errors import RunError
 from atoll.core.records import Sample, Top
+from atoll.core.vocabulary import Mask, vocabulary_of
 from atoll.learn.learner import Learner
 from atoll.learn.losses import Loss, total
 from atoll.learn.optimizer import Schedule
 from atoll.learn.settings import LearnerSettings
 from atoll.model import saving
 from atoll.model.loading import by_layer
+from atoll.model.masks import forbid
 from atoll.model.native.functions import Logprobs
 from atoll.model.network import Network
 from atoll.model.weights import PROBE, Digest, Part, Receiver, Weights
@@ -124,25 +126,45 @@ class Actor(Learner):
         tops = [ids for sample in samples if sample.top for ids in sample.top.ids]
         return torch.cat([tokens, self._tensor(tops)], dim=1) if tops else tokens
 
-    def _outputs(self, hidden: Tensor, nodes: Tensor, given: Tensor) -> Tensor:
-        unique, rows = nodes.unique(return_inverse=True)
+    def _masks(self, samples: list[Sample]) -> tuple[Tensor, list[Mask | None]]:
+        """For each trained token the number of its mask, and the different masks. Number 0 is no mask."""
+        vocabulary = vocabulary_of(self.network.folder)
+        numbers: dict[Mask | None, int] = {None: 0}
+        each = []
+        for sample in samples:
+            at: dict[int, int] = {}
+            for start, end, grammar in sample.grammars:
+                for position, mask in enumerate(vocabulary.masks(grammar, sample.ids[start:end]), start):
+                    at[position] = numbers.setdefault(mask, len(numbers))
+            each += [at.get(position, 0) for position in sample.positions]
+        return self._tensor(each), list(numbers)
+
+    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], own: Tensor) -> Tensor:
+        given, (numbers, table) = self._given(samples)[own], self._masks(samples)
+        # Tokens share a row of logits if they have the same node and the same mask.
+        unique, rows = (nodes * len(table) + numbers[own]).unique(return_inverse=True)
+        hidden = hidden.index_select(0, unique // len(table))
+        masks = [table[number] for number in (unique % len(table)).tolist()]
         size = max(1, LOGIT_CHUNK // self.network.config.vocab_size)
         if len(unique) <= size:
-            return self._columns(hidden.index_select(0, unique), rows, given)
+            return self._columns(hidden, masks, rows, given)
         order, parts = [], []
-        for n, part in enumerate(hidden.index_select(0, unique).split(size)):
+        for n, part in enumerate(hidden.split(size)):
             (inside,) = torch.where(rows // size == n)
-            parts.append(checkpoint(self._columns, part, rows[inside] % size, given[inside], use_reentrant=False))
+            arguments = part, masks[n * size : (n + 1) * size], rows[inside] % size, given[inside]
+            parts.append(checkpoint(self._columns, *arguments, use_reentrant=False))
             order.append(inside)
         return torch.cat(parts).index_select(0, torch.cat(order).argsort())
 
-    def _columns(self, hidden: Tensor, rows: Tensor, given: Tensor) -> Tensor:
+    def _columns(self, hidden: Tensor, masks: list[Mask | None], rows: Tensor, given: Tensor) -> Tensor:
         """The log-probability of each token given, and then any entropy. For `score_top`, ids and log-probabilities."""
         if (native := self.network.native) and not (self._top or self.entropy) and given.shape[1] == 1:
             logits = self.network.model.get_output_embeddings()(hidden)
+            forbid(logits, masks)
             temperature = self.temperature / self.network.logit_scale
             return Logprobs.apply(native, logits, rows[:, None] * logits.shape[1] + given, temperature)
         logits = self.network.logits(hidden)
+        forbid(logits, masks)
 
         def at(temperature: float) -> Tensor:
             return (logits if temperature == 1 else logits / temperature).log_softmax(-1)

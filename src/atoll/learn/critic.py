@@ -37,17 +37,15 @@ class Critic(Learner):
         rates |= {"value_head.weight": critic.head_lr, "value_head.bias": critic.head_lr}
         super().__init__(network, settings, rates, clip)
 
-    def _given(self, samples: list[Sample]) -> Tensor:
-        if not self.sees_logprobs:
-            return torch.zeros(sum(len(sample.positions) for sample in samples), device=self.network.device)
+    def _surprise(self, samples: list[Sample]) -> Tensor:
         # Only of earlier tokens: a baseline must not depend on the action that it is a baseline for.
         sums = [total for sample in samples for total in accumulate(sample.logprobs[:-1], initial=0.0)]
         return 1 - (self._tensor(sums, torch.float32) / 2).exp()
 
-    def _outputs(self, hidden: Tensor, nodes: Tensor, surprise: Tensor) -> Tensor:
+    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], own: Tensor) -> Tensor:
         features = hidden.index_select(0, nodes).float()
         if self.sees_logprobs:
-            features = torch.cat([features, features * surprise[:, None]], dim=1)
+            features = torch.cat([features, features * self._surprise(samples)[own, None]], dim=1)
         return self.head(features)
 
     def _scores(self, outputs: Tensor) -> Tensor:

@@ -57,12 +57,8 @@ class Learner(ABC):
         self.optimizer = Optimizer(self.held, rates, clip, schedule) if trains else None
 
     @abstractmethod
-    def _given(self, samples: list[Sample]) -> Tensor:
-        """What `_outputs` must know of each trained token."""
-
-    @abstractmethod
-    def _outputs(self, hidden: Tensor, nodes: Tensor, given: Tensor, /) -> Tensor:
-        """One output for each of some trained tokens, from the hidden state at its node."""
+    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], own: Tensor) -> Tensor:
+        """One output for each of the samples' trained tokens that `own` numbers, from the hidden state at its node."""
 
     @abstractmethod
     def _loss(self, outputs: Tensor, samples: list[Sample]) -> Tensor:
@@ -163,12 +159,11 @@ class Learner(ABC):
             torch.autograd.graph.save_on_cpu(pin_memory=ranks.device == "cuda") if offloads else nullcontext(),
         ):
             hidden, nodes = self._hidden(pack, samples)
-        given = self._given(samples)
         if ranks.team_size == 1:
-            return self._outputs(hidden, nodes, given)
+            return self._outputs(hidden, nodes, samples, torch.arange(len(nodes), device=nodes.device))
         # Tensor ranks hold the same hidden states, so they take turns at the nodes.
         (own,) = torch.where((nodes >= 0) & (nodes < len(hidden)) & (nodes % ranks.tensor == ranks.rank % ranks.tensor))
-        outputs = self._outputs(hidden, nodes[own], given[own])
+        outputs = self._outputs(hidden, nodes[own], samples, own)
         return ranks.total(outputs.new_zeros(len(nodes), *outputs.shape[1:]).index_copy(0, own, outputs), "team")
 
     def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ import torch
 
 from atoll.core.errors import EpisodeFailure, RunError, describe
 from atoll.core.sampling import Completion, Request
+from atoll.core.vocabulary import vocabulary_of
 from atoll.model.compute import Compute
 from atoll.model.network import Network
 from atoll.model.weights import Part, Receiver, Weights, content_hash
@@ -38,7 +39,7 @@ class Engine:
             raise EpisodeFailure("sampler", "a request needs a prompt, and room for one token")
         if max(request.prompt_ids) >= self._vocabulary:
             raise EpisodeFailure("sampler", f"the tokenizer gave an id beyond the model's {self._vocabulary} tokens")
-        sequence = Sequence(request)
+        sequence = Sequence(request, vocabulary_of(self.network.folder))
         self._results[sequence] = asyncio.get_running_loop().create_future()
         self._waiting.append(sequence)
         self._work.set()
@@ -103,6 +104,9 @@ class Engine:
 
     def _retire(self) -> None:
         for sequence in self._running:
+            if self._wanted(sequence) and sequence.fault:
+                failure = EpisodeFailure("sampler", f"the reply's grammar could not be followed: {sequence.fault}")
+                self._results[sequence].set_exception(failure)
             if self._wanted(sequence) and (completion := sequence.completion()):
                 self._results[sequence].set_result(completion)
             if not self._wanted(sequence):

@@ -2,13 +2,19 @@
 
 import random
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
 from atoll.core.errors import RunError
 from atoll.core.sampling import Completion, Request
+from atoll.core.vocabulary import Mask, Vocabulary
+from atoll.model.masks import forbid
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 STRETCH = 128
 
@@ -16,9 +22,12 @@ STRETCH = 128
 @dataclass(eq=False)
 class Sequence:
     request: Request
+    vocabulary: Vocabulary | None = None  # needed for a grammar or stop strings
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[tuple[int, int]] = field(default_factory=list)
+    stopped: bool = False  # by a stop token or a stop string
+    fault: str | None = None  # why its grammar could not be followed
 
     def __post_init__(self) -> None:
         # Its own generator, so that what it draws does not depend on its neighbours in the batch.
@@ -29,6 +38,29 @@ class Sequence:
         self.logprobs.append(logprob)
         count = self.versions.pop()[1] if self.versions and self.versions[-1][0] == version else 0
         self.versions.append((version, count + 1))
+        self.stopped = token in self.request.stop_ids or self._has_stop_string()
+        if self._matcher and not self._matcher.consume_token(token):
+            self.fault = self._matcher.get_error().partition("\n")[0]
+
+    def mask(self) -> Mask | None:
+        """The tokens that its grammar allows next, if it has one."""
+        return self._matcher.compute_bitmask() if self._matcher else None
+
+    @cached_property
+    def _matcher(self) -> "LLMatcher | None":
+        if not self.request.grammar:
+            return None
+        assert self.vocabulary
+        return self.vocabulary.matcher(self.request.grammar)
+
+    def _has_stop_string(self) -> bool:
+        if not (stops := self.request.stops):
+            return False
+        assert self.vocabulary
+        # A token has at least one byte, so the whole reply is decoded only when its end holds a stop string.
+        longest = max(len(string.encode(errors="replace")) for string in stops.strings)
+        end = self.vocabulary.decode(self.ids[-longest - 4 :])
+        return any(string in end for string in stops.strings) and bool(stops.find(self.vocabulary.decode(self.ids)))
 
     @property
     def remaining(self) -> int:
@@ -36,10 +68,9 @@ class Sequence:
 
     def completion(self) -> Completion | None:
         """The result, once there is one."""
-        finish: Literal["stop", "length"] = "stop" if self.ids and self.ids[-1] in self.request.stop_ids else "length"
-        if finish == "length" and self.remaining > 0:
+        if not self.stopped and self.remaining > 0:
             return None
-        return Completion(self.ids, self.logprobs, self.versions, finish)
+        return Completion(self.ids, self.logprobs, self.versions, "stop" if self.stopped else "length")
 
 
 class Decoder(Protocol):
@@ -59,6 +90,8 @@ class Decoder(Protocol):
 
 def draw(sharers: list[list[Sequence]], logits: Tensor, version: int) -> None:
     """Append one token to each sequence. Those that share a row of logits and settings share the softmax too."""
+    if any(sequence.request.grammar for sequences in sharers for sequence in sequences):
+        sharers, logits = _constrain(sharers, logits)
     kinds: dict[tuple[float, float, int], dict[int, list[Sequence]]] = {}
     for row, sequences in enumerate(sharers):
         for sequence in sequences:
@@ -80,6 +113,17 @@ def draw(sharers: list[list[Sequence]], logits: Tensor, version: int) -> None:
         for group, ids, values in zip(rows.values(), tokens.tolist(), picked.tolist(), strict=True):
             for sequence, token, logprob in zip(group, ids, values, strict=False):
                 sequence.append(token, logprob, version)
+
+
+def _constrain(sharers: list[list[Sequence]], logits: Tensor) -> tuple[list[list[Sequence]], Tensor]:
+    """The masked logits. Sequences with the same ids go on sharing a row only if they have the same mask too."""
+    groups: dict[tuple[int, Mask | None], list[Sequence]] = {}
+    for row, sequences in enumerate(sharers):
+        for sequence in sequences:
+            groups.setdefault((row, sequence.mask()), []).append(sequence)
+    logits = logits[[row for row, _ in groups]]
+    forbid(logits, [mask for _, mask in groups])
+    return list(groups.values()), logits
 
 
 def _search(weights: Tensor, shares: Tensor) -> Tensor:

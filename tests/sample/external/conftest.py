@@ -44,10 +44,12 @@ def by_url(engines, monkeypatch):
     def start(kind, *more, without=(), **variables):
         flags = ["--enable-scale-out", "--logprobs-mode=processed_logprobs", "--generation-config=vllm"]
         flags += ['--weight-transfer-config={"backend": "nccl"}']
+        flags += ['--structured-outputs-config={"backend": "guidance"}']
+        flags = flags if kind == "vllm" else ["--grammar-backend=llguidance"]
         variables |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         for name in ("VLLM_API_KEY", "SGLANG_ADMIN_API_KEY"):
             monkeypatch.setenv(name, variables.setdefault(name, "sesame"))
-        words = [word for word in [*flags * (kind == "vllm"), *more] if word.split("=")[0] not in without]
+        words = [word for word in [*flags, *more] if word.split("=")[0] not in without]
         return engines.make(kind, words, {name: value for name, value in variables.items() if name not in without})
 
     return start

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from atoll.core.errors import EpisodeFailure, Lost, RunError, UserError
-from atoll.core.sampling import Request
+from atoll.core.sampling import Request, Stops
 from atoll.model.hardware import Hardware
 from atoll.model.settings import LoraSettings
 from atoll.model.weights import PROBE, Weights
@@ -17,6 +17,7 @@ from atoll.sample import external
 from atoll.sample.external import client, connect, dialect
 from atoll.sample.server import Replica
 from atoll.sample.settings import SamplerSettings
+from tests.support.models import tokenizer
 
 REQUEST = Request([5, 6, 7], 6, seed=1, temperature=0.7)
 
@@ -344,3 +345,57 @@ async def test_a_wrong_key_and_no_server(kind, by_url, replica, monkeypatch):
     monkeypatch.setattr(external, "FIND_SECONDS", 0)
     with pytest.raises(UserError, match="does not answer"):
         await connect(replica(engine)).__aenter__()
+
+
+DIGITS = replace(REQUEST, max_tokens=20, stop_ids=(2,), grammar='%llguidance {}\nstart: "n=" /[0-9]{4}/ <[2]>')
+
+
+@pytest.mark.slow
+async def test_a_grammar_is_followed_and_probabilities_are_among_the_allowed_tokens(command, replica, policy):
+    async with connect(replica(command=command)) as server:
+        await policy.publish(server)
+        completion = await server.generate(DIGITS)
+    digits = tokenizer().encode("0123456789")
+    logits = policy.model(torch.tensor([DIGITS.prompt_ids + completion.ids])).logits[0, 4:8, digits]
+    chosen = [digits.index(id) for id in completion.ids[2:6]]
+    free = (logits / DIGITS.temperature).log_softmax(-1)[range(4), chosen].tolist()
+    assert completion.logprobs == pytest.approx([0, 0, *free, 0], abs=1e-3)
+
+
+async def test_a_publication_waits_for_a_constrained_reply_and_interrupts_the_others(served, policy):
+    async with served() as (server, engine):
+        engine.tokens = threading.Semaphore(3)
+        constrained = asyncio.create_task(server.generate(DIGITS))
+        await until(lambda: not engine.tokens._value)
+        free = asyncio.create_task(server.generate(REQUEST))
+        await until(lambda: len(engine.running) == 2)
+        publication = asyncio.create_task(policy.step().publish(server))
+        await until(lambda: len(engine.running) == 1)
+        engine.tokens.release(100)
+        await publication
+        assert ((await constrained).versions, (await free).versions) == ([(0, 7)], [(1, 6)])
+
+
+async def test_a_server_that_cannot_or_does_not_follow_a_grammar(kind, by_url, replica, policy):
+    async with connect(replica(by_url(kind, without=["--structured-outputs-config", "--grammar-backend"]))) as server:
+        await policy.publish(server)
+        assert (await server.generate(REQUEST)).ids
+        with pytest.raises(RunError, match=r"needs --.*guidance"):
+            await server.generate(DIGITS)
+    async with connect(replica(engine := by_url(kind))) as server:
+        await policy.publish(server)
+        engine.matcher = lambda grammar: None
+        with pytest.raises(EpisodeFailure, match="did not follow"):
+            await server.generate(DIGITS)
+
+
+async def test_a_stop_string_ends_the_servers_own_sampling_but_not_a_thought(served):
+    async with served() as (server, engine):
+        request = replace(REQUEST, max_tokens=30, temperature=0)
+        whole = (await server.generate(request)).ids
+        at = next(n for n, id in enumerate(whole) if n > 1 and id not in whole[:n] and tokenizer().decode(id).isascii())
+        strings = (tokenizer().decode(whole[at]),)
+        engine.tokens = threading.Semaphore(100)
+        stopped = await server.generate(replace(request, stops=Stops(strings)))
+        assert (stopped.ids, stopped.finish, engine.tokens._value) == (whole[: at + 1], "stop", 99 - at)
+        assert (await server.generate(replace(request, stops=Stops(strings, "open")))).ids == whole

@@ -96,7 +96,8 @@ class FileSettings(EnvSettings):
 
 
 def _unsampled(episode: Episode) -> list[dict[str, Any]]:
-    return [vars(replace(turn, logprobs=[], versions=[], values=None, reward=0.0)) for turn in episode.turns]
+    turns = (replace(turn, logprobs=[], versions=[], values=None, reward=0.0, grammar=None) for turn in episode.turns)
+    return [vars(turn) for turn in turns]
 
 
 class _Prompt(Session):

@@ -21,7 +21,20 @@ def plain(images: dict[str, Image], value: Any) -> Any:
     # A grader's `info` may hold anything, and must not cost the run its episodes.
     if not isinstance(value, Episode | Turn | Shown):
         return repr(value)
-    return {key: item for key, item in vars(value).items() if key != "descendants"}
+    fields = {key: item for key, item in vars(value).items() if key != "descendants"}
+    return fields | {"turns": _stored_turns(value.turns)} if isinstance(value, Episode) else fields
+
+
+def _stored_turns(turns: list[Turn]) -> list[dict[str, Any]]:
+    """A grammar is written once an episode. A later turn with the same one gives the number of the first."""
+    first: dict[str, int] = {}
+    rows = [dict(vars(turn)) for turn in turns]
+    for index, row in enumerate(rows):
+        if not row["grammar"]:
+            del row["grammar"]
+        elif first.setdefault(row["grammar"], index) != index:
+            row["grammar"] = first[row["grammar"]]
+    return rows
 
 
 def restored(row: dict[str, Any], folder: str, read: Callable[[str], bytes]) -> Episode:
@@ -33,6 +46,8 @@ def restored(row: dict[str, Any], folder: str, read: Callable[[str], bytes]) -> 
 
     turns = [Turn(**turn | {"versions": [*map(tuple, turn["versions"])]}) for turn in row["turns"]]
     for turn, stored in zip(turns, row["turns"], strict=True):
+        if isinstance(stored.get("grammar"), int):
+            turn.grammar = turns[stored["grammar"]].grammar
         turn.images = [Shown(**each | {"image": image(each["image"])}) for each in stored.get("images", ())]
         for block in _image_blocks(turn):
             block["image"] = image(block["image"])

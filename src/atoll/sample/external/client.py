@@ -2,6 +2,8 @@
 
 The engine's weights change only while it has no request. A gate holds new ones back, those under way are aborted and
 bring back their tokens so far, and each goes on from there afterwards. So every reply comes from one known version.
+
+An engine cannot take up a grammar in the middle of a reply, so a request that has one is waited for and not aborted.
 """
 
 import asyncio
@@ -17,6 +19,7 @@ from typing import Any, NoReturn
 
 from atoll.core.errors import EpisodeFailure, Lost, RunError, describe
 from atoll.core.sampling import Completion, Request, derive_seed
+from atoll.core.vocabulary import vocabulary_of
 from atoll.model.weights import PROBE, Receiver, Weights
 from atoll.sample.external.dialect import QUICK_SECONDS, SLOW_SECONDS, Dialect, Refused
 from atoll.sample.external.proof import Proof
@@ -39,18 +42,24 @@ class Client:
         self._asleep = False
         self._gate, self._control = asyncio.Event(), asyncio.Lock()
         self._flights: set[asyncio.Task[None]] = set()
+        self._names: dict[asyncio.Task[None], str] = {}  # of the flights that can go on after an abort
         self._aborts: set[asyncio.Task[None]] = set()
         engine.gone.add_done_callback(lambda _: self._gate.set())  # so that those who wait hear of it
 
     async def generate(self, request: Request) -> Completion:
         if not request.prompt_ids or request.max_tokens < 1:
             raise EpisodeFailure("sampler", "a request needs a prompt, and room for one token")
-        sequence = Sequence(request)
+        if request.grammar and self.engine.grammar_needs:
+            raise RunError(f"{self.engine} needs {self.engine.grammar_needs}, since the agent constrains its replies")
+        sequence = Sequence(request, vocabulary_of(self.engine.replica.model))
         while not (completion := sequence.completion()):
             while not self._gate.is_set() and not self.engine.gone.done():
                 await self._gate.wait()
             name = uuid.uuid4().hex
             flight = _track(self._flights, self._extend(sequence, name))
+            if not request.grammar:
+                self._names[flight] = name
+                flight.add_done_callback(self._names.pop)
             try:
                 await asyncio.shield(flight)
             except asyncio.CancelledError:
@@ -65,6 +74,9 @@ class Client:
             # With the same seed, the rest would be drawn with the random numbers of the start.
             ids, seed = request.prompt_ids + sequence.ids, derive_seed(request.seed, len(sequence.ids))
             request = replace(request, prompt_ids=ids, max_tokens=sequence.remaining, seed=seed)
+        if request.grammar and request.stops and request.stops.reasoning != "none":
+            # The engine would stop inside the reasoning too, and then the reply could not go on.
+            request = replace(request, stops=None)
         try:
             ids, logprobs = await self.engine.generate(name, request, self._adapter)
             tokens = [(int(token), float(logprob)) for token, logprob in zip(ids, logprobs, strict=True)]
@@ -81,6 +93,9 @@ class Client:
         for token, logprob in tokens:
             if not sequence.completion():
                 sequence.append(token, logprob, self._version)
+        if request.grammar and (sequence.fault or not sequence.completion()):
+            cause = sequence.fault or "the reply ended early"
+            raise EpisodeFailure("sampler", f"{self.engine} did not follow the reply's grammar: {cause}")
 
     async def begin(self) -> Receiver:
         async with self._control:
@@ -173,7 +188,8 @@ class Client:
         with suppress(Lost, Refused, TimeoutError):
             async with asyncio.timeout(10):
                 if engine.replica.url:
-                    await self._pause()
+                    self._gate.clear()
+                    await self._abort(set(self._flights), None)
                     if self._adapter:
                         await engine.unload_adapter(self._adapter)
                     if isinstance(self._receiver, Broadcast):
@@ -187,6 +203,11 @@ class Client:
         if self.engine.gone.done():
             self.engine.lose("")
         self._gate.clear()
+        if constrained := self._flights - self._names.keys():
+            await asyncio.gather(*(self._abort({flight}, name) for flight, name in self._names.items()))
+            _, unfinished = await asyncio.wait(constrained, timeout=SLOW_SECONDS)
+            if unfinished:
+                self.engine.lose(f"has not finished a constrained reply in {SLOW_SECONDS:.0f} s")
         await self._abort(set(self._flights), None)
 
     async def _abort(self, flights: set[asyncio.Task[None]], name: str | None) -> None:

@@ -52,6 +52,7 @@ class Dialect(ABC):
         self.context = max(replica.context, len(PROBE) + 1)
         self.broadcasts = replica.settings.transfer == "collective" and not replica.lora
         self.ranks = 1  # that receive a broadcast
+        self.grammar_needs: str | None = None  # what the server lacks to follow a grammar, as `faults` found
         # No connection is used twice: one that the server was just closing would look like its death.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.AsyncClient(base_url=url, limits=limits, timeout=None, trust_env=False)

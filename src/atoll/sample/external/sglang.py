@@ -36,6 +36,7 @@ class Sglang(Dialect):
         flags = ["--model-path", str(replica.model), "--dtype", self.dtype, "--tp-size", str(replica.settings.gpus)]
         flags += ["--context-length", str(self.context + MARGIN), "--sampling-defaults", "openai"]
         flags += ["--skip-server-warmup", "--log-level-http", "warning"]
+        flags += ["--grammar-backend", "llguidance"]  # with which the learner works out its masks too
         if replica.lora:
             flags += ["--enable-lora", "--max-lora-rank", str(replica.lora.rank), "--lora-target-modules", "all"]
         if replica.settings.shares_gpu:
@@ -45,6 +46,8 @@ class Sglang(Dialect):
     async def faults(self) -> list[str]:
         info, lora = await self.get("/server_info"), self.replica.lora
         self.ranks, longest = info["tp_size"], info["max_req_input_len"]
+        if info["grammar_backend"] != "llguidance" or info["reasoning_parser"]:
+            self.grammar_needs = "--grammar-backend llguidance and no --reasoning-parser"
         await self.set_label("unknown")  # tries the key
         # Only the likeliest token can come, and its log-probability must depend on the temperature.
         request = Request(PROBE[:4], 1, 0, top_p=1e-6)
@@ -64,7 +67,7 @@ class Sglang(Dialect):
 
     async def generate(self, name: str, request: Request, adapter: str | None) -> tuple[list[int], list[float]]:
         # Not ignore_eos, which ignores our stop ids too. If the model's own end a reply, the client goes on.
-        sampling = {
+        sampling: dict[str, Any] = {
             "max_new_tokens": request.max_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,
@@ -73,6 +76,10 @@ class Sglang(Dialect):
             "stop_token_ids": list(request.stop_ids),
             "no_stop_trim": True,
         }
+        if request.stops:
+            sampling |= {"stop": list(request.stops.strings), "skip_special_tokens": False}
+        if request.grammar:
+            sampling["ebnf"] = request.grammar  # llguidance takes its Lark there too
         ids, images = await self.prompt(request)
         body: dict[str, Any] = {"rid": name, "input_ids": ids, "lora_path": adapter, "sampling_params": sampling}
         body |= {"image_data": images} if images else {}

@@ -17,6 +17,8 @@ GENERATE = "/inference/v1/generate"
 FLUSH_TRIES = 100
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank may be
 TRANSFER = ("--weight-transfer-config", '{"backend": "nccl"}')
+# The learner works out its masks with llguidance, so the server must too.
+GUIDANCE = ("--structured-outputs-config", '{"backend": "guidance"}')
 
 
 class Vllm(Dialect):
@@ -32,7 +34,7 @@ class Vllm(Dialect):
     def flags(self) -> list[str]:
         replica = self.replica
         flags = [str(replica.model), "--dtype", self.dtype, "--max-model-len", str(self.context)]
-        flags += ["--tensor-parallel-size", str(replica.settings.gpus), "--enable-scale-out"]
+        flags += ["--tensor-parallel-size", str(replica.settings.gpus), "--enable-scale-out", *GUIDANCE]
         flags += [
             "--logprobs-mode",
             "processed_logprobs",
@@ -64,12 +66,15 @@ class Vllm(Dialect):
             rank = (config["lora_config"] or {}).get("max_lora_rank", 0)
             met[f"--enable-lora and a --max-lora-rank of {lora.rank} or more"] = rank >= lora.rank
             met["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] = info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+        structured = config["structured_outputs_config"]
+        if structured["backend"] != "guidance" or structured["reasoning_parser"]:
+            self.grammar_needs = f"{GUIDANCE[0]} '{GUIDANCE[1]}' and no --reasoning-parser"
         self.ranks = (await self.get("/get_world_size"))["world_size"]
         await self.post("/inference/v1/abort_requests", request_ids=[])  # tries the key and --enable-scale-out
         return [need for need, holds in met.items() if not holds]
 
     async def generate(self, name: str, request: Request, adapter: str | None) -> tuple[list[int], list[float]]:
-        sampling = {
+        sampling: dict[str, Any] = {
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,
@@ -80,6 +85,10 @@ class Vllm(Dialect):
             "logprobs": 0,
             "detokenize": False,
         }
+        if request.stops:  # which it finds only in text that it has decoded
+            sampling |= {"stop": list(request.stops.strings), "detokenize": True, "skip_special_tokens": False}
+        if request.grammar:
+            sampling["structured_outputs"] = {"grammar": request.grammar}
         ids, images = await self.prompt(request)
         body: dict[str, Any] = {"request_id": name, "token_ids": ids, "model": adapter, "sampling_params": sampling}
         body |= {"content_parts": [{"type": "image_url", "url": uri} for uri in images]} if images else {}
