@@ -8,10 +8,11 @@ The sequences `a b c d` and `a b e f`, trained on their last two tokens, become:
     nodes      [1, 2] and [1, 3]      the tokens whose outputs predict `c d` and `e f`
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from atoll.core.vision import keyed
 
 # How far a tree may outgrow its budget, so that replies to a prompt which nearly fills it still share that prompt.
 SLACK = 0.25
+# What one more pass costs, in tokens: it reads every weight, and adds to every gradient.
+PASS_COST = 32
 
 
 @dataclass(frozen=True)
@@ -56,20 +59,38 @@ def pack_trees(samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
     """In sorted order the neighbours share most, and adding each one's new tokens walks the tree depth first."""
     contexts = [keyed(_context(sample), sample.images) for sample in samples]
     units = [sorted(unit, key=contexts.__getitem__) for unit in _units(samples)]
-    members: list[tuple[int, int]] = []  # (sample, tokens shared with the one before)
-    size = 0
-    for unit in sorted(units, key=lambda unit: contexts[unit[0]]):
-        rest = [(index, _shared(contexts[before], contexts[index])) for before, index in pairwise(unit)]
-        alone = len(contexts[unit[0]]) + sum(len(contexts[index]) - shared for index, shared in rest)
-        shared = _shared(contexts[members[-1][0]], contexts[unit[0]]) if members else 0
-        # Past the budget, a sequence still joins if starting afresh would make a pass nearly as large.
-        if members and size + alone - shared > max(budget, alone + SLACK * shared):
-            yield _tree(samples, members, size)
-            members, shared, size = [], 0, 0
-        members += [(unit[0], shared), *rest]
-        size += alone - shared
-    if members:
-        yield _tree(samples, members, size)
+    units.sort(key=lambda unit: contexts[unit[0]])
+    order = [index for unit in units for index in unit]
+    shared = dict.fromkeys(order[:1], 0)  # for each sample, the tokens that it shares with the one before
+    shared |= {index: _shared(contexts[before], contexts[index]) for before, index in pairwise(order)}
+    added = [sum(len(contexts[index]) - shared[index] for index in unit) for unit in units]
+    for start, stop in _cuts([shared[unit[0]] for unit in units], added, budget):
+        first, *rest = (index for unit in units[start:stop] for index in unit)
+        members = [(first, 0), *((index, shared[index]) for index in rest)]
+        yield _tree(samples, members, shared[first] + sum(added[start:stop]))
+
+
+def _cuts(shared: list[int], added: list[int], budget: int) -> list[tuple[int, int]]:
+    """Divide a list of units into stretches that fit the budget, with the fewest tokens computed in all.
+
+    Each unit shares some tokens with the one before, and adds some. A stretch must compute the shared tokens of its first
+    unit again, so the best cuts lie between groups and not inside them.
+    """
+    ends = [0, *accumulate(added)]
+    # The stretch from unit i to unit j has ends[j + 1] - origins[i] tokens.
+    origins = [end - again for end, again in zip(ends, shared, strict=False)]
+    costs, cheapest, starts = np.zeros(len(added)), 0.0, []
+    for last, again in enumerate(shared):
+        costs[last] = cheapest + again + PASS_COST  # of all that comes before a stretch that starts here
+        # Past the budget, a unit may still join if starting afresh would make a pass nearly as large.
+        limit = max(budget, added[last] + (1 + SLACK) * again)
+        first = bisect_left(origins, ends[last + 1] - limit, hi=last)
+        starts.append(last - int(costs[first : last + 1][::-1].argmin()))
+        cheapest = costs[starts[-1]]
+    cuts = [len(added)]
+    while cuts[-1]:
+        cuts.append(starts[cuts[-1] - 1])
+    return list(pairwise(reversed(cuts)))
 
 
 def _tree(samples: Sequence[Sample], members: list[tuple[int, int]], size: int) -> Pack:
