@@ -8,7 +8,10 @@ from langchain.agents.middleware import before_model
 from langchain.tools import tool
 from langchain_openai import ChatOpenAI
 
-INSTRUCTIONS = "Answer the question by running one SQLite query. Select only the columns that it asks for."
+INSTRUCTIONS = (
+    "Answer the user's question by calling run_query with one SQLite query. Select only the columns that it asks for. "
+    "The database has these tables:\n"
+)
 TRIES = 2
 
 
@@ -24,7 +27,7 @@ def solve(job) -> str:
             return str(database.run(db_id, sql)[:5])
         except sqlite3.Error as error:
             errors.append(error)
-            return f"Error: {error}"
+            return f"Error: {error}. Call run_query again, with a corrected query."
 
     @before_model(can_jump_to=["end"])
     def stop_when_answered(state, runtime):
@@ -32,6 +35,7 @@ def solve(job) -> str:
         return {"jump_to": "end"} if len(queries) > len(errors) or replies == TRIES else None
 
     model = ChatOpenAI(model="policy", base_url=job.openai_base_url, api_key=job.api_key)
-    agent = create_agent(model, [run_query], system_prompt=INSTRUCTIONS, middleware=[stop_when_answered])
-    state = agent.invoke({"messages": [("user", f"{database.schema(db_id)}\n\n{job.prompt}")]})
+    system = INSTRUCTIONS + database.schema(db_id)
+    agent = create_agent(model, [run_query], system_prompt=system, middleware=[stop_when_answered])
+    state = agent.invoke({"messages": [("user", job.prompt)]})
     return queries[-1] if queries else state["messages"][-1].text

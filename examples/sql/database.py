@@ -14,12 +14,14 @@ MAX_ROWS, MAX_BYTES = 100_000, 2**16  # of a result, and of one value
 READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 
 
-def train() -> list[dict]:
-    return [json.loads(line) for line in (FOLDER / "train.jsonl").read_bytes().splitlines() if line.strip()]
+def questions(split: str = "test") -> list[dict]:
+    return [json.loads(line) for line in (FOLDER / f"{split}.jsonl").read_bytes().splitlines() if line.strip()]
 
 
-def test() -> list[dict]:
-    return [json.loads(line) for line in (FOLDER / "test.jsonl").read_bytes().splitlines() if line.strip()]
+def easier_half() -> list[dict]:
+    """The training questions with the shortest queries. A question that the model never gets right teaches it nothing."""
+    rows = sorted(questions("train"), key=lambda row: len(row["query"]))
+    return rows[: (len(rows) + 1) // 2]
 
 
 @cache
