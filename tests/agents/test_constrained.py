@@ -1,11 +1,19 @@
-"""An agent that constrains its replies, through whole runs of a random model."""
+"""An agent that constrains its replies, with a random model, in a run and served alone."""
 
+import asyncio
 import json
 
+import httpx
 import pytest
 
+from atoll.gateway import standalone
+from atoll.gateway.gateway import GatewaySettings
+from atoll.gateway.render import ChatSettings, Renderer
 from atoll.run.store.folder import RunFolder
 from tests.agents.test_training import recipe, train
+from tests.sample.test_engine import running
+from tests.support.chats import budget, user
+from tests.support.tensors import network
 
 pytestmark = pytest.mark.slow
 
@@ -43,3 +51,32 @@ def test_it_is_trained_on_policy_and_graded_on_its_final_call(tmp_path):
         assert ["red", "green", "blue"][round(episode.reward * 2)] == call["function"]["arguments"]["answer"]
         assert json.loads(episode.turns[0].text) and all(turn.grammar for turn in episode.turns)
     assert RunFolder.open(tmp_path / "run").last("step")["gap"]["0"]["max"] < 1e-4
+
+
+async def test_a_served_model_fits_a_schema_in_each_api(models):
+    schema = {"type": "array", "items": {"enum": ["yes", 3]}, "minItems": 2, "maxItems": 2}
+    arguments = {"type": "object", "properties": {"list": schema}, "required": ["list"], "additionalProperties": False}
+    chat, url = Renderer.load(models(), ChatSettings()), asyncio.Future()
+    async with running(network(models())) as engine:
+        serving = standalone.serve(chat, engine, GatewaySettings(), budget(), key=None, ready=url.set_result)
+        task = asyncio.create_task(serving)
+        async with httpx.AsyncClient(base_url=f"{await url}/v1", timeout=60) as http:
+
+            async def ask_for(schema):
+                shape = {"type": "json_schema", "json_schema": {"name": "list", "schema": schema}}
+                return await http.post("/chat/completions", json={"messages": [user("hi")], "response_format": shape})
+
+            text = {"format": {"type": "json_schema", "name": "list", "schema": schema}}
+            tool = {"tools": [{"name": "t", "input_schema": arguments}], "tool_choice": {"type": "any"}}
+            completion, refusal = await ask_for(schema), await ask_for(schema | {"uniqueItems": True})
+            response = await http.post("/responses", json={"input": "hi", "text": text})
+            message = await http.post("/messages", json={"messages": [user("hi")], "max_tokens": 400} | tool)
+        task.cancel()
+        await asyncio.wait([task])
+    lists = [
+        json.loads(completion.json()["choices"][0]["message"]["content"]),
+        json.loads(response.json()["output"][0]["content"][0]["text"]),
+        message.json()["content"][0]["input"]["list"],
+    ]
+    assert all(len(each) == 2 and set(each) <= {"yes", 3} for each in lists)
+    assert refusal.status_code == 400 and "uniqueItems" in refusal.text

@@ -19,6 +19,7 @@ from atoll.gateway.render import ChatSettings, Renderer
 from atoll.gateway.reply_format import ReplyFormat
 from atoll.learn import actor as actor_module
 from atoll.learn.losses import cross_entropy, with_entropy
+from atoll.model.native import library
 from atoll.run.store.stored import plain, restored
 from tests.sample.test_engine import running
 from tests.support.chats import budget, user
@@ -99,15 +100,16 @@ def test_the_sampler_gives_probabilities_among_the_allowed_tokens(folder, played
 
 @pytest.mark.parametrize("path", ["native", "torch", "chunks", "rows", "entropy"])
 def test_the_ratio_is_one_and_the_gradient_is_the_references(folder, played, samples, monkeypatch, path):
+    plain_torch = path in ("torch", "rows")
+    if plain_torch:
+        monkeypatch.setattr(library, "BODIES", ())
     weight = 0.3 * (path == "entropy")
     loss = partial(with_entropy, loss=cross_entropy, weight=weight) if weight else cross_entropy
     learner, model = (
         actor(folder, loss=loss, temperature=TEMPERATURE, entropy=bool(weight), clip=1e9),
         reference(folder),
     )
-    assert learner.network.native or platform.machine() != "x86_64"
-    if path == "torch":
-        learner.network.native = None
+    assert bool(learner.network.native) == (platform.machine() == "x86_64" and not plain_torch)
     if path == "chunks":
         monkeypatch.setattr(actor_module, "LOGIT_CHUNK", 320 * 7)
     if path == "rows":
