@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
+import anthropic
 import pytest
 import pytest_asyncio
 from agents import MaxTurnsExceeded, ModelBehaviorError, OpenAIChatCompletionsModel
@@ -161,3 +162,13 @@ async def test_a_random_model_gives_what_an_agent_demands(random_model, name):
 async def test_no_request_is_refused_whatever_a_random_model_says(random_model, name):
     with suppress(*GIVING_UP):
         await asyncio.to_thread(FREE[name][0], random_model)
+
+
+async def test_a_random_model_gives_what_anthropics_sdk_demands(random_model):
+    request = {"model": "policy", "max_tokens": 120, "messages": [{"role": "user", "content": f.QUESTION}]}
+    tool = {"name": "tell", "strict": True, "input_schema": anthropic.transform_schema(f.Forecast)}
+    choice = {"type": "tool", "name": "tell", "disable_parallel_tool_use": True}
+    async with anthropic.AsyncAnthropic(base_url=random_model, api_key="key") as client:
+        parsed = await client.messages.parse(**request, output_format=f.Forecast)
+        (call,) = (await client.messages.create(**request, tools=[tool], tool_choice=choice)).content
+    assert isinstance(parsed.parsed_output, f.Forecast) and f.Forecast(**call.input)

@@ -1,14 +1,17 @@
 """What each API's spelling of a demand comes to."""
 
 import json
+from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from atoll.gateway.reply_format import ReplyFormat
+from atoll.gateway.server import App
 from atoll.gateway.wire.chat import Chat
 from atoll.gateway.wire.messages import Messages
 from atoll.gateway.wire.responses import Responses
-from tests.support.chats import SCHEMA, user
+from tests.support.chats import SCHEMA, recorded, renderer, user
 
 TOOLS = [{"name": "a"}, {"name": "b"}]
 BODIES = {
@@ -72,3 +75,12 @@ def test_the_model_is_shown_the_schema(instructions):
 def test_a_failed_result_says_so():
     results = [{"type": "tool_result", "tool_use_id": "a", "content": "gone", "is_error": bad} for bad in (True, False)]
     assert [each["content"] for each in Messages({"messages": [user(results)]}).ask.messages] == ["error: gone", "gone"]
+
+
+@pytest.mark.parametrize(("thinks", "status"), [(False, 200), (True, 400)])
+async def test_a_request_may_repeat_the_recipes_template_options(thinks, status):
+    policy, _, _ = recorded(renderer("qwen3", enable_thinking=False), ["ok"])
+    client = SimpleNamespace(may_fetch=False, open=lambda _: (policy._recorder, policy._ledger.sample))
+    body = {"messages": [user("hi")], "chat_template_kwargs": {"enable_thinking": thinks}}
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(App(lambda _: client, 1))) as http:
+        assert (await http.post("http://gateway/v1/chat/completions", json=body)).status_code == status
