@@ -19,7 +19,7 @@ class Session(atoll.Session):
         member = int(episode.id.rpartition(".")[2])
         reward = self.row.get("rewards", [0, 0, 0, 0, 1, 0])[member]
         if reward is None:
-            raise ZeroDivisionError("the grader broke")
+            raise atoll.Outage("the grader broke")
         return atoll.Grade(reward, {"feedback": f"wrong {member % 2}"} if self.row.get("tells") else {})
 
 
