@@ -26,6 +26,8 @@ from atoll.model.weights import PROBE, Digest, Part, Receiver, Weights
 
 # Logits held at once: 128 MB in fp32.
 LOGIT_CHUNK = 2**25
+# With the CPU kernels, this many chunks are kept for the backward pass. Any others are computed again.
+KEPT_CHUNKS = 4
 # The most that a receiver is handed at once, unless one tensor is larger.
 PART_BYTES = 2**29
 
@@ -152,7 +154,10 @@ class Actor(Learner):
         for n, part in enumerate(hidden.split(size)):
             (inside,) = torch.where(rows // size == n)
             arguments = part, masks[n * size : (n + 1) * size], rows[inside] % size, given[inside]
-            parts.append(checkpoint(self._columns, *arguments, use_reentrant=False))
+            if self.network.native and n < KEPT_CHUNKS:
+                parts.append(self._columns(*arguments))
+            else:
+                parts.append(checkpoint(self._columns, *arguments, use_reentrant=False))
             order.append(inside)
         return torch.cat(parts).index_select(0, torch.cat(order).argsort())
 

@@ -73,8 +73,8 @@ def pack_trees(samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
 def _cuts(shared: list[int], added: list[int], budget: int) -> list[tuple[int, int]]:
     """Divide a list of units into stretches that fit the budget, with the fewest tokens computed in all.
 
-    Each unit shares some tokens with the one before, and adds some. A stretch must compute the shared tokens of its first
-    unit again, so the best cuts lie between groups and not inside them.
+    Each unit shares some tokens with the one before, and adds some. A stretch must compute the shared tokens of its
+    first unit again, so the best cuts lie between groups and not inside them.
     """
     ends = [0, *accumulate(added)]
     # The stretch from unit i to unit j has ends[j + 1] - origins[i] tokens.

@@ -1,6 +1,7 @@
 """The learner's kernels as functions with gradients. Each takes the `Library` first."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,21 +46,28 @@ class Rotate(Function):
 
 
 class Gated(Function):
-    """`silu(gate) * up`."""
+    """`silu(gate) * up`. They are two tensors, or the two halves of each row of one."""
 
     @staticmethod
-    def forward(ctx: Any, library: Library, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.library = library
-        ctx.save_for_backward(gate, up)
-        library("gated", out := torch.empty_like(gate), gate, up, gate.numel())
+    def forward(ctx: Any, library: Library, *inputs: Tensor) -> Tensor:
+        ctx.library, inner = library, library.sizes["INNER"]
+        ctx.save_for_backward(*inputs)
+        out = inputs[0].new_empty(*inputs[0].shape[:-1], inner)
+        library("gated", out, *_gate_and_up(inputs, inner), inputs[0].shape[-1], out.numel() // inner)
         return out
 
     @staticmethod
-    def backward(ctx: Any, *d_out: Tensor) -> tuple[None, Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        d_gate, d_up = torch.empty_like(gate), torch.empty_like(up)
-        ctx.library("gated_back", d_gate, d_up, d_out[0].contiguous(), gate, up, gate.numel())
-        return None, d_gate, d_up
+    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, inner = ctx.saved_tensors, ctx.library.sizes["INNER"]
+        d_inputs = [torch.empty_like(each) for each in inputs]
+        tensors = *_gate_and_up(d_inputs, inner), d_out[0].contiguous(), *_gate_and_up(inputs, inner)
+        ctx.library("gated_back", *tensors, inputs[0].shape[-1], d_out[0].numel() // inner)
+        return None, *d_inputs
+
+
+def _gate_and_up(tensors: Sequence[Tensor], inner: int) -> Sequence[Tensor]:
+    """Tensors that start where the first gate and the first up value lie."""
+    return tensors if len(tensors) == 2 else (tensors[0], tensors[0].view(-1)[inner:])
 
 
 class Attention(Function):

@@ -40,14 +40,20 @@ void rotate(real *out, const real *x, const real *cos, const real *sin, int64_t 
     }
 }
 
-void gated(real *out, const real *gate, const real *up, int64_t count, int64_t threads) {
-    PARALLEL DIVIDED BY(LANES, i, count) store(out + i, load(gate + i) * sigmoid(load(gate + i)) * load(up + i));
+/* The rows of `gate` and `up`, and of their gradients, are `stride` apart, since they may be the halves of one tensor. */
+void gated(real *out, const real *gate, const real *up, int64_t stride, int64_t rows, int64_t threads) {
+    PARALLEL DIVIDED FOR(n, rows) BY(LANES, i, INNER) {
+        vec g = load(gate + n * stride + i);
+        store(out + n * INNER + i, g * sigmoid(g) * load(up + n * stride + i));
+    }
 }
 
-void gated_back(real *d_gate, real *d_up, const real *d_out, const real *gate, const real *up, int64_t count, int64_t threads) {
-    PARALLEL DIVIDED BY(LANES, i, count) {
-        vec g = load(gate + i), open = sigmoid(g), d = load(d_out + i) * open;
-        store(d_gate + i, d * load(up + i) * (1 + g * (1 - open))), store(d_up + i, d * g);
+void gated_back(real *d_gate, real *d_up, const real *d_out, const real *gate, const real *up, int64_t stride, int64_t rows,
+                int64_t threads) {
+    PARALLEL DIVIDED FOR(n, rows) BY(LANES, i, INNER) {
+        int64_t at = n * stride + i;
+        vec g = load(gate + at), open = sigmoid(g), d = load(d_out + n * INNER + i) * open;
+        store(d_gate + at, d * load(up + at) * (1 + g * (1 - open))), store(d_up + at, d * g);
     }
 }
 

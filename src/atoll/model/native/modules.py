@@ -1,4 +1,4 @@
-"""Put the kernels into a model's modules. The projections stay as they are, with any bias or adapter."""
+"""Put the kernels into a model's modules. The matrix products stay PyTorch's."""
 
 from functools import partial
 from typing import Any
@@ -15,6 +15,8 @@ def attach(library: Library, body: Any) -> None:
         for ending, forward in (("RMSNorm", _norm), ("MLP", _mlp), ("Attention", _attention)):
             if type(module).__name__.endswith(ending):
                 module.forward = partial(forward, library, module)
+        if hasattr(module, "lora_A"):
+            module.forward = partial(_adapted, module)
 
 
 def tree_attention(library: Library, ends: Tensor) -> Attend:
@@ -28,10 +30,18 @@ def _norm(library: Library, norm: Any, x: Tensor) -> Tensor:
     return Norm.apply(library, x, norm.weight)
 
 
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    """A LoRA layer that adds in place. peft's makes three more tensors as large, which fragment the heap."""
+    rows = x.flatten(0, -2)
+    out = layer.base_layer(rows)
+    if not layer.disable_adapters:
+        out.addmm_(layer.lora_A["default"](rows) * layer.scaling["default"], layer.lora_B["default"].weight.T)
+    return out.unflatten(0, x.shape[:-1])
+
+
 def _mlp(library: Library, mlp: Any, x: Tensor) -> Tensor:
     if hasattr(mlp, "input_linear"):  # Granite 4 has the gate's and the up projection's weights in one matrix
-        gate, up = (half.contiguous() for half in mlp.input_linear(x).chunk(2, dim=-1))
-        return mlp.output_linear(Gated.apply(library, gate, up))
+        return mlp.output_linear(Gated.apply(library, mlp.input_linear(x)))
     return mlp.down_proj(Gated.apply(library, mlp.gate_proj(x), mlp.up_proj(x)))
 
 
