@@ -19,7 +19,7 @@ def questions(split: str = "test") -> list[dict]:
 
 
 def easier_half() -> list[dict]:
-    """The training questions with the shortest queries. A question that the model never gets right teaches it nothing."""
+    """The training questions with the shortest queries. One that the model never gets right teaches it nothing."""
     rows = sorted(questions("train"), key=lambda row: len(row["query"]))
     return rows[: (len(rows) + 1) // 2]
 

@@ -15,12 +15,14 @@ from atoll.core.sampling import Request
 from atoll.learn.losses import clipped
 from atoll.model.attention import TreeAttention
 from atoll.model.compute import Compute
-from atoll.model.kernels import check_native
+from atoll.model.kernels import why_not_native
 from atoll.model.native import library
 from atoll.model.native.functions import Logprobs
 from atoll.model.native.modules import tree_attention
 from atoll.model.settings import LoraSettings
 from atoll.model.tower import Sight
+from atoll.run.commands.doctor import examine
+from atoll.run.config.load import load
 from atoll.sample.engine import Engine
 from atoll.sample.kernel import Kernel
 from atoll.sample.store import Span, Store
@@ -219,12 +221,19 @@ async def test_the_sampler_follows_each_update(tmp_path, name, lora):
 def test_other_models_are_left_to_transformers(tmp_path, name, config, cause):
     net = network(model(tmp_path, name, **config))
     assert not net.native and not Kernel.build(net)
-    assert cause in check_native(tmp_path, net.hardware).detail
+    assert cause in why_not_native(tmp_path, net.hardware)
 
 
-def test_doctor_says_whether_they_compile(tmp_path, monkeypatch):
-    hardware = network(model(tmp_path)).hardware
-    assert check_native(tmp_path, hardware).detail.startswith("compiled")
+def test_doctor_says_which_parts_use_them_and_why_not(tmp_path, monkeypatch):
+    def told(**changes):
+        values = {"model.name": tmp_path / "model", "out": tmp_path / "run", "envs.0": {"kind": "answer"}}
+        checks = examine(load("quickstart", values | {"model.device": "cpu", "eval": None} | changes))
+        [found] = [check for check in checks if check.name == "CPU kernels"]
+        assert found.ok
+        return found.detail
+
+    model(tmp_path / "model", "granite4")
+    assert told(**{"lora.rank": 4}).endswith("with the adapter and under any constraint; the learner uses them")
+    assert "except for attention" in told(**{"model.attention": "unfused"})
     without_kernels(monkeypatch)
-    found = check_native(tmp_path, hardware)
-    assert found.ok and "not used" in found.detail and "need gcc" in found.detail
+    assert told().startswith("not used, so steps are slower: they need gcc")

@@ -82,13 +82,14 @@ def check(settings: ModelSettings, folder: Path, hardware: Hardware) -> Check:
     return Check("attention", not cause, f"the model's layers fail ({cause}): {advice}" if cause else found)
 
 
-def check_native(folder: Path, hardware: Hardware) -> Check:
-    """It never fails, since a run without them is only slower."""
+def why_not_native(folder: Path, hardware: Hardware) -> str | None:
+    """Why this model cannot have the CPU kernels here, or None if it can."""
+    network = Network(folder, hardware)
     try:
-        Library(Network(folder, hardware).body, hardware.precision)
+        Library(network.body, hardware.precision)
     except Unfit as reason:
-        return Check("CPU kernels", True, f"not used, so steps are slower: {reason}")
-    return Check("CPU kernels", True, "compiled for this processor and model")
+        return str(reason) if network.shares_prefixes else f"{reason}. Nor can its layers compute a shared prefix once"
+    return None
 
 
 def verify(network: Network) -> str:

@@ -16,6 +16,7 @@ from atoll.sample.trie import Node, Trie
 
 # Prompt tokens in one pass, so that a long prompt neither stalls the others nor needs much memory.
 PREFILL_TOKENS = 1024
+CPU_CACHE_BYTES = 2**30  # unless `sampling.cache_mb` is set
 
 
 @dataclass
@@ -102,7 +103,7 @@ class TreeDecoder:
 
 def capacity_for(network: Network, cache_mb: int | None) -> int:
     """How many tokens the cache may hold."""
-    default = torch.cuda.mem_get_info()[0] // 4 if network.device.type == "cuda" else 2**30
+    default = torch.cuda.mem_get_info()[0] // 4 if network.device.type == "cuda" else CPU_CACHE_BYTES
     config = network.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

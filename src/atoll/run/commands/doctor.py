@@ -46,14 +46,19 @@ def examine(recipe: Recipe | None) -> list[Check]:
     from atoll.model import kernels
 
     checks, hardware, free = _machine(recipe.model)
+    native = False
     if free:
         checks.append(kernels.check(recipe.model, plan.model, hardware))
         if checks[-1].ok and hardware.device == "cpu":
-            checks.append(kernels.check_native(plan.model, hardware))
+            reason = kernels.why_not_native(plan.model, hardware)
+            native = reason is None
+            # A run without them is only slower, so this never fails.
+            told = _kernels_used(recipe) if native else f"not used, so steps are slower: {reason}"
+            checks.append(Check("CPU kernels", True, told))
     if free and hardware.device == "cuda" and not (recipe.cluster and recipe.cluster.address):
         found = torch.cuda.device_count()
         checks.append(Check("GPUs", recipe.gpus_needed <= found, f"{recipe.gpus_needed} needed, {found} here"))
-    return checks + _tasks(plan) + _room(plan, hardware, free, trains, place) + plan.checks() + trials
+    return checks + _tasks(plan) + _room(plan, hardware, free, trains, native, place) + plan.checks() + trials
 
 
 def _machine(model: ModelSettings) -> tuple[list[Check], "Hardware", int]:
@@ -73,6 +78,23 @@ def _machine(model: ModelSettings) -> tuple[list[Check], "Hardware", int]:
     return [software, Check("device", True, told)], hardware, free
 
 
+def _kernels_used(recipe: Recipe) -> str:
+    """Which parts of this recipe run on the kernels, given that its model can."""
+    if recipe.sampler.kind != "embedded":
+        sampler = f"the sampler is {recipe.sampler.kind}, which has its own"
+    elif recipe.lora:
+        sampler = "the sampler uses them, with the adapter and under any constraint"
+    else:
+        sampler = "the sampler uses them, under any constraint too"
+    if recipe.cluster and recipe.cluster.learner_ranks > 1:
+        learner = "the learner does not, since it is sharded"
+    elif recipe.model.attention != "auto":
+        learner = "the learner uses them, except for attention, since model.attention is set"
+    else:
+        learner = "the learner uses them"
+    return f"compiled for this processor and model: {sampler}; {learner}"
+
+
 def _tasks(plan: Plan) -> list[Check]:
     if not (first := (plan.tasks["train"] or plan.tasks["eval"] or [*enumerate(plan.rows)])[:200]):
         return [Check("tasks", False, "there are none: set envs.0.tasks")]
@@ -85,7 +107,7 @@ def _tasks(plan: Plan) -> list[Check]:
     return [Check("tasks", True, counts), Check("context", longest < plan.context, fits)]
 
 
-def _room(plan: Plan, hardware: "Hardware", free: int, trains: bool, place: Path) -> list[Check]:
+def _room(plan: Plan, hardware: "Hardware", free: int, trains: bool, native: bool, place: Path) -> list[Check]:
     from atoll.run.commands.memory import estimate
 
     recipe = plan.recipe
@@ -95,7 +117,7 @@ def _room(plan: Plan, hardware: "Hardware", free: int, trains: bool, place: Path
                 pass
         except SafetensorError as error:
             raise UserError(f"{file} is damaged: {error}") from None
-    memory = estimate(plan, hardware, trains)
+    memory = estimate(plan, hardware, trains, native)
     learner = f"weights and optimizer take {memory.state / GB:.1f} GB"
     learner += f" on each of {recipe.cluster.learner_ranks} ranks" if recipe.cluster else ""
     learner += f", and an episode of {plan.context} tokens about {memory.activations / GB:.1f} GB more" * trains
@@ -109,9 +131,14 @@ def _room(plan: Plan, hardware: "Hardware", free: int, trains: bool, place: Path
     fits = not free or memory.state + memory.activations * (hardware.device == "cuda") < free
     if free and not (recipe.cluster and recipe.cluster.address):
         fits &= memory.host < psutil.virtual_memory().available
-    return [
+    checks = [
         Check("model", True, f"{recipe.model.name}, {memory.parameters / 1e6:,.1f}M parameters"),
         Check("learner memory", fits, learner),
         Check("sampler memory", not free or memory.sampler < free, sampler),
-        Check("disk", stored < room, disk),
     ]
+    if memory.peak:
+        told = f"about {memory.peak / GB:.1f} GB, once the prefix cache and a micro-batch are full"
+        if free and memory.peak > free:
+            told += ". That is more than is free: lower sampling.cache_mb or learner.micro_batch_tokens, or use [lora]"
+        checks.append(Check("peak memory", True, told))  # a short run may never fill them
+    return [*checks, Check("disk", stored < room, disk)]
