@@ -110,11 +110,8 @@ class Template:
         self.thinks = "</think>" in source
         self.bare_calls = "<tool_call>" not in source
         self._system = _SYSTEM["content"] in self._try([_SYSTEM, _USER])
-        self._late_system = _SYSTEM["content"] in self._try([_USER, _ASSISTANT, _SYSTEM, _USER])
-        self._any_order = all(
-            self._try(messages).count("probe-") == len(messages)
-            for messages in ([_USER, _USER], [_USER, _ASSISTANT, _ASSISTANT, _USER])
-        )
+        self._late_system = self._shows("system", "user", "system", "user", "assistant", "system", "user")
+        self._any_order = self._shows("assistant", "user", "user", "assistant", "assistant", "user")
         calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         self._parallel = bool(self._try([_USER, {**calling, "tool_calls": [_CALL, _CALL]}, _RESULT, _RESULT], [_TOOL]))
         # Tools are native only if a call, as the template writes it, is one that we read back.
@@ -185,6 +182,12 @@ class Template:
             )
         except Exception as error:  # a template is someone else's code
             raise BadRequest(f"the chat template refused the messages: {describe(error)}") from None
+
+    def _shows(self, *roles: str) -> bool:
+        """Whether the template takes messages with these roles, and leaves none out."""
+        messages = [{"role": role, "content": f"probe-{number}"} for number, role in enumerate(roles)]
+        text = self._try(messages)
+        return all(message["content"] in text for message in messages)
 
     def _try(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
         try:
