@@ -16,7 +16,10 @@ from agents import (
 )
 from openai import AsyncOpenAI
 
-INSTRUCTIONS = "Answer the question by running one SQLite query. Select only the columns that it asks for."
+INSTRUCTIONS = (
+    "Answer the user's question by calling run_query with one SQLite query. Select only the columns that it asks for. "
+    "The database has these tables:\n"
+)
 TRIES = 2
 
 set_tracing_disabled(True)  # or the SDK sends every episode to OpenAI
@@ -36,10 +39,11 @@ async def solve(job) -> str:
             errors.append(error)
             return f"Error: {error}. Call run_query again, with a corrected query."
 
+    system = INSTRUCTIONS + database.schema(db_id)
     async with AsyncOpenAI(base_url=job.openai_base_url, api_key=job.api_key) as client:
         agent = Agent(
             "sql",
-            instructions=INSTRUCTIONS,
+            instructions=system,
             model=OpenAIResponsesModel("policy", client),
             model_settings=ModelSettings(tool_choice="required", parallel_tool_calls=False),
             reset_tool_choice=False,
@@ -47,5 +51,5 @@ async def solve(job) -> str:
             tool_use_behavior=lambda *_: ToolsToFinalOutputResult(is_final_output=len(queries) > len(errors)),
         )
         with suppress(MaxTurnsExceeded):
-            await Runner.run(agent, f"{database.schema(db_id)}\n\n{job.prompt}", max_turns=TRIES)
+            await Runner.run(agent, job.prompt, max_turns=TRIES)
     return queries[-1] if queries else ""

@@ -10,7 +10,10 @@ from pydantic_ai import Agent, ModelRetry, ToolOutput, UnexpectedModelBehavior
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-INSTRUCTIONS = "Answer the question by running one SQLite query. Select only the columns that it asks for."
+INSTRUCTIONS = (
+    "Answer the user's question by calling run_query with one SQLite query. Select only the columns that it asks for. "
+    "The database has these tables:\n"
+)
 TRIES = 2
 
 Agent.instrument_all(False)
@@ -29,10 +32,11 @@ async def solve(job) -> str:
         except sqlite3.Error as error:
             raise ModelRetry(f"Error: {error}.") from None
 
+    system = INSTRUCTIONS + database.schema(db_id)
     async with AsyncOpenAI(base_url=job.openai_base_url, api_key=job.api_key) as client:
         model = OpenAIChatModel("policy", provider=OpenAIProvider(openai_client=client))
         output = ToolOutput(run_query, name="run_query")
-        agent = Agent(model, instructions=INSTRUCTIONS, output_type=output, retries=TRIES - 1)
+        agent = Agent(model, instructions=system, output_type=output, retries=TRIES - 1)
         with suppress(UnexpectedModelBehavior):  # it has run out of tries
-            await agent.run(f"{database.schema(db_id)}\n\n{job.prompt}")
+            await agent.run(job.prompt)
     return queries[-1] if queries else ""
