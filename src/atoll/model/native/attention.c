@@ -23,8 +23,11 @@ INLINE void product(vec *out, const float *a, int across, int along, const vec *
     BY(columns, first, width) BY(ROWS, n, count) {
         vec sum[ROWS][TILE];
         UNROLLED(row, ROWS) UNROLLED(c, columns) sum[row][c] = out[(n + row) * width + first + c];
-        FOR(i, depth) UNROLLED(row, ROWS) UNROLLED(c, columns)
-            sum[row][c] += a[(n + row) * across + i * along] * b[i * width + first + c];
+        FOR(i, depth) {
+            vec right[TILE];
+            UNROLLED(c, columns) right[c] = in_register(b[i * width + first + c]);
+            UNROLLED(row, ROWS) UNROLLED(c, columns) sum[row][c] += a[(n + row) * across + i * along] * right[c];
+        }
         UNROLLED(row, ROWS) UNROLLED(c, columns) out[(n + row) * width + first + c] = sum[row][c];
     }
 }

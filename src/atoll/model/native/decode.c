@@ -86,13 +86,20 @@ static void narrow(vec *out, const vec *x, const real *w, const real *bias, floa
 }
 
 INLINE void tile(vec *out, const vec *x, const real *w, const real *bias, float add, int panels, int from, int to) {
+    const int turns = panels == 1 ? 2 : 1; /* a lone panel has two sums, or each addition would wait for the last */
     vec sum[ROWS][TILE] = {0};
-    FOR(i, from / PACK) {
-        __builtin_prefetch(w + ROWS * (from + i * PACK), 0, 2);
-        UNROLLED(row, ROWS) UNROLLED(p, panels)
-            sum[row][p] = multiply_add(sum[row][p], w + row * from + i * PACK, x[p * from + i]);
+    BY(turns, first, from / PACK) {
+        __builtin_prefetch(w + ROWS * (from + first * PACK), 0, 2);
+        UNROLLED(turn, turns) {
+            int64_t i = first + turn;
+            vec features[TILE];
+            UNROLLED(p, panels) features[p] = in_register(x[p * from + i]);
+            UNROLLED(row, ROWS) UNROLLED(p, panels)
+                sum[row][p + turn] = multiply_add(sum[row][p + turn], w + row * from + i * PACK, features[p]);
+        }
     }
-    UNROLLED(row, ROWS) UNROLLED(p, panels) put(out + p * to + row, sum[row][p], bias, row, add);
+    UNROLLED(row, ROWS) UNROLLED(p, panels)
+        put(out + p * to + row, turns == 2 ? sum[row][0] + sum[row][1] : sum[row][p], bias, row, add);
 }
 
 /* Puts x w' + bias into out. Each thread takes one stretch of the weight, and does not wait for the others. */

@@ -51,6 +51,12 @@ INLINE vec load(const real *at) { return *(const vec *)at; }
 INLINE void store(real *at, vec x) { *(vec *)at = x; }
 #endif
 
+/* Holds a vector in a register. gcc would load it again for each use, and the loads would then limit a product. */
+INLINE vec in_register(vec x) {
+    __asm__("" : "+v"(x));
+    return x;
+}
+
 INLINE vec all(float x) { return x - (vec){0}; }
 INLINE vec choose(bits where, vec yes, vec no) { return (vec)(((bits)yes & where) | ((bits)no & ~where)); }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
