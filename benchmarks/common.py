@@ -39,8 +39,8 @@ def ask(*words):
     return json.loads(subprocess.run([*ATOLL, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout)
 
 
-def train(recipe, out, *overrides):
-    fetch(MODEL)  # the download is not timed
+def train(recipe, out, *overrides, model=MODEL):
+    fetch(model)  # the download is not timed
     start = time.monotonic()
     command = [*ATOLL, "train", str(recipe), f"out={out}", *overrides]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
@@ -50,8 +50,11 @@ def train(recipe, out, *overrides):
     if status:
         sys.exit(output)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    events = [json.loads(line) for line in Path(out, "events.jsonl").read_text().splitlines()]
-    return Trained(seconds, peak, ask("report", out), events)
+    return Trained(seconds, peak, ask("report", out), events_of(out))
+
+
+def events_of(out):
+    return [json.loads(line) for line in Path(out, "events.jsonl").read_text().splitlines()]
 
 
 def lead(who, *runs):

@@ -9,9 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.common import MODEL
 
 
-def best_seconds(rows, reward, settings, precision, micro_batches, more=(), grouped=True):
+def best_seconds(rows, reward, settings, precision, micro_batches, more=(), grouped=True, model=MODEL, lora=None):
     """`rows` make one step. Unless `grouped`, each is rolled out once. TRL gets atoll's precision: bf16 is many times
-    faster where atoll chooses it, and many times slower elsewhere."""
+    faster where atoll chooses it, and many times slower elsewhere. `lora` holds the arguments of peft's config."""
     size, tried = len(rows) * (8 if grouped else 1), {}
     candidates = [(micro, attention, {}) for micro in micro_batches for attention in ("sdpa", "eager")]
     for micro, attention, options in candidates + [(micro_batches[0], "sdpa", each) for each in more]:
@@ -22,13 +22,14 @@ def best_seconds(rows, reward, settings, precision, micro_batches, more=(), grou
         chosen["model_init_kwargs"] = {"dtype": {"bf16": "bfloat16", "fp32": "float32"}[precision]}
         chosen["model_init_kwargs"]["attn_implementation"] = attention
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            tried[name] = process.submit(_seconds, rows, reward, chosen, grouped).result()
+            tried[name] = process.submit(_seconds, rows, reward, chosen, grouped, model, lora).result()
         print(f"  TRL in {precision}, {name}: {tried[name]:.1f} s", flush=True)
     return min(tried.values())
 
 
-def _seconds(rows, reward, settings, grouped):
+def _seconds(rows, reward, settings, grouped, model, lora):
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
     from trl.trainer.utils import RepeatSampler
@@ -60,7 +61,8 @@ def _seconds(rows, reward, settings, grouped):
     }
     with tempfile.TemporaryDirectory() as out:
         kind = GRPOTrainer if grouped else Ungrouped
-        trainer = kind(MODEL, reward, GRPOConfig(out, **usual | settings), Dataset.from_list(rows), callbacks=[Clock()])
+        config, adapter = GRPOConfig(out, **usual | settings), lora and LoraConfig(**lora)
+        trainer = kind(model, reward, config, Dataset.from_list(rows), callbacks=[Clock()], peft_config=adapter)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     [(start, end)] = itertools.pairwise(ends)

@@ -39,7 +39,9 @@ def run(db_id: str, sql: str) -> list[tuple]:
         db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_BYTES)
         deadline = time.thread_time() + SECONDS
         db.set_progress_handler(lambda: time.thread_time() > deadline, 100)
-        rows = db.execute(sql).fetchmany(MAX_ROWS + 1)
+        if not (cursor := db.execute(sql)).description:
+            raise sqlite3.ProgrammingError("there is no query")
+        rows = cursor.fetchmany(MAX_ROWS + 1)
     if len(rows) > MAX_ROWS:
         raise sqlite3.DataError(f"the result has more than {MAX_ROWS} rows")
     return rows
