@@ -71,15 +71,26 @@ async def test_a_broken_grader_is_a_crash_unless_a_service_timed_out(tmp_path, p
     assert failure.value.kind == "grader" and isinstance(failure.value, Crash) == ("TimeoutError" not in body)
 
 
+JUDGED = """
+import asyncio, httpx, httpcore
+PLAIN = {"trust_env": False, "verify": False}
+async def ask(url): await httpx.AsyncClient(timeout=3, **PLAIN).get(url)
+"""
+
+
 @pytest.mark.parametrize(
     "code",
     [
         "def score(task, reply): httpx.get(reply, timeout=3, trust_env=False, verify=False)",
         "async def score(task, reply): await httpx.AsyncClient(trust_env=False, verify=False).get(reply)",
+        "async def score(task, reply): await asyncio.gather(ask(reply), ask(reply))",
+        "async def score(task, reply): await asyncio.wait_for(ask(reply), 60)",
+        "async def score(task, reply): await asyncio.to_thread(httpx.get, reply, timeout=3, **PLAIN)",
+        "def score(task, reply): asyncio.run(ask(reply))",
     ],
 )
 async def test_a_grader_whose_service_never_answers_has_an_outage(tmp_path, code):
-    settings = own(tmp_path, f"import httpx, httpcore\n{code}", grader_timeout=1)
+    settings = own(tmp_path, JUDGED + code, grader_timeout=1)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(EpisodeFailure, match="a service") as failure:
         await grade(settings, f"http://127.0.0.1:{silent.getsockname()[1]}")
     assert not isinstance(failure.value, Crash)
