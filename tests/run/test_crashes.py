@@ -222,3 +222,12 @@ def test_a_crash_needs_no_evidence_unless_it_claims_a_success():
     evidence.verify(Episode("e", "t", "g", crash="agent", reward=0.0), b"key")
     with pytest.raises(ValueError, match="missing"):
         evidence.verify(Episode("e", "t", "g", crash="agent", reward=1.0, success=True), b"key")
+
+
+@pytest.mark.slow
+async def test_a_stored_error_holds_no_credential_though_the_recipe_names_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "hush-in-a-variable")
+    cause = "ValueError('hush-in-a-variable: 401 for http://me:hush@judge/v1/score?key=hush')"
+    body = f"ask(job); raise RuntimeError('no verdict') from {cause}"
+    episode = await played(tmp_path, {"kind": "function", "function": "mine.py:agent"}, ["4"], body)
+    assert "hush" not in episode.traceback and "$JUDGE_API_KEY: 401 for http://judge/v1/score\n" in episode.traceback

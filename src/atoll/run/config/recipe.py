@@ -1,6 +1,7 @@
 """The recipe: every part's settings, and the rules that span them."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -98,6 +99,11 @@ def variant(table: str, values: Mapping[str, Any]) -> type[Settings] | None:
     if not isinstance(chosen, str):
         return None
     return CUSTOM.get(table) if REFERENCE.fullmatch(chosen) else choices.get(chosen)
+
+
+SECRET_ENDINGS = ("KEY", "TOKEN", "SECRET", "PASSWORD")  # of the names of environment variables
+URL_USER = re.compile(r"://[^\s/]*@")
+URL_QUERY = re.compile(r"(/[^\s/?]*)\?[\w.-]+=[^\s'\"]*")  # requests quotes the path without its host
 
 
 class EvalSettings(Settings):
@@ -241,11 +247,13 @@ class Recipe(Settings):
         return [*(self.secrets or ()), *filter(os.environ.__contains__, keys)]
 
     def redacted(self, text: str) -> str:
-        """An error from the user's code may quote a secret."""
-        for name in self.passed_on:
-            if value := os.environ.get(name):
+        """An error from the user's code may quote a secret, also one that the recipe does not name."""
+        # A short value is a placeholder, which any error may hold by chance.
+        likely = [name for name, value in os.environ.items() if name.endswith(SECRET_ENDINGS) and len(value) >= 8]
+        for name in [*self.passed_on, *likely]:
+            if value := os.environ.get(name, "").strip():
                 text = text.replace(value, f"${name}")
-        return text
+        return URL_QUERY.sub(r"\1", URL_USER.sub("://", text))
 
     def resolved(self) -> dict[str, Any]:
         """Every key that has a value and an effect. It loads again as the same recipe."""
