@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import atoll
 from atoll.run.store.folder import RunFolder
+from tests.agents.test_training import recipe, train
 from tests.support.models import tiny_model, tokenizer
 from tests.support.outside import ROOT
 
@@ -71,3 +72,34 @@ def test_the_example_is_trained_for_a_step(tmp_path, terse, monkeypatch, file):
     graded = set(map(json.loads, seen.read_text().splitlines())) - {""}
     assert graded and graded <= set().union(*map(said, episodes))
     assert "atoll" not in (EXAMPLE / f"{file}.py").read_text()
+
+
+SILENT = """
+import json, pydantic_ai
+from typing import Literal
+from tests.support import frameworks as f
+
+async def agent(job):
+    async with f.AsyncOpenAI(base_url=job.openai_base_url, api_key=job.api_key) as client:
+        model = f.OpenAIChatModel("policy", provider=f.OpenAIProvider(openai_client=client))
+        agent = pydantic_ai.Agent(model, output_type={output}, model_settings={{"parallel_tool_calls": False}})
+        output = (await agent.run(job.prompt)).output
+    note("seen", output if isinstance(output, str) else output.model_dump())
+
+def score(task, reply):
+    note("graded", json.loads(reply) if reply.startswith("{{") else reply)
+    return len(reply)
+
+def note(name, value):
+    with open(f"{folder}/{{name}}", "a") as file:
+        file.write(json.dumps(value) + "\\n")
+"""
+
+
+@pytest.mark.parametrize("output", ["f.Forecast", "Literal['sun', 'rain']"])
+def test_the_grader_sees_pydantic_ais_output_though_the_agent_returns_nothing(tmp_path, output):
+    (tmp_path / "mine.py").write_text(SILENT.format(output=output, folder=tmp_path))
+    path = recipe(tmp_path, {"kind": "function", "function": "mine.py:agent"}, kind="answer", grader="mine.py:score")
+    train(path, tmp_path, **{"sampling.max_tokens": 120, "sampling.context": 4000})
+    seen, graded = (sorted((tmp_path / name).read_text().splitlines()) for name in ("seen", "graded"))
+    assert len(seen) == 3 and seen == graded

@@ -239,3 +239,10 @@ async def test_a_required_call_is_no_answer_if_the_agent_was_stopped_after_it():
     with pytest.raises(Exception, match="turns"):
         await talk.ask([BASH], history=[reply.message, result(reply.tool_calls[0], "ok")], must_call=True)
     assert talk.ledger.answer == ""
+
+
+async def test_a_final_call_that_the_agent_never_gets_is_not_the_answer():
+    final = '<tool_call>\n{"name": "final_answer", "arguments": {"answer": "4"}}\n</tool_call>'
+    talk = Conversation("qwen3", [f'{final}\n<tool_call>\n{{"name": '])
+    await talk.ask([tool("final_answer", {})])
+    assert talk.ledger.answer == ""

@@ -194,13 +194,14 @@ class Ledger:
         sampled = Sampled(index, ids, text, completion.finish == "length", stop, seed)
         thinking = draft.reasoning == "open"
         reasoning, answer, calls = sampled.read(self._renderer, tools, thinking)
-        readable = [call for call in calls if not call.error]
+        broken = any(call.error for call in calls)
+        readable = [] if broken else calls  # the agent gets none of a reply's calls if one is broken
         finals = (final for call in readable if (final := _final_answer(call)) is not None)
         final = next(finals, None)
         self._answers[index] = answer if final is None else final
         if draft.must_call and readable and final is None:
             self._required[index] = json.dumps(readable[-1].arguments, ensure_ascii=False)
-        if any(call.error for call in calls):  # a broken call stays the text that it was
+        if broken:  # a broken call stays the text that it was
             reasoning, answer, calls = sampled.read(self._renderer, (), thinking)
         turn.reply = assistant(answer, reasoning, calls)
         return sampled
