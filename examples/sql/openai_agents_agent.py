@@ -1,4 +1,4 @@
-"""The same agent on the OpenAI Agents SDK. Train it with agent.function=openai_agents_agent.py:solve."""
+"""The same agent on the OpenAI Agents SDK. Use agent.function=examples/sql/openai_agents_agent.py:solve."""
 
 import sqlite3
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The same agent on pydantic-ai. Train it with agent.function=pydantic_ai_agent.py:solve."""
+"""The same agent on pydantic-ai. Use agent.function=examples/sql/pydantic_ai_agent.py:solve."""
 
 import sqlite3
 from contextlib import suppress

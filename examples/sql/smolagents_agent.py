@@ -1,4 +1,4 @@
-"""The same agent on smolagents, which traces nothing unless asked. Use agent.function=smolagents_agent.py:solve."""
+"""The same agent on smolagents, which does not trace. Use agent.function=examples/sql/smolagents_agent.py:solve."""
 
 import sqlite3
 
