@@ -28,11 +28,12 @@ class Trained:
         return [event for event in self.events if event["type"] == "step"]
 
     def __str__(self):
-        report, (low, high) = self.report, self.report["gain_ci95"]
-        gain = (
-            f"{report['before']:.3f} to {report['after']:.3f}, gain {report['gain']:+.3f} ({low:+.3f} to {high:+.3f})"
-        )
-        return f"{gain}, {self.seconds:.0f} s, {self.gigabytes:.1f} GB, {self.events[0]['precision']}"
+        return f"{change(self.report)}, {self.seconds:.0f} s, {self.gigabytes:.1f} GB, {self.events[0]['precision']}"
+
+
+def change(report):
+    low, high = report["gain_ci95"]
+    return f"{report['before']:.3f} to {report['after']:.3f}, gain {report['gain']:+.3f} ({low:+.3f} to {high:+.3f})"
 
 
 def ask(*words):
@@ -50,11 +51,8 @@ def train(recipe, out, *overrides, model=MODEL):
     if status:
         sys.exit(output)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    return Trained(seconds, peak, ask("report", out), events_of(out))
-
-
-def events_of(out):
-    return [json.loads(line) for line in Path(out, "events.jsonl").read_text().splitlines()]
+    events = [json.loads(line) for line in Path(out, "events.jsonl").read_text().splitlines()]
+    return Trained(seconds, peak, ask("report", out), events)
 
 
 def lead(who, *runs):

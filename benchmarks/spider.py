@@ -10,10 +10,9 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from atoll.report.statistics import gain_interval
 from atoll.run.commands.doctor import examine
 from atoll.run.config.load import load, parse_overrides
-from benchmarks.common import ask, conclude, events_of, train
+from benchmarks.common import ask, change, conclude, train
 
 RECIPE = Path(__file__).parents[1] / "examples/sql/recipe.toml"
 GAIN = 0.20
@@ -25,12 +24,6 @@ def use(folder):
         if not (folder / name).exists():
             raise SystemExit(f"{folder} has no {name}")
     os.environ |= {"SQL_DATA": str(folder.resolve()), "LANGSMITH_TRACING_V2": "false", "LANGSMITH_TRACING": "false"}
-
-
-def greedy(out, overrides, *checkpoint):
-    """For each held-out task, whether the most likely tokens solve it."""
-    report = ask("eval", RECIPE, *overrides, f"out={out}", "eval.temperature=0", "eval.samples=1", *checkpoint)
-    return [event for event in events_of(report["out"]) if event["type"] == "eval"][-1]["solved"]
 
 
 def main():
@@ -50,11 +43,8 @@ def main():
         print(f"seed {recipe.seed}: {run}", *(f"; doctor said {each}" for each in foretold), sep="")
         seconds, sampling = (fmean(step[key] for step in run.steps) for key in ("seconds", "rollout_seconds"))
         print(f"{seconds:.1f} s a step, of which {sampling:.1f} s are rollouts", flush=True)
-        before = greedy(place / "before", overrides)
-        after = greedy(place / "after", overrides, "--checkpoint", place / "train")
-    low, high = gain_interval([new - old for old, new in zip(before, after, strict=True)])
-    gain = f"gain {fmean(after) - fmean(before):+.3f} ({low:+.3f} to {high:+.3f})"
-    print(f"greedy: {fmean(before):.3f} to {fmean(after):.3f}, {gain}")
+        greedy = [f"out={place / 'greedy'}", "eval.temperature=0", "eval.samples=1"]
+        print("greedy:", change(ask("eval", RECIPE, *overrides, *greedy, "--checkpoint", place / "train")))
     conclude(
         {f"a gain of {GAIN}": run.report["gain"] >= GAIN, "an interval clear of 0": run.report["gain_ci95"][0] > 0}
     )

@@ -21,8 +21,6 @@ from benchmarks.spider import RECIPE, use
 from benchmarks.step import CONTINUOUS
 from benchmarks.trl_grpo import best_seconds
 
-INSTRUCTIONS = "Reply to the user's question with one SQLite query and nothing else. The database has these tables:\n"
-
 
 def example(name):
     return plugins.load(str(RECIPE.with_name(name)))
@@ -38,7 +36,7 @@ def reward(completions, db_id, query, **_):
 
 
 def one_turn(row):
-    system = INSTRUCTIONS + example("database.py:schema")(row["db_id"])
+    system = example("database.py:instructions")(row["db_id"]).replace("by calling run_query with", "with only")
     prompt = [{"role": "system", "content": system}, {"role": "user", "content": row["question"]}]
     return {"prompt": prompt, "db_id": row["db_id"], "query": row["query"]}
 

@@ -39,6 +39,7 @@ def score(reference, reply):
         "SELECT '\0'",
         ENDLESS + "SELECT count(*) FROM n",
         ENDLESS + "SELECT i FROM n",
+        "SELECT zeroblob(60000) FROM book, book AS b, book AS c",
     ],
 )
 def test_a_query_can_only_read_its_database_for_a_while(tmp_path, sql):

@@ -8,10 +8,6 @@ from langchain.agents.middleware import before_model
 from langchain.tools import tool
 from langchain_openai import ChatOpenAI
 
-INSTRUCTIONS = (
-    "Answer the user's question by calling run_query with one SQLite query. Select only the columns that it asks for. "
-    "The database has these tables:\n"
-)
 TRIES = 2
 
 
@@ -35,7 +31,8 @@ def solve(job) -> str:
         return {"jump_to": "end"} if len(queries) > len(errors) or replies == TRIES else None
 
     model = ChatOpenAI(model="policy", base_url=job.openai_base_url, api_key=job.api_key)
-    system = INSTRUCTIONS + database.schema(db_id)
-    agent = create_agent(model, [run_query], system_prompt=system, middleware=[stop_when_answered])
+    agent = create_agent(
+        model, [run_query], system_prompt=database.instructions(db_id), middleware=[stop_when_answered]
+    )
     state = agent.invoke({"messages": [("user", job.prompt)]})
     return queries[-1] if queries else state["messages"][-1].text

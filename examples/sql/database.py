@@ -10,18 +10,16 @@ from pathlib import Path
 
 FOLDER = Path(os.environ.get("SQL_DATA") or Path(__file__).with_name("library"))
 SECONDS = 1.0  # of processor time for one query, so that a busy machine changes no result
-MAX_ROWS, MAX_BYTES = 100_000, 2**16  # of a result, and of one value
+MAX_VALUE, MAX_RESULT = 2**16, 2**23  # in bytes
 READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 
 
-def questions(split: str = "test") -> list[dict]:
+def questions(split: str = "train") -> list[dict]:
     return [json.loads(line) for line in (FOLDER / f"{split}.jsonl").read_bytes().splitlines() if line.strip()]
 
 
-def easier_half() -> list[dict]:
-    """The training questions with the shortest queries. One that the model never gets right teaches it nothing."""
-    rows = sorted(questions("train"), key=lambda row: len(row["query"]))
-    return rows[: (len(rows) + 1) // 2]
+def held_out() -> list[dict]:
+    return questions("test")
 
 
 @cache
@@ -36,16 +34,22 @@ def run(db_id: str, sql: str) -> list[tuple]:
     with closing(sqlite3.connect(":memory:")) as db:
         db.deserialize(_image(db_id))
         db.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY)
-        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_BYTES)
+        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE)
         deadline = time.thread_time() + SECONDS
         db.set_progress_handler(lambda: time.thread_time() > deadline, 100)
         if not (cursor := db.execute(sql)).description:
             raise sqlite3.ProgrammingError("there is no query")
-        rows = cursor.fetchmany(MAX_ROWS + 1)
-    if len(rows) > MAX_ROWS:
-        raise sqlite3.DataError(f"the result has more than {MAX_ROWS} rows")
-    return rows
+        rows, size = [], 0
+        for row in cursor:
+            rows.append(row)
+            if (size := size + len(repr(row))) > MAX_RESULT:
+                raise sqlite3.DataError("the result is too large")
+        return rows
 
 
-def schema(db_id: str) -> str:
-    return "\n".join(f"{sql};" for (sql,) in run(db_id, "SELECT sql FROM sqlite_master WHERE type = 'table'"))
+def instructions(db_id: str) -> str:
+    tables = "\n".join(f"{sql};" for (sql,) in run(db_id, "SELECT sql FROM sqlite_master WHERE type = 'table'"))
+    return (
+        "Answer the user's question by calling run_query with one SQLite query. "
+        f"Select only the columns that it asks for. The database has these tables:\n{tables}"
+    )

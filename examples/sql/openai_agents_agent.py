@@ -16,10 +16,6 @@ from agents import (
 )
 from openai import AsyncOpenAI
 
-INSTRUCTIONS = (
-    "Answer the user's question by calling run_query with one SQLite query. Select only the columns that it asks for. "
-    "The database has these tables:\n"
-)
 TRIES = 2
 
 set_tracing_disabled(True)  # or the SDK sends every episode to OpenAI
@@ -39,7 +35,7 @@ async def solve(job) -> str:
             errors.append(error)
             return f"Error: {error}. Call run_query again, with a corrected query."
 
-    system = INSTRUCTIONS + database.schema(db_id)
+    system = database.instructions(db_id)
     async with AsyncOpenAI(base_url=job.openai_base_url, api_key=job.api_key) as client:
         agent = Agent(
             "sql",

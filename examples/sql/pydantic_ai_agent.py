@@ -10,10 +10,6 @@ from pydantic_ai import Agent, ModelRetry, ToolOutput, UnexpectedModelBehavior
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-INSTRUCTIONS = (
-    "Answer the user's question by calling run_query with one SQLite query. Select only the columns that it asks for. "
-    "The database has these tables:\n"
-)
 TRIES = 2
 
 Agent.instrument_all(False)
@@ -32,7 +28,7 @@ async def solve(job) -> str:
         except sqlite3.Error as error:
             raise ModelRetry(f"Error: {error}.") from None
 
-    system = INSTRUCTIONS + database.schema(db_id)
+    system = database.instructions(db_id)
     async with AsyncOpenAI(base_url=job.openai_base_url, api_key=job.api_key) as client:
         model = OpenAIChatModel("policy", provider=OpenAIProvider(openai_client=client))
         output = ToolOutput(run_query, name="run_query")

@@ -5,10 +5,6 @@ import sqlite3
 import database
 from smolagents import ActionStep, LogLevel, OpenAIModel, ToolCallingAgent, tool
 
-INSTRUCTIONS = (
-    "Answer the user's question by calling run_query with one SQLite query. Select only the columns that it asks for. "
-    "The database has these tables:\n"
-)
 TRIES = 2
 
 
@@ -30,7 +26,7 @@ def solve(job) -> str:
             errors.append(error)
             return f"Error: {error}. Call run_query again, with a corrected query."
 
-    system = INSTRUCTIONS + database.schema(db_id)
+    system = database.instructions(db_id)
     model = OpenAIModel("policy", api_base=job.openai_base_url, api_key=job.api_key)
     agent = ToolCallingAgent([run_query], model, instructions=system, verbosity_level=LogLevel.OFF)
     for step in agent.run(job.prompt, stream=True):
