@@ -11,6 +11,7 @@ from atoll.run.plan import Plan
 from atoll.sample.tree import CPU_CACHE_BYTES
 
 PROCESS = 0.6e9  # Python, PyTorch, transformers and a tokenizer, as measured on Linux
+FRAGMENTATION = 1.4  # passes of different sizes leave gaps in the heap, as measured with glibc
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
         one_pass = budget * (recomputed if learner.gradient_checkpointing else whole)
         one_pass += width * min(budget * config.vocab_size, LOGIT_CHUNK * (1 + KEPT_CHUNKS * native))
         one_pass += 0 if recipe.lora else width * config.vocab_size * hidden  # the output layer's gradient
-        peak = PROCESS + weights + optimizer + sampling + one_pass * trains
+        peak = PROCESS + weights + optimizer + sampling + FRAGMENTATION * one_pass * trains
     return Memory(
         parameters=total,
         state=(weights + optimizer - host) / ranks,
