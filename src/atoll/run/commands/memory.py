@@ -65,7 +65,7 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
         sampling *= not recipe.algorithm.offline
         one_pass = budget * (recomputed if learner.gradient_checkpointing else whole)
         one_pass += width * min(budget * config.vocab_size, LOGIT_CHUNK * (1 + KEPT_CHUNKS * native))
-        one_pass += 0 if recipe.lora else width * config.vocab_size * hidden  # the output layer's gradient
+        one_pass += 0 if recipe.lora else 2 * width * config.vocab_size * hidden  # both embeddings' gradients
         peak = PROCESS + weights + optimizer + sampling + FRAGMENTATION * one_pass * trains
     return Memory(
         parameters=total,
