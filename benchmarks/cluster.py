@@ -10,7 +10,7 @@ from pathlib import Path
 
 from atoll.model.settings import fetch
 from atoll.run.store.folder import RunFolder
-from benchmarks.common import ATOLL, MODEL, ask, conclude
+from benchmarks.common import ATOLL, MODEL, ask, change, conclude
 from tests.support.cluster import ADDRESS, namespace
 
 PLACEMENT = [f"cluster.address={ADDRESS}", "cluster.learner_ranks=2", "cluster.rollout_workers=2", "sampler.replicas=2"]
@@ -31,9 +31,7 @@ def main():
             os.kill(next(event["pid"] for event in events(out, "placed") if event["part"] == "worker"), signal.SIGKILL)
         seconds, report, steps = time.monotonic() - start, ask("report", out), events(out, "step")
         replaced = [event["part"] for event in events(out, "replaced")]
-    low, high = report["gain_ci95"]
-    gain = f"{report['before']:.3f} to {report['after']:.3f}, gain {report['gain']:+.3f} ({low:+.3f} to {high:+.3f})"
-    print(f"two nodes: {gain}, {seconds:.0f} s; replaced {replaced}; tasks {steps[-1]['account']}")
+    print(f"two nodes: {change(report)}, {seconds:.0f} s; replaced {replaced}; tasks {steps[-1]['account']}")
     conclude(
         {
             "a gain whose interval is clear of zero": report["verdict"] == "improved",

@@ -21,7 +21,7 @@ from safetensors import safe_open
 
 from atoll.model.settings import fetch
 from atoll.run.config.load import load, parse_overrides
-from benchmarks.common import ATOLL, conclude, train
+from benchmarks.common import ATOLL, change, conclude, train
 from benchmarks.links import Link, Namespace
 
 
@@ -103,9 +103,8 @@ def gain(folder, options):
             f"{link.bytes['received'] / 1e6:.1f} MB, {savings[-2]:.1f} and {savings[-1]:.1f} times under "
             f"{gradients / 1e6:.0f} MB of fp32 gradients"
         )
-    rounds, (low, high) = min(end["rounds"].values()), report["gain_ci95"]
-    print(f"islands: {report['before']:.3f} to {report['after']:.3f}, gain {report['gain']:+.3f}", end=" ")
-    print(f"({low:+.3f} to {high:+.3f}), {episodes} episodes, {rounds} rounds or more of each fragment", flush=True)
+    rounds = min(end["rounds"].values())
+    print(f"islands: {change(report)}, {episodes} episodes, {rounds} rounds or more of each fragment", flush=True)
 
     size = recipe.algorithm.tasks_per_step * recipe.islands.count
     same = [f"steps={recipe.steps}", f"seed={recipe.seed}", f"algorithm.tasks_per_step={size}"]
