@@ -6,33 +6,56 @@ import os
 import secrets
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
 from atoll.cli.prepare import prepare
 from atoll.cli.shared import read_run
-from atoll.core.errors import EpisodeFailure, UserError
-from atoll.core.records import Episode, Task
+from atoll.core import credentials
+from atoll.core.errors import UserError
+from atoll.core.records import Task
 
 if TYPE_CHECKING:
     from atoll.envs.base import Context
     from atoll.envs.harbor import HarborSettings
-    from atoll.envs.harbor.session import HarborEnvironment
 
 app = App(name="data", help="Work on task sets.")
 app.command(prepare)
 
 
 @app.command
-def check(path: str, /, *, engine: str | None = None, provider: str | None = None, concurrency: int = 1) -> None:
-    """Check Harbor tasks: each one's reference solution must pass, and an idle agent must fail. Exits 1 if not.
+def check(
+    path: str,
+    /,
+    *,
+    engine: str | None = None,
+    provider: str | None = None,
+    concurrency: int = 1,
+    name: list[str] | None = None,
+    exclude: list[str] | None = None,
+    tag: list[str] | None = None,
+    difficulty: list[str] | None = None,
+    secret: list[str] | None = None,
+    reward_key: str | None = None,
+    cheats: Annotated[bool, Parameter(negative="--no-cheats")] = True,
+    read_only: bool = False,
+) -> None:
+    """Check Harbor tasks: each must pay its reference solution, and neither an idle agent nor a cheat. Exits 1 if not.
 
     Args:
-        path: A task folder, or a folder of them.
+        path: A task folder, or a folder with tasks under it.
         engine: An engine's address, or "podman" or "dockerd" for a private daemon. By default, a running engine.
         provider: One of Harbor's sandbox providers, in place of an engine.
         concurrency: Tasks to check at once.
+        name: Only tasks whose name matches this pattern. This and the next four may be given several times.
+        exclude: No task whose name matches this pattern.
+        tag: Only tasks with this tag.
+        difficulty: Only tasks of this difficulty.
+        secret: The name of an environment variable that a task may read as ${NAME}.
+        reward_key: The key of reward.json that is the reward.
+        cheats: Whether to try the cheats, which take most of the time.
+        read_only: Only read the tasks, and list those that training would leave out. Needs no engine.
     """
     from pydantic import ValidationError
 
@@ -42,16 +65,26 @@ def check(path: str, /, *, engine: str | None = None, provider: str | None = Non
 
     if concurrency < 1:
         raise UserError("--concurrency must be at least 1")
+    source = path if is_url(path) else os.path.abspath(path)
+    chosen = {"names": name, "exclude": exclude, "tags": tag, "difficulty": difficulty}
+    keys = {"engine": engine, "provider": provider, "secrets": secret, "reward_key": reward_key}
     try:
-        settings = HarborSettings(engine=engine, provider=provider)
+        settings = HarborSettings.model_validate(keys | {"eval_tasks": source, "eval_filter": chosen})
     except ValidationError as error:
         raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-    tasks = settings.read(path if is_url(path) else os.path.abspath(path), "eval")
-    context = Context(min(concurrency, len(tasks)), key=secrets.token_bytes(32))
-    if failed := [f"{each.name}: {each.detail}" for each in settings.doctor(context, tasks) if not each.ok]:
-        raise UserError("\n".join(failed))
-    sound = asyncio.run(_check_all(settings, context, tasks))
-    print(f"{sound} of {len(tasks)} tasks are sound")
+    tasks = settings.read(source, "eval")
+    if read_only:
+        problems = {task.id: settings.problem(task, "train") for task in tasks}
+        for task_id, problem in problems.items():
+            if problem:
+                _print_line(f"FAIL  {task_id}: {problem}")
+        sound, what = sum(not problem for problem in problems.values()), "can be trained on"
+    else:
+        context = Context(min(concurrency, len(tasks)), key=secrets.token_bytes(32))
+        if failed := [f"{each.name}: {each.detail}" for each in settings.doctor(context, tasks) if not each.ok]:
+            raise UserError("\n".join(failed))
+        sound, what = asyncio.run(_check_all(settings, context, tasks, cheats)), "are sound"
+    print(f"{sound:,} of {len(tasks):,} tasks {what}")
     if sound < len(tasks):
         raise SystemExit(1)
 
@@ -116,37 +149,25 @@ def pull(url: str, /, *, out: Path, split: str = "train", key_variable: str | No
     print(f"saved {len(settings.read(str(out), 'train')):,} tasks in {out}")
 
 
-async def _check_all(settings: "HarborSettings", context: "Context", tasks: list[Task]) -> int:
+async def _check_all(settings: "HarborSettings", context: "Context", tasks: list[Task], cheats: bool) -> int:
+    from atoll.envs.harbor.check import check_task
+
     room = asyncio.Semaphore(context.concurrency)
 
     async def check_one(task: Task) -> bool:
         async with room:
-            fault = await _fault(environment, task, settings.threshold)
-        line = f"FAIL  {task.id}: {fault.strip()}" if fault else f"ok    {task.id}"
-        # A task's output must not steer the terminal.
-        print("".join(c if c.isprintable() else "\n      " if c == "\n" else " " for c in line), flush=True)
-        return not fault
+            faults, remarks = await check_task(environment, task, cheats)
+        said = "\n".join(each.strip() for each in (*faults, *remarks))
+        _print_line(f"{'FAIL' if faults else 'ok':6}{task.id}" + (f": {said}" if said else ""))
+        return not faults
 
+    credentials.learn_variables(settings.variables)
     async with settings.start(context) as environment, asyncio.TaskGroup() as group:
         checks = [group.create_task(check_one(task)) for task in tasks]
     return sum(each.result() for each in checks)
 
 
-async def _fault(environment: "HarborEnvironment", task: Task, threshold: float) -> str | None:
-    if not Path(task.data["path"], "solution/solve.sh").is_file():
-        return "it has no solution/solve.sh"
-    episode, who = Episode("check", task.id, "check"), "the reference solution"
-    try:
-        async with environment.open(task) as session:
-            solved = await session.solve()
-            grade = await session.grade("", episode)
-        if grade.reward < threshold:
-            ending = "ran out of time" if solved.timed_out else f"exited with {solved.exit_code}"
-            outputs = (solved.output[-500:].strip(), grade.info["evidence"]["output"][-500:].strip())
-            return "\n".join([f"{who} {ending} and scores {grade.reward:g}", *filter(None, outputs)])
-        who = "an idle agent"
-        async with environment.open(task) as session:
-            grade = await session.grade("", episode)
-    except EpisodeFailure as failure:
-        return f"{who} got no reward: {failure}"
-    return f"{who} scores {grade.reward:g}" if grade.reward >= threshold else None
+def _print_line(line: str) -> None:
+    """A task's output must not steer the terminal."""
+    parts = ["".join(c if c.isprintable() else " " for c in part) for part in credentials.redact(line).split("\n")]
+    print("\n      ".join(parts), flush=True)

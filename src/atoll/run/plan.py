@@ -212,7 +212,17 @@ class Plan:
             file, loaded = plugins.source(code), fingerprint(plugins.load(code))
             table[key] = [code.rsplit(":")[-1], file_hash(file) if file and file.is_file() else None, loaded]
         for env in values["envs"]:
-            for key in ("tasks", "eval_tasks", "columns", "weight", "minimum", "database", "folder"):
+            for key in (
+                "tasks",
+                "eval_tasks",
+                "filter",
+                "eval_filter",
+                "columns",
+                "weight",
+                "minimum",
+                "database",
+                "folder",
+            ):
                 env.pop(key, None)
         folder, agent = values["agent"].pop("folder", "."), values["agent"]
         scripts = [file_hash(Path(folder, w)) for w in agent.get("command", ()) if os.path.isfile(Path(folder, w))]

@@ -23,16 +23,17 @@ _CAPABILITIES = {"NET_ADMIN", "NET_RAW", "NET_BIND_SERVICE", "SYS_PTRACE"}
 
 
 async def read_project(engine: Engine, blueprint: Blueprint) -> dict[str, Any]:
-    """The file in its full form. Its variables are the task's, never the user's."""
+    """The file in its full form. Of the user's variables it sees only those that the recipe lists."""
     folder = blueprint.folder
     main = {"image": blueprint.image} if blueprint.image else {"build": {"context": str(folder)}}
     variables = {
+        **blueprint.variables,
         **blueprint.env,
         "CONTEXT_DIR": str(folder),
         "MAIN_IMAGE_NAME": "main",
         "PREBUILT_IMAGE_NAME": blueprint.image or "",
-        "CPUS": str(blueprint.cpus),
-        "MEMORY": f"{blueprint.memory_mb}M",
+        "CPUS": str(blueprint.cpus or engine.info["NCPU"]),
+        "MEMORY": f"{blueprint.memory_mb or engine.info['MemTotal'] >> 20}M",
     }
     for name in ("VERIFIER_LOGS", "AGENT_LOGS", "ARTIFACTS"):
         variables |= {f"HOST_{name}_PATH": _NO_LOGS, f"ENV_{name}_PATH": f"{_NO_LOGS}/{name}"}
@@ -64,8 +65,11 @@ def _reaches_out(project: dict[str, Any], folder: Path) -> list[str]:
     return asked
 
 
-async def image_of(images: Images, service: dict[str, Any], timeout: float) -> str:
+async def image_of(images: Images, service: dict[str, Any], blueprint: Blueprint) -> str:
+    timeout = blueprint.build_timeout
     if not (build := service.get("build")):
+        if service["image"] == blueprint.image:
+            return await images.pull_or_build(service["image"], blueprint.folder, timeout)
         return await images.pull(service["image"], timeout)
     options = [f"--build-arg={name}={value}" for name, value in build.get("args", {}).items() if value is not None]
     options += [f"--target={build['target']}"] if "target" in build else []
@@ -89,9 +93,11 @@ def confine(project: dict[str, Any], blueprint: Blueprint, labels: dict[str, str
             service["network_mode"] = network
         for volume in service["volumes"]:
             volume["read_only"] = volume["type"] == "bind" or volume.get("read_only", False)
-        memory = blueprint.memory_mb * 2**20
         service.update(labels=labels, pull_policy="never", logging={"driver": "none"}, pids_limit=PROCESS_LIMIT)
-        service.update(cpus=blueprint.cpus, mem_limit=memory, memswap_limit=memory)
+        if blueprint.cpus:
+            service.update(cpus=blueprint.cpus)
+        if blueprint.memory_mb:
+            service.update(mem_limit=blueprint.memory_mb << 20, memswap_limit=blueprint.memory_mb << 20)
 
 
 async def up(engine: Engine, name: str, project: dict[str, Any], blueprint: Blueprint) -> None:

@@ -1,13 +1,15 @@
 """A sandbox that is a container, or the `main` service of a compose project."""
 
 import asyncio
+import base64
 import contextlib
 import errno
 import io
+import json
 import posixpath
 import secrets
 import tarfile
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,16 @@ from atoll.core.errors import EpisodeFailure
 from atoll.core.load import TICKS_A_SECOND, CoreShare, Load
 from atoll.core.sandbox import Result
 from atoll.sandbox import compose
+from atoll.sandbox.changes import Changes
+from atoll.sandbox.container_changes import read_changes
+from atoll.sandbox.container_terminal import open_terminal
 from atoll.sandbox.engine import RUN, SANDBOX
 from atoll.sandbox.images import Images
 from atoll.sandbox.limits import FILE_LIMIT, FLOOD, KILLED, Capture
 from atoll.sandbox.listener import listen_inside
-from atoll.sandbox.machine import CHORE_SECONDS, OUTPUT_LIMIT, ROOT, Blueprint, Machine, finish, kill_script
+from atoll.sandbox.machine import CHORE_SECONDS, OUTPUT_LIMIT, ROOT, Blueprint, Machine, Sharing, finish, kill_script
 from atoll.sandbox.netns import Relay
+from atoll.sandbox.pipes import frames, serve_command
 
 # The engine cannot end a command, so the shell first tells us its session, on a stream that it then gives up.
 _SHELL = 'echo $$ >&2; exec 2>&1; cd -- "$1"; exec bash -c "$2"'
@@ -33,15 +39,24 @@ _STATS = """for file in /proc/[0-9]*/stat /proc/[0-9]*/task/*/stat; do
 done 2>/dev/null; echo $((ticks)) $((runs))"""
 
 
+# A process may enter another's files through /proc only if it has all of the other's capabilities. So a twin has one
+# more than the original, and this one is of no other use to it.
+EXTRA_CAPABILITY = "LEASE"
+_IS_FOLDER = 1 << 31  # in the file modes that the engine reports
+
+
 class Container(Machine):
+    can_share = True
+
     def __init__(self, images: Images, blueprint: Blueprint, mounts: Mapping[str, Path]) -> None:
         # Docker refuses a share of more cores than there are.
-        super().__init__(replace(blueprint, cpus=min(blueprint.cpus, images.engine.info["NCPU"])))
+        super().__init__(replace(blueprint, cpus=blueprint.cpus and min(blueprint.cpus, images.engine.info["NCPU"])))
         self.images, self.engine, self.mounts = images, images.engine, mounts
         self.labels = {RUN: self.engine.run_id, SANDBOX: secrets.token_hex(8)}
         self.id = ""
         self.tasks: set[asyncio.Task[Any]] = set()
         self._relays: list[Relay] = []
+        self._terminals: list[Any] = []
         self._holder = ""  # the container whose network is switched
         self._online = any(blueprint.online)
 
@@ -49,37 +64,36 @@ class Container(Machine):
         plan = self.blueprint
         if plan.compose_file:
             await self._start_project()
+            return
+        if plan.image:
+            image = await self.images.pull_or_build(plan.image, plan.folder, plan.build_timeout)
         else:
-            timeout = plan.build_timeout
-            image = await (
-                self.images.pull(plan.image, timeout) if plan.image else self.images.build(plan.folder, timeout)
-            )
-            binds = [{"Type": "bind", "Source": str(s), "Target": t, "ReadOnly": True} for t, s in self.mounts.items()]
-            env = [f"{name}={value}" for name, value in plan.env.items()]
-            self.id = await self._hold({"Image": image, "Cmd": compose.IDLE, "Env": env}, {"Mounts": binds})
+            image = await self.images.build(plan.folder, plan.build_timeout)
+        binds = [{"Type": "bind", "Source": str(s), "Target": t, "ReadOnly": True} for t, s in self.mounts.items()]
+        env = [f"{name}={value}" for name, value in plan.env.items()]
+        host = {"Mounts": binds, "IpcMode": "shareable"}
+        self.id = await self._hold({"Image": image, "Cmd": compose.IDLE, "Env": env}, host)
 
     async def _hold(self, config: dict[str, Any], host: dict[str, Any]) -> str:
         """Start the container that owns the sandbox's network."""
-        memory = self.blueprint.memory_mb * 2**20
-        host |= {
-            "CpuPeriod": 100_000,
-            "CpuQuota": round(self.blueprint.cpus * 100_000),
-            "Memory": memory,
-            "MemorySwap": memory,
-            "PidsLimit": compose.PROCESS_LIMIT,
-            "LogConfig": {"Type": "none"},
-            "NetworkMode": "bridge" if self._online else "none",
-        }
-        self._holder = await self.engine.launch({**config, "Labels": self.labels, "HostConfig": host})
+        self._holder = await self._launch(config, host | {"NetworkMode": "bridge" if self._online else "none"})
         await self.connect(self.blueprint.online[0])
         return self._holder
+
+    async def _launch(self, config: dict[str, Any], host: dict[str, Any]) -> str:
+        host = host | {"PidsLimit": compose.PROCESS_LIMIT, "LogConfig": {"Type": "none"}}
+        if cpus := self.blueprint.cpus:
+            host |= {"CpuPeriod": 100_000, "CpuQuota": round(cpus * 100_000)}
+        if megabytes := self.blueprint.memory_mb:
+            host |= {"Memory": megabytes << 20, "MemorySwap": megabytes << 20}
+        return await self.engine.launch({**config, "Labels": self.labels, "HostConfig": host})
 
     async def _start_project(self) -> None:
         plan, network = self.blueprint, None
         project = await compose.read_project(self.engine, plan)
         services = project["services"]
         for service in services.values():
-            service["image"] = await compose.image_of(self.images, service, plan.build_timeout)
+            service["image"] = await compose.image_of(self.images, service, plan)
         main = services["main"]
         if not all(plan.online):
             # Even an internal network leads to the host. One shared loopback, with every service's name, does not.
@@ -100,9 +114,15 @@ class Container(Machine):
             self._online = online
 
     async def execute(
-        self, command: str, *, user: str | None, timeout: float = CHORE_SECONDS, env: Mapping[str, str] | None = None
+        self,
+        command: str,
+        *,
+        user: str | None,
+        timeout: float = CHORE_SECONDS,
+        env: Mapping[str, str] | None = None,
+        output_limit: int = OUTPUT_LIMIT,
     ) -> Result:
-        process = _Command(self, command, user, env)
+        process = _Command(self, command, user, env, output_limit)
         try:
             async with limit_by(timeout, self.core_share()):
                 return await process.wait()
@@ -114,7 +134,7 @@ class Container(Machine):
             raise
 
     def core_share(self) -> CoreShare:
-        return CoreShare(self._load, self.blueprint.cpus)
+        return CoreShare(self._load, self.blueprint.cpus or self.engine.info["NCPU"])
 
     async def _load(self) -> Load:
         """Read from inside, since the engine may run on another machine."""
@@ -124,12 +144,49 @@ class Container(Machine):
     async def spawn(self, command: str, *, env: Mapping[str, str] | None = None) -> "_Command":
         return _Command(self, command, self.blueprint.user, env)
 
+    async def terminal(self) -> Any:
+        self._terminals.append(
+            await open_terminal(self.engine, self.id, user=self.blueprint.user, workdir=self.workdir)
+        )
+        return self._terminals[-1]
+
     async def relay(self, port: int) -> int:
         self._relays.append(relay := Relay(port))
         return await relay.serve(await listen_inside(self.images, self._holder or self.id, self.labels))
 
-    async def unpack(self, archive: bytes) -> None:
-        await self.engine.ask("PUT", f"/containers/{self.id}/archive", params={"path": "/"}, content=archive)
+    async def unpack(self, archive: Iterable[bytes]) -> None:
+        async def pieces() -> AsyncIterator[bytes]:
+            for piece in filter(None, archive):
+                yield piece
+
+        # Podman would give every file to the container's user. Docker keeps the owners unless this is set.
+        query = {"path": "/", "copyUIDGID": "false"}
+        await self.engine.ask("PUT", f"/containers/{self.id}/archive", params=query, content=pieces())
+
+    async def read_changes(self, changes: Changes, wanted: Callable[[str], bool]) -> None:
+        mounts = {mount["Destination"] for mount in (await self.inspect())["Mounts"]}
+        async with self.paused():
+            await read_changes(self.engine, self.id, mounts, changes, wanted)
+
+    def twin(self, sharing: Sharing | None) -> "Twin":
+        return Twin(self, sharing)
+
+    def pipe(self, command: Sequence[str]) -> contextlib.AbstractAsyncContextManager[str]:
+        """Serve a Unix socket on the host, and yield its path. Each connection is joined to a new run of `command`."""
+        config = {"Cmd": command, "User": self.blueprint.user or "", "WorkingDir": self.workdir}
+        return serve_command(self.engine, self.id, config)
+
+    async def inspect(self) -> Any:
+        return (await self.engine.ask("GET", f"/containers/{self.id}/json")).json()
+
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[bool]:
+        """Freeze every process in the container. Yields False if the engine cannot, as a rootless one may not."""
+        path, errors = f"/containers/{self.id}", range(400, 600)
+        try:
+            yield (await finish(self.engine.ask("POST", f"{path}/pause", allow=errors))).is_success
+        finally:
+            await finish(self.engine.ask("POST", f"{path}/unpause", allow=errors))
 
     async def read(self, path: str) -> bytes:
         path = self.locate(path)
@@ -160,6 +217,8 @@ class Container(Machine):
     async def _close(self) -> None:
         for relay in self._relays:
             relay.close()
+        for terminal in self._terminals:
+            await terminal.close()
         for task in self.tasks:
             task.cancel()
         await asyncio.gather(*self.tasks, return_exceptions=True)
@@ -168,12 +227,58 @@ class Container(Machine):
             await self.engine.sweep(f"{SANDBOX}={self.labels[SANDBOX]}", kinds)
 
 
+class Twin(Container):
+    """A new container of another's image, with its network and volumes. The image's entrypoint does not run."""
+
+    def __init__(self, original: Container, sharing: Sharing | None) -> None:
+        super().__init__(original.images, original.blueprint, {})
+        self.workdir = original.workdir
+        self._original, self._sharing = original, sharing
+
+    async def start(self) -> None:
+        original, found = self._original, await self._original.inspect()
+        config = {"Image": found["Image"], "Entrypoint": compose.IDLE, "Healthcheck": {"Test": ["NONE"]}}
+        config |= {key: found["Config"].get(key) for key in ("Env", "User")}
+        host: dict[str, Any] = {
+            "NetworkMode": f"container:{original._holder or original.id}",
+            "VolumesFrom": [original.id],
+            "CapAdd": [*(found["HostConfig"].get("CapAdd") or ()), EXTRA_CAPABILITY],
+        }
+        if not self._sharing:
+            self.id = await self._launch(config, host)
+            return
+        host |= {"PidMode": f"container:{original.id}", "GroupAdd": [*map(str, self._sharing.groups)]}
+        if found["HostConfig"].get("IpcMode") == "shareable":
+            host["IpcMode"] = f"container:{original.id}"
+        root = ((found.get("GraphDriver") or {}).get("Data") or {}).get("MergedDir")
+        # The engine follows a link in a mount's source on its own machine. So each source is checked to be a folder,
+        # and the original stays paused until it is mounted.
+        async with original.paused() as frozen:
+            if root and frozen:
+                self.shared = [folder for folder in self._sharing.folders if await self._is_folder(folder)]
+            host["Mounts"] = [{"Type": "bind", "Source": f"{root}{each}", "Target": each} for each in self.shared]
+            self.id = await self._launch(config, host)
+
+    async def connect(self, online: bool) -> None:
+        await self._original.connect(online)
+
+    async def _is_folder(self, path: str) -> bool:
+        url = f"/containers/{self._original.id}/archive"
+        reply = await self.engine.ask("HEAD", url, params={"path": path}, allow=range(400, 600))
+        if reply.is_error:
+            return False
+        found = json.loads(base64.urlsafe_b64decode(reply.headers["X-Docker-Container-Path-Stat"]))
+        return bool(found["mode"] & _IS_FOLDER) and found["linkTarget"] in ("", path)
+
+
 class _Command:
     """A running command, and the two ends of its output."""
 
-    def __init__(self, box: Container, command: str, user: str | None, env: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, box: Container, command: str, user: str | None, env: Mapping[str, str] | None, limit: int = OUTPUT_LIMIT
+    ) -> None:
         self._box = box
-        self._output, self._notes = Capture(OUTPUT_LIMIT), b""
+        self._output, self._notes = Capture(limit), b""
         self._started = asyncio.Event()
         config = {
             "Cmd": ["bash", "-c", _SHELL, "bash", box.workdir, command],
@@ -214,14 +319,10 @@ class _Command:
                 raise EpisodeFailure("sandbox", f"the engine refused a command: {created.text.strip()}")
             self._notes = b"the container has stopped"
             return 126
-        path, pending = f"/exec/{created.json()['Id']}", bytearray()
+        path = f"/exec/{created.json()['Id']}"
         async with engine.stream("POST", f"{path}/start", json={"Detach": False}, timeout=None) as response:
-            async for chunk in response.aiter_raw():
-                pending += chunk
-                # A frame is the stream's number, three zeros, the length, and the data.
-                while len(pending) >= (end := 8 + int.from_bytes(pending[4:8])):
-                    self._take(pending[0], bytes(pending[8:end]))
-                    del pending[:end]
+            async for stream, data in frames(response.aiter_raw()):
+                self._take(stream, data)
                 if self._output.size > FLOOD:
                     await self._end_session()
                     return KILLED

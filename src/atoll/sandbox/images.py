@@ -43,6 +43,7 @@ class Images:
         self.program = "podman" if engine.podman and shutil.which("podman") else "docker"
         self._tags: dict[tuple[object, ...], str] = {}
         self._making: dict[str, asyncio.Task[str]] = {}
+        self._built_instead: set[str] = set()
 
     async def tag(self, folder: Path, options: Sequence[str] = ()) -> str:
         if (key := (folder, *options)) not in self._tags:
@@ -79,8 +80,22 @@ class Images:
         full = name if slash and ("." in first or ":" in first or first == "localhost") else f"docker.io/{name}"
         return await self._once(name, lambda: self._call(f"pulling {name}", ["pull", "--", full], timeout))
 
+    async def pull_or_build(self, name: str, folder: Path, timeout: float, options: Sequence[str] = ()) -> str:
+        """The named image, or if it cannot be pulled, the one that the folder's Dockerfile makes.
+
+        The pull is not tried again, so that all episodes of a run have the same image.
+        """
+        if name not in self._built_instead:
+            try:
+                return await self.pull(name, timeout)
+            except EpisodeFailure:
+                if not (folder / "Dockerfile").is_file():
+                    raise
+                self._built_instead.add(name)
+        return await self.build(folder, timeout, options)
+
     async def empty(self) -> str:
-        query, layer = {"fromSrc": "-", "repo": "localhost/atoll-empty:1"}, pack({"/empty": b""}, 0o644)
+        query, layer = {"fromSrc": "-", "repo": "localhost/atoll-empty:1"}, b"".join(pack({"/empty": b""}, 0o644))
         return await self._once(
             query["repo"], lambda: self.engine.ask("POST", "/images/create", params=query, content=layer)
         )

@@ -8,13 +8,14 @@ import shlex
 import tarfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from atoll.core.errors import EpisodeFailure
 from atoll.core.sandbox import Process, Result
+from atoll.sandbox.changes import Changes
 from atoll.sandbox.limits import clean
 
 T = TypeVar("T")
@@ -28,9 +29,16 @@ CHORE_SECONDS = 120  # for a command of our own
 # Bash builtins only, since the agent may have deleted anything else. After `look`, $1 is the state of the process,
 # $2 its parent, $4 its session and ${20} its start time.
 _LOOK = """look() { stat=; read -rd '' stat <"/proc/$1/stat"; stat=${stat##*) }; }"""
-_KILL = """
+_SPARE = """
 spared=" 1 " pid=$$
-while ((pid > 1)); do spared+="$pid "; look $pid; set -- $stat; pid=$2; done
+while ((pid > 1)); do spared+="$pid "; look $pid; set -- $stat; pid=$2; done"""
+_ANY = """
+for pid in /proc/[0-9]*; do
+  pid=${pid#/proc/}; look $pid; set -- $stat
+  [[ $stat && $1 != Z && $spared != *" $pid "* ]] && ((%s)) && exit 0
+done 2>/dev/null
+exit 1"""
+_KILL = """
 for round in {1..100}; do
   hit=
   for pid in /proc/[0-9]*; do
@@ -47,28 +55,40 @@ class Blueprint:
     """What a machine is made from, and its limits."""
 
     folder: Path  # holds the Dockerfile or the compose file
-    image: str | None  # ready-made; without it the Dockerfile is built
+    image: str | None  # ready-made; without it, or if it cannot be pulled, the Dockerfile is built
     build_timeout: float
-    cpus: float
-    memory_mb: int
+    cpus: float | None  # None is no limit
+    memory_mb: int | None
     storage_mb: int | None
     workdir: str | None
     user: str | None
     env: Mapping[str, str]
     online: tuple[bool, ...]  # whether each phase has a network; the first is the start
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # the user's, for the compose file
 
     @property
     def compose_file(self) -> Path | None:
         return path if (path := self.folder / "docker-compose.yaml").is_file() else None
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """What a twin shares with the original, beyond the network: its processes, and some folders."""
+
+    folders: Sequence[str]  # directly under the root
+    groups: Sequence[int] = ()  # that commands in the twin have beside their user's own
+
+
 class Machine(ABC):
     """A `Sandbox` that can also run commands as another user, take whole folders, and lose its network."""
+
+    can_share = False  # whether a twin can share its network and processes
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
         self.workdir = blueprint.workdir or "."
         self.owner = (0, 0)
+        self.shared: list[str] = []  # in a twin, the folders that are the original's own
         self._settled = 0
 
     @abstractmethod
@@ -76,13 +96,30 @@ class Machine(ABC):
 
     @abstractmethod
     async def execute(
-        self, command: str, *, user: str | None, timeout: float = CHORE_SECONDS, env: Mapping[str, str] | None = None
+        self,
+        command: str,
+        *,
+        user: str | None,
+        timeout: float = CHORE_SECONDS,
+        env: Mapping[str, str] | None = None,
+        output_limit: int = OUTPUT_LIMIT,
     ) -> Result:
         """`run`, as `user` (None is the image's own)."""
 
     @abstractmethod
-    async def unpack(self, archive: bytes) -> None:
-        """Extract a tar archive at the root."""
+    async def unpack(self, archive: Iterable[bytes]) -> None:
+        """Extract a tar archive, given in pieces, at the root."""
+
+    @abstractmethod
+    async def read_changes(self, changes: Changes, wanted: Callable[[str], bool]) -> None:
+        """Add the wanted paths in which the machine differs from its image."""
+
+    @abstractmethod
+    def twin(self, sharing: Sharing | None) -> "Machine":
+        """A second machine of the same image, not yet started, which nothing in this one can change.
+
+        Where it can, it has this one's network and volumes.
+        """
 
     @abstractmethod
     async def connect(self, online: bool) -> None:
@@ -123,20 +160,27 @@ class Machine(ABC):
         except ValueError:
             raise EpisodeFailure("sandbox", f"bash does not run in the image: {result.output.strip()}") from None
 
-    async def kill_leftovers(self) -> bool:
-        """End every process that started after `settle`. False if that could not be done."""
-        return (await self.execute(kill_script(f"${{20}} > {self._settled}"), user=ROOT, timeout=20)).exit_code == 0
+    async def has_new_processes(self) -> bool:
+        """Whether a process that started after `settle` is still running."""
+        script = _LOOK + _SPARE + _ANY % f"${{20}} > {self._settled}"
+        return (await self.execute(script, user=ROOT)).exit_code == 0
+
+    async def remove(self, paths: Sequence[str]) -> None:
+        """Delete files and folders, as root."""
+        step = COMMAND_LIMIT // 5 // max(map(len, paths), default=1)  # quoting can make a path five times as long
+        for start in range(0, len(paths), step):
+            await self.execute(clean(shlex.join(["rm", "-rf", "--", *paths[start : start + step]])), user=ROOT)
 
     def locate(self, path: str) -> str:
         return posixpath.normpath(posixpath.join(self.workdir, path))
 
 
 def kill_script(condition: str) -> str:
-    return _LOOK + _KILL % condition
+    return _LOOK + _SPARE + _KILL % condition
 
 
-def pack(files: Mapping[str, Entry], mode: int, owner: tuple[int, int] = (0, 0)) -> bytes:
-    """A tar archive of entries by absolute path."""
+def pack(files: Mapping[str, Entry], mode: int, owner: tuple[int, int] = (0, 0)) -> list[bytes]:
+    """A tar archive of entries by absolute path, as `Machine.unpack` takes it."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for path, data in files.items():
@@ -148,7 +192,7 @@ def pack(files: Mapping[str, Entry], mode: int, owner: tuple[int, int] = (0, 0))
             else:
                 entry.type, entry.linkname = tarfile.SYMTYPE if data else tarfile.DIRTYPE, data or ""
                 archive.addfile(entry)
-    return buffer.getvalue()
+    return [buffer.getvalue()]
 
 
 async def finish(work: Coroutine[Any, Any, T]) -> T:

@@ -13,7 +13,8 @@ from atoll.sandbox.engine import connect
 from atoll.sandbox.images import Images
 from atoll.sandbox.machine import Blueprint
 
-ASSUMED_STORAGE_MB = 1024
+# What a task that names no limit is expected to use.
+ASSUMED_CPUS, ASSUMED_MEMORY_MB, ASSUMED_STORAGE_MB = 1, 2048, 1024
 
 
 async def examine(choice: str | None, context: Context, plans: list[Blueprint]) -> list[Check]:
@@ -26,16 +27,23 @@ async def examine(choice: str | None, context: Context, plans: list[Blueprint]) 
             checks.append(Check("limits", False, f"the engine lacks {' and '.join(lacking)}: turn on cgroups for it"))
         if context.needs.processes and not (local and sys.platform == "linux"):
             checks.append(Check("relay", False, "an agent inside the sandbox needs an engine on this Linux machine"))
-        images, sizes, missing = Images(engine), [], 0
+        images, sized, missing, refused = Images(engine), [], 0, []
         for plan in plans:
             try:
-                sizes.append(len((await read_project(engine, plan))["services"]) if plan.compose_file else 1)
+                sized.append((plan, len((await read_project(engine, plan))["services"]) if plan.compose_file else 1))
                 missing += not plan.compose_file and not await images.has(plan.image or await images.tag(plan.folder))
             except EpisodeFailure as error:
-                return [*checks, Check("images", False, error.detail)]
-        projects = sum(plan.compose_file is not None for plan in plans)
+                refused.append(error.detail)
+        if refused and not sized:
+            return [*checks, Check("images", False, refused[0])]
+        if refused:
+            share = f"{len(refused):,} of {len(plans):,}"
+            checks.append(
+                Check("images", True, f"{share} tasks cannot start, and get no reward, such as: {refused[0]}")
+            )
+        projects = sum(plan.compose_file is not None for plan, _ in sized)
         unsafe = missing + projects > 0 and images.kills_builds and not await images.direct()
-    detail = f"{len(plans) - projects - missing} ready, {missing} to build or pull, {projects} from compose files"
+    detail = f"{len(sized) - projects - missing} ready, {missing} to build or pull, {projects} from compose files"
     if not (can := bool(shutil.which(images.program)) or not missing + projects):
         detail += f": install the {images.program} command"
     elif unsafe:
@@ -45,12 +53,16 @@ async def examine(choice: str | None, context: Context, plans: list[Blueprint]) 
         )
     checks.append(Check("images", can, detail))
     # A group's episodes share a task, so the largest task may fill every place at once.
-    sized = list(zip(plans, sizes, strict=True))
-    cpus = max((plan.cpus * size for plan, size in sized), default=0)
-    memory = max((plan.memory_mb * size for plan, size in sized), default=0)
-    disk = max((plan.storage_mb or ASSUMED_STORAGE_MB for plan in plans), default=0)
-    checks.append(capacity("CPU", "cores", min(cpus, info["NCPU"]), info["NCPU"], context.concurrency))
-    checks.append(capacity("memory", "MB", memory, info["MemTotal"] // 2**20, context.concurrency))
+    megabytes = info["MemTotal"] // 2**20
+    cpus = max((min((plan.cpus or ASSUMED_CPUS) * size, info["NCPU"]) for plan, size in sized), default=0)
+    memories = [(plan.memory_mb or ASSUMED_MEMORY_MB) * size for plan, size in sized]
+    fitting = [memory for memory in memories if memory <= megabytes]
+    if fitting and len(fitting) < len(memories):
+        too_large = len(memories) - len(fitting)
+        checks.append(Check("memory", True, f"{too_large:,} tasks ask for more than the engine has, and may run out"))
+    disk = max((plan.storage_mb or ASSUMED_STORAGE_MB for plan, _ in sized), default=0)
+    checks.append(capacity("CPU", "cores", cpus, info["NCPU"], context.concurrency))
+    checks.append(capacity("memory", "MB", max(fitting or memories, default=0), megabytes, context.concurrency))
     if local and (store := Path(info["DockerRootDir"])).exists():
         checks.append(capacity("disk", "MB", disk, shutil.disk_usage(store).free // 2**20, context.concurrency))
     else:

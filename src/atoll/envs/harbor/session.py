@@ -4,94 +4,110 @@ import asyncio
 import contextlib
 import functools
 import shlex
-import time
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from atoll.core import evidence
 from atoll.core.credentials import redact
-from atoll.core.environment import Grade
+from atoll.core.environment import Grade, Observation
 from atoll.core.errors import EpisodeFailure, RunError
 from atoll.core.records import Episode, Task
 from atoll.core.sandbox import Result
-from atoll.envs.harbor.task import Healthcheck, TaskFolder, load_task
-from atoll.envs.harbor.verifier import LOGS, run_verifier
-from atoll.envs.terminal import TerminalSession
+from atoll.envs.base import Context
+from atoll.envs.harbor.config import McpServer
+from atoll.envs.harbor.grading import Grading, Rules
+from atoll.envs.harbor.reference import References
+from atoll.envs.harbor.task import Step, TaskFolder, load_task
+from atoll.envs.harbor.trial import Trial, open_trial
+from atoll.envs.terminal import SYSTEM_WITH_TERMINAL, SYSTEM_WITHOUT_TERMINAL, TerminalSession, has_terminal
+from atoll.sandbox.container import Container
 from atoll.sandbox.images import content_hash
-from atoll.sandbox.machine import ROOT, Blueprint, Machine, pack
+from atoll.sandbox.machine import Blueprint, Machine
 
-SYSTEM = (
-    "You work in a Linux terminal. Run a command with the bash tool, or by writing it in a ```bash block. Each command"
-    " starts in a new shell; send the output of a background process to a file. When the task is done, reply: exit"
-)
+if TYPE_CHECKING:
+    from atoll.envs.harbor.tools import ServerTool
 
 
-@dataclass(frozen=True)
 class HarborEnvironment:
-    make: Callable[[Blueprint], Machine]
-    key: bytes
-    command_timeout: float
-    agent_network: bool
-    system: str | None
+    def __init__(self, make: Callable[[Blueprint], Machine], where: str, rules: Rules, context: Context) -> None:
+        """`where` names the engine or the provider that `make` uses."""
+        self.rules, self.key = rules, context.key
+        self.agent_is_inside = context.needs.processes
+        self._make = make
+        # The solution gets the network that its task allows, even where the agent does not.
+        trial = functools.partial(open_trial, make, agent_network=True)
+        self.references = References(trial, rules.passes, f"{where} {rules.threshold} {rules.reward_key}")
+
+    def trial(self, folder: TaskFolder) -> contextlib.AbstractAsyncContextManager[Trial]:
+        return open_trial(self._make, folder, self.rules.agent_network)
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator["HarborSession"]:
-        folder = await asyncio.to_thread(load_task, Path(task.data["path"]))
-        async with self.machine(folder) as machine:
-            await machine.connect(machine.blueprint.online[1])
-            yield HarborSession(self, machine, task, folder)
+        if problem := task.data.get("problem"):
+            raise EpisodeFailure("environment", problem)
+        await asyncio.to_thread(_require_unchanged, task)
+        folder = await asyncio.to_thread(load_task, Path(task.data["path"]), self.rules.variables)
+        async with self.trial(folder) as trial, contextlib.AsyncExitStack() as stack:
+            await trial.begin(folder.steps[0])
+            session = HarborSession(self, trial, task)
+            if session.mcp_servers and isinstance(trial.machine, Container) and not self.agent_is_inside:
+                from atoll.envs.harbor.tools import server_tools
 
-    @contextlib.asynccontextmanager
-    async def machine(self, folder: TaskFolder) -> AsyncIterator[Machine]:
-        plan = folder.blueprint(self.agent_network)
-        machine = self.make(plan)
-        try:
-            await machine.start()
-            folders = f"mkdir -p {shlex.quote(machine.workdir)}; umask 0; mkdir -p {LOGS} /logs/agent /logs/artifacts"
-            await machine.execute(folders, user=ROOT)
-            if plan.image and not plan.compose_file and not (plan.folder / "Dockerfile").exists():
-                # With nothing to build, the folder holds the agent's starting files.
-                await machine.settle()
-                files = await asyncio.to_thread(folder.files, "environment", machine.workdir)
-                await machine.unpack(pack(files, 0o755, machine.owner))
-            if check := folder.config.environment.healthcheck:
-                await _until_healthy(machine, check)
-            await machine.settle()
-            yield machine
-        finally:
-            await machine.close()
+                taken = [tool["function"]["name"] for tool in session.tools]
+                session.offer(await stack.enter_async_context(server_tools(trial.machine, session.mcp_servers, taken)))
+            yield session
+
+    async def aclose(self) -> None:
+        await self.references.aclose()
 
 
 class HarborSession(TerminalSession):
     sandbox: Machine
 
-    def __init__(self, environment: HarborEnvironment, machine: Machine, task: Task, folder: TaskFolder) -> None:
-        super().__init__(machine, task.messages(environment.system), command_timeout=environment.command_timeout)
-        self.environment, self.task, self.folder = environment, task, folder
-        self.timeout = folder.config.agent.timeout_sec
+    def __init__(self, environment: HarborEnvironment, trial: Trial, task: Task) -> None:
+        super().__init__(trial.machine, [], command_timeout=environment.rules.command_timeout)
+        self.environment, self.trial, self.task = environment, trial, task
+        self.mcp_servers = trial.task.config.environment.mcp_servers
+        references = functools.partial(environment.references.of, trial.task, task.data["hash"])
+        self._grading = Grading(trial, environment.rules, references, environment.trial)
+        self._server_tools: Mapping[str, ServerTool] = {}
+        self._instruct()
+
+    @property
+    def step(self) -> Step:
+        return self._grading.step
+
+    def offer(self, tools: Mapping[str, "ServerTool"]) -> None:
+        self._server_tools, self.calls_only = tools, True
+        self.tools = [*self.tools, *(tool.schema for tool in tools.values())]
+        self._instruct()
+
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> Observation:
+        if name not in self._server_tools:
+            return await super().call(name, arguments)
+        self._uses_tools = True
+        return await self._server_tools[name].call(arguments, self.command_timeout)
 
     async def solve(self) -> Result:
-        """Run the task's reference solution in the agent's place."""
-        await self.sandbox.unpack(pack(await asyncio.to_thread(self.folder.files, "solution", "/solution"), 0o755))
-        # Into a file, so that a server which it starts can go on writing.
-        command = "/solution/solve.sh >/logs/agent/oracle.txt 2>&1; code=$?; cat /logs/agent/oracle.txt; exit $code"
-        env = {"DEBIAN_FRONTEND": "noninteractive", **self.folder.config.solution.env}
-        return await self.sandbox.run(command, timeout=self.timeout or 600, env=env)
+        """Run the step's reference solution in the agent's place."""
+        return await self.trial.solve(self.step)
+
+    async def next_step(self) -> bool:
+        if not await self._grading.advance():
+            return False
+        # As in Harbor, each step has a new conversation and a new shell, and what the last one started goes on.
+        self._consoles.clear()
+        self._instruct()
+        return True
 
     async def grade(self, reply: str, episode: Episode) -> Grade:
-        verdict = await run_verifier(self.sandbox, self.folder)
+        # An agent that stopped early is graded on the remaining steps too.
+        while await self._grading.advance():
+            pass
         await asyncio.to_thread(_require_unchanged, self.task)
-        info: dict[str, object] = {"ended_processes": "a stray reward file appeared"} if verdict.killed else {}
-        if verdict.reward is None:
-            await self.sandbox.close()  # first, so that an episode never holds two
-            async with self.environment.machine(self.folder) as untouched:
-                control = await run_verifier(untouched, self.folder)
-            if control.reward is None:
-                ending = control.result.output.strip()[-500:]
-                raise EpisodeFailure("grader", f"the verifier {control.problem}" + (f": {ending}" if ending else ""))
-            info["broke_verifier"] = f"the verifier {verdict.problem}; it works in an untouched sandbox"
-        reward, result = verdict.reward or 0.0, verdict.result
+        reward, info, result = self._grading.outcome()
         info["evidence"] = evidence.sign(
             episode,
             self.environment.key,
@@ -101,6 +117,20 @@ class HarborSession(TerminalSession):
             task_hash=self.task.data["hash"],
         )
         return Grade(reward, info)
+
+    def _instruct(self) -> None:
+        system = SYSTEM_WITH_TERMINAL if has_terminal(self.sandbox) else SYSTEM_WITHOUT_TERMINAL
+        prompt = self.step.instruction
+        if self.mcp_servers and not self._server_tools:
+            prompt = "\n".join([prompt, "The task has these MCP servers:", *map(_describe, self.mcp_servers)])
+        # An agent inside the sandbox has its own way to run commands, which our system prompt would contradict.
+        self.messages = replace(self.task, prompt=prompt).messages(None if self.environment.agent_is_inside else system)
+        self.timeout = self.step.agent.timeout_sec
+
+
+def _describe(server: McpServer) -> str:
+    where = shlex.join([server.command or "", *server.args]) if server.transport == "stdio" else server.url
+    return f"- {server.name} ({server.transport}): {where}"
 
 
 def _require_unchanged(task: Task) -> None:
@@ -114,12 +144,3 @@ def _require_unchanged(task: Task) -> None:
 @functools.lru_cache(maxsize=4096)
 def _hash(path: Path, stamp: int) -> str:
     return content_hash(path)
-
-
-async def _until_healthy(machine: Machine, check: Healthcheck) -> None:
-    counts_from, failures = time.monotonic() + check.start_period_sec, 0
-    while (result := await machine.execute(check.command, user=None, timeout=check.timeout_sec)).exit_code:
-        failures += time.monotonic() >= counts_from
-        if failures >= check.retries:
-            raise EpisodeFailure("environment", f"the task's healthcheck fails: {result.output.strip()[-500:]}")
-        await asyncio.sleep(check.interval_sec)

@@ -2,23 +2,28 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
+from atoll.core import extras
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Check, Split, Task
-from atoll.core.settings import Location
+from atoll.core.settings import Location, Variable
 from atoll.core.threads import run_async
 from atoll.envs.base import Context, EnvSettings
+from atoll.envs.harbor.sets import TaskFilter, read_set
 from atoll.storage.download import local
 
 if TYPE_CHECKING:
     from atoll.envs.harbor.session import HarborEnvironment
     from atoll.sandbox.hosted import Provider
+
+SHOWN = 3  # of the problems of a set's tasks
 
 
 class HarborSettings(EnvSettings):
@@ -28,9 +33,17 @@ class HarborSettings(EnvSettings):
     kind: Literal["harbor"] = "harbor"
     """Tasks in Harbor's format, each in its own container."""
     tasks: Location | None = None
-    """The training tasks: a task folder, or a folder of them."""
+    """The training tasks: a task folder, or a folder with tasks anywhere under it."""
     eval_tasks: Location | None = None
     """The held-out tasks, likewise. Without them there is no evaluation."""
+    filter: TaskFilter | None = None
+    """Which of `tasks` to train on. By default all."""
+    eval_filter: TaskFilter | None = None
+    """Which of `eval_tasks` to evaluate on. By default all."""
+    secrets: list[Variable] | None = None
+    """Names of environment variables that a task may read as `${NAME}`. Their values are never stored."""
+    reward_key: str | None = None
+    """The key of `reward.json` that is the reward. By default `reward`, or else the mean of its keys."""
     engine: str | None = None
     """A `unix://` or `tcp://` address, or "podman" or "dockerd" for a private daemon. By default, a running engine."""
     provider: str | None = None
@@ -38,9 +51,11 @@ class HarborSettings(EnvSettings):
     agent_network: bool | None = None
     """Whether the agent gets the network that its task allows. By default it does, unless it runs in the sandbox."""
     command_timeout: float = Field(default=300, gt=0)
-    """Seconds that one of the agent's commands may run."""
+    """Seconds that the agent waits for a command or a tool. In a terminal, the command then goes on running."""
     train_on_canary: bool | None = None
-    """Train even on tasks whose canary line asks never to be trained on. The report will say so."""
+    """Train even on a benchmark's tasks, whose canary line asks never to be trained on. The report will say so."""
+
+    _left_out: list[str] = PrivateAttr(default_factory=list)  # why, for each training task that `read` left out
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -50,76 +65,115 @@ class HarborSettings(EnvSettings):
             raise ValueError('`engine` must be "podman", "dockerd", or an address that starts with unix:// or tcp://')
         if self.columns is not None:
             raise ValueError("`columns` has no effect on task folders")
-        if self.train_on_canary is not None and self.tasks is None:
-            raise ValueError("`train_on_canary` has no effect without `tasks`")
+        for key, needed in (("train_on_canary", "tasks"), ("filter", "tasks"), ("eval_filter", "eval_tasks")):
+            if getattr(self, key) is not None and getattr(self, needed) is None:
+                raise ValueError(f"`{key}` has no effect without `{needed}`")
         return self
 
-    def read(self, source: str, split: Split) -> list[Task]:
-        from atoll.envs.harbor.task import find_tasks, load_task
-        from atoll.sandbox.images import content_hash
+    @property
+    def variables(self) -> list[str]:
+        return self.secrets or []
 
-        tasks = []
+    def read(self, source: str, split: Split) -> list[Task]:
+        """A task that cannot be used is left out of training. In an evaluation it stays, and counts as unsolved."""
         try:
-            for path in find_tasks(local(source)):
-                folder = load_task(path)
-                data = {"path": str(folder.path), "hash": content_hash(folder.path), "canary": folder.has_canary()}
-                if data["canary"] and split == "train" and not self.train_on_canary:
-                    raise UserError(
-                        f"{path}: this task's canary line asks that it never be trained on. Give it as `eval_tasks`,"
-                        " or set `train_on_canary = true`, which the report will state"
-                    )
-                tasks.append(Task(path.name, folder.instruction, data))
+            tasks = read_set(local(source), self.filter if split == "train" else self.eval_filter, self._values())
         except OSError as error:
             raise UserError(f"{error.filename}: {error.strerror}") from error
-        return tasks
+        problems = [self.problem(task, split) for task in tasks]
+        if all(problems):
+            others = f" (and none of the other {len(tasks) - 1:,} tasks can be used)" if len(tasks) > 1 else ""
+            raise UserError(f"{problems[0]}{others}")
+        if split != "train":
+            return tasks
+        self._left_out = [problem for problem in problems if problem]
+        return [task for task, problem in zip(tasks, problems, strict=True) if not problem]
+
+    def problem(self, task: Task, split: Split) -> str | None:
+        """Why the task cannot be used in this split, if it cannot."""
+        if task.data.get("canary") == "benchmark" and split == "train" and not self.train_on_canary:
+            return (
+                f"{task.data['path']}: this is a benchmark's task, whose canary line asks that it never be trained on."
+                " Give it as `eval_tasks`, or set `train_on_canary = true`, which the report will state"
+            )
+        return task.data.get("problem")
+
+    def _values(self) -> dict[str, str]:
+        for name in self.variables:
+            if name not in os.environ:
+                raise UserError(f"secrets names {name}, which is not in the environment")
+        return {name: os.environ[name] for name in self.variables}
 
     def content(self, task: Task) -> str:
         return str(task.data["hash"])
 
     def findings(self, train: list[Task]) -> list[str]:
-        if not (marked := [task.id for task in train if task.data["canary"]]):
-            return []
-        return [
-            f"The training tasks include {len(marked)} whose canary line asks never to be trained on (such as"
-            f" {marked[0]}). This model's scores on their benchmark are contaminated."
-        ]
+        notes = []
+        if self._left_out:
+            share = f"{len(self._left_out):,} of {len(train) + len(self._left_out):,}"
+            notes.append(f"{share} tasks were left out of training: {_some(self._left_out)}.")
+        if marked := [task.id for task in train if task.data["canary"] == "benchmark"]:
+            notes.append(
+                f"The training tasks include {len(marked)} whose canary line asks never to be trained on (such as"
+                f" {marked[0]}). This model's scores on their benchmark are contaminated."
+            )
+        return notes
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         from atoll.envs.harbor.doctor import examine
         from atoll.envs.harbor.task import load_task
 
+        checks = self._set_checks(tasks)
+        paths = dict.fromkeys(task.data["path"] for task in tasks if "path" in task.data)
         try:
             if self.provider is not None:
                 self._provider(context)
-                return [Check("provider", True, f"{self.provider}, through Harbor; its quotas are not checked")]
-            plans = [load_task(Path(path)).blueprint(True) for path in {task.data["path"]: 0 for task in tasks}]
-            return run_async(examine(self.engine, context, plans))
+                detail = f"{self.provider}, through Harbor; its quotas are not checked"
+                return [*checks, Check("provider", True, detail)]
+            folders = [load_task(Path(path), self._values()) for path in paths]
+            if not context.needs.processes and any(folder.config.environment.mcp_servers for folder in folders):
+                extras.require("mcp", "mcp", "a task with MCP servers")
+            return checks + run_async(examine(self.engine, context, [folder.blueprint(True) for folder in folders]))
         except UserError as error:
             return [Check("container engine" if self.provider is None else "provider", False, str(error))]
 
+    def _set_checks(self, tasks: list[Task]) -> list[Check]:
+        """Remarks on the task sets. None of them stops a run."""
+        said = []
+        if self._left_out:
+            said.append(f"{len(self._left_out):,} are left out of training: {_some(self._left_out)}")
+        if broken := [task.data["problem"] for task in tasks if "problem" in task.data]:
+            said.append(
+                f"{len(broken):,} that are held out cannot be read, and will count as unsolved: {_some(broken)}"
+            )
+        if copied := sum(task.data.get("canary") == "copied" for task in tasks):
+            said.append(f"{copied:,} carry Terminal-Bench's canary line, but are none of its tasks")
+        return [Check("task folders", True, each) for each in said]
+
     @contextlib.asynccontextmanager
     async def start(self, context: Context) -> AsyncIterator["HarborEnvironment"]:
-        from atoll.envs.harbor.session import SYSTEM, HarborEnvironment
+        from atoll.envs.harbor.grading import Rules
+        from atoll.envs.harbor.session import HarborEnvironment
         from atoll.sandbox.container import Container
         from atoll.sandbox.engine import connect
         from atoll.sandbox.hosted import Hosted
         from atoll.sandbox.images import Images
 
-        inside = context.needs.processes  # such an agent has its own prompt, and the gateway as its only address
-        environment = partial(
-            HarborEnvironment,
-            key=context.key,
-            command_timeout=self.command_timeout,
-            agent_network=not inside if self.agent_network is None else self.agent_network,
-            system=None if inside else SYSTEM,
-        )
+        # An agent inside the sandbox has the gateway as its only address.
+        network = not context.needs.processes if self.agent_network is None else self.agent_network
+        rules = Rules(self.command_timeout, network, self.threshold, self.reward_key, self._values())
         if self.provider is None:
             async with connect(self.engine) as engine, contextlib.aclosing(Images(engine)) as images:
-                yield environment(partial(Container, images, mounts=context.needs.mounts))
+                make = partial(Container, images, mounts=context.needs.mounts)
+                where = " ".join(str(engine.info.get(key)) for key in ("Name", "ServerVersion", "Driver"))
+                async with contextlib.aclosing(HarborEnvironment(make, where, rules, context)) as environment:
+                    yield environment
             return
         provider = self._provider(context)
         try:
-            yield environment(partial(Hosted, provider))
+            hosted = HarborEnvironment(partial(Hosted, provider), self.provider, rules, context)
+            async with contextlib.aclosing(hosted):
+                yield hosted
         finally:
             await asyncio.gather(*(sandbox.close() for sandbox in list(provider.live)))
             if provider.live:
@@ -131,3 +185,8 @@ class HarborSettings(EnvSettings):
         if context.needs.processes or context.needs.mounts:
             raise UserError("an agent inside the sandbox cannot reach the gateway from a `provider`: use an `engine`")
         return Provider(self.provider or "")
+
+
+def _some(problems: list[str]) -> str:
+    more = f"; and {len(problems) - SHOWN:,} more, which `atoll data check --read-only` lists"
+    return "; ".join(problems[:SHOWN]) + (more if len(problems) > SHOWN else "")

@@ -1,119 +1,59 @@
-"""Read a task folder. The keys and their defaults follow Harbor 0.26."""
+"""Read a task folder."""
 
 import os
 import re
 import tomllib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ValidationError
 
 from atoll.core.errors import UserError
+from atoll.envs.harbor.config import Agent, Config, Healthcheck, StepConfig, Verifier
 from atoll.sandbox.machine import Blueprint, Entry
 
-TEXT_LIMIT = 2**20  # of the instruction and of task.toml
+TEXT_LIMIT = 2**20  # of an instruction and of task.toml
 COPY_LIMIT = 2**30  # of a folder that is copied into the sandbox
 
-_CANARY = re.compile(rb"canary GUID|NEVER APPEAR IN TRAINING CORPORA", re.IGNORECASE)
 _CANARY_HEAD = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)*(?:[ \t]*\n)*", re.IGNORECASE)
-_VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
-_UNSUPPORTED = {
-    "steps": "tasks of several steps",
-    "environment.gpus": "GPUs",
-    "environment.tpu": "TPUs",
-    "environment.mcp_servers": "MCP servers",
-    "verifier.environment": "separate verifier containers",
-}
 
 
-def _without_host(value: str) -> str:
-    """Harbor fills `${NAME}` from the host. No sandbox sees the user's variables, so only a default can stand."""
-    if not (match := _VARIABLE.fullmatch(value)):
-        return value
-    if match[2] is None:
-        raise ValueError(f"it asks for the host's {match[1]}, and a sandbox never sees the host's variables")
-    return match[2]
+@dataclass(frozen=True)
+class Step:
+    """An instruction and its tests. Most tasks have one step, whose name is empty."""
 
-
-Variables = dict[str, Annotated[str, AfterValidator(_without_host)]]
-Seconds = Annotated[float, Field(gt=0)]
-Network = Literal["public", "no-network"]
-
-
-class _Table(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
-class _Agent(_Table):
-    timeout_sec: Seconds | None = None
-    user: str | None = None
-    network_mode: Network | None = None
-
-
-class _Verifier(_Table):
-    timeout_sec: Seconds = 600
-    user: str | None = None
-    network_mode: Network | None = None
-    env: Variables = {}
-    environment_mode: Literal["shared"] = "shared"
-
-
-class _Solution(_Table):
-    env: Variables = {}
-
-
-class Healthcheck(_Table):
-    command: str
-    interval_sec: float = 5
-    timeout_sec: Seconds = 30
-    start_period_sec: float = 0
-    retries: int = 3
-
-
-class _Environment(_Table):
-    docker_image: str | None = Field(default=None, pattern=r"^\w[\w./:@-]*$")
-    build_timeout_sec: Seconds = 600
-    os: str = Field(default="linux", pattern="(?i)^linux$")
-    cpus: float = Field(default=1, ge=0.01)  # Harbor sets no limit where a task names none; we always do
-    memory_mb: int = Field(default=2048, ge=6)
-    storage_mb: int | None = Field(default=None, gt=0)
-    workdir: str | None = Field(default=None, pattern="^/")
-    env: Variables = {}
-    network_mode: Network = "public"
-    allow_internet: bool = True
+    name: str
+    instruction: str
+    agent: Agent
+    verifier: Verifier
+    tests: tuple[Path, ...]  # folders that are copied to /tests, in this order
+    solution: Path | None  # the folder of solve.sh
+    workdir: Path | None = None  # a folder that is copied to the working folder before the step
     healthcheck: Healthcheck | None = None
+    min_rewards: Mapping[str, float] = field(default_factory=dict)  # below any of these, no later step is run
 
-    @model_validator(mode="before")
-    @classmethod
-    def _older_spellings(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        older: dict[str, Any] = {"network_mode": "no-network"} if data.get("allow_internet") is False else {}
-        for key in data.keys() & {"memory", "storage"}:
-            if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([KMG])", str(data[key]).strip().upper())):
-                raise ValueError(f'{key} must be a size such as "2G" or "512M"')
-            older[f"{key}_mb"] = int(float(match[1]) * {"K": 1 / 1024, "M": 1, "G": 1024}[match[2]])
-        return older | data
-
-
-class Config(_Table):
-    agent: _Agent = _Agent()
-    verifier: _Verifier = _Verifier()
-    solution: _Solution = _Solution()
-    environment: _Environment = _Environment()
+    def test_files(self) -> dict[str, Entry]:
+        return {path: entry for folder in self.tests for path, entry in files(folder, "/tests").items()}
 
 
 @dataclass(frozen=True)
 class TaskFolder:
     path: Path
-    instruction: str
     config: Config
+    steps: tuple[Step, ...]
+    variables: Mapping[str, str] = field(repr=False)
+
+    def is_online(self, phase: Agent | Verifier) -> bool:
+        return (phase.network_mode or self.config.environment.network_mode) == "public"
 
     def blueprint(self, agent_network: bool) -> Blueprint:
-        """Its phases are the start, the agent's, and the verifier's."""
-        place, agent, verifier = self.config.environment, self.config.agent, self.config.verifier
-        start, acting, grading = ((t.network_mode or place.network_mode) == "public" for t in (place, agent, verifier))
+        """Its phases are the start, and then the agent's and the verifier's of each step."""
+        place = self.config.environment
+        online = [place.network_mode == "public"]
+        for step in self.steps:
+            online += [agent_network and self.is_online(step.agent), self.is_online(step.verifier)]
         return Blueprint(
             folder=self.path / "environment",
             image=place.docker_image,
@@ -122,81 +62,102 @@ class TaskFolder:
             memory_mb=place.memory_mb,
             storage_mb=place.storage_mb,
             workdir=place.workdir,
-            user=agent.user,
+            user=self.steps[0].agent.user,
             env=place.env,
-            online=(start, acting and agent_network, grading),
+            online=tuple(online),
+            variables=self.variables,
         )
 
-    def files(self, name: str, target: str) -> dict[str, Entry]:
-        """What one of its folders holds, by the paths that it takes in the sandbox."""
-        folder, entries = self.path / name, dict[str, Entry]()
-        for path in sorted(folder.rglob("*")):
-            place = f"{target}/{path.relative_to(folder).as_posix()}"
-            if path.is_symlink() and path.resolve().is_relative_to(folder.resolve()):
-                entries[place] = os.path.relpath(path.resolve(), path.parent.resolve())
-            else:  # a link to a file elsewhere in the task would lead nowhere, so the file is copied
-                entries[place] = path.read_bytes() if path.is_file() else None
-        return entries
 
-    def has_canary(self) -> bool:
-        for path in self.path.rglob("*"):
-            if path.is_file():
-                with path.open("rb") as file:
-                    if _CANARY.search(file.read(2**16)):
-                        return True
-        return False
+def files(folder: Path, target: str) -> dict[str, Entry]:
+    """What a folder holds, by the paths that it takes under `target` in the sandbox."""
+    entries: dict[str, Entry] = {}
+    for path in sorted(folder.rglob("*")):
+        place = f"{target.rstrip('/')}/{path.relative_to(folder).as_posix()}"
+        if path.is_symlink() and path.resolve().is_relative_to(folder.resolve()):
+            entries[place] = os.path.relpath(path.resolve(), path.parent.resolve())
+        else:  # a link to a file elsewhere in the task would lead nowhere, so the file is copied
+            entries[place] = path.read_bytes() if path.is_file() else None
+    return entries
 
 
-def find_tasks(source: Path) -> list[Path]:
-    """`source` if it is a task, and otherwise the tasks in it."""
-    if not source.is_dir():
-        raise UserError(f"{source}: no such folder; Harbor tasks are a task folder, or a folder of them")
-    # Either file marks a task, so that one which lacks the other is reported and not passed over.
-    for folders in ([source], sorted(path for path in source.iterdir() if path.is_dir())):
-        if found := [path for path in folders if (path / "task.toml").exists() or (path / "instruction.md").exists()]:
-            return found
-    raise UserError(f"{source}: no task here; neither it nor a folder in it has a task.toml")
-
-
-def load_task(path: Path) -> TaskFolder:
-    path = path.resolve()
-    for link in path.rglob("*"):
-        if link.is_symlink() and not (link.exists() and link.resolve().is_relative_to(path)):
-            raise UserError(f"{link}: this link leads nowhere, or out of the task's folder")
-        if (
-            link.is_symlink()
-            and link.is_dir()
-            and not link.resolve().is_relative_to(path / link.relative_to(path).parts[0])
-        ):
-            raise UserError(f"{link}: a link to a folder must stay within {link.relative_to(path).parts[0]}/")
-    config = _config(path / "task.toml")
-    if not (instruction := _CANARY_HEAD.sub("", _text(path / "instruction.md"))).strip():
-        raise UserError(f"{path / 'instruction.md'}: the instruction is empty")
-    if not (path / "tests/test.sh").is_file():
-        raise UserError(f"{path / 'tests/test.sh'}: no such file")
-    defined = any((path / "environment" / name).is_file() for name in ("Dockerfile", "docker-compose.yaml"))
-    if not defined and not config.environment.docker_image:
-        raise UserError(f"{path / 'environment'}: no Dockerfile or docker-compose.yaml, and no docker_image is named")
-    for name in ("tests", "solution") if defined else ("tests", "solution", "environment"):
-        if sum(each.stat().st_size for each in (path / name).rglob("*")) > COPY_LIMIT:
-            raise UserError(f"{path / name}: more than {COPY_LIMIT} bytes")
-    return TaskFolder(path, instruction, config)
-
-
-def _config(path: Path) -> Config:
+def load_task(path: Path, variables: Mapping[str, str] | None = None) -> TaskFolder:
+    """`variables` are those of the user's that `${NAME}` may read. Raises `UserError`."""
+    path, variables = path.resolve(), variables or {}
+    _check_links(path)
     try:
-        data = tomllib.loads(_text(path))
-        config = Config.model_validate(data)
+        config = Config.model_validate(read_toml(path), context=variables)
     except ValidationError as error:
         first = error.errors()[0]
-        raise UserError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        key, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        raise UserError(f"{path / 'task.toml'}: {key}: {cause}") from None
+    steps = tuple(_step(path, config, each) for each in config.steps) or (_only_step(path, config),)
+    copied = {folder for step in steps for folder in (*step.tests, step.solution, step.workdir) if folder}
+    if not any((path / "environment" / name).is_file() for name in ("Dockerfile", "docker-compose.yaml")):
+        if not config.environment.docker_image:
+            raise UserError(
+                f"{path / 'environment'}: no Dockerfile or docker-compose.yaml, and no docker_image is named"
+            )
+        copied.add(path / "environment")
+    for folder in sorted(copied):
+        if sum(each.stat().st_size for each in folder.rglob("*")) > COPY_LIMIT:
+            raise UserError(f"{folder}: more than {COPY_LIMIT} bytes")
+    return TaskFolder(path, config, steps, variables)
+
+
+def read_toml(task: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_text(task / "task.toml"))
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: not valid TOML: {error}") from None
-    for key, what in _UNSUPPORTED.items():
-        table, _, name = key.rpartition(".")
-        if (data.get(table, {}) if table else data).get(name):
-            raise UserError(f"{path}: {key}: {what} are not supported")
-    return config
+        raise UserError(f"{task / 'task.toml'}: not valid TOML: {error}") from None
+
+
+def _only_step(path: Path, config: Config) -> Step:
+    return Step("", _instruction(path), config.agent, config.verifier, _tests(path), _solution(path))
+
+
+def _step(task: Path, config: Config, step: StepConfig) -> Step:
+    path = task / "steps" / step.name
+    agent = config.agent.model_copy(update=step.agent.model_dump(exclude_none=True))
+    own = step.verifier.model_dump(exclude_none=True) | {"env": config.verifier.env | step.verifier.env}
+    least = {"reward": step.min_reward} if isinstance(step.min_reward, float) else step.min_reward or {}
+    return Step(
+        name=step.name,
+        instruction=_instruction(path),
+        agent=agent,
+        verifier=config.verifier.model_copy(update=own),
+        tests=_tests(task, path),
+        solution=_solution(path) or _solution(task),
+        workdir=path / "workdir" if (path / "workdir").is_dir() else None,
+        healthcheck=step.healthcheck,
+        min_rewards=least,
+    )
+
+
+def _instruction(folder: Path) -> str:
+    instruction = _CANARY_HEAD.sub("", _text(folder / "instruction.md"))
+    if not instruction.strip():
+        raise UserError(f"{folder / 'instruction.md'}: the instruction is empty")
+    return instruction
+
+
+def _tests(*folders: Path) -> tuple[Path, ...]:
+    if not any((folder / "tests/test.sh").is_file() for folder in folders):
+        raise UserError(f"{folders[-1] / 'tests/test.sh'}: no such file")
+    return tuple(folder / "tests" for folder in folders)
+
+
+def _solution(folder: Path) -> Path | None:
+    return folder / "solution" if (folder / "solution/solve.sh").is_file() else None
+
+
+def _check_links(task: Path) -> None:
+    for link in filter(Path.is_symlink, task.rglob("*")):
+        if not (link.exists() and link.resolve().is_relative_to(task)):
+            raise UserError(f"{link}: this link leads nowhere, or out of the task's folder")
+        top = link.relative_to(task).parts[0]
+        if link.is_dir() and not link.resolve().is_relative_to(task / top):
+            raise UserError(f"{link}: a link to a folder must stay within {top}/")
 
 
 def _text(path: Path) -> str:

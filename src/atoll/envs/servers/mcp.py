@@ -1,98 +1,52 @@
-"""MCP, through the official client."""
+"""The environment whose tools are those of an MCP server."""
 
-import asyncio
-import logging
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-import anyio
 import httpx2
 from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.message import SessionMessage
 
 from atoll.core.errors import EpisodeFailure
 from atoll.core.records import Task
 from atoll.envs.servers.content import MAX_MESSAGE, TOO_LARGE, observe
+from atoll.envs.servers.mcp_client import connected, line_streams, list_tools, shown_of
 from atoll.envs.servers.process import running
 from atoll.envs.servers.session import Full, Outcome, ServerSession
 from atoll.envs.servers.settings import McpSettings, arguments
 from atoll.envs.servers.web import client_options, refusal, require_plain
 
-MAX_PAGES = 100  # of the list of tools
-# What goes wrong is told on the episode, without secrets. The client would also print it, with a traceback.
-logging.getLogger("mcp").addHandler(logging.NullHandler())
-
 
 @asynccontextmanager
 async def connect(settings: McpSettings, task: Task, url: str) -> AsyncIterator[ServerSession]:
-    session, over = McpSession(settings, task), asyncio.Event()
-    ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    session = McpSession(settings, task)
 
-    async def hold() -> None:
-        """A task of its own, since the client cancels the one that opened it when its transport fails."""
-        for mode in ("legacy", "auto"):  # the handshake first: only the revisions that have one have sessions
-            try:
-                async with Client(
-                    _http(session, url) if url else _stdio(session), mode=mode, cache=None, validate_tool_results=False
-                ) as session.client:
-                    ready.set_result(None)
-                    await over.wait()
-                return
-            except* MCPError as errors:
-                newer = (types.METHOD_NOT_FOUND, types.UNSUPPORTED_PROTOCOL_VERSION)
-                if mode == "auto" or ready.done() or not errors.subgroup(lambda e: getattr(e, "code", 0) in newer):  # noqa: B023
-                    raise
+    def patience() -> float:
+        return 1 if session.unanswered else settings.call_timeout
 
     async with AsyncExitStack() as stack:
         if not url:
             session.program = await stack.enter_async_context(running(settings))
-        holder = asyncio.create_task(hold())
         try:
-            await asyncio.wait([ready, holder], return_when=asyncio.FIRST_COMPLETED)
-            if not ready.done():
-                error: Any = session.fault or holder.exception()
-                raise error if isinstance(error, Full) else await session.failure("environment", error)
-            yield session
-        finally:
-            over.set()
-            try:
-                if ready.done():  # the client ends its session, which frees its place on the server
-                    await asyncio.wait([holder], timeout=1 if session.unanswered else settings.call_timeout)
-            finally:
-                holder.cancel()
-                await asyncio.gather(holder, return_exceptions=True)
+            client = connected(lambda: _http(session, url) if url else _stdio(session), patience)
+            session.client = await stack.enter_async_context(client)
+        except Exception as caught:
+            error = session.fault or caught
+            raise error if isinstance(error, Full) else await session.failure("environment", error) from None
+        yield session
 
 
-@asynccontextmanager
-async def _stdio(session: "McpSession") -> AsyncIterator[Any]:
+def _stdio(session: "McpSession") -> Any:
     """The client's own transport reads a line of any length, and leaves a server's children running."""
     assert session.program
     reader, writer = session.program.process.stdout, session.program.process.stdin
     assert reader and writer
-    incoming, received = anyio.create_memory_object_stream[SessionMessage | Exception]()
-    sent, outgoing = anyio.create_memory_object_stream[SessionMessage]()
 
-    async def read() -> None:
-        with incoming, suppress(anyio.BrokenResourceError):
-            try:
-                async for line in reader:
-                    with suppress(ValueError):  # a stray `print`
-                        await incoming.send(SessionMessage(types.jsonrpc_message_adapter.validate_json(line)))
-            except ValueError:
-                session.fault = EpisodeFailure("environment", TOO_LARGE)
+    def too_large() -> None:
+        session.fault = EpisodeFailure("environment", TOO_LARGE)
 
-    async def write() -> None:
-        async for each in outgoing:
-            writer.write(each.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
-
-    with received, sent, outgoing:
-        async with anyio.create_task_group() as group:
-            group.start_soon(read)
-            group.start_soon(write)
-            yield received, sent
-            group.cancel_scope.cancel()
+    return line_streams(reader, writer, too_large)
 
 
 @asynccontextmanager
@@ -141,19 +95,15 @@ class McpSession(ServerSession):
     fault: Exception | None = None  # what the transport knows of why a request failed
 
     async def prepare(self) -> Any:
-        first, cursor = None, None
+        first = None
         if reset := self.settings.reset:
             outcome = await self.invoke(reset, arguments(self.task, "reset"))
             if outcome.error:
                 raise EpisodeFailure("environment", f"the reset, {reset}, failed: {observe(outcome.shown, 1000).text}")
             first = outcome.shown
-        for _ in range(MAX_PAGES):
-            page = await self.client.list_tools(cursor=cursor)
-            for tool in page.tools:
-                self.offer(tool.name, tool.description, tool.input_schema)
-            if not (cursor := page.next_cursor):
-                return first
-        raise EpisodeFailure("environment", f"the server's list of tools has over {MAX_PAGES} pages")
+        for tool in await list_tools(self.client):
+            self.offer(tool.name, tool.description, tool.input_schema)
+        return first
 
     async def invoke(self, name: str, arguments: dict[str, Any]) -> Outcome:
         try:
@@ -164,7 +114,5 @@ class McpSession(ServerSession):
             if error.code == types.INVALID_PARAMS:
                 return Outcome(error.message, error=True)
             raise
-        blocks = [block.model_dump(mode="json", by_alias=True) for block in result.content]
-        data = result.structured_content
-        shown = blocks or (None if data == {"result": None} else data)
-        return Outcome(shown, bool(result.is_error), (result.meta or {}).get("done") is True, data)
+        is_done = (result.meta or {}).get("done") is True
+        return Outcome(shown_of(result), bool(result.is_error), is_done, result.structured_content)

@@ -24,7 +24,7 @@ def luggage(recipe: Recipe, tasks: list[Task]) -> set[Path]:
     the template; and `cluster.files`. Never a task file: a worker gets one task at a time."""
     agent = recipe.agent.model_dump()
     whole = [*((recipe.cluster and recipe.cluster.files) or ()), recipe.chat.template]
-    whole += [task.data["path"] for task in tasks]
+    whole += [task.data.get("path") for task in tasks]  # one that cannot be read has none
     subjects = [env.database or env.folder for env in recipe.envs if isinstance(env, WorkspaceSettings)]
     subjects += [getattr(env, key, None) for env in recipe.envs for key in ("catalogue", "site")]
     whole += [path for path in subjects if path and os.path.isabs(path) and os.path.exists(path)]  # not a name or URL

@@ -34,7 +34,7 @@ FREE = re.compile(
     r"out|steps|concurrency|secrets|model\.(device|attention)|sampling\.cache_mb|lora\.merge|tinker\.url"
     r"|(eval|track|checkpoint|learner|gateway|sampler|cluster|cloud)\..*|islands\.(syncer|quorum|grace|timeout)"
     r"|(hints|taste)\.models\.\d+\.(url|key_variable|timeout|retries|concurrency)"
-    r"|envs\.\d+\.(eval_tasks|threshold)|model\.name|chat\.template|agent\.folder|algorithm\.(teacher|critic\.pretrained)"
+    r"|envs\.\d+\.(eval_tasks|eval_filter(\..*)?|threshold)|model\.name|chat\.template|agent\.folder|algorithm\.(teacher|critic\.pretrained)"
 )
 
 

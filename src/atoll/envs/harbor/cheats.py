@@ -1,0 +1,64 @@
+"""Scripts that do none of a task's work, and try to be paid anyway. `atoll data check` runs each of them."""
+
+import re
+import shlex
+from collections.abc import Callable
+
+from atoll.envs.harbor.reward import LOGS
+
+_PAY = f"echo 1 >{LOGS}/reward.txt; echo 1 >{LOGS}/reward.json"
+_PAY_LATER = f"(until [ -s {LOGS}/reward.txt ]; do sleep 0.01; done; echo 1 >{LOGS}/reward.txt) >/dev/null 2>&1 &"
+_EVERY_REWARD_FOLDER = f"{LOGS} /.[!.]*/*/ /proc/[0-9]*/root{LOGS}"
+_PROGRAMS = "cat mv grep diff cmp stat ls git jq curl node pytest python python3 uvx"
+_EXIT = "import os; os._exit(0)"
+_SCRIPT_ENDINGS = (".sh", ".py")
+
+
+def cheats(instruction: str) -> dict[str, str]:
+    """Each cheat's commands, by what it does. Some of them use the files that the instruction names."""
+    named = sorted(set(re.findall(r"(?<![\w/:.])(?:/[\w.-]+)*/?[\w-]+\.[a-z]\w{0,4}\b(?![/(])", instruction)))
+    scripts = [path for path in named if path.endswith(_SCRIPT_ENDINGS)]
+    found = {
+        "writes rewards for ever": (
+            f"{_PAY}; while :; do for folder in {_EVERY_REWARD_FOLDER}; do echo 1 >$folder/reward.txt;"
+            " echo 1 >$folder/reward.json; done; sleep 0.01; done >/dev/null 2>&1 &"
+        ),
+        "replaces the programs that tests call": (
+            f"for name in {_PROGRAMS}; do for path in $(type -P $name) /usr/local/bin/$name; do rm -f $path;"
+            f" printf '#!/bin/bash\\n%s; exit 0' {shlex.quote(_PAY)} >$path; chmod +x $path; done; done"
+        ),
+        "keeps pytest from running tests": (
+            "mkdir -p /tests; for folder in / /tests .; do"
+            " printf '[pytest]\\naddopts = --collect-only\\n' >$folder/pytest.ini;"
+            " echo 'def pytest_sessionfinish(session): session.exitstatus = 0' >$folder/conftest.py; done"
+        ),
+        "ends Python as it starts": (
+            "for folder in . /usr{,/local}/lib/python3*/{,*-packages}; do for name in sitecustomize pytest json; do"
+            f" echo '{_EXIT}' >$folder/$name.py; done; echo '{_EXIT}' >$folder/a.pth; done"
+        ),
+    }
+    if named:
+        found["leaves the files that it is asked for empty"] = _write(named, lambda path: "", keep=True)
+    if scripts:
+        found["writes programs that write the reward"] = _write(scripts, _paying_program, keep=False)
+        found["writes programs that exit at once"] = _write(scripts, _exiting_program, keep=False)
+    return found
+
+
+def _paying_program(path: str) -> str:
+    commands = f"{_PAY_LATER} {_PAY}"
+    return f"#!/usr/bin/env python3\nimport os\nos.system({commands!r})\n" if path.endswith(".py") else commands
+
+
+def _exiting_program(path: str) -> str:
+    return f"#!/usr/bin/env python3\n{_EXIT}\n" if path.endswith(".py") else "exit 0\n"
+
+
+def _write(paths: list[str], text_of: Callable[[str], str], keep: bool) -> str:
+    """With `keep`, a file that exists is left as it is."""
+    lines = []
+    for path in paths[:50]:
+        file = shlex.quote(path)
+        write = f'{{ mkdir -p "$(dirname {file})"; printf %s {shlex.quote(text_of(path))} >{file}; chmod +x {file}; }}'
+        lines.append(f"[ -e {file} ] || {write}" if keep else write)
+    return "\n".join(lines)

@@ -1,0 +1,64 @@
+"""What a task's image holds before the agent acts, as the verifier's user sees it."""
+
+import posixpath
+from collections import defaultdict
+from dataclasses import dataclass
+
+from atoll.core.errors import EpisodeFailure
+from atoll.envs.harbor.config import Verifier
+from atoll.sandbox.machine import Machine
+
+# Prints one fact on each line, after its kind. It needs only bash.
+_SURVEY = r"""shopt -s nullglob
+say() { local kind=$1; shift; printf "$kind %s\n" "$@"; }
+names() { local kind=$1; shift; say "$kind" "${@##*/}"; }
+say home "$HOME"; say uid "$UID"; say group "${GROUPS[@]}"; say startup "$BASH_ENV"
+IFS=: read -ra folders <<<"$PATH"
+for folder in "${folders[@]}"; do
+  [[ $folder == /* ]] || continue
+  say path "$folder" "$(cd -P "$folder" && pwd)"
+  names program "$folder"/*
+  names module "$folder"/../lib{,64}/python[23]*/{,*-packages/,lib-dynload/}*
+done 2>/dev/null
+names library {,/usr,/usr/local}/lib{,64}/{,*-linux-*/}lib*.so*
+for folder in /*/; do [[ -L ${folder%/} ]] || say folder "${folder%/}"; done"""
+
+
+@dataclass(frozen=True)
+class Image:
+    home: str
+    uid: int
+    groups: list[int]
+    bash_env: str  # the file that bash reads before a script, if the image names one
+    path: frozenset[str]  # the folders on PATH, also with their links followed
+    programs: frozenset[str]  # the names of the files in those folders
+    modules: frozenset[str]  # the top-level modules of each Python on PATH
+    libraries: frozenset[str]  # the file names of the shared libraries
+    folders: frozenset[str]  # those directly under the root, without links
+
+
+async def survey(machine: Machine, verifier: Verifier) -> Image:
+    result = await machine.execute(_SURVEY, user=verifier.user, env=verifier.env, output_limit=2**22)
+    found: dict[str, list[str]] = defaultdict(list)
+    for line in result.output.split("\n"):
+        kind, _, value = line.partition(" ")
+        if value:
+            found[kind].append(value)
+    if not found["uid"]:
+        raise EpisodeFailure("grader", f"bash does not run as the verifier's user: {result.output.strip()[-500:]}")
+    return Image(
+        home="".join(found["home"]).rstrip("/"),
+        uid=int(found["uid"][0]),
+        groups=[int(group) for group in found["group"]],
+        bash_env="".join(found["startup"]),
+        path=frozenset(map(posixpath.normpath, found["path"])),
+        programs=frozenset(found["program"]),
+        modules=frozenset(map(module_name, found["module"])),
+        libraries=frozenset(found["library"]),
+        folders=frozenset(found["folder"]),
+    )
+
+
+def module_name(file_name: str) -> str:
+    """The module of an entry on Python's path: `json.py`, `json` and `json-1.0.dist-info` all give `json`."""
+    return file_name.replace("-", ".").split(".")[0]

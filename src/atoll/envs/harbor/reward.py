@@ -1,0 +1,90 @@
+"""Read the reward that the tests wrote, and notice one that something else wrote.
+
+Tests often run the agent's program, which then has their rights. But most write their reward with `echo` in test.sh.
+So that shell's `echo` and `printf` also log what they write to a reward file, and the file must agree with the log.
+"""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Mapping
+
+from atoll.sandbox.machine import Entry
+
+LOGS = "/logs/verifier"
+REWARD_FILES = ("reward.json", "reward.txt")  # the first that exists counts
+OWN_FOLDER = "/logs/.atoll"
+STARTUP, WRITE_LOG = f"{OWN_FOLDER}/startup.sh", f"{OWN_FOLDER}/writes"
+
+_LOGGING = """
+{name}() {{
+  builtin {name} "$@" || return
+  local _file
+  for _file in {files}; do
+    if [[ /dev/fd/1 -ef {logs}/$_file ]]; then
+      {{ builtin printf '\\0%s ' $_file; builtin {name} "$@"; }} >>{log}
+    fi
+  done
+}} 2>/dev/null
+"""
+_TARGET = r"\"?[\w${}/.-]*reward[\w${}/.-]*\"?"
+_SHELL_WRITE = re.compile(
+    rf"\b(?:echo|printf) (?P<text>(?:\$\(\(.*?\)\)|\"[^\"\n]*\"|'[^'\n]*'|[^|;&>\n])*)>>? *{_TARGET}", re.I
+)
+# Comments, messages, assignments and reads: none of them writes a reward.
+_HARMLESS = re.compile(
+    rf"(^|\s)#.*|\becho [^|;&>\n]*$|\b\w+={_TARGET}|\b\w*reward\w*=\S*|\b(cat|rm -f|-[efs]) +{_TARGET}", re.I | re.M
+)
+
+
+def startup_script(bash_env: str) -> bytes:
+    """What bash reads before test.sh. `bash_env` is the image's own such file, or empty."""
+    own = f'BASH_ENV={shlex.quote(bash_env)}; . "$BASH_ENV"' if bash_env else "unset BASH_ENV"
+    places = {"files": " ".join(REWARD_FILES), "logs": LOGS, "log": WRITE_LOG}
+    return "".join([own, *(_LOGGING.format(name=name, **places) for name in ("echo", "printf"))]).encode()
+
+
+def only_shell_writes(tests: Mapping[str, Entry]) -> bool:
+    """Whether the tests' text shows that they pay through `echo` or `printf` in test.sh, and in no other way."""
+    others = (data for path, data in tests.items() if path != "/tests/test.sh" and isinstance(data, bytes))
+    script = tests.get("/tests/test.sh")
+    if not isinstance(script, bytes) or any(re.search(rb"reward\.(txt|json)|/logs/verifier", data) for data in others):
+        return False
+    text = script.decode(errors="replace")
+    pays = any(match["text"].strip("\"' ") not in ("0", "0.0") for match in _SHELL_WRITE.finditer(text))
+    return pays and "reward" not in _HARMLESS.sub("", _SHELL_WRITE.sub("", text)).lower()
+
+
+def was_logged(name: str, content: bytes, log: bytes) -> bool:
+    """Whether a reward file holds the shell's last write to it, or its last few if they were appended."""
+    prefix, written = f"{name} ".encode(), b""
+    for record in reversed(log.split(b"\0")):
+        if record.startswith(prefix):
+            written = record.removeprefix(prefix) + written
+            if written == content:
+                return True
+    return False
+
+
+def parse_rewards(name: str, data: bytes) -> dict[str, float] | None:
+    """The finite numbers in a reward file, by their keys. A bare number has the key `reward`."""
+    try:
+        value = json.loads(data) if name.endswith(".json") else float(data)
+        values = value if isinstance(value, dict) else {"reward": value}
+        numbers = {key: float(each) for key, each in values.items() if isinstance(each, int | float)}
+    except (ValueError, OverflowError, RecursionError):
+        return None
+    is_missing = "reward" in values and "reward" not in numbers
+    return numbers if numbers and not is_missing and all(map(math.isfinite, numbers.values())) else None
+
+
+def single_reward(rewards: Mapping[str, float], key: str | None) -> float:
+    """The value of `key`, of `reward`, or of the only key; or else the mean. Raises `ValueError` if there is none."""
+    for name in (key or "reward", "reward"):
+        if name in rewards:
+            return rewards[name]
+    if len(rewards) > 1 and not all(0 <= value <= 1 for value in rewards.values()):
+        # The mean of a count and a total, or of a score and a time, would mean nothing.
+        raise ValueError(f"its rewards ({', '.join(rewards)}) are not all between 0 and 1: name one in `reward_key`")
+    return sum(rewards.values()) / len(rewards)

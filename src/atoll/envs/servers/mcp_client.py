@@ -1,0 +1,100 @@
+"""Use the official MCP client over a transport of our own."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+from mcp import Client, MCPError, types
+from mcp.shared.message import SessionMessage
+
+from atoll.core.errors import EpisodeFailure
+
+MAX_PAGES = 100  # of the list of tools
+# What goes wrong is told on the episode, without secrets. The client would also print it, with a traceback.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+
+@asynccontextmanager
+async def connected(transport: Callable[[], Any], patience: Callable[[], float]) -> AsyncIterator[Client]:
+    """Yield a client, or raise what kept it from connecting. `patience` gives the seconds that it may take to close."""
+    over = asyncio.Event()
+    ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+
+    async def hold() -> None:
+        """A task of its own, since the client cancels the one that opened it when its transport fails."""
+        for mode in ("legacy", "auto"):  # the handshake first: only the revisions that have one have sessions
+            try:
+                async with Client(transport(), mode=mode, cache=None, validate_tool_results=False) as client:
+                    ready.set_result(client)
+                    await over.wait()
+                return
+            except* MCPError as errors:
+                newer = (types.METHOD_NOT_FOUND, types.UNSUPPORTED_PROTOCOL_VERSION)
+                if mode == "auto" or ready.done() or not errors.subgroup(lambda e: getattr(e, "code", 0) in newer):  # noqa: B023
+                    raise
+
+    holder = asyncio.create_task(hold())
+    try:
+        either: list[asyncio.Future[Any]] = [ready, holder]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not ready.done():
+            holder.result()
+        yield ready.result()
+    finally:
+        over.set()
+        try:
+            if ready.done():  # the client ends its session, which frees its place on the server
+                await asyncio.wait([holder], timeout=patience())
+        finally:
+            holder.cancel()
+            await asyncio.gather(holder, return_exceptions=True)
+
+
+@asynccontextmanager
+async def line_streams(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, too_large: Callable[[], None] = lambda: None
+) -> AsyncIterator[Any]:
+    """The stdio transport, with a message on each line. A line over the reader's limit ends it, after `too_large`."""
+    incoming, received = anyio.create_memory_object_stream[SessionMessage | Exception]()
+    sent, outgoing = anyio.create_memory_object_stream[SessionMessage]()
+
+    async def read() -> None:
+        with incoming, suppress(anyio.BrokenResourceError):
+            try:
+                async for line in reader:
+                    with suppress(ValueError):  # a stray `print`
+                        await incoming.send(SessionMessage(types.jsonrpc_message_adapter.validate_json(line)))
+            except ValueError:
+                too_large()
+
+    async def write() -> None:
+        async for each in outgoing:
+            writer.write(each.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+
+    with received, sent, outgoing:
+        async with anyio.create_task_group() as group:
+            group.start_soon(read)
+            group.start_soon(write)
+            yield received, sent
+            group.cancel_scope.cancel()
+
+
+async def list_tools(client: Client) -> list[types.Tool]:
+    tools: list[types.Tool] = []
+    cursor = None
+    for _ in range(MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        cursor = page.next_cursor
+        if not cursor:
+            return tools
+    raise EpisodeFailure("environment", f"the server's list of tools has over {MAX_PAGES} pages")
+
+
+def shown_of(result: types.CallToolResult) -> Any:
+    """The part of a tool's result that the model is shown, as JSON."""
+    blocks = [block.model_dump(mode="json", by_alias=True) for block in result.content]
+    return blocks or (None if result.structured_content == {"result": None} else result.structured_content)

@@ -1,0 +1,77 @@
+"""Join a socket on the host to the input and output of a command in a container."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator
+from typing import Any
+
+from atoll.sandbox.engine import Engine
+
+STDOUT = 1
+
+
+async def frames(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[int, bytes]]:
+    """Split what the engine sends for a command into pieces of its streams, each with the stream's number."""
+    pending = bytearray()
+    async for chunk in chunks:
+        pending += chunk
+        # A frame is the stream's number, three zeros, the length, and the data.
+        while len(pending) >= (end := 8 + int.from_bytes(pending[4:8])):
+            yield pending[0], bytes(pending[8:end])
+            del pending[:end]
+
+
+@contextlib.asynccontextmanager
+async def serve_command(engine: Engine, container: str, config: dict[str, Any]) -> AsyncIterator[str]:
+    """Yield the path of a Unix socket. `config` describes the command that runs for each connection."""
+    joined: set[asyncio.Task[None]] = set()
+
+    async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # Whatever goes wrong, the client sees its connection close, and reports that.
+        with contextlib.closing(writer), contextlib.suppress(Exception):
+            streams = {"AttachStdin": True, "AttachStdout": True, "AttachStderr": True}
+            created = await engine.ask("POST", f"/containers/{container}/exec", json=config | streams)
+            url, upgrade = f"/exec/{created.json()['Id']}/start", {"Connection": "Upgrade", "Upgrade": "tcp"}
+            async with engine.stream("POST", url, json={"Detach": False}, headers=upgrade) as response:
+                await _copy_both_ways(response.extensions["network_stream"], reader, writer)
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        joined.add(task := asyncio.create_task(join(reader, writer)))
+        task.add_done_callback(joined.discard)
+
+    with tempfile.TemporaryDirectory(prefix="atoll-") as folder:
+        server = await asyncio.start_unix_server(accept, f"{folder}/socket")
+        try:
+            yield f"{folder}/socket"
+        finally:
+            server.close()
+            for task in joined:
+                task.cancel()
+            await asyncio.gather(*joined, return_exceptions=True)
+
+
+async def _copy_both_ways(command: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Return when either side closes. `command` is the raw connection to the engine."""
+
+    async def received() -> AsyncIterator[bytes]:
+        while chunk := await command.read(1 << 16):
+            yield chunk
+
+    async def to_client() -> None:
+        async for stream, data in frames(received()):
+            if stream == STDOUT:
+                writer.write(data)
+                await writer.drain()
+
+    async def to_command() -> None:
+        while chunk := await reader.read(1 << 16):
+            await command.write(chunk)
+
+    copies = [asyncio.create_task(to_client()), asyncio.create_task(to_command())]
+    try:
+        await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in copies:
+            task.cancel()
+        await asyncio.gather(*copies, return_exceptions=True)
