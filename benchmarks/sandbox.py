@@ -26,10 +26,11 @@ def cpu_seconds():
     return total
 
 
-async def measure(kind, steps):
+async def measure(kind, steps, commands):
     async def episode():
         async with environment.open(TASK) as session:
-            await session.act("cp a.txt c.txt")
+            for _ in range(commands):
+                await session.act("cp a.txt c.txt")
             assert (await session.grade("", None)).reward == 1
 
     cpu, wall = cpu_seconds(), time.perf_counter()
@@ -43,8 +44,9 @@ async def measure(kind, steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=30)
-    steps = parser.parse_args().steps
-    asyncio.run(measure("virtual", steps))
+    parser.add_argument("--commands", type=int, default=1, help="in each episode")
+    options = parser.parse_args()
+    asyncio.run(measure("virtual", options.steps, options.commands))
     if problem := bubblewrap_problem():
         sys.exit(f"bubblewrap was not measured: {problem}")
-    asyncio.run(measure("bubblewrap", steps))
+    asyncio.run(measure("bubblewrap", options.steps, options.commands))

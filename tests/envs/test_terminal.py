@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.envs.terminal import TerminalSession, fences
+from atoll.core.delegation import Subtask
+from atoll.envs.terminal import BASH, TerminalSession, fences
 from atoll.sandbox.limits import Limits
 from atoll.sandbox.local import Sandboxes
 
@@ -54,8 +55,41 @@ async def test_replies(session, reply, shown):
 
 
 async def test_time_limit_is_named(session):
+    await session.act("x=1")
     session.command_timeout = 0.05
-    assert (await session.act("sleep 9")).text == "(stopped after 0.05 s)"
+    stopped = "(stopped after 0.05 s)\n(the shell ended too; the next command starts a new one)"
+    assert (await session.act("sleep 9")).text == stopped
+    session.command_timeout = 30
+    assert (await session.act("echo x$x")).text == "x"
+
+
+async def test_the_virtual_shell_keeps_its_state_for_each_agent(session):
+    await session.act("cd /tmp; x=1; f() { echo $PWD $x; }")
+    assert (await Subtask(session, "help").act("echo $PWD $x; x=2")).text == "/workspace"
+    assert (await session.act("f")).text == "/tmp 1"
+    assert (await session.sandbox.run("echo $PWD $x", timeout=30)).output == "/workspace\n"
+
+
+async def test_a_virtual_shell_that_has_reached_its_limits_is_replaced(session):
+    seen = [(await session.act("echo a")).text for _ in range(1002)]
+    assert seen[-2].endswith("the next command starts a new one)") and seen[-1] == "a"
+
+
+async def test_the_virtual_shell_outlives_its_folder(session):
+    await session.act("rm -rf /workspace")
+    await session.act("echo a >/workspace/a")
+    assert await session.sandbox.read("a") == b"a\n"
+
+
+async def test_a_sandbox_without_a_terminal_gives_each_command_a_new_shell(session):
+    class Own:
+        run = session.sandbox.run
+
+    plain = Terminal(Own(), [], command_timeout=30)
+    await plain.act("x=1")
+    assert (await plain.act("echo x$x")).text == "x"
+    assert plain.tools == (BASH,)
+    assert (await plain.call("wait", {})).text == "error: there is no tool named 'wait'; the only tool is 'bash'"
 
 
 async def test_after_a_tool_call_prose_is_the_answer(session):

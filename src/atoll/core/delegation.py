@@ -1,6 +1,8 @@
 """Delegation: its limits, and what a child sees of the environment."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from pydantic import Field
@@ -9,6 +11,9 @@ from atoll.core.environment import Observation, Session
 from atoll.core.images import content, images_of
 from atoll.core.records import Episode
 from atoll.core.settings import Settings
+
+# The child whose action a session is answering, or None for the root. A session may keep state for each.
+ACTING_CHILD: ContextVar["Subtask | None"] = ContextVar("acting_child", default=None)
 
 
 class DelegationSettings(Settings):
@@ -36,10 +41,20 @@ class Subtask(Session):
         self.messages = [*root.messages[:last], {"role": "user", "content": content([*images, prompt])}]
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Observation:
-        return await self.root.call(name, arguments)
+        with self._acting():
+            return await self.root.call(name, arguments)
 
     async def act(self, reply: str) -> Observation | None:
-        return await self.root.act(reply)
+        with self._acting():
+            return await self.root.act(reply)
 
     async def grade(self, reply: str, episode: Episode) -> float:
         raise NotImplementedError("a sub-task is scored by `judge` of its root's session")
+
+    @contextmanager
+    def _acting(self) -> Iterator[None]:
+        token = ACTING_CHILD.set(self)
+        try:
+            yield
+        finally:
+            ACTING_CHILD.reset(token)

@@ -31,7 +31,7 @@ class Process(Protocol):
 class Sandbox(Protocol):
     """One episode's private machine. It sees none of the host's files or environment variables.
 
-    Each command starts in a new shell in `workdir`, with no input; files last. Relative paths start at `workdir`.
+    `run` starts each command in a new shell in `workdir`, with no input; files last. Relative paths start there too.
     What a command does to the sandbox, even destroying it, comes back as a `Result`. A fault of the sandbox's own
     raises an exception, and fails the episode.
 

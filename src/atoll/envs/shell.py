@@ -39,7 +39,7 @@ class ShellSettings(EnvSettings):
     system: str = SYSTEM
     """The system prompt, for tasks whose prompt is a string. Empty for none."""
     command_timeout: float = Field(default=10.0, gt=0, le=86_400)
-    """Seconds that one command, or the check, may take. Waiting for a core does not count."""
+    """Seconds for which a command is waited for, and that the check may take. Waiting for a core does not count."""
     memory_mb: int = Field(default=1024, ge=64, le=1 << 20)
     """Megabytes of memory for an episode's processes. Each writable folder holds a quarter as much."""
     output_limit: int = Field(default=2000, ge=16, le=1 << 20)

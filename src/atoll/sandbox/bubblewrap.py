@@ -22,15 +22,24 @@ from atoll.core.errors import EpisodeFailure, describe
 from atoll.core.load import CoreShare, Load, load_of
 from atoll.core.sandbox import Needs, Process, Result
 from atoll.sandbox import hostview, jail
+from atoll.sandbox.bubblewrap_terminal import BubblewrapTerminal
 from atoll.sandbox.limits import ENV, FILE_LIMIT, FLOOD, KILLED, WORKDIR, Capture, Limits, absolute, clean, writable
 from atoll.sandbox.netns import Relay, listen_inside
+from atoll.sandbox.terminal import hooks
+from atoll.sandbox.terminal.device import NoShell
 
 # One line, so that a command's errors count lines from 1. USR1 ends the running command, USR2 every process.
 _DRIVER = (
     "set -m; trap 'kill -9 -- -$!' USR1; trap 'kill -9 -1' USR2; "
     'trap : INT; echo ready; while read -r -N 10 _code && read -r -N $((10#$_code)) _code; do eval "$_code"; done'
 )
-_END_ALL = "while kill -9 -1; do wait; done"
+# `wait` knows nothing of grandchildren. While they die, the driver sleeps in `read`, since nothing is sent meanwhile.
+_END_ALL = "kill -9 -1 && wait; while kill -9 -1; do wait; read -t 0.002; done"
+# The shell sets its locale itself, which saves the two programs before it from loading one.
+_SHELL_VARIABLES = hooks.VARIABLES | {
+    "LANG": "C",
+    "ATOLL_HOOKS": f"LANG={ENV['LANG']};{hooks.VARIABLES['ATOLL_HOOKS']}",
+}
 _PATIENCE = 60.0  # seconds for the sandbox's own work
 
 
@@ -44,6 +53,7 @@ class BubblewrapSandbox:
         self._writer: asyncio.StreamWriter | None = None
         self._watch: asyncio.TimerHandle | None = None  # set from the first command on
         self._relays: list[Relay] = []
+        self._terminals: list[BubblewrapTerminal] = []
         self._pid = self._output = 0
         self._closed = False
         self._gave_up = False  # commands kept the driver from answering, so it was killed
@@ -129,6 +139,23 @@ class BubblewrapSandbox:
             _, pid, _ = await self._ask(f"{self._job(command, env, log)} echo $!", _PATIENCE)
         return _Spawned(self, int(pid or 0), log)
 
+    async def terminal(self) -> BubblewrapTerminal:
+        """Start a login shell on a new terminal. It has a command's limits, and lasts until `quiesce`."""
+        async with self._lock:
+            self._require_open()
+            try:
+                terminal = BubblewrapTerminal(self._pid, self._limits.output, self._tell)
+            except OSError as error:
+                if self._watch and self.alive:  # a command may have taken every terminal, or the right to open one
+                    raise NoShell(error.strerror) from error
+                raise EpisodeFailure("sandbox", f"no terminal could be opened: {describe(error)}") from error
+            self._touch()
+            self._terminals.append(terminal)
+            # The shell is not the job itself, since the leader of a process group cannot begin a session.
+            job = f"{self._prepare(_SHELL_VARIABLES)}; setsid -c {hooks.SHELL} <&1 2>&1; {hooks.REPORT_EXIT}"
+            await self._ask(f"({job}) </dev/null 1<>{terminal.path} 3>&- &", _PATIENCE)
+        return terminal
+
     async def relay(self, port: int) -> int:
         self._require_open()
         relay = Relay(port)
@@ -138,6 +165,7 @@ class BubblewrapSandbox:
     async def quiesce(self) -> None:
         """End every process, and keep the files."""
         await self._tell(_END_ALL)
+        self._close_terminals()
 
     def core_share(self) -> CoreShare:
         return CoreShare(self.load)
@@ -159,6 +187,7 @@ class BubblewrapSandbox:
                 await self._reader.readuntil(b"ready\n")
         except (EOFError, OSError, asyncio.LimitOverrunError):
             return False
+        self._close_terminals()
         if self._watch:
             self._watch.cancel()
         self._watch = None
@@ -176,6 +205,7 @@ class BubblewrapSandbox:
             self._watch.cancel()
         for relay in self._relays:
             relay.close()
+        self._close_terminals()
         if self._writer:
             self._writer.transport.abort()
         if self._output:
@@ -190,13 +220,21 @@ class BubblewrapSandbox:
 
     def _job(self, command: str, env: Mapping[str, str] | None, output: str) -> str:
         """Shell code that starts `command` in the background, in a process group of its own."""
-        variables = " ".join(quote(f"{name}={value}") for name, value in {"LANG": ENV["LANG"], **(env or {})}.items())
         # A fork would inherit the driver's `$$`.
         how = "exec bash -c" if "$$" in command else "eval --"
-        return clean(
-            f"(set +m; unset _code; ulimit -c 0 -d {self._limits.memory_mb << 10} -u {jail.process_limit()}; "
-            f"cd {WORKDIR} || exit; export {variables}; {how} {quote(command)}) </dev/null >{output} 2>&1 3>&- &"
+        return clean(f"({self._prepare(env)}; {how} {quote(command)}) </dev/null >{output} 2>&1 3>&- &")
+
+    def _prepare(self, env: Mapping[str, str] | None) -> str:
+        """Shell code that gives a fork of the driver a command's limits, folder and variables."""
+        variables = " ".join(quote(f"{name}={value}") for name, value in {"LANG": ENV["LANG"], **(env or {})}.items())
+        return (
+            f"set +m; unset _code; ulimit -c 0 -d {self._limits.memory_mb << 10} -u {jail.process_limit()}; "
+            f"cd {WORKDIR} || exit; export {variables}"
         )
+
+    def _close_terminals(self) -> None:
+        while self._terminals:
+            self._terminals.pop().close()
 
     async def _tell(self, code: str) -> int:
         async with self._lock:

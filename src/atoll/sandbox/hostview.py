@@ -50,6 +50,7 @@ def state(pid: int) -> object:
         disks = [f"/proc/{pid}/root{disk}" for disk in DISKS]
         return (
             [(os.stat(disk).st_mode, os.listxattr(disk)) for disk in disks],
+            [os.stat(f"/proc/{pid}/root{path}").st_mode for path in ("/dev/pts", "/dev/pts/ptmx")],
             _read(f"/proc/{pid}/limits"),
             re.findall(rb"\btw \d+", _read(f"/proc/{pid}/net/sockstat")),  # ports that are not free yet
             os.getpriority(os.PRIO_PROCESS, pid),

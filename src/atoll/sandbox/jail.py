@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import shutil
+import signal
 import struct
 import subprocess
 from collections.abc import Mapping
@@ -56,6 +57,7 @@ def launch(
             return str(fd)
 
         prefix, sources = _as_user(list(mounts.values()))
+        prefix = [*_default_signals(), *prefix]
         arguments = [*prefix, _program("bwrap"), "--info-fd", give(os.dup(control)), *_layout(limits)]
         for path, text in _ACCOUNTS.items():
             arguments += ["--file", give(_holding(text.encode())), path]
@@ -81,6 +83,20 @@ def process_limit() -> int:
     """Before Linux 5.14 the limit counts the user's threads outside the sandbox too."""
     release = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
     return 256 if release >= (5, 14) else 1024 + int(Path("/proc/loadavg").read_text().split()[3].split("/")[1])
+
+
+def _default_signals() -> list[str]:
+    """A run that was started in the background ignores Ctrl-C, and every program in its sandboxes would too."""
+    from_keys = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP)
+    if any(signal.getsignal(number) == signal.SIG_IGN for number in from_keys) and _env_resets_signals():
+        return [_program("env"), "--default-signal"]
+    return []
+
+
+@cache
+def _env_resets_signals() -> bool:
+    """GNU's `env` has this option from version 8.31."""
+    return subprocess.run([_program("env"), "--default-signal", "true"], capture_output=True).returncode == 0
 
 
 def _as_user(sources: list[Path]) -> tuple[list[str], list[str]]:

@@ -33,6 +33,9 @@ class Capture:
         if (extra := len(self._kept) - self._limit) > 0:
             del self._kept[self._limit // 2 : self._limit // 2 + extra]
 
+    def holds(self, data: bytes) -> bool:
+        return data in self._kept
+
     def result(self, exit_code: int, *, timed_out: bool = False) -> Result:
         if self.size <= self._limit:
             return Result(exit_code, self._kept.decode(errors="replace"), timed_out)

@@ -105,7 +105,7 @@ def bubblewrap_problem() -> str | None:
 
     async def probe(sandbox: Sandbox) -> str:
         await sandbox.write({"a/b": b"works"})
-        return (await sandbox.run("cat a/b", timeout=30)).output
+        return (await sandbox.run("hash setsid && cat a/b", timeout=30)).output  # a terminal needs setsid
 
     try:
         output = with_sandbox("bubblewrap", probe)

@@ -1,5 +1,6 @@
 """A sandbox that needs nothing installed: bashkit's shell and tools, run in this process on files in memory."""
 
+import asyncio
 import os
 import posixpath
 from collections.abc import Mapping
@@ -25,19 +26,10 @@ class VirtualSandbox:
         self._disks = {folder: _empty_disk() for folder in WRITABLE}
 
     async def run(self, command: str, *, timeout: float, env: Mapping[str, str] | None = None) -> Result:
-        shell, capture = self._shell(env), Capture(self._limits.output)
-        _running.add(shell)
-        try:
-            async with time_limit(timeout, _share_of_threads):
-                result = await shell.execute(clean(command), lambda out, err: capture.add((out + err).encode()))
-        except TimeoutError:
-            return capture.result(KILLED, timed_out=True)
-        finally:
-            _running.discard(shell)
-            shell.cancel()
-        if result.error:
-            capture.add(result.error.encode())
-        return capture.result(result.exit_code)
+        return await _execute(self._shell(env), command, timeout, self._limits)
+
+    def lasting_shell(self) -> "LastingShell":
+        return LastingShell(self)
 
     async def write(self, files: Mapping[str, bytes]) -> None:
         disks = self._lasting()  # not through a shell, which takes a millisecond to make
@@ -86,6 +78,56 @@ class VirtualSandbox:
             if not disk.exists("/"):  # a command removed the folder itself, which bubblewrap does not allow
                 self._disks[folder] = _empty_disk()
         return self._disks
+
+
+class LastingShell:
+    """Keeps its folder, variables and functions from one command to the next, unless a command is stopped."""
+
+    def __init__(self, sandbox: VirtualSandbox) -> None:
+        self._sandbox = sandbox
+        self._turn = asyncio.Lock()
+        self._shell: bashkit.Bash | None = None
+        self._disks: dict[str, bashkit.FileSystem] = {}
+
+    async def run(self, command: str, *, timeout: float) -> Result:
+        async with self._turn:
+            shell, self._shell = self._shell, None  # one that is stopped or cancelled is not used again
+            disks = self._sandbox._lasting()
+            if shell is None or disks != self._disks:
+                shell, self._disks = self._sandbox._shell(), dict(disks)
+            result = await _execute(shell, command, timeout, self._sandbox._limits)
+            # bashkit refuses every command once a shell has run 1,000 scripts, or 100,000 commands in all.
+            if not result.timed_out and not (result.exit_code and await _is_spent(shell)):
+                self._shell = shell
+            return result
+
+    @property
+    def ended(self) -> bool:
+        """Whether the next command starts a new shell."""
+        return self._shell is None
+
+
+async def _is_spent(shell: bashkit.Bash) -> bool:
+    return bool((await shell.execute(":")).error)
+
+
+async def _execute(shell: bashkit.Bash, command: str, timeout: float, limits: Limits) -> Result:
+    capture = Capture(limits.output)
+    _running.add(shell)
+    try:
+        async with time_limit(timeout, _share_of_threads):
+            result = await shell.execute(clean(command), lambda out, err: capture.add((out + err).encode()))
+    except TimeoutError:
+        shell.cancel()
+        return capture.result(KILLED, timed_out=True)
+    except BaseException:
+        shell.cancel()
+        raise
+    finally:
+        _running.discard(shell)
+    if result.error:
+        capture.add(result.error.encode())
+    return capture.result(result.exit_code)
 
 
 async def _share_of_threads() -> float:

@@ -33,7 +33,7 @@ def how_to_act(workspace: Workspace) -> str:
 class Working(TerminalSession):
     """Runs SQL on a database, and shell commands in a folder."""
 
-    tools: Any  # a subclass offers more than the terminal's one
+    keeps_shell = False  # a task is about the files that are left, and its prompt offers nothing but commands
 
     def __init__(self, workspace: Workspace, sandbox: Sandbox, messages: list[Message]) -> None:
         super().__init__(sandbox, messages, command_timeout=COMMAND_SECONDS)

@@ -1,0 +1,1 @@
+"""A login shell on a real terminal, which lasts for a whole episode."""
