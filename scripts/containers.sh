@@ -33,12 +33,14 @@ exit_command_delay = 10
 CONF
 
 # The tests load this as debian:bookworm-slim, and so need no image registry.
-if [[ ! -f $tools/base.tar ]]; then
+included=git,tmux  # Terminus-2 works in tmux
+if [[ ! -f $tools/base.tar || $(cat "$tools/base.packages" 2>/dev/null) != "$included" ]]; then
   work=$(mktemp -d "$tools/work.XXXXXX")
-  debootstrap --variant=minbase --include=git bookworm "$work/root" >"$tools/debootstrap.log"
+  debootstrap --variant=minbase --include="$included" bookworm "$work/root" >"$tools/debootstrap.log"
   rm -rf "$work"/root/usr/share/{doc,locale,man}/* "$work"/root/var/{cache/apt/archives,lib/apt/lists}/*
   tar -C "$work/root" -cf "$work/base.tar" .
   mv "$work/base.tar" "$tools/base.tar"
+  echo "$included" >"$tools/base.packages"
   rm -rf --one-file-system "$work"
 fi
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from atoll.agents.codex import CodexSettings, find_codex
+from atoll.agents.codex import CodexSettings
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Task
 from atoll.envs.harbor.settings import HarborSettings
@@ -98,7 +98,7 @@ def test_the_binary_is_found_behind_npms_wrapper(tmp_path, monkeypatch, package)
     wrapper.touch(0o755)
     (tmp_path / "codex").symlink_to(wrapper)
     with pytest.raises(UserError, match="not Codex for Linux"):
-        find_codex()
+        CodexSettings().build()
     binary.parent.mkdir(parents=True)
     binary.write_bytes(b"\x7fELF")
     assert list(CodexSettings().needs().mounts.values()) == [binary.resolve()]

@@ -59,7 +59,8 @@ async def test_what_the_program_is_given_and_what_is_left(tmp_path, monkeypatch)
     )
     messages = [{"role": "user", "content": TASK.prompt}]
     given = {"prompt": TASK.prompt, "messages": messages, "tools": [BASH], "fields": {}}
-    assert json.loads((tmp_path / "task").read_text()) == given
+    limits = {"context": 16_000, "max_tokens": 400, "max_turns": 8}
+    assert json.loads((tmp_path / "task").read_text()) == given | {"limits": limits}
     assert not Path(env["ATOLL_TASK"]).exists()
     await sleeper.until(0)
 

@@ -8,7 +8,7 @@ import tomli_w
 import atoll
 from atoll.run.store.folder import RunFolder
 from tests.support.models import tiny_model
-from tests.support.outside import ROOT, use_codex
+from tests.support.outside import ROOT, use_program
 from tests.support.sandboxes import usable
 
 pytestmark = pytest.mark.slow
@@ -21,9 +21,9 @@ from atoll.envs.base import Context
 from atoll.envs.shell import ShellSettings
 
 class Varied:
-    def __init__(self, codex=False):
-        from atoll.agents.codex import CodexSettings
-        self.shell = ShellSettings().start(Context(4, CodexSettings().needs() if codex else Needs()))
+    def __init__(self, agent=None):
+        from atoll.run.config.recipe import AGENTS
+        self.shell = ShellSettings().start(Context(4, AGENTS[agent]().needs() if agent else Needs()))
     async def __aenter__(self): self.inner = await self.shell.__aenter__()
     async def __aexit__(self, *error): await self.shell.__aexit__(*error)
     @asynccontextmanager
@@ -72,12 +72,13 @@ def test_a_function_agent_is_trained(tmp_path):
     assert report.policy_changed
 
 
-def test_codex_is_trained(tmp_path, monkeypatch):
-    use_codex(monkeypatch)
+@pytest.mark.parametrize(("kind", "program"), [("codex", "codex"), ("claude-code", "claude")])
+def test_a_packaged_agent_is_trained(tmp_path, monkeypatch, kind, program):
+    use_program(program, monkeypatch)
     usable("bubblewrap")
-    path = recipe(tmp_path, {"kind": "codex"}, kind="varied.py:Varied", options={"codex": True})
+    path = recipe(tmp_path, {"kind": kind}, kind="varied.py:Varied", options={"agent": kind})
     report, episodes = train(path, tmp_path)
-    assert report.policy_changed and len(episodes[0].prompt_ids(0)) > 2000  # Codex's tools are in the prompt
+    assert report.policy_changed and len(episodes[0].prompt_ids(0)) > 2000  # its tools are in the prompt
 
 
 @pytest.mark.parametrize("example", ["outside", "guess"])

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 from atoll.core.records import Episode
@@ -21,9 +20,14 @@ def tool_call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def use_codex(monkeypatch):
+def use_program(name, monkeypatch):
+    """Put one of the programs that .ci/run installs with npm on PATH."""
     monkeypatch.setenv("PATH", f"{ROOT}/.tools/node_modules/.bin{os.pathsep}{os.environ['PATH']}")
-    require(shutil.which("codex"), "the Codex CLI")
+    require((ROOT / ".tools/node_modules/.bin" / name).exists(), f"the program {name}")
+
+
+def use_codex(monkeypatch):
+    use_program("codex", monkeypatch)
 
 
 def renderer(folder):

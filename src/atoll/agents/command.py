@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from atoll.agents import reward
 from atoll.agents.outside import Assignment, OwnAgentSettings, relayed, require_success, run_inside
 from atoll.core.agent import Agent, Policy
 from atoll.core.environment import Session
@@ -19,11 +20,24 @@ from atoll.core.errors import EpisodeFailure, UserError, describe
 from atoll.core.processes import search_path
 from atoll.core.sandbox import Needs
 from atoll.core.settings import LocalPath
+from atoll.envs.harness import scorecard_of
 from atoll.sandbox.limits import Capture
 
 MOUNT = "/agent"
+CLEAN_UP_SECONDS = 15  # that a harness has between SIGTERM and SIGKILL, to remove its sandbox
 # A guard in the agent's process group waits on a pipe that only the run holds, so it outlives not even `kill -9`.
-_GUARDED = 'exec 3<&0; ( (read _ <&3; rm -f "$ATOLL_TASK"; kill -9 0) >/dev/null 2>&1 & ); exec "$@" </dev/null 3<&-'
+# The arguments are the episode's folder, the seconds to clean up, and the command.
+_GUARDED = """
+exec 3<&0
+( (
+  trap '' TERM
+  read _ <&3
+  if [ "$2" -gt 0 ]; then kill -TERM 0; sleep "$2"; fi
+  rm -f "$1/task.json" "$1/reward.json"; rmdir "$1"; kill -9 0
+) >/dev/null 2>&1 & )
+shift 2
+exec "$@" </dev/null 3<&-
+"""
 
 
 class CommandSettings(OwnAgentSettings):
@@ -80,19 +94,28 @@ class CommandSettings(OwnAgentSettings):
         require_success(self.command[0], result, inside=True)
 
     async def _on_host(self, policy: Policy, session: Session) -> None:
+        scorecard = scorecard_of(session)
         async with policy.serve(session) as endpoint:
-            assignment = Assignment.of(session, endpoint)
-            with tempfile.NamedTemporaryFile(prefix="atoll-task-", suffix=".json") as task_file:
-                task_file.write(assignment.file())
-                task_file.flush()
-                env = {**os.environ, **assignment.variables(task_file.name), "PATH": search_path()}
+            assignment = Assignment.of(session, endpoint, policy.budget)
+            with tempfile.TemporaryDirectory(prefix="atoll-task-", ignore_cleanup_errors=True) as private:
+                task_file, reward_file = Path(private, "task.json"), Path(private, "reward.json")
+                task_file.touch(0o600)
+                task_file.write_bytes(assignment.file())
+                env = {**os.environ, **assignment.variables(str(task_file)), "PATH": search_path()}
                 env.pop("ANTHROPIC_AUTH_TOKEN", None)  # a client would send it in place of the episode's key
                 env.pop("ATOLL_SECRET", None)  # it signs the run's tape
+                env.pop("ATOLL_REWARD", None)
                 direct = [env.get("no_proxy") or env.get("NO_PROXY"), endpoint.host]
                 env["no_proxy"] = env["NO_PROXY"] = ",".join(filter(None, direct))
-                await self._run(env)
+                if not scorecard:
+                    await self._run(env, private, 0)
+                    return
+                try:
+                    await self._run(env | {"ATOLL_REWARD": str(reward_file)}, private, CLEAN_UP_SECONDS)
+                finally:
+                    scorecard.report = reward.written(reward_file)
 
-    async def _run(self, env: dict[str, str]) -> None:
+    async def _run(self, env: dict[str, str], private: str, clean_up_seconds: int) -> None:
         loop, capture = asyncio.get_running_loop(), Capture(4000)
         with ExitStack() as stack:
             (guard, _), (output, printed) = pipes = os.pipe(), os.pipe()
@@ -106,7 +129,7 @@ class CommandSettings(OwnAgentSettings):
 
             try:
                 process = await asyncio.create_subprocess_exec(
-                    *("/bin/sh", "-c", _GUARDED, "sh", *self.command),
+                    *("/bin/sh", "-c", _GUARDED, "sh", private, str(clean_up_seconds), *self.command),
                     stdin=guard,
                     stdout=printed,
                     stderr=printed,
@@ -120,9 +143,22 @@ class CommandSettings(OwnAgentSettings):
             try:
                 code = await process.wait()
             finally:
-                loop.remove_reader(output)
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
+                try:
+                    await _end(process, clean_up_seconds)
+                finally:
+                    loop.remove_reader(output)
             collect()
         require_success(self.command[0], capture.result(code), inside=False)
+
+
+async def _end(process: asyncio.subprocess.Process, clean_up_seconds: int) -> None:
+    """End the program's process group. With `clean_up_seconds`, a program that is still running is asked first."""
+    try:
+        if clean_up_seconds and process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError, TimeoutError):
+                os.killpg(process.pid, signal.SIGTERM)
+                await asyncio.wait_for(process.wait(), clean_up_seconds)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()

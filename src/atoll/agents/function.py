@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from atoll.agents import reward
 from atoll.agents.outside import Assignment, OwnAgentSettings
 from atoll.core import plugins
 from atoll.core.agent import Agent, Policy
@@ -10,13 +11,14 @@ from atoll.core.blame import blame
 from atoll.core.environment import Session
 from atoll.core.errors import Crash, UserError
 from atoll.core.settings import Reference
+from atoll.envs.harness import scorecard_of
 
 
 class FunctionSettings(OwnAgentSettings):
     kind: Literal["function"] = "function"
     """Your own Python function, called once for each episode."""
     function: Reference
-    """`file.py:name` or `package.module:name` of `agent(assignment) -> str | None`, plain or async."""
+    """`file.py:name` or `package.module:name` of `agent(assignment)`, plain or async."""
 
     def build(self) -> Agent:
         function = plugins.load(self.function)
@@ -26,11 +28,16 @@ class FunctionSettings(OwnAgentSettings):
         async def agent(policy: Policy, session: Session) -> str | None:
             async with policy.serve(session) as endpoint:
                 try:
-                    answer = await Call()(function, Assignment.of(session, endpoint))
+                    answer = await Call()(function, Assignment.of(session, endpoint, policy.budget))
                 except Exception as error:
                     raise blame("agent", error) from error
+            scorecard = scorecard_of(session)
+            if scorecard:
+                scorecard.report = reward.returned(answer)
+                return None
             if answer is None or isinstance(answer, str):
                 return answer
-            raise Crash("agent", f"it returned {answer!r:.80}, not text or None")
+            only = 'only an environment of kind "harness" takes a reward from the agent'
+            raise Crash("agent", f"it returned {answer!r:.80}, not text or None ({only})")
 
         return agent

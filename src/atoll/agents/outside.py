@@ -15,6 +15,7 @@ from atoll.core.environment import Session
 from atoll.core.errors import Crash, EpisodeFailure, UserError
 from atoll.core.images import for_openai, parts_of
 from atoll.core.records import Message, Task, Tool
+from atoll.core.sampling import Budget
 from atoll.core.sandbox import Result, Sandbox
 from atoll.tasks.columns import find
 
@@ -41,7 +42,7 @@ class OwnAgentSettings(AgentSettings):
 
 @dataclass(frozen=True)
 class Assignment:
-    """One episode, as an outside agent sees it. Of the task's row it holds only what the recipe names."""
+    """One episode, as an outside agent sees it. Only a harness is given the whole of the task's row."""
 
     prompt: str  # the text of the last user message
     messages: list[Message]
@@ -49,18 +50,20 @@ class Assignment:
     openai_base_url: str
     anthropic_base_url: str
     api_key: str = field(repr=False)  # for both APIs; dead when the episode ends
-    fields: dict[str, Any] = field(default_factory=dict)  # the columns that `agent.task_fields` names
+    fields: dict[str, Any] = field(default_factory=dict)  # the columns that `agent.task_fields` names, or all
+    limits: dict[str, Any] = field(default_factory=dict)  # `context`, `max_tokens` and `max_turns`
 
     @classmethod
-    def of(cls, session: Session, endpoint: Endpoint) -> "Assignment":
+    def of(cls, session: Session, endpoint: Endpoint, budget: Budget) -> "Assignment":
         prompt = next((text(message) for message in reversed(session.messages) if message["role"] == "user"), "")
         messages, tools = copy.deepcopy((session.messages, list(session.tools)))
         messages = [each | {"content": for_openai(each["content"])} if "content" in each else each for each in messages]
         fields = copy.deepcopy(getattr(session, "task_fields", {}))
-        return cls(prompt, messages, tools, f"{endpoint.url}/v1", endpoint.url, endpoint.key, fields)
+        limits = {"context": budget.context, "max_tokens": budget.max_tokens, "max_turns": budget.max_turns}
+        return cls(prompt, messages, tools, f"{endpoint.url}/v1", endpoint.url, endpoint.key, fields, limits)
 
     def file(self) -> bytes:
-        task = {"prompt": self.prompt, "messages": self.messages, "tools": self.tools, "fields": self.fields}
+        task = {name: getattr(self, name) for name in ("prompt", "messages", "tools", "fields", "limits")}
         return json.dumps(task).encode()
 
     def variables(self, task_file: str) -> dict[str, str]:
@@ -85,7 +88,7 @@ async def relayed(policy: Policy, session: Session) -> AsyncIterator[tuple[Sandb
         raise EpisodeFailure("agent", "this agent runs inside the sandbox, and the environment has none")
     async with policy.serve(session) as endpoint:
         inside = Endpoint("127.0.0.1", await session.sandbox.relay(endpoint.port), endpoint.key)
-        yield session.sandbox, Assignment.of(session, inside)
+        yield session.sandbox, Assignment.of(session, inside, policy.budget)
 
 
 async def run_inside(sandbox: Sandbox, command: str, env: Mapping[str, str]) -> Result:

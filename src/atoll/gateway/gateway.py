@@ -15,7 +15,7 @@ from pydantic import Field
 
 from atoll.core.agent import Endpoint
 from atoll.core.blame import blame
-from atoll.core.delegation import CannotDelegate, DelegationSettings
+from atoll.core.delegation import CannotDelegate, DelegationSettings, Subtask
 from atoll.core.environment import Session
 from atoll.core.errors import EpisodeFailure, FailureClass, LimitReached, RunError, UserError, describe
 from atoll.core.load import CORES
@@ -194,7 +194,10 @@ class Gateway:
     async def _open(self, served: _Served) -> None:
         self._served[served.key] = served
         served.worker.episodes += 1
-        await self._call(served.worker, "open", served.key, served.session.sandbox is None)
+        # Fetching an image for a sandbox would be a way out of it.
+        session = served.session.root if isinstance(served.session, Subtask) else served.session
+        sandboxed = session.sandbox is not None or getattr(session, "agent_has_sandbox", False)
+        await self._call(served.worker, "open", served.key, not sandboxed)
 
     async def _close(self, served: _Served) -> None:
         """Kill the key and those of its descendants, and abort their calls."""

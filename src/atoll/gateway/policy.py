@@ -75,6 +75,10 @@ class RecordedPolicy:
     def count(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int:
         return self._recorder.count(messages, tools)
 
+    def run_out_of_time(self) -> None:
+        """Refuse the model calls that come over HTTP from now on, here and in every child."""
+        self._tree.out_of_time = True
+
     def serve(self, session: Session) -> AbstractAsyncContextManager[Endpoint]:
         return self._gateway._serve(self, session)
 
@@ -122,6 +126,8 @@ class RecordedPolicy:
     async def _act(self, session: Session, verb: str, arguments: dict[str, Any]) -> Any:
         match verb:
             case "sample":
+                if self._tree.out_of_time:
+                    raise Refusal(400, "time_limit_reached", "the episode has used its time")
                 self._cut_off = False
                 try:
                     return vars(await self._ledger.sample(Draft(**arguments)))

@@ -185,6 +185,8 @@ def _kind(request: Request) -> TurnKind:
     kind = request.headers.get("x-atoll-kind", "act")
     if kind not in ("act", "summary"):
         raise BadRequest("the header X-Atoll-Kind must be act or summary")
+    if request.headers.get("x-claude-code-request-class") == "compaction":
+        return "summary"
     with suppress(ValueError, AttributeError):
         if load_json(request.headers.get("x-codex-turn-metadata", "{}")).get("request_kind") == "compaction":
             return "summary"

@@ -19,6 +19,7 @@ class Tree:
     sampler: Sampler
     limits: DelegationSettings | None
     in_turn: bool = False  # siblings work one after another, so that a run can repeat
+    out_of_time: bool = False  # the agent goes on running, and its model calls are refused
     _spent: int = 0
     _promised: dict[asyncio.Future[None], int] = field(default_factory=dict)
 
@@ -81,7 +82,8 @@ async def judge(child: Episode, subtask: Subtask, answer: str) -> None:
 def settle(root: Episode, threshold: float, trust_agent: bool = True) -> None:
     """Once the root is graded: a child that nobody judged shares its outcome.
 
-    An agent inside the sandbox is not trusted to judge, since the model's commands can read its key.
+    An agent inside the sandbox is not trusted to judge, since the model's commands can read its key. Nor is a
+    harness, which may hand its key to a sandbox of its own.
     """
     for child in root.descendants:
         if child.reward is None or (child.info == {"judge": "agent"} and not trust_agent):

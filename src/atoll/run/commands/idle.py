@@ -6,6 +6,7 @@ import string
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from atoll.agents.base import AgentSettings
 from atoll.agents.builtin import BuiltinSettings
 from atoll.agents.outside import text
 from atoll.core.agent import Policy
@@ -15,6 +16,7 @@ from atoll.core.records import Check, Episode, Task
 from atoll.core.sampling import Completion, Request
 from atoll.core.threads import run_async
 from atoll.envs.base import Context
+from atoll.envs.harness import HarnessSettings
 from atoll.gateway.render import Renderer
 from atoll.run.plan import Plan
 from atoll.run.play.player import open_player
@@ -48,7 +50,9 @@ def idle_replies(plan: Plan) -> list[Check]:
         if tasks and env.idle_tasks:
             chosen = random.Random(0).sample(tasks, min(env.idle_tasks, len(tasks)))
             try:
-                checks.append(Check(name, *_judged(run_async(_play(plan, index, chosen)))))
+                played = run_async(_play(plan, index, chosen))
+                silent = _never_reported(played) if isinstance(env, HarnessSettings) else None
+                checks.append(Check(name, False, silent) if silent else Check(name, *_judged(played)))
             except (UserError, RunError) as error:
                 checks.append(Check(name, False, plan.recipe.redacted(str(error))))
     return checks
@@ -67,8 +71,14 @@ class _Says:
 
 
 async def _play(plan: Plan, index: int, tasks: list[Task]) -> dict[str, list[Episode]]:
-    """The built-in agent gives each reply once, so that the environment acts on it and grades it as in a run."""
-    settings = BuiltinSettings(max_turns=1, timeout=plan.recipe.agent.timeout)
+    """The built-in agent gives each reply once, so that the environment acts on it and grades it as in a run.
+
+    A harness is its own grader, so there the recipe's agent is given the reply.
+    """
+    settings: AgentSettings = BuiltinSettings(max_turns=1, timeout=plan.recipe.agent.timeout)
+    if isinstance(plan.recipe.envs[index], HarnessSettings):
+        settings = plan.recipe.agent.model_copy(update={"max_turns": 1})
+    act = settings.build()
     recipe = plan.recipe.model_copy(update={"envs": [plan.recipe.envs[index]], "agent": settings})
     room = asyncio.Semaphore(AT_ONCE)
 
@@ -77,7 +87,7 @@ async def _play(plan: Plan, index: int, tasks: list[Task]) -> dict[str, list[Epi
 
         async def agent(policy: Policy, session: Session) -> str | None:
             sampler.reply = reply(session)
-            return await settings.build()(policy, session)
+            return await act(policy, session)
 
         async with room:
             await replace(player, plan=replace(player.plan, agent=agent)).play(0, task, episode, sampler)
@@ -85,6 +95,14 @@ async def _play(plan: Plan, index: int, tasks: list[Task]) -> dict[str, list[Epi
 
     async with open_player(replace(plan, recipe=recipe), Context(AT_ONCE, key=b"doctor")) as player:
         return {name: await asyncio.gather(*(one(task, reply) for task in tasks)) for name, reply in REPLIES.items()}
+
+
+def _never_reported(played: dict[str, list[Episode]]) -> str | None:
+    """Say why a harness gave no reward in any try, or return None if it gave one."""
+    everyone = [episode for episodes in played.values() for episode in episodes]
+    if any(not episode.failure and not episode.crash for episode in everyone):
+        return None
+    return f"none of {len(everyone)} tries was graded: {everyone[0].detail}"
 
 
 def _judged(played: dict[str, list[Episode]]) -> tuple[bool, str]:

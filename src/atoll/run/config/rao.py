@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
+from atoll.agents.packaged import PackagedSettings
 from atoll.core.records import Episode
 from atoll.credit.advantages import Credit
 from atoll.credit.trees import node_rewards, recursive
@@ -43,5 +44,5 @@ def check_delegation(recipe: "Recipe") -> None:
         raise ValueError("agent.delegation cannot be used with a critic: choose rao, or a preset that compares groups")
     elif recipe.agent.kind == "builtin" and recipe.agent.max_turns == 1:
         raise ValueError("agent.delegation needs max_turns above 1, or no parent could read its children's answers")
-    elif recipe.agent.kind == "codex":
-        raise ValueError("agent.delegation has no effect: Codex opens no children")
+    elif isinstance(recipe.agent, PackagedSettings):
+        raise ValueError(f"agent.delegation has no effect: {recipe.agent.program.title} opens no children")

@@ -9,6 +9,7 @@ from pydantic import Field, SerializeAsAny, model_validator
 
 from atoll.agents.base import AgentSettings
 from atoll.agents.builtin import BuiltinSettings
+from atoll.agents.claude_code import ClaudeCodeSettings
 from atoll.agents.codex import CodexSettings
 from atoll.agents.command import CommandSettings
 from atoll.agents.custom import CustomAgentSettings
@@ -23,6 +24,7 @@ from atoll.envs.base import EnvSettings
 from atoll.envs.browser.settings import BrowserSettings
 from atoll.envs.custom import CustomSettings
 from atoll.envs.harbor import HarborSettings
+from atoll.envs.harness import HarnessSettings
 from atoll.envs.servers.settings import McpSettings, OpenEnvSettings, ServerSettings
 from atoll.envs.shell import ShellSettings
 from atoll.envs.shop.text import ShopSettings
@@ -36,6 +38,7 @@ from atoll.model.settings import LoraSettings, ModelSettings
 from atoll.run.cluster.settings import ClusterSettings
 from atoll.run.config import presets
 from atoll.run.config.algorithms import Algorithm
+from atoll.run.config.harness import check_harness
 from atoll.run.config.mixtures import check_mixture
 from atoll.run.config.presets import Grpo, WithCritic
 from atoll.run.config.rao import Rao, check_delegation
@@ -54,11 +57,13 @@ AGENTS: dict[str, type[Settings]] = {
     "command": CommandSettings,
     "function": FunctionSettings,
     "codex": CodexSettings,
+    "claude-code": ClaudeCodeSettings,
 }
 ENVS: dict[str, type[Settings]] = {
     "shell": ShellSettings,
     "answer": AnswerSettings,
     "harbor": HarborSettings,
+    "harness": HarnessSettings,
     "taskgen": TaskgenSettings,
     "generated": GeneratedSettings,
     "openenv": OpenEnvSettings,
@@ -170,6 +175,7 @@ class Recipe(Settings):
         check_placement(self)
         check_sources(self)
         check_mixture(self)
+        check_harness(self)
         for table, why in self._idle_tables().items():
             if keys := sorted(getattr(self, table).model_fields_set):
                 raise ValueError(f"{table}.{keys[0]} has no effect, since {why}")

@@ -21,11 +21,13 @@ from atoll.core.records import Episode, Task
 from atoll.core.sampling import Completion, Request, Sampler, derive_seed
 from atoll.envs.base import Context
 from atoll.envs.custom import CustomSettings
+from atoll.envs.harness import HarnessSettings, scorecard_of
 from atoll.gateway.gateway import Gateway
 from atoll.gateway.observed import Observed
 from atoll.gateway.policy import RecordedPolicy
 from atoll.gateway.tree import settle
 from atoll.run.plan import Plan
+from atoll.run.play.harness import run_harness
 from atoll.sandbox.container import Container
 
 AGENT_SECONDS = 600.0
@@ -114,7 +116,8 @@ class Player:
                     turn.reward = 0.0
         else:
             episode.reward, episode.success, episode.info = grade.reward, grade.reward >= threshold, grade.info
-            settle(episode, threshold, trust_agent=not recipe.agent.needs().processes)
+            key_in_sandbox = recipe.agent.needs().processes or isinstance(recipe.envs[env], HarnessSettings)
+            settle(episode, threshold, trust_agent=not key_in_sandbox)
 
     async def _graded(
         self, env: int, where: Environment, task: Task, episode: Episode, sampler: Sampler, trials: Play | None
@@ -128,7 +131,8 @@ class Player:
                 session = await stack.enter_async_context(where.open(task))
             budget = self.plan.budget(episode.split, episode.seed, session.max_turns)
             policy = self.gateway.policy(sampler, episode, budget, recipe.agent.delegation, recipe.repeatable)
-            observed = cast(Session, Observed(session, episode, recipe.agent.fields_of(task)))
+            fields = task.data if isinstance(settings, HarnessSettings) else recipe.agent.fields_of(task)
+            observed = cast(Session, Observed(session, episode, fields))
             answer = await self._work(policy, observed, episode)
             async with _blame("grader", "grading", limit):
                 await policy.end(out_of_time=episode.stop == "time")
@@ -158,7 +162,35 @@ class Player:
 
     async def _work(self, policy: RecordedPolicy, session: Session, episode: Episode) -> str:
         seconds = self.plan.recipe.agent.timeout or session.timeout or AGENT_SECONDS
-        aside.OWNER.get().patience = seconds
+        scorecard = scorecard_of(session)
+        if scorecard:
+            aside.OWNER.get().patience = seconds + scorecard.grade_timeout
+            answer = None
+            broke = await run_harness(self.plan.agent(policy, session), policy, scorecard, episode, seconds)
+            if not _replied(episode) and episode.stop in ("context", "time"):
+                broke = None  # the limit is the cause, and is named below
+        else:
+            aside.OWNER.get().patience = seconds
+            answer, broke = await self._run_agent(policy, session, episode, seconds)
+        if policy.failure:
+            raise policy.failure
+        replied = _replied(episode)
+        if broke and broke.kind == "agent" and not replied:
+            broke.detail += f" ({NO_CALL})"
+        if broke:
+            raise broke
+        if not replied and episode.stop == "done":
+            raise EpisodeFailure("agent", NO_CALL)
+        if not replied and episode.stop == "context":
+            raise EpisodeFailure("environment", f"the prompt alone fills the context of {self.plan.context} tokens")
+        if not replied and episode.stop == "time":
+            raise EpisodeFailure("timeout", "the agent's time ran out before the model had replied once")
+        return policy.answer if answer is None else answer
+
+    async def _run_agent(
+        self, policy: RecordedPolicy, session: Session, episode: Episode, seconds: float
+    ) -> tuple[str | None, EpisodeFailure | None]:
+        """Set the episode's `stop`, and return the agent's answer and what broke it."""
         # A container's processes are not among this process's own.
         sandbox = getattr(session, "sandbox", None)
         shares = [sandbox.core_share()] if isinstance(sandbox, Container) else []
@@ -180,20 +212,7 @@ class Player:
                 episode.stop = policy.limit
             else:
                 broke = blame("agent", error)
-        if policy.failure:
-            raise policy.failure
-        replied = _replied(episode)
-        if broke and broke.kind == "agent" and not replied:
-            broke.detail += f" ({NO_CALL})"
-        if broke:
-            raise broke
-        if not replied and episode.stop == "done":
-            raise EpisodeFailure("agent", NO_CALL)
-        if not replied and episode.stop == "context":
-            raise EpisodeFailure("environment", f"the prompt alone fills the context of {self.plan.context} tokens")
-        if not replied and episode.stop == "time":
-            raise EpisodeFailure("timeout", "the agent's time ran out before the model had replied once")
-        return policy.answer if answer is None else answer
+        return answer, broke
 
 
 @dataclass

@@ -1,0 +1,99 @@
+"""What Codex and Claude Code share: each is one Linux binary from npm, which is mounted into the task's sandbox."""
+
+import shutil
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from atoll.agents.base import AgentSettings
+from atoll.agents.outside import Assignment, relayed, require_success, run_inside, text
+from atoll.core.agent import Agent, Policy
+from atoll.core.environment import Session
+from atoll.core.errors import UserError
+from atoll.core.records import Message
+from atoll.core.sandbox import Needs
+
+INSTRUCTIONS = "You are a coding agent in a Linux shell. Use your tools to do the task, then say what you did."
+_SYSTEM_ROLES = ("system", "developer")
+
+
+@dataclass(frozen=True)
+class Program:
+    """A program that npm installs. What it puts on PATH may be a Node.js script, and a sandbox may have no Node.js."""
+
+    title: str
+    command: str
+    package: str
+    binaries: tuple[str, ...]  # patterns for where the Linux binary lies, from the folder that holds the package
+    cut_off: str  # what it prints when it gives up on a reply that the token limit cut off
+
+    @property
+    def inside(self) -> str:
+        """The path at which a sandbox has the binary."""
+        return f"/atoll-{self.command}/{self.command}"
+
+    def find(self) -> Path:
+        """Find the Linux binary behind the command on PATH. Raises `UserError`."""
+        install = f"install it with `npm install -g {self.package}`"
+        found = shutil.which(self.command)
+        if not found:
+            raise UserError(f"there is no `{self.command}` on PATH: {install}")
+        for candidate in self._candidates(Path(found).resolve()):
+            with candidate.open("rb") as file:
+                if file.read(4) == b"\x7fELF":
+                    return candidate
+        raise UserError(f"{found} is not {self.title} for Linux, and has no such binary beside it: on Linux, {install}")
+
+    def _candidates(self, path: Path) -> Iterator[Path]:
+        yield path
+        if len(path.parents) > 2:  # the path is SCOPE/PACKAGE/bin/NAME
+            for pattern in self.binaries:
+                yield from sorted(path.parents[2].glob(pattern))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start the program for one episode."""
+
+    files: dict[str, str]  # by their paths in the sandbox
+    arguments: str  # a shell reads them
+    variables: dict[str, str]
+
+
+class PackagedSettings(AgentSettings):
+    program: ClassVar[Program]
+
+    @abstractmethod
+    def launch(self, assignment: Assignment) -> Launch: ...
+
+    def needs(self) -> Needs:
+        try:
+            return Needs(processes=True, mounts={self.program.inside: self.program.find()})
+        except UserError:  # `build` says so
+            return Needs(processes=True)
+
+    def build(self) -> Agent:
+        self.program.find()
+        return self._act
+
+    async def _act(self, policy: Policy, session: Session) -> None:
+        async with relayed(policy, session) as (sandbox, assignment):
+            launch = self.launch(assignment)
+            await sandbox.write({path: content.encode() for path, content in launch.files.items()})
+            result = await run_inside(sandbox, f"exec {self.program.inside} {launch.arguments}", launch.variables)
+        if self.program.cut_off not in result.output:
+            require_success(self.program.command, result, inside=True)
+
+
+def system_text(messages: Iterable[Message]) -> str:
+    return "\n\n".join(text(message) for message in messages if message["role"] in _SYSTEM_ROLES)
+
+
+def one_prompt(messages: Iterable[Message]) -> str:
+    """These programs take one prompt, so a conversation is written out."""
+    said = [message for message in messages if message["role"] not in _SYSTEM_ROLES]
+    if len(said) == 1:
+        return text(said[0])
+    return "\n\n".join(f"{message['role']}: {text(message)}" for message in said)
