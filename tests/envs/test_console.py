@@ -59,6 +59,7 @@ async def test_what_holds_at_any_terminal(typist, scenario):
         ("printf %0300d 0", "0" * 300),
         ("# nothing", "(no output)"),
         ("sleep 600 &", "(no output)"),
+        ("touch a & sleep 0.1; wait; echo b", "b"),
         ("for n in $(seq 3000); do printf '\\r\\e[K\\e[32m%d%%\\e[0m' $n; done", "3000%"),
         ("printf 'a\\xff\\e'", "a\ufffd"),
         ("echo a; return; echo b", "a"),
@@ -273,3 +274,11 @@ async def test_nothing_of_the_shell_reaches_the_check():
         await session.act("umask >mask; umask 777; export X=1; f() { :; }; export -f f; cd /tmp")
         await session.act("trap 'touch /workspace/late' EXIT HUP; cat")
         assert (await session.grade("", None)).reward == 1
+
+
+async def test_a_profile_that_hangs_is_left_out(typist, monkeypatch):
+    sleeper = Sleeper()
+    await typist.sandbox.write({".profile": f"{sleeper}; {sleeper}; {sleeper}".encode()})
+    monkeypatch.setattr(shell, "PATIENCE", 1)
+    assert await typist.say("pwd") == "(the login profile hung or exited, so this shell has not read it)\n/workspace"
+    await sleeper.until(0)

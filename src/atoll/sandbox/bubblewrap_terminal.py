@@ -71,10 +71,10 @@ class BubblewrapTerminal:
                     threads += self._threads(process)
         return Foreground(True, platform.machine(), threads)
 
-    async def kill_foreground(self, shell: int) -> None:
+    async def kill_foreground(self, shell: int, *, and_shell: bool = False) -> None:
         fields = _stat(Path(self._root, "proc", str(shell)))
         if fields and int(fields[5]) > 1:
-            await self._evaluate(f"kill -9 -- -{int(fields[5])}")
+            await self._evaluate(f"kill -9 -- {shell if and_shell else ''} -{int(fields[5])}")
 
     def close(self) -> None:
         if not self._closed:

@@ -44,7 +44,6 @@ for process in /proc/[0-9]*; do
     echo "${stat%% *}|$call|$channel|$terminals|$socket"
   done
 done"""
-_KILL = "((job > 1)) && kill -9 -- -$job"
 _SCRIPT_SECONDS = 10
 _MAX_ANSWER = 1 << 20  # bytes
 
@@ -115,8 +114,8 @@ class ContainerTerminal:
                 threads.append(Thread(state, call, channel, tuple(map(int, terminals.split())), bool(socket)))
         return Foreground(first != "gone", first, threads)
 
-    async def kill_foreground(self, shell: int) -> None:
-        await self._script(_KILL, shell, ROOT)
+    async def kill_foreground(self, shell: int, *, and_shell: bool = False) -> None:
+        await self._script(f"((job > 1)) && kill -9 -- {shell if and_shell else ''} -$job", shell, ROOT)
 
     async def close(self) -> None:
         if self._writer:

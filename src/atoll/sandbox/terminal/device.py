@@ -27,8 +27,8 @@ class Terminal(Protocol):
     async def foreground(self, shell: int) -> Foreground:
         """Describe the job that has the keyboard. `shell` is the shell's process id inside the sandbox."""
 
-    async def kill_foreground(self, shell: int) -> None:
-        """End the job that has the keyboard, which may be the shell itself."""
+    async def kill_foreground(self, shell: int, *, and_shell: bool = False) -> None:
+        """End the job that has the keyboard, which may be the shell itself. With `and_shell`, end both."""
 
 
 class HasTerminal(Protocol):

@@ -9,6 +9,9 @@ from atoll.sandbox.terminal.screen import Display
 _SPARE = 1 << 17  # bytes kept beyond the limit, since colours and progress bars take up room that is not seen
 _TAIL = 512  # bytes in which a prompt is looked for
 _PROMPT = re.compile(r"[:>?$#\])] ?\Z")
+# Bash says that a background job is done at a moment that differs from run to run. A notice about a loop or another
+# block is left alone, since it goes on for several lines.
+_JOB_DONE = re.compile(r"\[\d+\][-+ ]  Done {20}(?![({]|(?:while|until|for|if|case) ).*\n")
 _UNFINISHED = re.compile(rb"(?:\x1b(?:\[[0-?]*)?|[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
 
 
@@ -50,7 +53,7 @@ class Output:
             self._held = self._tail = b""
         written, self._unseen = self._unseen.result(0), Capture(self._limit + _SPARE)
         shown = Capture(self._limit)
-        shown.add(self.display.show(written.output).encode())
+        shown.add(_JOB_DONE.sub("", self.display.show(written.output)).encode())
         if ended:
             self.display = Display()
         self.reset_flood()

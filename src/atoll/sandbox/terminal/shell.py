@@ -146,11 +146,8 @@ class LoginShell:
         return bash
 
     async def _abandon(self, bash: Bash) -> None:
-        # The first kill may end only a program that the shell waits for.
-        for _ in range(2):
-            if bash.phase is not Phase.EXITED:
-                await bash.terminal.kill_foreground(bash.pid)
-                await bash.pause(bash.terminal.look_interval)
+        if bash.phase is not Phase.EXITED:
+            await bash.terminal.kill_foreground(bash.pid, and_shell=True)
         bash.give_up()
 
     async def _outlast(self, bash: Bash, *phases: Phase) -> bool:
