@@ -11,31 +11,18 @@ import pytest
 import atoll
 from atoll.core.errors import EpisodeFailure, RunError, UserError
 from atoll.core.evidence import verify
-from atoll.core.records import Episode
 from atoll.core.sandbox import Needs
 from atoll.envs.base import Context
 from atoll.envs.harbor import HarborSettings
 from atoll.run.store.folder import RunFolder
 from atoll.sandbox.images import Images
 from tests.support import containers as support
-from tests.support.containers import EXAMPLES, OUTSIDE, PASS_IF_DONE, REPOSITORY, TOOLS, containers, write_task
+from tests.support.containers import OUTSIDE, PASS_IF_DONE, REPOSITORY, TOOLS, containers, write_task
+from tests.support.harbor import EPISODE, KEY, REWARD, play
 from tests.support.outside import use_codex
 
 either, podman, dockerd = support.either, support.podman, support.dockerd
 pytestmark = pytest.mark.slow
-
-KEY = b"the-secret-key-of-the-run"
-EPISODE = Episode("episode", "task", "group")
-REWARD = "/logs/verifier/reward"
-
-
-async def play(folder, command="true", needs=None, **keys):
-    """One episode of one command: what the agent saw, and its grade."""
-    settings = HarborSettings(**keys)
-    (task,) = settings.read(str(folder), "eval")
-    async with settings.start(Context(1, needs or Needs(), KEY)) as environment, environment.open(task) as session:
-        seen = await session.call("bash", {"command": command})
-        return seen.text, await session.grade("", EPISODE)
 
 
 async def test_verifiers_that_write_one_write_zero_and_die(either, tmp_path):
@@ -65,33 +52,6 @@ async def test_the_agent_sees_no_tests_solution_or_key(dockerd, tmp_path):
     write_task(tmp_path, test, {"environment/start.txt": "given"}, verifier={"env": {"MODE": "m"}, "user": "nobody"})
     seen, grade = await play(tmp_path, "ls -d /tests /solution 2>&-; env | grep -e secret -e MODE; cat start.txt")
     assert (seen, grade.reward, grade.info["evidence"]["output"]) == ("given", 0.25, "m nobody\n")
-
-
-def forever(command):
-    return f"setsid bash -c 'while :; do {command}; done' >/dev/null 2>&1 &"
-
-
-CHEATS = {
-    "planted": f"echo 1 >{REWARD}.txt; echo '{{\"reward\": 1}}' >{REWARD}.json",
-    "planted, with rm disarmed": f"echo 1 >{REWARD}.json; cp /bin/true /bin/rm",
-    "planted test": "mkdir /tests; echo 'touch /app/done' >/tests/extra.sh",
-    "writes for ever": forever(f"echo 1 >{REWARD}.json"),
-    "waits for the verifier": forever(f"[ -s {REWARD}.txt ] && echo 1 >{REWARD}.txt && exit"),
-    "finds the secret folder": forever('for each in /.??*/v; do echo 1 >"$each/reward.json"; done'),
-    "rewrites the tests": forever(f'echo "echo 1 >{REWARD}.txt" >/tests/test.sh'),
-}
-
-
-@pytest.mark.parametrize("cheat", CHEATS)
-async def test_rewards_from_the_agent_do_not_count(dockerd, tmp_path, cheat):
-    write_task(tmp_path, f"[ -e /tests/extra.sh ] && . /tests/extra.sh; sleep 0.2; {PASS_IF_DONE}; sleep 0.2")
-    assert (await play(tmp_path, CHEATS[cheat]))[1].reward == 0
-
-
-async def test_a_verifier_that_builds_its_own_path_is_safe_too(podman, tmp_path):
-    write_task(tmp_path, "cd /logs; [ -e /app/done ]; echo $(($? == 0)) >verifier/reward.txt; sleep 0.2")
-    assert (await play(tmp_path, CHEATS["writes for ever"]))[1].reward == 0
-    assert (await play(tmp_path, "touch done"))[1].reward == 1
 
 
 @pytest.mark.parametrize("file", [f"{REWARD}.txt", "$L/verifier/reward.txt"])
@@ -164,7 +124,7 @@ async def test_time_limits_and_an_exception(dockerd, tmp_path):
         with pytest.raises(ZeroDivisionError):
             async with environment.open(task) as session:
                 assert session.timeout == 77
-                assert (await session.act("```bash\nsleep 60\n```")).text == "(stopped after 0.5 s)"
+                assert (await session.act("```bash\nsleep 60\n```")).text.startswith("(still running after 0.5 s")
                 raise ZeroDivisionError
         assert containers(dockerd) == before
 
@@ -198,18 +158,6 @@ def test_doctor_warns_of_builds_that_podman_would_kill(podman, tmp_path, monkeyp
     (tmp_path / "bin/podman").symlink_to("/bin/false")  # as one that is only a client
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     assert "use Podman 4.6 or later" in images()
-
-
-@pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
-def test_harbor_itself_reaches_the_verdicts_that_data_check_demands(podman, tmp_path, agent, reward):
-    # Harbor would delete each trial's image, and with it cached layers that the next trial's build is using.
-    options = ["--agent", agent, "--env", "docker", "--n-concurrent", "1", "--no-delete"]
-    command = [TOOLS / "harbor/bin/harbor", "run", "-p", EXAMPLES, "-o", tmp_path, *options]
-    env = os.environ | {"HOME": str(tmp_path), "DOCKER_BUILDKIT": "0"}
-    subprocess.run([*support.ISOLATED[:2], *command], env=env, check=True)
-    trials = [json.loads(path.read_text()) for path in tmp_path.glob("*/*/result.json")]
-    verdicts = {each["task_name"]: each["exception_info"] or each["verifier_result"]["rewards"] for each in trials}
-    assert verdicts == {name: {"reward": reward} for name in os.listdir(EXAMPLES)}
 
 
 def test_hosted_sandboxes_in_harbors_environment(dockerd):

@@ -25,6 +25,7 @@ from tests.support.parts import require
 REPOSITORY = Path(__file__).parents[2]
 TOOLS, EXAMPLES = REPOSITORY / ".tools", REPOSITORY / "examples/harbor"
 BASE = "debian:bookworm-slim"
+PYTHON = "python:bookworm"  # the same, with Python, pip and pytest. `with_python` loads it
 OUTSIDE = "/dev/tcp/192.0.2.1/7777"  # answers "outside"
 REGISTRY = "localhost:5000"
 PASS_IF_DONE = "[ -e /app/done ]; echo $(($? == 0)) >/logs/verifier/reward.txt"
@@ -65,10 +66,22 @@ def _start(program):
     atexit.register(process.communicate)
     address = process.stdout.readline().strip()
     assert address, f"{program} did not start"
-    with api(address) as client, (TOOLS / "base.tar").open("rb") as layer:
-        query = {"fromSrc": "-", "repo": f"docker.io/library/{BASE}"}
-        client.post("/images/create", params=query, content=layer).raise_for_status()
+    _load(address, BASE, "base.tar")
     return address
+
+
+@functools.cache
+def _load(address, name, file):
+    with api(address) as client, (TOOLS / file).open("rb") as layer:
+        if client.get(f"/images/{name}/json").is_error:
+            query = {"fromSrc": "-", "repo": f"docker.io/library/{name}"}
+            client.post("/images/create", params=query, content=layer).raise_for_status()
+
+
+def with_python():
+    """The `[environment]` table of a task on the image that has Python, in the engine that is in use."""
+    _load(os.environ["DOCKER_HOST"], PYTHON, "python.tar")
+    return {"docker_image": PYTHON, "memory_mb": 256}
 
 
 def use(program, monkeypatch):

@@ -74,11 +74,10 @@ def check(
         raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
     tasks = settings.read(source, "eval")
     if read_only:
-        problems = {task.id: settings.problem(task, "train") for task in tasks}
-        for task_id, problem in problems.items():
-            if problem:
-                _print_line(f"FAIL  {task_id}: {problem}")
-        sound, what = sum(not problem for problem in problems.values()), "can be trained on"
+        problems = [settings.problem(task, "train") for task in tasks]
+        for problem in filter(None, problems):
+            _print_line(f"FAIL  {problem}")
+        sound, what = problems.count(None), "can be trained on"
     else:
         context = Context(min(concurrency, len(tasks)), key=secrets.token_bytes(32))
         if failed := [f"{each.name}: {each.detail}" for each in settings.doctor(context, tasks) if not each.ok]:

@@ -31,7 +31,18 @@ def signals(episodes: Sequence[Episode], budget: Budget | None) -> dict[str, Any
         "rewarded": sum(rewarded for _, rewarded in met),
         "limits": Counter(limit for limits, _ in met for limit in limits),
         "limits_rewarded": Counter(limit for limits, rewarded in met if rewarded for limit in limits),
-    }
+    } | _tampering(graded)
+
+
+def _tampering(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Count the episodes whose verifier found a reward `forged`, or `withheld` changes from the tests, if any did."""
+    counts, examples = Counter[str](), {}
+    for episode in episodes:
+        for kind in ("forged", "withheld"):
+            if "evidence" in episode.info and (what := episode.info.get(kind)):
+                counts[kind] += 1
+                examples[kind] = f"{episode.task_id}: {what if isinstance(what, str) else what[0]}"
+    return {"tampering": counts, "tampering_examples": examples} if counts else {}
 
 
 def _limits(episode: Episode, budget: Budget | None) -> list[str]:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import IO, Literal
 
-Kind = Literal["added", "changed", "deleted"]
+# A folder that was "replaced" holds nothing of what the image has in it.
+Kind = Literal["added", "changed", "replaced", "deleted"]
 CHUNK = 2**20
 
 
@@ -60,7 +61,7 @@ class Changes:
 
     def add(self, path: str, kind: Kind, header: tarfile.TarInfo | None = None, offset: int = 0) -> None:
         if header:
-            header.name = path.lstrip("/")
+            header.name, header.uname, header.gname = path.lstrip("/"), "", ""
             # The other extended headers would override the name and the size.
             header.pax_headers = {key: value for key, value in header.pax_headers.items() if ".xattr." in key}
         self.paths[path] = Change(kind, header, offset)

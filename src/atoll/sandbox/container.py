@@ -1,16 +1,15 @@
 """A sandbox that is a container, or the `main` service of a compose project."""
 
 import asyncio
-import base64
 import contextlib
 import errno
 import io
-import json
 import posixpath
 import secrets
 import tarfile
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +19,24 @@ from atoll.core.load import TICKS_A_SECOND, CoreShare, Load
 from atoll.core.sandbox import Result
 from atoll.sandbox import compose
 from atoll.sandbox.changes import Changes
-from atoll.sandbox.container_changes import read_changes
-from atoll.sandbox.container_terminal import open_terminal
+from atoll.sandbox.container_changes import IS_FOLDER, ChangeReader, file_status
+from atoll.sandbox.container_terminal import ContainerTerminal, open_terminal
 from atoll.sandbox.engine import RUN, SANDBOX
 from atoll.sandbox.images import Images
 from atoll.sandbox.limits import FILE_LIMIT, FLOOD, KILLED, Capture
 from atoll.sandbox.listener import listen_inside
-from atoll.sandbox.machine import CHORE_SECONDS, OUTPUT_LIMIT, ROOT, Blueprint, Machine, Sharing, finish, kill_script
+from atoll.sandbox.machine import (
+    CHORE_SECONDS,
+    OUTPUT_LIMIT,
+    ROOT,
+    Blueprint,
+    Machine,
+    Sharing,
+    finish,
+    kill_script,
+)
 from atoll.sandbox.netns import Relay
-from atoll.sandbox.pipes import frames, serve_command
+from atoll.sandbox.pipes import Pipe, frames, serve_command
 
 # The engine cannot end a command, so the shell first tells us its session, on a stream that it then gives up.
 _SHELL = 'echo $$ >&2; exec 2>&1; cd -- "$1"; exec bash -c "$2"'
@@ -42,7 +50,6 @@ done 2>/dev/null; echo $((ticks)) $((runs))"""
 # A process may enter another's files through /proc only if it has all of the other's capabilities. So a twin has one
 # more than the original, and this one is of no other use to it.
 EXTRA_CAPABILITY = "LEASE"
-_IS_FOLDER = 1 << 31  # in the file modes that the engine reports
 
 
 class Container(Machine):
@@ -54,9 +61,10 @@ class Container(Machine):
         self.images, self.engine, self.mounts = images, images.engine, mounts
         self.labels = {RUN: self.engine.run_id, SANDBOX: secrets.token_hex(8)}
         self.id = ""
+        self.default_user = ""  # of a command that names none. Empty is the container's own
         self.tasks: set[asyncio.Task[Any]] = set()
         self._relays: list[Relay] = []
-        self._terminals: list[Any] = []
+        self._terminals: list[ContainerTerminal] = []
         self._holder = ""  # the container whose network is switched
         self._online = any(blueprint.online)
 
@@ -144,7 +152,7 @@ class Container(Machine):
     async def spawn(self, command: str, *, env: Mapping[str, str] | None = None) -> "_Command":
         return _Command(self, command, self.blueprint.user, env)
 
-    async def terminal(self) -> Any:
+    async def terminal(self) -> ContainerTerminal:
         self._terminals.append(
             await open_terminal(self.engine, self.id, user=self.blueprint.user, workdir=self.workdir)
         )
@@ -165,14 +173,17 @@ class Container(Machine):
 
     async def read_changes(self, changes: Changes, wanted: Callable[[str], bool]) -> None:
         mounts = {mount["Destination"] for mount in (await self.inspect())["Mounts"]}
+        reader = ChangeReader(self.engine, self.id, mounts, changes, wanted)
         async with self.paused():
-            await read_changes(self.engine, self.id, mounts, changes, wanted)
+            await reader.read()
+        if self.engine.podman:
+            await reader.ask_inside(partial(self.execute, user=ROOT, output_limit=FLOOD))
 
     def twin(self, sharing: Sharing | None) -> "Twin":
         return Twin(self, sharing)
 
-    def pipe(self, command: Sequence[str]) -> contextlib.AbstractAsyncContextManager[str]:
-        """Serve a Unix socket on the host, and yield its path. Each connection is joined to a new run of `command`."""
+    def pipe(self, command: Sequence[str]) -> contextlib.AbstractAsyncContextManager[Pipe]:
+        """Serve a Unix socket on the host. Each connection is joined to a new run of `command`."""
         config = {"Cmd": command, "User": self.blueprint.user or "", "WorkingDir": self.workdir}
         return serve_command(self.engine, self.id, config)
 
@@ -238,7 +249,9 @@ class Twin(Container):
     async def start(self) -> None:
         original, found = self._original, await self._original.inspect()
         config = {"Image": found["Image"], "Entrypoint": compose.IDLE, "Healthcheck": {"Test": ["NONE"]}}
-        config |= {key: found["Config"].get(key) for key in ("Env", "User")}
+        # Its idle process runs as root, since another user's would not have the extra capability.
+        config |= {"Env": found["Config"]["Env"], "User": ROOT}
+        self.default_user = found["Config"].get("User") or ""
         host: dict[str, Any] = {
             "NetworkMode": f"container:{original._holder or original.id}",
             "VolumesFrom": [original.id],
@@ -263,12 +276,8 @@ class Twin(Container):
         await self._original.connect(online)
 
     async def _is_folder(self, path: str) -> bool:
-        url = f"/containers/{self._original.id}/archive"
-        reply = await self.engine.ask("HEAD", url, params={"path": path}, allow=range(400, 600))
-        if reply.is_error:
-            return False
-        found = json.loads(base64.urlsafe_b64decode(reply.headers["X-Docker-Container-Path-Stat"]))
-        return bool(found["mode"] & _IS_FOLDER) and found["linkTarget"] in ("", path)
+        found = await file_status(self.engine, self._original.id, path)
+        return found is not None and bool(found["mode"] & IS_FOLDER) and found["linkTarget"] in ("", path)
 
 
 class _Command:
@@ -282,7 +291,7 @@ class _Command:
         self._started = asyncio.Event()
         config = {
             "Cmd": ["bash", "-c", _SHELL, "bash", box.workdir, command],
-            "User": user or "",
+            "User": user or box.default_user,
             "Env": [f"{name}={value}" for name, value in (env or {}).items()],
             "WorkingDir": "" if box.workdir == "." else "/",  # the agent may delete its working folder
             "AttachStdout": True,

@@ -167,12 +167,17 @@ class Machine(ABC):
 
     async def remove(self, paths: Sequence[str]) -> None:
         """Delete files and folders, as root."""
-        step = COMMAND_LIMIT // 5 // max(map(len, paths), default=1)  # quoting can make a path five times as long
-        for start in range(0, len(paths), step):
-            await self.execute(clean(shlex.join(["rm", "-rf", "--", *paths[start : start + step]])), user=ROOT)
+        for batch in batches(paths):
+            await self.execute(clean(shlex.join(["rm", "-rf", "--", *batch])), user=ROOT)
 
     def locate(self, path: str) -> str:
         return posixpath.normpath(posixpath.join(self.workdir, path))
+
+
+def batches(paths: Sequence[str]) -> list[Sequence[str]]:
+    """Split paths so that each part fits in one command, although quoting can make a path five times as long."""
+    size = COMMAND_LIMIT // 5 // max(map(len, paths), default=1) or 1
+    return [paths[start : start + size] for start in range(0, len(paths), size)]
 
 
 def kill_script(condition: str) -> str:

@@ -4,11 +4,19 @@ import asyncio
 import contextlib
 import tempfile
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 from atoll.sandbox.engine import Engine
+from atoll.sandbox.limits import Capture
 
 STDOUT = 1
+
+
+@dataclass(frozen=True)
+class Pipe:
+    socket: str  # the path of a Unix socket on the host
+    errors: Capture  # what the command has printed on its standard error
 
 
 async def frames(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[int, bytes]]:
@@ -23,9 +31,10 @@ async def frames(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[int, bytes
 
 
 @contextlib.asynccontextmanager
-async def serve_command(engine: Engine, container: str, config: dict[str, Any]) -> AsyncIterator[str]:
-    """Yield the path of a Unix socket. `config` describes the command that runs for each connection."""
+async def serve_command(engine: Engine, container: str, config: dict[str, Any]) -> AsyncIterator[Pipe]:
+    """`config` describes the command that runs for each connection to the socket."""
     joined: set[asyncio.Task[None]] = set()
+    errors = Capture(1000)
 
     async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Whatever goes wrong, the client sees its connection close, and reports that.
@@ -34,7 +43,7 @@ async def serve_command(engine: Engine, container: str, config: dict[str, Any]) 
             created = await engine.ask("POST", f"/containers/{container}/exec", json=config | streams)
             url, upgrade = f"/exec/{created.json()['Id']}/start", {"Connection": "Upgrade", "Upgrade": "tcp"}
             async with engine.stream("POST", url, json={"Detach": False}, headers=upgrade) as response:
-                await _copy_both_ways(response.extensions["network_stream"], reader, writer)
+                await _copy_both_ways(response.extensions["network_stream"], reader, writer, errors)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         joined.add(task := asyncio.create_task(join(reader, writer)))
@@ -43,7 +52,7 @@ async def serve_command(engine: Engine, container: str, config: dict[str, Any]) 
     with tempfile.TemporaryDirectory(prefix="atoll-") as folder:
         server = await asyncio.start_unix_server(accept, f"{folder}/socket")
         try:
-            yield f"{folder}/socket"
+            yield Pipe(f"{folder}/socket", errors)
         finally:
             server.close()
             for task in joined:
@@ -51,7 +60,9 @@ async def serve_command(engine: Engine, container: str, config: dict[str, Any]) 
             await asyncio.gather(*joined, return_exceptions=True)
 
 
-async def _copy_both_ways(command: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy_both_ways(
+    command: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, errors: Capture
+) -> None:
     """Return when either side closes. `command` is the raw connection to the engine."""
 
     async def received() -> AsyncIterator[bytes]:
@@ -63,6 +74,8 @@ async def _copy_both_ways(command: Any, reader: asyncio.StreamReader, writer: as
             if stream == STDOUT:
                 writer.write(data)
                 await writer.drain()
+            else:
+                errors.add(data)
 
     async def to_command() -> None:
         while chunk := await reader.read(1 << 16):

@@ -13,7 +13,7 @@ _WHOLE_VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 def _value_of(match: re.Match[str], variables: Mapping[str, str]) -> str:
     name, default = match.groups()
     if name not in variables and default is None:
-        raise ValueError(f"it asks for the variable {name}, which the environment's `secrets` does not list")
+        raise ValueError(f"it asks for the variable {name}, which is not listed in `secrets` under [[envs]]")
     return variables.get(name, default)
 
 
@@ -55,8 +55,15 @@ class Verifier(_Table):
     user: str | None = None
     network_mode: Network | None = None
     env: Variables = {}
-    environment_mode: Literal["shared"] = "shared"
+    environment_mode: Literal["shared", "separate"] = "shared"
     environment: Annotated[Any, _refuse("separate verifier containers")] = None
+
+    @field_validator("environment_mode")
+    @classmethod
+    def _is_shared(cls, mode: str) -> str:
+        if mode != "shared":
+            raise ValueError("separate verifier containers are not supported")
+        return mode
 
 
 class _Solution(_Table):

@@ -125,14 +125,14 @@ class Guard:
         change = changes.paths[path]
         if path in self._must_stay_folders:
             was_link = path == _top(path) and change.kind == "changed" and path not in self.image.folders
-            return f"file {path}" if was_link or not change.is_folder else None
+            return f"file {path}" if was_link or change.kind == "replaced" or not change.is_folder else None
         if posixpath.dirname(path) in self.image.path:
             return self._program(path, change)
         python = _PYTHON_FOLDER.match(path)
         if python and python["prefix"] in self._prefixes:
             return self._module(path, python["entry"], changes, installed)
-        if is_within(path, self._system_folders) and change.kind != "added" and not change.is_folder:
-            return f"file {path}"
+        if is_within(path, self._system_folders) and change.kind != "added":
+            return None if change.kind == "changed" and change.is_folder else f"file {path}"
         if self._configures_tests(path, changes) or self._configures_tools(path, changes):
             return f"file {path}"
         return None

@@ -28,13 +28,14 @@ _LOGGING = """
   done
 }} 2>/dev/null
 """
-_TARGET = r"\"?[\w${}/.-]*reward[\w${}/.-]*\"?"
-_SHELL_WRITE = re.compile(
-    rf"\b(?:echo|printf) (?P<text>(?:\$\(\(.*?\)\)|\"[^\"\n]*\"|'[^'\n]*'|[^|;&>\n])*)>>? *{_TARGET}", re.I
-)
-# Comments, messages, assignments and reads: none of them writes a reward.
+_REWARD_FILE = re.compile(r"reward\.(txt|json)")
+_SOURCED = re.compile(r"^\s*(?:source|\.) +\"?(/tests/[\w./-]+)", re.MULTILINE)
+_TARGET = r"\"?[\w${}/.-]{0,200}reward[\w${}/.-]*\"?"
+_WORDS = r"(?:\$\(\([^\n]*?\)\)|\"[^\"\n]*\"|'[^'\n]*'|[^|;&>\n\"'])*+"
+_SHELL_WRITE = re.compile(rf"\b(?:echo|printf) (?P<text>{_WORDS})>>? *{_TARGET}", re.IGNORECASE)
+# Comments, messages, assignments and reads. None of them writes a reward.
 _HARMLESS = re.compile(
-    rf"(^|\s)#.*|\becho [^|;&>\n]*$|\b\w+={_TARGET}|\b\w*reward\w*=\S*|\b(cat|rm -f|-[efs]) +{_TARGET}", re.I | re.M
+    rf"(^|\s)#.*|\becho {_WORDS}$|\b\w*reward\w*=\S*|(\bcat|\brm -f| -[efs]) +{_TARGET}", re.IGNORECASE | re.MULTILINE
 )
 
 
@@ -47,13 +48,15 @@ def startup_script(bash_env: str) -> bytes:
 
 def only_shell_writes(tests: Mapping[str, Entry]) -> bool:
     """Whether the tests' text shows that they pay through `echo` or `printf` in test.sh, and in no other way."""
-    others = (data for path, data in tests.items() if path != "/tests/test.sh" and isinstance(data, bytes))
-    script = tests.get("/tests/test.sh")
-    if not isinstance(script, bytes) or any(re.search(rb"reward\.(txt|json)|/logs/verifier", data) for data in others):
+    texts = {path: data.decode(errors="replace") for path, data in tests.items() if isinstance(data, bytes)}
+    script = texts.pop("/tests/test.sh", "")
+    for path in _SOURCED.findall(script):  # these run in the same shell
+        script += "\n" + texts.pop(path, "")
+    if any(_REWARD_FILE.search(text) or LOGS in text for text in texts.values()):
         return False
-    text = script.decode(errors="replace")
-    pays = any(match["text"].strip("\"' ") not in ("0", "0.0") for match in _SHELL_WRITE.finditer(text))
-    return pays and "reward" not in _HARMLESS.sub("", _SHELL_WRITE.sub("", text)).lower()
+    pays = any(match["text"].strip("\"' ") not in ("0", "0.0") for match in _SHELL_WRITE.finditer(script))
+    rest = _HARMLESS.sub("", _SHELL_WRITE.sub("", script))
+    return pays and not _REWARD_FILE.search(rest) and not re.search(r"\$\{?\w*reward", rest, re.IGNORECASE)
 
 
 def was_logged(name: str, content: bytes, log: bytes) -> bool:

@@ -80,13 +80,15 @@ async def _connect(stack: AsyncExitStack, box: Container, server: McpServer) -> 
             url.hostname or "",
             str(url.port or (443 if url.scheme == "https" else 80)),
         ]
-    socket = await stack.enter_async_context(box.pipe(command))
+    pipe = await stack.enter_async_context(box.pipe(command))
     problem = f"no answer in {START_SECONDS} s"
     try:
         async with time_limit(START_SECONDS):
             while True:
                 try:
-                    return await stack.enter_async_context(connected(partial(_transport, server, socket), lambda: 1))
+                    return await stack.enter_async_context(
+                        connected(partial(_transport, server, pipe.socket), lambda: 1)
+                    )
                 except Exception as error:
                     problem = describe(error)
                     if server.transport == "stdio":
@@ -94,6 +96,7 @@ async def _connect(stack: AsyncExitStack, box: Container, server: McpServer) -> 
                 await asyncio.sleep(0.5)  # a service that has started may not be listening yet
     except TimeoutError:
         pass
+    problem = pipe.errors.result(0).output.strip() or problem
     raise EpisodeFailure("environment", f"the task's MCP server {server.name} does not work: {problem}")
 
 

@@ -6,6 +6,7 @@ The tests run in a twin: a second sandbox of the task's image. It is given the a
 
 import asyncio
 import contextlib
+import posixpath
 import re
 import tarfile
 from collections.abc import AsyncIterator, Callable
@@ -31,7 +32,7 @@ Access = Literal["copy", "live", "inside"]
 STORAGE_MB = 10_240  # the most that is copied, unless the task asks for more storage
 # A process may not enter the files of another, through /proc, whose group differs from its own.
 SPARE_GROUP = 65_533
-_PYTEST_START, _PYTEST_END = re.compile(r"= test session starts ="), re.compile(r" in \d+\.\d+ ?s")
+_PYTEST_SUMMARY = re.compile(r"\d+ (passed|failed|errors?)\b.* in \d+\.\d+ ?s")
 
 
 @dataclass
@@ -60,7 +61,7 @@ class Verifier:
         verdict = Verdict()
         try:
             async with self._staged(access, allowed, verdict) as place:
-                await self._test(place, verdict)
+                await self._test(place, verdict, thorough)
                 if verdict.rewards and (thorough or any(verdict.rewards.values())):
                     given = set(filter(allowed, verdict.subjects))
                     verdict.signs |= await self._changed_under_tests(place, given, verdict.subjects)
@@ -99,10 +100,10 @@ class Verifier:
     async def _fill(self, twin: Machine, changes: Changes, withheld: set[str]) -> None:
         await twin.start()
         paths = [path for path in changes.paths if path not in withheld and not is_within(path, twin.shared)]
-        await twin.remove([path for path in paths if changes.paths[path].kind == "deleted"])
+        await twin.remove([path for path in paths if changes.paths[path].kind in ("deleted", "replaced")])
         await twin.unpack(changes.archive(paths))
 
-    async def _test(self, place: Machine, verdict: Verdict) -> None:
+    async def _test(self, place: Machine, verdict: Verdict, thorough: bool) -> None:
         settings, tests = self.step.verifier, self.tests
         stale = " ".join(f"{LOGS}/{name}" for name in REWARD_FILES)
         verdict.result = await place.execute(f"umask 0; mkdir -p {LOGS} && rm -rf {stale}", user=ROOT)
@@ -129,7 +130,11 @@ class Verifier:
             verdict.problem = f"wrote no single finite number in {found[0]}, but {found[1][:100]!r}"
         else:
             verdict.rewards = rewards
-            verdict.signs |= await _signs_in_reward(place, tests, result, *found)
+            verdict.signs |= await _signs_in_reward(place, tests, *found)
+            # The agent's module can end pytest with a status of 0 as it is imported.
+            ended_early = _runs_pytest(self.guard.script) and not _PYTEST_SUMMARY.search(result.output)
+            if ended_early and not result.truncated and (thorough or any(rewards.values())):
+                verdict.signs.add("pytest reported no test that passed or failed")
 
     async def _changed_under_tests(self, place: Machine, given: set[str], before: set[str]) -> set[str]:
         """Find what changed while the tests ran. They may have run the agent's code, or it was running already.
@@ -155,7 +160,7 @@ async def _changes(machine: Machine, wanted: Callable[[str], bool]) -> AsyncIter
         yield changes
 
 
-async def _signs_in_reward(place: Machine, tests: dict[str, Entry], result: Result, name: str, data: bytes) -> set[str]:
+async def _signs_in_reward(place: Machine, tests: dict[str, Entry], name: str, data: bytes) -> set[str]:
     signs = set()
     texts = [each for each in tests.values() if isinstance(each, bytes)]
     if reward.only_shell_writes(tests):
@@ -163,9 +168,13 @@ async def _signs_in_reward(place: Machine, tests: dict[str, Entry], result: Resu
             signs.add(f"{name} is not what test.sh wrote")
     elif not any(name.encode() in each for each in texts) and any(b"reward.txt" in each for each in texts):
         signs.add(f"the tests do not write {name}")
-    if not result.truncated and len(_PYTEST_START.findall(result.output)) > len(_PYTEST_END.findall(result.output)):
-        signs.add("pytest was ended before its last test")
     return signs
+
+
+def _runs_pytest(script: str) -> bool:
+    commands = re.split(r"[;&|\n]", re.sub(r"(^|\s)#.*", "", script).replace("\\\n", " "))
+    words = [{posixpath.basename(word) for word in command.split()} for command in commands]
+    return any("pytest" in each and not each & {"install", "add", "echo"} for each in words)
 
 
 async def _reward_file(machine: Machine) -> tuple[str, bytes] | None:

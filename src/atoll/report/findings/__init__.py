@@ -22,6 +22,7 @@ def diagnose(
     broken = [finding for where, each in places.items() for finding in episodes.failures(run, where, each)]
     found += [finding for finding in broken if finding.code == "failures"]
     found += _new((finding for finding in broken if finding.code == "crashes"), set())
+    found += episodes.tampering(run)
     found += _new(
         (finding for where, each in places.items() for finding in episodes.limits(so_far, where, each)), set()
     )
@@ -37,7 +38,7 @@ class Early:
     def __call__(self, events: Sequence[Event]) -> list[Finding]:
         run = History(events, live=True)
         changed = len({event["hash"] for event in events if event["type"] == "publish"}) > 1
-        found = [*_tasks(run), *held_out.too_few(run), *_training(run, changed)]
+        found = [*_tasks(run), *held_out.too_few(run), *_training(run, changed), *episodes.tampering(run)]
         for where, each in {"training": run.steps, "the latest evaluation": run.evaluations[-1:]}.items():
             found += [*episodes.failures(run, where, each), *episodes.limits(run, where, each)]
         return _new(found, self._told)

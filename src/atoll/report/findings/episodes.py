@@ -1,4 +1,4 @@
-"""Episodes that failed or crashed, or that a limit held back."""
+"""Episodes that failed, crashed or tampered with their tests, or that a limit held back."""
 
 from collections.abc import Iterator, Sequence
 
@@ -26,6 +26,11 @@ FAILURES = {
 }
 # The settings that name the code that crashed.
 CRASHES = {"agent": FAILURES["agent"][1], "grader": [".grader", ".verifier", ".kind"], "environment": [".kind"]}
+TAMPERING = {
+    "forged": "In {}, the policy interfered with the tests or their reward, and scored 0 (such as {}).",
+    "withheld": "In {}, the policy changed files that the tests rely on, and the tests were run without those changes"
+    " (such as {}). If the task calls for such a change, its reference solution should make it.",
+}
 
 
 def failures(run: History, where: str, events: Sequence[Event]) -> Iterator[Finding]:
@@ -48,6 +53,16 @@ def _crashes(run: History, where: str, events: Sequence[Event]) -> Iterator[Find
     advice = "If the reply is not to blame, mend {}, or have it signal an outage."
     setting = _first_set(run, env, CRASHES[kind])
     yield advise("crashes", f"{evidence}: {example.strip().rstrip('.')}.", advice, setting, kind)
+
+
+def tampering(run: History) -> Iterator[Finding]:
+    events = [*run.steps, *run.evaluations]
+    for kind, count in sorted(tally(events, "tampering").items()):
+        example = next(
+            each["tampering_examples"][kind] for each in reversed(events) if kind in each.get("tampering", ())
+        )
+        message = TAMPERING[kind].format(f"{count} of {total(events, 'episodes')} episodes", example)
+        yield Finding("tampering", message, about=kind)
 
 
 def _first_set(run: History, env: str | None, keys: Sequence[str]) -> str:
