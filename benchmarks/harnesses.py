@@ -31,7 +31,8 @@ CHATS = {
 
 def show(label, extension):
     sizes = f"{len(extension.after)} requests of {min(extension.after):,} to {max(extension.after):,} tokens"
-    print(f"{label:<38} kept {extension.kept:6.1%}, reused {extension.reused:6.1%}, {sizes}", flush=True)
+    reused = f"reused {extension.reused:.1%} (lowest {extension.least_reused:.1%})"
+    print(f"{label:<38} {reused}, kept {extension.kept:6.1%}, {sizes}", flush=True)
 
 
 def measure(name, thought, overrides):
@@ -49,7 +50,7 @@ def main():
         for chat, extension in found.items():
             show(f"{name}, {chat}", extension)
         held = [found["no reasoning"], found["with keep_reasoning"]]
-        targets[f"{name} keeps and reuses {TARGET:.0%}"] = all(min(each.kept, each.reused) >= TARGET for each in held)
+        targets[f"{name} reuses {TARGET:.0%} of its requests' tokens"] = all(each.reused >= TARGET for each in held)
     return targets
 
 

@@ -25,7 +25,7 @@ class Shelves(vf.Toolset[vf.ToolsetConfig]):
 
 
 class Question(vf.TaskData):
-    answer: int
+    counts: list[int]
 
 
 class Count(vf.Task[Question]):
@@ -35,13 +35,15 @@ class Count(vf.Task[Question]):
 
     @vf.reward
     async def correct(self, trace) -> float:
-        return float(re.findall(r"\d+", trace.last_reply) == [str(self.data.answer)])
+        return float(re.findall(r"\d+", trace.last_reply) == [str(count) for count in self.data.counts])
 
 
 class Stockroom(vf.Taskset[Count]):
     def load(self):
-        for item in (f"{colour} {thing}" for colour in COLOURS for thing in THINGS):
-            question = Question(prompt=f"How many {item} are in stock?", answer=in_stock(item))
+        items = [f"{colour} {thing}" for colour in COLOURS for thing in THINGS]
+        for first, second in zip(items, items[9:] + items[:9], strict=True):
+            prompt = f"How many {first} and how many {second} are in stock? Give both numbers."
+            question = Question(prompt=prompt, counts=[in_stock(first), in_stock(second)])
             yield Count(question, self.config.task)
 
 

@@ -47,7 +47,7 @@ def test_the_example_trains_for_a_step_and_leaves_no_container(name, small, tmp_
 
 
 async def test_verifiers_scores_an_episode_that_the_gateway_stopped(small, tmp_path, monkeypatch):
-    reply = f"There are 50. {SOLUTIONS['verifiers'][0]}"
+    reply = SOLUTIONS["verifiers"][-1] + SOLUTIONS["verifiers"][0]
     limits = {"sampling.max_tokens": 400, "sampling.episode_tokens": len(reply) + 1}
     episode, _ = await play(recipe_of("verifiers", tmp_path, monkeypatch), [reply], small | limits)
     assert (episode.reward, episode.stop, episode.detail) == (1, "tokens", None)

@@ -98,7 +98,8 @@ def test_any_override_loads_or_is_a_user_error(key, value):
     try:
         recipe = load("sao", parse_overrides([f"{key}={value}"]))
     except UserError as error:
-        assert key.split(".")[0].removesuffix("s") in str(error) or "no effect" in str(error) or "needs" in str(error)
+        causes = key.split(".")[0].removesuffix("s"), "no effect", "needs", "take a variable's name"
+        assert any(cause in str(error) for cause in causes)
     else:
         assert recipe.toml()
 

@@ -50,7 +50,7 @@ _COPY, _SUBMIT = "cp notes.txt backup.txt", "echo COMPLETE_TASK_AND_SUBMIT_FINAL
 # history, one reply makes it do so: mini-swe-agent drops a reply without a call, and Claude Code a needless `cd`.
 SOLUTIONS = {
     "terminus": [*map(_keystrokes, LOOKS), _keystrokes("echo hello >/app/greeting.txt", True), _keystrokes("", True)],
-    "verifiers": [*_calls("count", "item", [*_ITEMS, "red bolts"]), "There are 50."],
+    "verifiers": [*_calls("count", "item", [*_ITEMS, "green hinges"]), "There are 50 and 96."],
     "mini-swe-agent": ["I will look round first.", *_calls("bash", "command", [*LOOKS[:-1], _COPY, _SUBMIT])],
     "codex": [*_calls("exec_command", "cmd", [*LOOKS, _COPY]), "I copied it."],
     "claude-code": [*_calls("Bash", "command", [*LOOKS, f"cd /workspace && {_COPY}"]), "I copied it."],
@@ -121,3 +121,8 @@ class Extension:
     def reused(self):
         """The share of all later requests' tokens that extend the request before. The rest is new output of tools."""
         return sum(self.shared) / sum(self.after)
+
+    @property
+    def least_reused(self):
+        """The same for the one request in which it is lowest."""
+        return min(shared / after for shared, after in zip(self.shared, self.after, strict=True))
