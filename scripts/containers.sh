@@ -32,17 +32,21 @@ events_logger = "file"
 exit_command_delay = 10
 CONF
 
-# The tests load this as debian:bookworm-slim, and so need no image registry.
-included=git,tmux  # Terminus-2 works in tmux
-if [[ ! -f $tools/base.tar || $(cat "$tools/base.packages" 2>/dev/null) != "$included" ]]; then
+# The tests load these as images, and so need no image registry.
+make_image() {
+  local name=$1 included=$2 work
+  [[ -f $tools/$name.tar && $(cat "$tools/$name.packages" 2>/dev/null) == "$included" ]] && return
   work=$(mktemp -d "$tools/work.XXXXXX")
-  debootstrap --variant=minbase --include="$included" bookworm "$work/root" >"$tools/debootstrap.log"
+  debootstrap --variant=minbase --include="$included" bookworm "$work/root" >"$tools/$name.log"
   rm -rf "$work"/root/usr/share/{doc,locale,man}/* "$work"/root/var/{cache/apt/archives,lib/apt/lists}/*
-  tar -C "$work/root" -cf "$work/base.tar" .
-  mv "$work/base.tar" "$tools/base.tar"
-  echo "$included" >"$tools/base.packages"
+  tar -C "$work/root" -cf "$work/$name.tar" .
+  mv "$work/$name.tar" "$tools/$name.tar"
+  echo "$included" >"$tools/$name.packages"
   rm -rf --one-file-system "$work"
-fi
+}
+make_image python python3-pytest,python3-pip,python-is-python3,procps &
+make_image base git,tmux  # Terminus-2 works in tmux
+wait $!
 
 # Harbor is the reference for verdicts. The hosted-sandbox tests run in its environment, so that has pytest too.
 if [[ ! -f $tools/harbor/ready ]]; then

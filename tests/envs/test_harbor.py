@@ -62,7 +62,7 @@ async def test_the_tests_meet_their_own_files_their_own_text_and_the_agents_serv
     write_task(tmp_path, f"L=/logs; mkdir -p /logs/verifier; {checks}; echo $(($? == 0)) >{file}")
     (tmp_path / "tests/real/empty").mkdir(parents=True)
     (tmp_path / "tests/link").symlink_to("real")
-    _, grade = await play(tmp_path, "echo /logs/verifier/out >conf; setsid sleep 99 >/dev/null 2>&1 & echo $! >pid")
+    _, grade = await play(tmp_path, "echo /logs/verifier/out >conf; sleep 99 & echo $! >pid")
     assert (grade.reward, list(grade.info)) == (1, ["evidence"])
 
 

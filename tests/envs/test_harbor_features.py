@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import atoll
+from atoll.agents.claude_code import ClaudeCodeSettings
+from atoll.agents.codex import CodexSettings
 from atoll.core.errors import EpisodeFailure
 from atoll.core.sandbox import Needs
 from atoll.envs.base import Context
@@ -14,6 +16,7 @@ from atoll.run.store.folder import RunFolder
 from tests.support import containers as support
 from tests.support.containers import BASE, REGISTRY, write_task
 from tests.support.harbor import EPISODE, PAY_IF_OK, REWARD, grades, opened, play, rewards
+from tests.support.outside import Trial, tool_call, use_program
 
 either, podman, dockerd = support.either, support.podman, support.dockerd
 pytestmark = pytest.mark.slow
@@ -89,28 +92,46 @@ server.run(sys.argv[1], **({"host": "0.0.0.0", "port": int(sys.argv[2])} if sys.
 """
 
 
-async def test_the_tools_of_mcp_servers_are_offered_and_reached_from_inside(either, tmp_path):
-    """The official server runs in the containers on this machine's Python, which is mounted into them."""
-    mounts = {path: Path(path) for path in {sys.prefix, sys.base_prefix}}
-    mounts["/host"] = Path("/usr/lib")
-    python = ["env", f"LD_LIBRARY_PATH=/host/{sys.implementation._multiarch}", sys.executable, "/app/server.py"]
+HOST_PYTHON = {path: Path(path) for path in {sys.prefix, sys.base_prefix}} | {"/host": Path("/usr/lib")}
+
+
+def with_servers(folder):
+    """The official server runs in the container on this machine's Python, which `HOST_PYTHON` mounts there."""
+    libraries = f"LD_LIBRARY_PATH={sys.base_prefix}/lib:/host/{sys.implementation._multiarch}"
+    python = ["env", libraries, sys.executable, "/app/server.py"]
     servers = [
         {"name": "pipe", "transport": "stdio", "command": python[0], "args": [*python[1:], "stdio"]},
         {"name": "web", "transport": "streamable-http", "url": "http://localhost:8001/mcp"},
         {"name": "old", "url": "http://localhost:8002/sse"},
     ]
     start = "".join(f"{' '.join(python)} {how} >/dev/null 2>&1 & " for how in ("streamable-http 8001", "sse 8002"))
+    start += "until (: </dev/tcp/localhost/8001 && : </dev/tcp/localhost/8002); do sleep 0.2; done"
     place = {"mcp_servers": servers, "memory_mb": 1024, "healthcheck": {"command": start}, "network_mode": "no-network"}
-    write_task(tmp_path, files={"environment/server.py": SERVER}, environment=place)
-    async with opened(tmp_path, Needs(mounts=mounts)) as episode, episode() as session:
+    return write_task(folder, files={"environment/server.py": SERVER}, environment=place)
+
+
+async def test_the_tools_of_mcp_servers_are_offered_and_reached_from_inside(either, tmp_path):
+    async with opened(with_servers(tmp_path), Needs(mounts=HOST_PYTHON)) as episode, episode() as session:
         offered = {tool["function"]["name"]: tool["function"] for tool in session.tools}
         assert "bash" in offered and offered["web__note"]["description"] == "Keep a note."
-        seen = [(await session.call(f"{each['name']}__note", {"text": "a"})).text for each in servers]
+        seen = [(await session.call(f"{name}__note", {"text": "a"})).text for name in ("pipe", "web", "old")]
         assert seen == ["kept by stdio", "kept by streamable-http", "kept by sse"]
         assert (await session.call("web__note", {})).text.startswith("error: ")
         await session.sandbox.run("kill -9 -1", timeout=60)
         assert (await session.call("pipe__note", {"text": "a"})).text.startswith("error: ")
         assert (await session.grade("", EPISODE)).reward == 1
+
+
+@pytest.mark.parametrize(("agent", "name"), [(CodexSettings, "mcp__{}.note"), (ClaudeCodeSettings, "mcp__{}__note")])
+async def test_codex_and_claude_code_get_the_servers_as_their_own(dockerd, tmp_path, monkeypatch, agent, name):
+    use_program(agent.program.command, monkeypatch)
+    needs = agent().needs()
+    monkeypatch.setattr(agent, "needs", lambda self: Needs(True, needs.mounts | HOST_PYTHON))
+    env = HarborSettings()
+    (task,) = env.read(str(with_servers(tmp_path / "task")), "eval")
+    trial = Trial(tmp_path, [*(tool_call(name.format(server), text="a") for server in ("pipe", "web")), "Done."])
+    assert await trial.run(agent(), env, task) == 1
+    assert "kept by stdio" in trial.prompt(1) and "kept by streamable-http" in trial.prompt(2)
 
 
 async def test_an_mcp_server_that_is_missing_fails_the_episode_or_is_left_to_an_agent_inside(dockerd, tmp_path):

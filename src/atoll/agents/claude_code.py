@@ -1,9 +1,12 @@
 """Claude Code as the agent. It runs inside the task's sandbox, where the gateway is the only address."""
 
-from typing import ClassVar, Literal
+import json
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
 
 from atoll.agents.outside import Assignment
 from atoll.agents.packaged import INSTRUCTIONS, Launch, PackagedSettings, Program, one_prompt, system_text
+from atoll.envs.harbor.config import McpServer
 
 HOME = "/tmp/.claude"
 # Claude Code compacts when its history comes within a reply and a margin of the window that it is told.
@@ -44,7 +47,7 @@ class ClaudeCodeSettings(PackagedSettings):
     bare: bool = True
     """Offer only `Bash`, `Edit` and `Read`, with short descriptions. All of its tools take over 10,000 tokens."""
 
-    def launch(self, assignment: Assignment) -> Launch:
+    def launch(self, assignment: Assignment, servers: Sequence[McpServer]) -> Launch:
         prompt, system = one_prompt(assignment.messages), system_text(assignment.messages)
         if prompt.startswith("/"):  # it would be taken for one of Claude Code's own commands
             prompt = f" {prompt}"
@@ -57,9 +60,18 @@ class ClaudeCodeSettings(PackagedSettings):
         if system:
             files[f"{HOME}/system.md"] = system
             arguments.append(f"--append-system-prompt-file {HOME}/system.md")
+        if servers:
+            files[f"{HOME}/mcp.json"] = json.dumps({"mcpServers": {each.name: _mcp_entry(each) for each in servers}})
+            arguments.append(f"--mcp-config={HOME}/mcp.json")
         variables = {"ANTHROPIC_BASE_URL": assignment.anthropic_base_url, "ANTHROPIC_API_KEY": assignment.api_key}
         variables |= _FIXED_VARIABLES | _sizes(assignment.limits["context"], assignment.limits["max_tokens"])
         return Launch(files, f"{' '.join(arguments)} <{HOME}/prompt.md", variables)
+
+
+def _mcp_entry(server: McpServer) -> dict[str, Any]:
+    if server.transport == "stdio":
+        return {"type": "stdio", "command": server.command, "args": server.args}
+    return {"type": "sse" if server.transport == "sse" else "http", "url": server.url, "headers": server.headers}
 
 
 def _sizes(context: int, reply: int) -> dict[str, str]:

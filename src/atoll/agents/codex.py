@@ -1,11 +1,14 @@
 """The Codex CLI as the agent. It runs inside the task's sandbox, where the gateway is the only address."""
 
+import re
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import tomli_w
 
 from atoll.agents.outside import Assignment
 from atoll.agents.packaged import INSTRUCTIONS, Launch, PackagedSettings, Program, one_prompt, system_text
+from atoll.envs.harbor.config import START_SECONDS, McpServer
 
 HOME = "/tmp/.codex"
 # npm puts the platform's package inside the wrapper's, or beside it.
@@ -26,9 +29,9 @@ class CodexSettings(PackagedSettings):
     instructions: str = INSTRUCTIONS
     """Codex's system prompt. Empty for the one that it ships with, which takes several thousand tokens."""
 
-    def launch(self, assignment: Assignment) -> Launch:
+    def launch(self, assignment: Assignment, servers: Sequence[McpServer]) -> Launch:
         files = {
-            f"{HOME}/config.toml": tomli_w.dumps(self._config(assignment)),
+            f"{HOME}/config.toml": tomli_w.dumps(self._config(assignment) | {"mcp_servers": _mcp_config(servers)}),
             f"{HOME}/instructions.md": self.instructions,
             f"{HOME}/scratch/prompt.md": one_prompt(assignment.messages),
         }
@@ -81,3 +84,15 @@ class CodexSettings(PackagedSettings):
         if system:
             config["developer_instructions"] = system
         return config
+
+
+def _mcp_config(servers: Sequence[McpServer]) -> dict[str, Any]:
+    """Codex does not speak the older SSE transport, and takes only plain names."""
+    config: dict[str, Any] = {}
+    for server in servers:
+        name = re.sub(r"[^\w-]", "_", server.name, flags=re.ASCII)
+        if server.transport == "stdio":
+            config[name] = {"command": server.command, "args": server.args}
+        elif server.transport != "sse":
+            config[name] = {"url": server.url, "http_headers": server.headers}
+    return {name: table | {"startup_timeout_sec": START_SECONDS, "required": True} for name, table in config.items()}

@@ -2,7 +2,7 @@
 
 import shutil
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -14,6 +14,7 @@ from atoll.core.environment import Session
 from atoll.core.errors import UserError
 from atoll.core.records import Message
 from atoll.core.sandbox import Needs
+from atoll.envs.harbor.config import McpServer
 
 INSTRUCTIONS = "You are a coding agent in a Linux shell. Use your tools to do the task, then say what you did."
 _SYSTEM_ROLES = ("system", "developer")
@@ -66,7 +67,7 @@ class PackagedSettings(AgentSettings):
     program: ClassVar[Program]
 
     @abstractmethod
-    def launch(self, assignment: Assignment) -> Launch: ...
+    def launch(self, assignment: Assignment, servers: Sequence[McpServer]) -> Launch: ...
 
     def needs(self) -> Needs:
         try:
@@ -80,7 +81,7 @@ class PackagedSettings(AgentSettings):
 
     async def _act(self, policy: Policy, session: Session) -> None:
         async with relayed(policy, session) as (sandbox, assignment):
-            launch = self.launch(assignment)
+            launch = self.launch(assignment, getattr(session, "mcp_servers", ()))
             await sandbox.write({path: content.encode() for path, content in launch.files.items()})
             result = await run_inside(sandbox, f"exec {self.program.inside} {launch.arguments}", launch.variables)
         if self.program.cut_off not in result.output:

@@ -26,6 +26,7 @@ class Context:
 class EnvSettings(Settings):
     signed: ClassVar[bool] = False  # whether each reward comes with evidence, signed under `Context.key`
     only_prompt: ClassVar[bool] = False  # whether the policy meets nothing of a row but its prompt, images and files
+    has_steps: ClassVar[bool] = False  # whether a session has `next_step()`, which may give the agent more to do
     idle_tasks: ClassVar[int] = 16  # on how many tasks `atoll doctor` tries replies that do no work
 
     kind: str
@@ -44,6 +45,11 @@ class EnvSettings(Settings):
     """Its tasks in every step, at least."""
     threshold: float = 1.0
     """The reward at which an episode counts as a success."""
+
+    @property
+    def variables(self) -> list[str]:
+        """The names of the user's environment variables that it reads, which other machines need too."""
+        return []
 
     def read(self, source: str, split: Split) -> list[Task]:
         """Read and check a task set. Raises `UserError`."""

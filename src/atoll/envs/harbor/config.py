@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+START_SECONDS = 60  # for an MCP server to begin to answer
 _VARIABLE = re.compile(r"\$\{([^}:]+)(?::-([^}]*))?\}")
 _WHOLE_VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 
@@ -101,7 +102,7 @@ class _Environment(_Table):
     cpus: float | None = Field(default=None, ge=0.01)
     memory_mb: int | None = Field(default=None, ge=6)
     storage_mb: int | None = Field(default=None, gt=0)
-    gpus: Annotated[Any, _refuse("GPUs")] = None
+    gpus: Annotated[int | None, _refuse("GPUs")] = None
     tpu: Annotated[Any, _refuse("TPUs")] = None
     workdir: str | None = Field(default=None, pattern="^/")
     env: Variables = {}

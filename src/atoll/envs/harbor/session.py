@@ -95,6 +95,7 @@ class HarborSession(TerminalSession):
         return await self.trial.solve(self.step)
 
     async def next_step(self) -> bool:
+        """Grade the step that the agent has ended. Returns True if there is another, with new `messages`."""
         if not await self._grading.advance():
             return False
         # As in Harbor, each step has a new conversation and a new shell, and what the last one started goes on.

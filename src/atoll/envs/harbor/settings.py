@@ -28,6 +28,7 @@ SHOWN = 3  # of the problems of a set's tasks
 
 class HarborSettings(EnvSettings):
     signed: ClassVar[bool] = True  # its episodes carry evidence, which `core.evidence.verify` checks
+    has_steps: ClassVar[bool] = True
     idle_tasks: ClassVar[int] = 0  # each needs an image built. `atoll data check` tries an idle agent on all of them
 
     kind: Literal["harbor"] = "harbor"

@@ -18,14 +18,13 @@ from atoll.core.clock import time_limit
 from atoll.core.environment import Observation
 from atoll.core.errors import EpisodeFailure, describe
 from atoll.core.records import Tool
-from atoll.envs.harbor.config import McpServer
+from atoll.envs.harbor.config import START_SECONDS, McpServer
 from atoll.envs.servers.content import MAX_MESSAGE, observe
 from atoll.envs.servers.mcp_client import connected, line_streams, list_tools, shown_of
 from atoll.envs.servers.web import certificates
 from atoll.sandbox.container import Container
 from atoll.sandbox.machine import OUTPUT_LIMIT
 
-START_SECONDS = 60  # for a server to begin to answer
 _TCP = 'exec 3<>"/dev/tcp/$1/$2" || exit; { cat >&3; kill $$; } <&0 & exec cat <&3'
 
 

@@ -164,6 +164,7 @@ def _requirements(recipe: Recipe, wheel: str, urls: list[str]) -> list[str]:
     }
     named = {name for env in recipe.envs for name in (env.kind, getattr(env, "grader", ""))}
     needs |= {extra: extra in named for extra in ("openenv", "mcp", "browser", "math", "code")}
+    needs["mcp"] |= "harbor" in named and not harbor  # a task in a container may have MCP servers
     needs |= {
         "reasoning-gym": "reasoning-gym" in named or any(map(is_gym, _inputs(recipe))),
         "hub": any(map(is_hub, _inputs(recipe))),

@@ -244,7 +244,7 @@ class Recipe(Settings):
         """The environment variables that other machines need."""
         keys = [*ENGINE_KEYS] if any(each.urls for each in self.samplers.values()) else []
         keys += [model.variable for models in self.outside_models.values() for model in models if model.variable]
-        keys += [name for env in self.envs if isinstance(env, ServerSettings) for name in env.variables]
+        keys += [name for env in self.envs for name in env.variables]
         return [*(self.secrets or ()), *filter(os.environ.__contains__, keys)]
 
     def know_credentials(self) -> None:

@@ -134,6 +134,8 @@ class Player:
             fields = task.data if isinstance(settings, HarnessSettings) else recipe.agent.fields_of(task)
             observed = cast(Session, Observed(session, episode, fields))
             answer = await self._work(policy, observed, episode)
+            while settings.has_steps and await _goes_on(session, episode):
+                answer = await self._work(policy, observed, episode)
             async with _blame("grader", "grading", limit):
                 await policy.end(out_of_time=episode.stop == "time")
                 # A session need not derive from `Session`, and may use the name for something else.
@@ -233,6 +235,12 @@ class _Untimed:
         except TimeoutError:
             late = f"the sampler gave no reply in {seconds:g} s, which is {SAMPLER_PATIENCE} times agent.timeout"
             raise EpisodeFailure("timeout", late) from None
+
+
+async def _goes_on(session: Any, episode: Episode) -> bool:
+    """Begin the task's next step, if it has one and the agent has turns and tokens left for it."""
+    async with _blame("grader", "grading", None):
+        return episode.stop not in ("turns", "tokens") and bool(await session.next_step())
 
 
 def _replied(episode: Episode) -> bool:

@@ -23,13 +23,15 @@ REPORT_EXIT = r"printf '\e]7770;X;%d\a' $?"
 # `_atoll_end` runs after the command and again before the prompt, since Ctrl-C may skip the first, or discard its
 # mark. It throws away input that the command did not read, which the shell would run. Its own syntax error resets
 # the parser, which in bash 5.2 corrupts the shell's memory after a `$(` that was never closed.
+#
+# Marks go to descriptor 255, where bash keeps its terminal, since the agent may redirect the others or delete /dev/tty.
 _HOOKS = r"""
 unset ATOLL_HOOKS MAILCHECK
-_atoll_mark() { builtin printf '\e]7770;%s;%d\a' "$1" "$2" >/dev/tty; }
+_atoll_mark() { builtin printf '\e]7770;%s;%d\a' "$1" "$2" >&255; }
 _atoll_begin() {
   local mark text
   builtin printf -v mark '\e]7770;L;0\a'
-  IFS= builtin read -rs -d ';' -p "$mark" text 2>/dev/tty
+  IFS= builtin read -rs -d ';' -p "$mark" text 2>&255
   builtin printf -v _atoll_code %b "$text"
   export -n _atoll_code
   _atoll_running=1
