@@ -65,10 +65,12 @@ class ChangeReader:
                 kinds[path] = "replaced"
             else:
                 self._changes.add(path, "deleted")
-        self._new = {path for path, kind in kinds.items() if kind in ("added", "replaced")}
+        # A folder's archive includes what is mounted in it, which may be large.
+        never_whole = {"/", *(folder for path in self._skipped for folder in parents(path))}
+        self._new = {path for path, kind in kinds.items() if kind in ("added", "replaced")} - never_whole
         outermost = [path for path in kinds if kinds[path] != "deleted" and not _is_under(path, self._new)]
         counts = Counter(map(posixpath.dirname, outermost))
-        crowded = {folder for folder, count in counts.items() if count > MOST_REQUESTS and folder != "/"}
+        crowded = {folder for folder, count in counts.items() if count > MOST_REQUESTS} - never_whole
         paths = [path for path in {*outermost, *crowded} if not _is_under(path, crowded)]
         self._downloaded = {path: path in self._new or path in crowded for path in paths}
         downloads = (self._download(path, whole) for path, whole in self._downloaded.items())
@@ -115,7 +117,7 @@ class ChangeReader:
             with tempfile.TemporaryFile() as file:
                 async for chunk in response.aiter_bytes(HEADER_BYTES * (128 if whole else 1)):
                     if not whole and not file.tell() and (folder := _first_folder(chunk)):
-                        changes.add(path, "changed", folder)
+                        changes.add(path, self._kinds[path], folder)
                         return
                     file.write(chunk)
                     changes.require_room(file.tell())
