@@ -65,7 +65,7 @@ def test_a_run_plays_every_step_and_goes_on_past_a_broken_task(dockerd, tmp_path
         "    async def __call__(self, policy, session):\n"
         "        await policy.chat(session.messages)\n"
         "        first = 'done' in session.messages[-1]['content']\n"
-        "        await session.call('bash', {'command': 'touch done' if first else 'cp given answer'})\n"
+        "        await session.call('bash', {'command': 'touch done /bin/tac' if first else 'cp given answer'})\n"
     )
     recipe = tmp_path / "recipe.toml"
     recipe.write_text('concurrency = 2\n[agent]\nkind = "agent.py:Agent"\n[[envs]]\nkind = "harbor"')
@@ -76,6 +76,8 @@ def test_a_run_plays_every_step_and_goes_on_past_a_broken_task(dockerd, tmp_path
     evaluation = next(event for event in folder.tape.events if event["type"] == "eval")
     assert (evaluation["solved"], evaluation["success"]) == ([1, 0], 0.5)
     assert any("1 of 2 tasks were left out of training" in each.message for each in report.findings)
+    (flagged,) = (each.message for each in report.findings if each.code == "tampering")
+    assert flagged.startswith("In 4 of 6 episodes") and "a/steps: /usr/bin/tac" in flagged
 
 
 SERVER = """

@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from atoll.envs.harbor.image import Image, module_name
-from atoll.envs.harbor.reward import LOGS, REWARD_FILES
+from atoll.envs.harbor.reward import LOGS, OWN_FOLDER, REWARD_FILES
 from atoll.sandbox.changes import Change, Changes, is_within, parents
 from atoll.sandbox.machine import Entry
 
@@ -37,8 +37,15 @@ _STOPS_TESTS = re.compile(
 _CODE = re.compile(r"\.(py[cw]?|pth|sh|bash|bats|so|[cm]?js|ts|rb|pl|ini|cfg|toml)$|/\.[^/]*rc$|/__pycache__(/|$)")
 # These put the working folder first on Python's path.
 _PYTHON_IN_WORKDIR = re.compile(r"python[\d.]*[\"', ]+(-\w+ +)*(-[mc]\b|- |<)|\| *python[\d.]* *$", re.MULTILINE)
-_SYSTEM_SETTINGS = ("/etc/ld.so.preload", "/etc/apt/apt.conf", "/etc/apt/apt.conf.d", "/etc/pip.conf", "/etc/uv")
-_USER_SETTINGS = (".curlrc", ".wgetrc", ".pip", ".config/pip", ".config/uv")
+_HOME = r"~|\$HOME|\$\{HOME\}"
+_SOURCED = re.compile(rf"(?:\bsource|^\s*\.|[;&] *\.) +\"?((?:{_HOME}|/root|/etc)/[\w./-]+)", re.MULTILINE)
+# The settings of the programs with which tests install what they need. `~` is the home folder.
+_TOOL_SETTINGS = {
+    r"apt(-get)?": ("/etc/apt/apt.conf", "/etc/apt/apt.conf.d"),
+    r"pip[\d.]*": ("/etc/pip.conf", "~/.pip", "~/.config/pip"),
+    r"uvx?": ("/etc/uv", "~/.config/uv", "~/.cache/uv", "uv.toml", "/uv.toml"),
+    r"curl|wget": ("~/.curlrc", "~/.wgetrc"),
+}
 
 
 class Guard:
@@ -170,8 +177,11 @@ class Guard:
             return False
         if folder == LOGS:
             return name in REWARD_FILES
+        if path == OWN_FOLDER:
+            return True
         if is_within(path, [TESTS]):
-            return change.kind != "added" or bool(_CODE.search(path))
+            is_link = change.header is not None and change.header.issym()  # it could lead the tests to a shared folder
+            return change.kind != "added" or is_link or bool(_CODE.search(path))
         if "-packages/" in path or change.kind == "deleted":  # such as in the agent's own virtual environment
             return False
         if _PYTEST_SETTINGS.fullmatch(name):
@@ -197,25 +207,21 @@ class Guard:
 
     def _configures_tools(self, path: str, changes: Changes) -> bool:
         """Whether this file steers the loader, or a program with which tests install what they need."""
-        change, home = changes.paths[path], self.image.home
-        if change.is_folder:
+        if changes.paths[path].is_folder:
             return False
         if path == "/etc/ld.so.cache":  # it would lead to any new library that has the name of an old one
             added = (each for each, other in changes.paths.items() if other.kind == "added")
             return any(posixpath.basename(each) in self.image.libraries for each in added)
-        if is_within(path, [*_SYSTEM_SETTINGS, *(f"{home}/{name}" for name in _USER_SETTINGS), self.image.bash_env]):
-            return True
-        if _has_word(self.script, "uvx") and (is_within(path, [f"{home}/.cache/uv"]) or path.endswith("/uv.toml")):
-            return True
-        return path in self._sourced
+        return is_within(path, self._settings)
 
     @cached_property
-    def _sourced(self) -> set[str]:
-        """The files of the system or the home folder that test.sh reads into its own shell."""
-        named = re.findall(
-            r"(?:\bsource|^\s*\.|[;&] *\.) +\"?((?:~|\$\{?HOME\}?|/root|/etc)/[\w./-]+)", self.script, re.M
-        )
-        return {re.sub(r"^(~|\$\{?HOME\}?)", lambda _: self.image.home, path) for path in named}
+    def _settings(self) -> set[str]:
+        """What the loader, test.sh's own shell, or a program that test.sh runs would read as it starts."""
+        paths = ["/etc/ld.so.preload", self.image.bash_env, *_SOURCED.findall(self.script)]
+        for program, settings in _TOOL_SETTINGS.items():
+            paths += settings if re.search(rf"\b({program})\b", self.script) else ()
+        expanded = (re.sub(rf"^({_HOME})", lambda _: self.image.home, path) for path in filter(None, paths))
+        return {posixpath.join(self.workdir, path) for path in expanded}
 
 
 def _installed_by_pip(changes: Changes) -> set[str]:

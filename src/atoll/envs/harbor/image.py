@@ -1,11 +1,12 @@
 """What a task's image holds before the agent acts, as the verifier's user sees it."""
 
 import posixpath
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 from atoll.core.errors import EpisodeFailure
-from atoll.envs.harbor.config import Verifier
+from atoll.envs.harbor.task import Step
 from atoll.sandbox.machine import Machine
 
 # Prints one fact on each line, after its kind. It needs only bash.
@@ -14,7 +15,7 @@ say() { local kind=$1; shift; printf "$kind %s\n" "$@"; }
 names() { local kind=$1; shift; say "$kind" "${@##*/}"; }
 say home "$HOME"; say uid "$UID"; say group "${GROUPS[@]}"; say startup "$BASH_ENV"
 IFS=: read -ra folders <<<"$PATH"
-for folder in "${folders[@]}"; do
+for folder in "${folders[@]}" $SURVEY_ALSO; do
   [[ $folder == /* ]] || continue
   say path "$folder" "$(cd -P "$folder" && pwd)"
   names program "$folder"/*
@@ -30,15 +31,16 @@ class Image:
     uid: int
     groups: list[int]
     bash_env: str  # the file that bash reads before a script, if the image names one
-    path: frozenset[str]  # the folders on PATH, also with their links followed
+    path: frozenset[str]  # the folders on PATH or added to it by test.sh, also with their links followed
     programs: frozenset[str]  # the names of the files in those folders
     modules: frozenset[str]  # the top-level modules of each Python on PATH
     libraries: frozenset[str]  # the file names of the shared libraries
     folders: frozenset[str]  # those directly under the root, without links
 
 
-async def survey(machine: Machine, verifier: Verifier) -> Image:
-    result = await machine.execute(_SURVEY, user=verifier.user, env=verifier.env, output_limit=2**22)
+async def survey(machine: Machine, step: Step) -> Image:
+    script = _SURVEY.replace("$SURVEY_ALSO", " ".join(_added_to_path(step)))
+    result = await machine.execute(script, user=step.verifier.user, env=step.verifier.env, output_limit=2**22)
     found: dict[str, list[str]] = defaultdict(list)
     for line in result.output.split("\n"):
         kind, _, value = line.partition(" ")
@@ -57,6 +59,19 @@ async def survey(machine: Machine, verifier: Verifier) -> Image:
         libraries=frozenset(found["library"]),
         folders=frozenset(found["folder"]),
     )
+
+
+def _added_to_path(step: Step) -> list[str]:
+    """Shell patterns for the other folders from which test.sh takes programs, such as a virtual environment.
+
+    One that the instruction names is the agent's to work on. A pattern matches nothing if the image lacks the folder.
+    """
+    script = step.script()
+    prefixes = re.findall(r"(?<![\w}~/.$-])(/[\w./-]+?)/bin(?::|/(?:activate|python|pytest))", script)
+    patterns = [f"{prefix}/bi[n]" for prefix in prefixes if prefix not in step.instruction]
+    for name in re.findall(r"conda (?:activate|run -n) +([\w.-]+)", script):
+        patterns += [] if name in step.instruction else [f"{{/opt,~}}/*/envs/{name}/bin"]
+    return [*patterns, "~/.local/bin"] if ".local/bin" in script else patterns
 
 
 def module_name(file_name: str) -> str:

@@ -34,6 +34,11 @@ class Step:
     healthcheck: Healthcheck | None = None
     min_rewards: Mapping[str, float] = field(default_factory=dict)  # below any of these, no later step is run
 
+    def script(self) -> str:
+        """The text of test.sh."""
+        path = next(folder / "test.sh" for folder in reversed(self.tests) if (folder / "test.sh").is_file())
+        return path.read_text(errors="replace")
+
     def test_files(self) -> dict[str, Entry]:
         return {path: entry for folder in self.tests for path, entry in files(folder, "/tests").items()}
 

@@ -76,7 +76,7 @@ async def open_trial(
             await _copy_to_workdir(machine, plan.folder)  # with nothing to build, it holds the agent's starting files
         if check := task.config.environment.healthcheck:
             await _until_healthy(machine, check)
-        images = {step.name: await survey(machine, step.verifier) for step in task.steps}
+        images = {step.name: await survey(machine, step) for step in task.steps}
         yield Trial(machine, task, images, agent_network)
     finally:
         await machine.close()
