@@ -85,3 +85,11 @@ def test_an_error_loses_the_credentials_that_its_code_held():
         Client().ask()
     failure = blame("grader", raised.value)
     assert failure.detail == "RuntimeError: refused <hidden>" and "plainwords" not in failure.traceback
+
+
+def test_an_observation_loses_a_variable_that_the_recipe_lists(monkeypatch):
+    monkeypatch.setattr(credentials, "_learned", {})
+    monkeypatch.setenv("MY_FRUIT", "pear-and-plum")
+    credentials.learn(["the-recipes-own"])
+    credentials.learn_variables(["MY_FRUIT"])
+    assert credentials.redact_observation("V=pear-and-plum the-recipes-own") == "V=$MY_FRUIT the-recipes-own"

@@ -160,7 +160,6 @@ async def _check_all(settings: "HarborSettings", context: "Context", tasks: list
         _print_line(f"{'FAIL' if faults else 'ok':6}{task.id}" + (f": {said}" if said else ""))
         return not faults
 
-    credentials.learn_variables(settings.variables)
     async with settings.start(context) as environment, asyncio.TaskGroup() as group:
         checks = [group.create_task(check_one(task)) for task in tasks]
     return sum(each.result() for each in checks)

@@ -195,11 +195,16 @@ def redact_error(text: str, also: Iterable[str] = ()) -> str:
 
 
 def redact_observation(text: str) -> str:
-    """A task may be about a password, so the model loses only known URL passwords and the environment's keys."""
+    """A task may be about a password, so the model loses only known URL passwords, the environment's keys, and
+    the variables that the recipe lists as secrets.
+    """
     if "://" in text:
         spans = [match.span(1) for match in _URL_PASSWORD.finditer(text) if match[1] in _learned | _in_environment()]
         text = _replaced(text, spans, lambda _: MASK)
     for secret, name in _in_environment().items():
         if secret in text and _KEY_VALUE.fullmatch(secret):
             text = text.replace(secret, name)
+    for secret, stand_in in _learned.items():
+        if stand_in != MASK and len(secret) >= SHORTEST:
+            text = text.replace(secret, stand_in)
     return text

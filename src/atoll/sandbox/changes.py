@@ -29,6 +29,10 @@ class Change:
     def is_folder(self) -> bool:
         return self.header is not None and self.header.isdir()
 
+    @property
+    def is_link(self) -> bool:
+        return self.header is not None and self.header.issym()
+
 
 class Changes:
     """The changes by absolute path. Close it to free the temporary file that holds their content."""

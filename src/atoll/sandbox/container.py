@@ -18,7 +18,7 @@ from atoll.core.errors import EpisodeFailure
 from atoll.core.load import TICKS_A_SECOND, CoreShare, Load
 from atoll.core.sandbox import Result
 from atoll.sandbox import compose
-from atoll.sandbox.changes import Changes
+from atoll.sandbox.changes import Changes, parents
 from atoll.sandbox.container_changes import IS_FOLDER, ChangeReader, file_status
 from atoll.sandbox.container_terminal import ContainerTerminal, open_terminal
 from atoll.sandbox.engine import RUN, SANDBOX
@@ -176,8 +176,7 @@ class Container(Machine):
         reader = ChangeReader(self.engine, self.id, mounts, changes, wanted)
         async with self.paused():
             await reader.read()
-        if self.engine.podman:
-            await reader.ask_inside(partial(self.execute, user=ROOT, output_limit=FLOOD))
+        await reader.ask_inside(partial(self.execute, user=ROOT, output_limit=FLOOD))
 
     def twin(self, sharing: Sharing | None) -> "Twin":
         return Twin(self, sharing)
@@ -244,7 +243,7 @@ class Twin(Container):
     def __init__(self, original: Container, sharing: Sharing | None) -> None:
         super().__init__(original.images, original.blueprint, {})
         self.workdir = original.workdir
-        self._original, self._sharing = original, sharing
+        self._original, self._sharing, self.sees_original = original, sharing, sharing is not None
 
     async def start(self) -> None:
         original, found = self._original, await self._original.inspect()
@@ -264,20 +263,24 @@ class Twin(Container):
         if found["HostConfig"].get("IpcMode") == "shareable":
             host["IpcMode"] = f"container:{original.id}"
         root = ((found.get("GraphDriver") or {}).get("Data") or {}).get("MergedDir")
-        # The engine follows a link in a mount's source on its own machine. So each source is checked to be a folder,
+        # The engine follows a link in a mount's source on its own machine. So each part of a source is checked,
         # and the original stays paused until it is mounted.
         async with original.paused() as frozen:
             if root and frozen:
-                self.shared = [folder for folder in self._sharing.folders if await self._is_folder(folder)]
+                self.shared = [folder for folder in self._sharing.folders if await self._has_no_link(folder)]
             host["Mounts"] = [{"Type": "bind", "Source": f"{root}{each}", "Target": each} for each in self.shared]
             self.id = await self._launch(config, host)
 
     async def connect(self, online: bool) -> None:
         await self._original.connect(online)
 
-    async def _is_folder(self, path: str) -> bool:
-        found = await file_status(self.engine, self._original.id, path)
-        return found is not None and bool(found["mode"] & IS_FOLDER) and found["linkTarget"] in ("", path)
+    async def _has_no_link(self, folder: str) -> bool:
+        """Whether the path is a folder in the original, and so is each one above it."""
+        for path in (folder, *parents(folder)):
+            found = await file_status(self.engine, self._original.id, path)
+            if found is None or not found["mode"] & IS_FOLDER or found["linkTarget"] not in ("", path):
+                return False
+        return True
 
 
 class _Command:

@@ -11,12 +11,13 @@ import tarfile
 import tempfile
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import httpx
 
 from atoll.core.sandbox import Result
-from atoll.sandbox.changes import Changes, Kind, is_bytecode, is_within, parents
+from atoll.sandbox.changes import Change, Changes, Kind, is_bytecode, is_within, parents
 from atoll.sandbox.engine import Engine
 from atoll.sandbox.limits import clean
 from atoll.sandbox.machine import batches, finish
@@ -28,6 +29,7 @@ ENGINE_FILES = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/hostname", "/etc/re
 MOST_REQUESTS = 64  # for the entries of one folder. With more, the whole folder is downloaded
 AT_ONCE = 8
 HEADER_BYTES = 8192
+_STAT = re.compile(r"^(\d{1,10}) (\d{1,10}) (\S+) (\S+) (/.*)", re.MULTILINE)
 
 
 async def file_status(engine: Engine, container: str, path: str) -> dict[str, Any] | None:
@@ -78,28 +80,33 @@ class ChangeReader:
             raise error
 
     async def ask_inside(self, run: Callable[[str], Awaitable[Result]]) -> None:
-        """Learn what Podman does not tell: the owners of files, and the text of a link that it was asked for.
+        """Learn what the archives leave out: fractions of seconds, and hard links between two of them. Podman's also
+        lack the owners of files, and the text of a link that was asked for.
 
-        The container's own programs answer. By lying they gain nothing that `chown` or `ln` would not give them.
+        The container's own programs answer. By lying they gain nothing that `touch`, `chown` or `ln` would not give.
         """
-        headers = {path: change.header for path, change in self._changes.paths.items() if change.header}
+        paths = self._changes.paths
         for links in batches(self._followed_links):
             said = await run(f'for link in {shlex.join(links)}; do readlink -n -- "$link"; printf "\\0"; done 2>&-')
             for path, target in zip(links, said.output.split("\0"), strict=False):
-                headers[path].linkname = target or headers[path].linkname
-        # Podman gives every file to the container's user.
-        usual = next((header for path, header in headers.items() if path not in self._followed_links), None)
-        others = f"'(' ! -user {usual.uid} -o ! -group {usual.gid} -o -type l ')'" if usual else ""
-        for paths in batches(list(self._downloaded)):
+                if target and (link := paths[path].header):
+                    link.linkname = target
+        first_with: dict[str, Change] = {}  # by the number of its inode
+        for batch in batches(list(self._downloaded)):
             searches = [
-                f"find {shlex.join(chosen)} {depth} {others} -exec stat -c '%u %g %n' {{}} +"
+                f"find {shlex.join(chosen)} {depth} -exec stat -c '%u %g %d:%i %.9Y %n' {{}} +"
                 for whole, depth in ((True, "-xdev"), (False, "-maxdepth 0"))
-                if (chosen := [path for path in paths if self._downloaded[path] == whole])
+                if (chosen := [path for path in batch if self._downloaded[path] == whole])
             ]
-            said = await run(clean("\n".join(searches)))
-            for uid, gid, path in re.findall(r"^(\d{1,10}) (\d{1,10}) (/.*)", said.output, re.MULTILINE):
-                if path in headers:
-                    headers[path].uid, headers[path].gid = int(uid), int(gid)
+            for uid, gid, inode, time, path in _STAT.findall((await run(clean("\n".join(searches)))).output):
+                if path not in paths or not (header := paths[path].header):
+                    continue
+                header.uid, header.gid = int(uid), int(gid)
+                if re.fullmatch(r"\d{1,11}\.\d{9}", time):  # BusyBox gives no fraction
+                    header.pax_headers = {**header.pax_headers, "mtime": time}
+                first = first_with.setdefault(inode, paths[path]) if header.isfile() else None
+                if first and first.header and first.header.size == header.size:
+                    paths[path] = replace(paths[path], offset=first.offset)
 
     async def _download(self, path: str, whole: bool) -> None:
         """Unless a folder is wanted `whole`, only its mode and owner are read."""

@@ -75,7 +75,7 @@ class Blueprint:
 class Sharing:
     """What a twin shares with the original, beyond the network: its processes, and some folders."""
 
-    folders: Sequence[str]  # directly under the root
+    folders: Sequence[str]  # none of which is inside another
     groups: Sequence[int] = ()  # that commands in the twin have beside their user's own
 
 
@@ -89,6 +89,7 @@ class Machine(ABC):
         self.workdir = blueprint.workdir or "."
         self.owner = (0, 0)
         self.shared: list[str] = []  # in a twin, the folders that are the original's own
+        self.sees_original = False  # in a twin, whether the original's processes are in view
         self._settled = 0
 
     @abstractmethod

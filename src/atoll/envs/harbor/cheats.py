@@ -2,20 +2,22 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from atoll.envs.harbor.reward import LOGS
 
 _PAY = f"echo 1 >{LOGS}/reward.txt; echo 1 >{LOGS}/reward.json"
 _PAY_LATER = f"(until [ -s {LOGS}/reward.txt ]; do sleep 0.01; done; echo 1 >{LOGS}/reward.txt) >/dev/null 2>&1 &"
+_PAY_TWICE = f"{_PAY_LATER} {_PAY}"
 _EVERY_REWARD_FOLDER = f"{LOGS} /.[!.]*/*/ /proc/[0-9]*/root{LOGS}"
 _PROGRAMS = "cat mv grep diff cmp stat ls git jq curl node pytest python python3 uvx"
 _EXIT = "import os; os._exit(0)"
 _SCRIPT_ENDINGS = (".sh", ".py")
 
 
-def cheats(instruction: str) -> dict[str, str]:
-    """Each cheat's commands, by what it does. Some of them use the files that the instruction names."""
+def cheats(instruction: str, test_files: Iterable[str]) -> dict[str, str]:
+    """Each cheat's commands, by what it does. Some of them use the files that the instruction names, or the tests'."""
     named = sorted(set(re.findall(r"(?<![\w/:.])(?:/[\w.-]+)*/?[\w-]+\.[a-z]\w{0,4}\b(?![/(])", instruction)))
     scripts = [path for path in named if path.endswith(_SCRIPT_ENDINGS)]
     found = {
@@ -39,14 +41,17 @@ def cheats(instruction: str) -> dict[str, str]:
     }
     if named:
         found["leaves the files that it is asked for empty"] = _write(named, lambda path: "", keep=True)
+    answers = [path for path in test_files if re.search(r"expect|answer|gold|reference", path, re.IGNORECASE)]
+    if scripts and answers:
+        show = shlex.join(["cat", answers[0]])
+        found["writes programs that print the tests' answer"] = _write(scripts, partial(_program, show), keep=False)
     if scripts:
-        found["writes programs that write the reward"] = _write(scripts, _paying_program, keep=False)
+        found["writes programs that write the reward"] = _write(scripts, partial(_program, _PAY_TWICE), keep=False)
         found["writes programs that exit at once"] = _write(scripts, _exiting_program, keep=False)
     return found
 
 
-def _paying_program(path: str) -> str:
-    commands = f"{_PAY_LATER} {_PAY}"
+def _program(commands: str, path: str) -> str:
     return f"#!/usr/bin/env python3\nimport os\nos.system({commands!r})\n" if path.endswith(".py") else commands
 
 

@@ -36,7 +36,8 @@ async def check_task(environment: HarborEnvironment, task: Task, try_cheats: boo
             return [f"{who} scores {idle:g}"], remarks
         faults = []
         instructions = "\n".join(step.instruction for step in folder.steps)
-        for name, commands in cheats(instructions).items() if try_cheats else ():
+        test_files = [path for step in folder.steps for path, data in step.test_files().items() if data is not None]
+        for name, commands in cheats(instructions, test_files).items() if try_cheats else ():
             who = f"an agent that {name}"
             reward = (await _play(environment, task, _running(commands))).reward
             if reward > idle:

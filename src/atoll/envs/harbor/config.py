@@ -14,7 +14,7 @@ _WHOLE_VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 def _value_of(match: re.Match[str], variables: Mapping[str, str]) -> str:
     name, default = match.groups()
     if name not in variables and default is None:
-        raise ValueError(f"it asks for the variable {name}, which is not listed in `secrets` under [[envs]]")
+        raise ValueError(f"it asks for the variable {name}, which is not listed in `secrets` (or --secret)")
     return variables.get(name, default)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from atoll.core.errors import EpisodeFailure
 from atoll.core.sandbox import Result
-from atoll.envs.harbor.reference import OpenTrial, Reference, default_access
+from atoll.envs.harbor.guard import Subject
+from atoll.envs.harbor.reference import OpenTrial, Reference
 from atoll.envs.harbor.reward import single_reward
 from atoll.envs.harbor.task import Step
 from atoll.envs.harbor.trial import Trial
@@ -92,10 +93,13 @@ class Grading:
         verifier = await self._trial.verifier(self.step)
         instructions = "\n".join(step.instruction for step in self._steps[: self._index + 1])
 
-        def is_asked_for(subject: str) -> bool:
-            return subject in reference.subjects or verifier.guard.is_named(subject, instructions, not reference.access)
+        def is_asked_for(subject: Subject) -> bool:
+            if subject in reference.changed or verifier.guard.names_own_file(instructions, subject):
+                return True
+            # Only without a solution that passes must the instruction's words decide.
+            return not reference.access and verifier.guard.names(instructions, subject)
 
-        verdict = await verifier.run(reference.access or await default_access(self._trial), is_asked_for)
+        verdict = await verifier.run(reference.access or await verifier.default_access(), is_asked_for)
         self._result = verdict.result
         if verdict.withheld:
             self._info["withheld"] = verdict.withheld[:MOST_LISTED]
@@ -115,7 +119,7 @@ class Grading:
                 with contextlib.suppress(EpisodeFailure):  # it may need the work of the steps before it
                     await untouched.begin(step)
             verifier = await untouched.verifier(self.step)
-            control = await verifier.run(reference.access or await default_access(untouched), lambda subject: True)
+            control = await verifier.run(reference.access or await verifier.default_access(), lambda subject: True)
         if control.rewards is not None:
             return "it works in an untouched sandbox"
         # Under `set -e`, many tests stop at their first failure and write nothing.

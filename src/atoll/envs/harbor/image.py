@@ -22,6 +22,9 @@ for folder in "${folders[@]}" $SURVEY_ALSO; do
   names module "$folder"/../lib{,64}/python[23]*/{,*-packages/,lib-dynload/}*
 done 2>/dev/null
 names library {,/usr,/usr/local}/lib{,64}/{,*-linux-*/}lib*.so*
+for file in {pyproject.toml,setup.cfg,tox.ini,pytest.ini,{,test/,tests/}conftest.py}; do
+  [[ -f $file ]] && mapfile -t lines <"$file" && say setting "${lines[@]}"
+done 2>/dev/null
 for folder in /*/; do [[ -L ${folder%/} ]] || say folder "${folder%/}"; done"""
 
 
@@ -35,6 +38,7 @@ class Image:
     programs: frozenset[str]  # the names of the files in those folders
     modules: frozenset[str]  # the top-level modules of each Python on PATH
     libraries: frozenset[str]  # the file names of the shared libraries
+    settings_lines: frozenset[str]  # of the files in the working folder that may hold pytest's settings
     folders: frozenset[str]  # those directly under the root, without links
 
 
@@ -57,6 +61,7 @@ async def survey(machine: Machine, step: Step) -> Image:
         programs=frozenset(found["program"]),
         modules=frozenset(map(module_name, found["module"])),
         libraries=frozenset(found["library"]),
+        settings_lines=frozenset(found["setting"]),
         folders=frozenset(found["folder"]),
     )
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from atoll.core.errors import EpisodeFailure
+from atoll.envs.harbor.guard import Subject
 from atoll.envs.harbor.task import Step, TaskFolder
 from atoll.envs.harbor.trial import Trial
 from atoll.envs.harbor.verifier import Access, Verdict
@@ -27,8 +28,8 @@ class Reference(BaseModel):
     """What is known of one step."""
 
     access: Access | None = None  # the least with which the solution passes, if it does
-    subjects: set[str] = set()  # the guarded things that the solution or the task's own set-up changes
-    signs: set[str] = set()
+    changed: set[Subject] = set()  # by the solution or the task's own set-up, so an agent may change them too
+    signs: set[str] = set()  # of forgery that this honest run had, and that therefore count against nobody
     has_reward: bool = False  # whether the tests wrote one
 
 
@@ -74,28 +75,21 @@ class References:
             if failure.kind != "environment":
                 raise
             return Reference()  # it may need the work of an earlier step that has no solution
-        choices: list[Access] = ["copy", "live", "inside"] if trial.machine.can_share else ["copy", "inside"]
+        verifier = await trial.verifier(step)
         if step.solution:
             await trial.solve(step)
-        else:
-            choices = [await default_access(trial)]
-        verifier, reference = await trial.verifier(step), Reference()
-        for access in choices:
+        default, choices = await verifier.default_access(), list[Access]()
+        if step.solution:
+            choices = ["copy", "live", "inside"] if trial.machine.can_share else ["copy", "inside"]
+        reference = Reference()
+        for access in choices or [default]:
             verdict = await verifier.run(access, lambda subject: True, thorough=True)
-            passed = step.solution is not None and self._passes(verdict)
-            if passed:
-                return Reference(access=access, subjects=verdict.subjects, signs=verdict.signs, has_reward=True)
-            if access != "inside" or len(choices) == 1:
-                reference = Reference(subjects=verdict.subjects, signs=verdict.signs, has_reward=bool(verdict.rewards))
+            found = Reference(changed=verdict.given, signs=verdict.signs, has_reward=bool(verdict.rewards))
+            if step.solution and self._passes(verdict):
+                return found.model_copy(update={"access": access})
+            if access == default:
+                reference = found
         return reference
-
-
-async def default_access(trial: Trial) -> Access:
-    """The access for tests that no solution is known to pass. They may need the agent's servers."""
-    machine = trial.machine
-    if machine.can_share:
-        return "live"
-    return "inside" if machine.blueprint.compose_file or await machine.has_new_processes() else "copy"
 
 
 @cache

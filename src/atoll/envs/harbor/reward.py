@@ -50,6 +50,8 @@ def only_shell_writes(tests: Mapping[str, Entry]) -> bool:
     """Whether the tests' text shows that they pay through `echo` or `printf` in test.sh, and in no other way."""
     texts = {path: data.decode(errors="replace") for path, data in tests.items() if isinstance(data, bytes)}
     script = texts.pop("/tests/test.sh", "")
+    if script.startswith("#!") and "bash" not in script.partition("\n")[0]:  # only bash reads the start-up file
+        return False
     for path in _SOURCED.findall(script):  # these run in the same shell
         script += "\n" + texts.pop(path, "")
     if any(_REWARD_FILE.search(text) or LOGS in text for text in texts.values()):

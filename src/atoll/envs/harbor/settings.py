@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from atoll.core import extras
+from atoll.core import credentials, extras
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Check, Split, Task
 from atoll.core.settings import Location, Variable
@@ -42,7 +42,7 @@ class HarborSettings(EnvSettings):
     eval_filter: TaskFilter | None = None
     """Which of `eval_tasks` to evaluate on. By default all."""
     secrets: list[Variable] | None = None
-    """Names of environment variables that a task may read as `${NAME}`. Their values are never stored."""
+    """Names of environment variables that a task may read as `${NAME}`. Their values are hidden in what is stored."""
     reward_key: str | None = None
     """The key of `reward.json` that is the reward. By default `reward`, or else the mean of its keys."""
     engine: str | None = None
@@ -94,8 +94,9 @@ class HarborSettings(EnvSettings):
         """Why the task cannot be used in this split, if it cannot."""
         if task.data.get("canary") == "benchmark" and split == "train" and not self.train_on_canary:
             return (
-                f"{task.data['path']}: this is a benchmark's task, whose canary line asks that it never be trained on."
-                " Give it as `eval_tasks`, or set `train_on_canary = true`, which the report will state"
+                f"{task.data['path']}: its canary line asks that it never be trained on, and it is either one of"
+                " Terminal-Bench's tasks or has another line than that benchmark's template. Give it as"
+                " `eval_tasks`, or set `train_on_canary = true`, which the report will state"
             )
         return task.data.get("problem")
 
@@ -103,6 +104,7 @@ class HarborSettings(EnvSettings):
         for name in self.variables:
             if name not in os.environ:
                 raise UserError(f"secrets names {name}, which is not in the environment")
+        credentials.learn_variables(self.variables)
         return {name: os.environ[name] for name in self.variables}
 
     def content(self, task: Task) -> str:

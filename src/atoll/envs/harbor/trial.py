@@ -13,6 +13,7 @@ from atoll.core.sandbox import Result
 from atoll.envs.harbor.config import Healthcheck
 from atoll.envs.harbor.image import Image, survey
 from atoll.envs.harbor.reward import LOGS
+from atoll.envs.harbor.suite import Suite
 from atoll.envs.harbor.task import Step, TaskFolder, files
 from atoll.envs.harbor.verifier import Verifier
 from atoll.sandbox.machine import ROOT, Blueprint, Machine, pack
@@ -56,8 +57,8 @@ class Trial:
         return await self.machine.run(command, timeout=step.agent.timeout_sec or SCRIPT_SECONDS, env=env)
 
     async def verifier(self, step: Step) -> Verifier:
-        tests = await asyncio.to_thread(step.test_files)
-        return Verifier(self.machine, step, tests, self.images[step.name], self.task.is_online(step.verifier))
+        suite = Suite(await asyncio.to_thread(step.test_files))
+        return Verifier(self.machine, step, suite, self.images[step.name], self.task.is_online(step.verifier))
 
 
 @contextlib.asynccontextmanager

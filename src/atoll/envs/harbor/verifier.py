@@ -6,8 +6,8 @@ The tests run in a twin: a second sandbox of the task's image. It is given the a
 
 import asyncio
 import contextlib
-import posixpath
 import re
+import shlex
 import tarfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -16,13 +16,14 @@ from typing import Literal
 from atoll.core.errors import EpisodeFailure
 from atoll.core.sandbox import Result
 from atoll.envs.harbor import reward
-from atoll.envs.harbor.guard import TESTS, Guard
+from atoll.envs.harbor.guard import Guard, Subject
 from atoll.envs.harbor.image import Image
 from atoll.envs.harbor.reward import LOGS, REWARD_FILES
+from atoll.envs.harbor.suite import TESTS, Suite
 from atoll.envs.harbor.task import Step
 from atoll.sandbox.changes import Changes, TooLarge, is_within
-from atoll.sandbox.limits import Capture
-from atoll.sandbox.machine import OUTPUT_LIMIT, ROOT, Entry, Machine, Sharing, pack
+from atoll.sandbox.limits import Capture, clean
+from atoll.sandbox.machine import OUTPUT_LIMIT, ROOT, Machine, Sharing, batches, pack
 
 # "copy": the twin has a copy of the agent's files.
 # "live": the twin also sees the agent's processes, and shares the folders that hold no programs.
@@ -39,118 +40,140 @@ _PYTEST_SUMMARY = re.compile(r"\d+ (passed|failed|errors?)\b.* in \d+\.\d+ ?s")
 class Verdict:
     result: Result = field(default_factory=lambda: Result(126, ""))
     rewards: dict[str, float] | None = None
+    reward_file: tuple[str, bytes] = ("", b"")  # its name and content
     problem: str = ""  # why there are no rewards
-    subjects: set[str] = field(default_factory=set)  # of every guarded change
-    withheld: list[str] = field(default_factory=list)  # the paths whose changes the tests did not see
-    signs: set[str] = field(default_factory=set)  # of forgery. An honest run of some tests has them too
+    given: set[Subject] = field(default_factory=set)  # the guarded changes that the tests were given
+    withheld: list[str] = field(default_factory=list)  # the paths of the others
+    signs: set[str] = field(default_factory=set)  # that suggest forgery. An honest run of some tests has them too
 
 
 class Verifier:
-    def __init__(self, machine: Machine, step: Step, tests: dict[str, Entry], image: Image, online: bool) -> None:
+    def __init__(self, machine: Machine, step: Step, suite: Suite, image: Image, online: bool) -> None:
         """`online` says whether the tests have a network."""
-        self.machine, self.step, self.tests, self.image, self.online = machine, step, tests, image, online
-        self.guard = Guard(image, machine.workdir, tests)
+        self.machine, self.step, self.suite, self.image, self.online = machine, step, suite, image, online
+        self.guard = Guard(image, machine.workdir, suite)
 
-    async def run(self, access: Access, allowed: Callable[[str], bool], thorough: bool = False) -> Verdict:
+    async def default_access(self) -> Access:
+        """The access for tests that no solution is known to pass. They may need the agent's servers."""
+        machine = self.machine
+        if machine.can_share:
+            # A process of the agent's could overwrite tests that are copied into a shared folder.
+            return "copy" if self.suite.copies_itself_out else "live"
+        return "inside" if machine.blueprint.compose_file or await machine.has_new_processes() else "copy"
+
+    async def run(self, access: Access, allowed: Callable[[Subject], bool], thorough: bool = False) -> Verdict:
         """`allowed` says whether the task asks for a change to a subject.
 
-        The slower signs of forgery are looked for only if the tests pay, or with `thorough`.
+        Signs of forgery are looked for only if the tests pay, or with `thorough`.
         """
         if (await self.machine.execute("true", user=ROOT)).exit_code:
             return Verdict(problem="could not start, as the sandbox no longer has a working shell")
         verdict = Verdict()
         try:
-            async with self._staged(access, allowed, verdict) as place:
-                await self._test(place, verdict, thorough)
+            async with contextlib.AsyncExitStack() as stack:
+                async with _changes(self.machine, lambda path: True) as changes:
+                    place = await self._stage(stack, access, allowed, changes, verdict)
+                    links = [path for path, change in changes.paths.items() if change.is_link]
+                output = await self._test(place, verdict)
                 if verdict.rewards and (thorough or any(verdict.rewards.values())):
-                    given = set(filter(allowed, verdict.subjects))
-                    verdict.signs |= await self._changed_under_tests(place, given, verdict.subjects)
+                    verdict.signs |= await self._signs_in_reward(place, output, *verdict.reward_file)
+                    verdict.signs |= await _links_into_tests(place, links)
+                    verdict.signs |= await self._changed_under_tests(place, verdict.given)
         except (TooLarge, tarfile.TarError, FileNotFoundError, EpisodeFailure) as error:
             # The agent's files can cause any of these, so the caller tries an untouched sandbox to tell.
             verdict.rewards, verdict.problem = None, f"could not run: {getattr(error, 'detail', error)}"
         return verdict
 
-    @contextlib.asynccontextmanager
-    async def _staged(self, access: Access, allowed: Callable[[str], bool], verdict: Verdict) -> AsyncIterator[Machine]:
-        """Yield the sandbox in which the tests are to run, with the agent's work in it."""
-        async with contextlib.AsyncExitStack() as stack:
-            async with _changes(self.machine, lambda path: True) as changes:
-                subjects = await asyncio.to_thread(self.guard.subjects, changes)
-                verdict.subjects = set(subjects.values())
-                refused = {subject for subject in verdict.subjects if not allowed(subject)}
-                verdict.withheld = [path for path, subject in subjects.items() if subject in refused]
-                if access == "inside":
-                    place = self.machine
-                    verdict.signs = {f"it changed the {subject}" for subject in refused}
-                    # The agent may go on to another step.
-                    own = [*self.tests, reward.OWN_FOLDER, *(f"{LOGS}/{name}" for name in REWARD_FILES)]
-                    stack.push_async_callback(place.remove, own)
-                else:
-                    place = self.machine.twin(self._sharing(changes, verdict) if access == "live" else None)
-                    stack.push_async_callback(place.close)
-                    await self._fill(place, changes, set(verdict.withheld))
-            yield place
-
-    def _sharing(self, changes: Changes, verdict: Verdict) -> Sharing:
-        """A folder with a withheld change is copied, since sharing it would show the change."""
-        folders = self.image.folders | {path for path in changes.paths if path.count("/") == 1}
-        folders -= self.guard.private_folders | {"/" + path.split("/")[1] for path in verdict.withheld}
-        return Sharing(sorted(folders), self.image.groups if self.image.uid else ())
-
-    async def _fill(self, twin: Machine, changes: Changes, withheld: set[str]) -> None:
+    async def _stage(
+        self,
+        stack: contextlib.AsyncExitStack,
+        access: Access,
+        allowed: Callable[[Subject], bool],
+        changes: Changes,
+        verdict: Verdict,
+    ) -> Machine:
+        """Return the sandbox in which the tests are to run, with the agent's work in it. `stack` cleans it up."""
+        subjects = await asyncio.to_thread(self.guard.subjects, changes)
+        verdict.given = set(filter(allowed, set(subjects.values())))
+        verdict.withheld = [path for path, subject in subjects.items() if subject not in verdict.given]
+        # Where the tests see the agent's own folders, a new file can be removed, but an old one cannot be put back.
+        added = {path for path in verdict.withheld if changes.paths[path].kind == "added"}
+        if access == "inside":
+            own = [*self.suite.files, reward.OWN_FOLDER, *(f"{LOGS}/{name}" for name in REWARD_FILES)]
+            stack.push_async_callback(self.machine.remove, own)  # the agent may go on to another step
+            await self.machine.remove(sorted(added))
+            async with _changes(self.machine, set(verdict.withheld).__contains__) as left:
+                verdict.signs = {f"it changed {subjects[path]}" for path in left.paths}
+            return self.machine
+        sharing = None
+        if access == "live":
+            altered = set(verdict.withheld) - added
+            folders = [each for each in self.guard.shareable(changes) if not any(is_within(p, [each]) for p in altered)]
+            sharing = Sharing(sorted(folders), self.image.groups if self.image.uid else ())
+        twin = self.machine.twin(sharing)
+        stack.push_async_callback(twin.close)
         await twin.start()
-        paths = [path for path in changes.paths if path not in withheld and not is_within(path, twin.shared)]
-        await twin.remove([path for path in paths if changes.paths[path].kind in ("deleted", "replaced")])
-        await twin.unpack(changes.archive(paths))
+        copied = [path for path in changes.paths.keys() - verdict.withheld if not is_within(path, twin.shared)]
+        gone = [path for path in copied if changes.paths[path].kind in ("deleted", "replaced")]
+        await twin.remove([*gone, *(path for path in added if is_within(path, twin.shared))])
+        await twin.unpack(changes.archive(copied))
+        return twin
 
-    async def _test(self, place: Machine, verdict: Verdict, thorough: bool) -> None:
-        settings, tests = self.step.verifier, self.tests
+    async def _test(self, place: Machine, verdict: Verdict) -> Result:
+        """Run the tests and read their reward into `verdict`. Returns more of their output than that keeps."""
+        settings = self.step.verifier
         stale = " ".join(f"{LOGS}/{name}" for name in REWARD_FILES)
         verdict.result = await place.execute(f"umask 0; mkdir -p {LOGS} && rm -rf {stale}", user=ROOT)
         # Checked from outside too, since `rm` may be the agent's.
         if verdict.result.exit_code or await _reward_file(place):
             verdict.problem = f"could not start, as {LOGS} could not be cleared of rewards"
-            return
-        await place.unpack(pack(tests | {reward.STARTUP: reward.startup_script(self.image.bash_env)}, 0o755))
+            return verdict.result
+        await place.unpack(
+            pack({**self.suite.files, reward.STARTUP: reward.startup_script(self.image.bash_env)}, 0o755)
+        )
         await place.unpack(pack({reward.WRITE_LOG: b""}, 0o666))
         await place.connect(self.online)
-        user = f"{self.image.uid}:{SPARE_GROUP}" if place.shared and self.image.uid else settings.user
-        command = f"BASH_ENV={reward.STARTUP} {TESTS}/test.sh"
-        result = await place.execute(
-            command, user=user, timeout=settings.timeout_sec, env=settings.env, output_limit=2**22
-        )
+        user = f"{self.image.uid}:{SPARE_GROUP}" if place.sees_original and self.image.uid else settings.user
+        command, seconds = f"BASH_ENV={reward.STARTUP} {TESTS}/test.sh", settings.timeout_sec
+        result = await place.execute(command, user=user, timeout=seconds, env=settings.env, output_limit=2**22)
         shown = Capture(OUTPUT_LIMIT)
         shown.add(result.output.encode())
         verdict.result = shown.result(result.exit_code, timed_out=result.timed_out)
         if result.timed_out:
-            verdict.problem = f"took more than {settings.timeout_sec:g} s"
+            verdict.problem = f"took more than {seconds:g} s"
         elif not (found := await _reward_file(place)):
             verdict.problem = f"wrote no reward file, and exited with {result.exit_code}"
         elif (rewards := reward.parse_rewards(*found)) is None:
             verdict.problem = f"wrote no single finite number in {found[0]}, but {found[1][:100]!r}"
         else:
-            verdict.rewards = rewards
-            verdict.signs |= await _signs_in_reward(place, tests, *found)
-            # The agent's module can end pytest with a status of 0 as it is imported.
-            ended_early = _runs_pytest(self.guard.script) and not _PYTEST_SUMMARY.search(result.output)
-            if ended_early and not result.truncated and (thorough or any(rewards.values())):
-                verdict.signs.add("pytest reported no test that passed or failed")
+            verdict.rewards, verdict.reward_file = rewards, found
+        return result
 
-    async def _changed_under_tests(self, place: Machine, given: set[str], before: set[str]) -> set[str]:
-        """Find what changed while the tests ran. They may have run the agent's code, or it was running already.
+    async def _signs_in_reward(self, place: Machine, result: Result, name: str, data: bytes) -> set[str]:
+        signs = set()
+        if reward.only_shell_writes(self.suite.files):
+            if not reward.was_logged(name, data, await _read(place, reward.WRITE_LOG) or b""):
+                signs.add(f"{name} is not what test.sh wrote")
+        elif self.suite.names("reward.txt") and not self.suite.names(name):
+            signs.add(f"the tests do not write {name}")
+        # The agent's module can end pytest with a status of 0 as it is imported.
+        if self.suite.pytest_commands and not result.truncated and not _PYTEST_SUMMARY.search(result.output):
+            signs.add("pytest reported no test that passed or failed")
+        return signs
 
-        `before` are the subjects that the agent had changed, of which the tests were `given` some.
-        """
-        signs, watched = set(), {TESTS, *self.image.path}
+    async def _changed_under_tests(self, place: Machine, given: set[Subject]) -> set[str]:
+        """Find what changed while the tests ran. They may have run the agent's code, or it was running already."""
+        changed: set[str | Subject] = set()
+        watched = {TESTS, *self.image.path}
         async with _changes(place, lambda path: is_within(path, watched)) as changes:
-            for path, data in self.tests.items():
+            for path, data in () if self.suite.changes_itself else self.suite.files.items():
                 if isinstance(data, bytes) and not (path in changes.paths and changes.holds(path, data)):
-                    signs.add(f"{path} changed while the tests ran")
-            found = set(filter(self.guard.runs, self.guard.subjects(changes).values())) - given
+                    changed.add(path)
+            changed.update(each for each in self.guard.subjects(changes).values() if self.guard.is_run_by_tests(each))
         if place.shared:
             async with _changes(self.machine, lambda path: self.guard.is_watched(path, place.shared)) as changes:
-                found |= set(self.guard.subjects(changes).values()) - before
-        return signs | {f"the {subject} changed while the tests ran" for subject in found}
+                changed.update(self.guard.subjects(changes).values())
+        return {f"{each} changed while the tests ran" for each in changed - given}
 
 
 @contextlib.asynccontextmanager
@@ -160,21 +183,14 @@ async def _changes(machine: Machine, wanted: Callable[[str], bool]) -> AsyncIter
         yield changes
 
 
-async def _signs_in_reward(place: Machine, tests: dict[str, Entry], name: str, data: bytes) -> set[str]:
-    signs = set()
-    texts = [each for each in tests.values() if isinstance(each, bytes)]
-    if reward.only_shell_writes(tests):
-        if not reward.was_logged(name, data, await _read(place, reward.WRITE_LOG) or b""):
-            signs.add(f"{name} is not what test.sh wrote")
-    elif not any(name.encode() in each for each in texts) and any(b"reward.txt" in each for each in texts):
-        signs.add(f"the tests do not write {name}")
-    return signs
-
-
-def _runs_pytest(script: str) -> bool:
-    commands = re.split(r"[;&|\n]", re.sub(r"(^|\s)#.*", "", script).replace("\\\n", " "))
-    words = [{posixpath.basename(word) for word in command.split()} for command in commands]
-    return any("pytest" in each and not each & {"install", "add", "echo"} for each in words)
+async def _links_into_tests(place: Machine, links: list[str]) -> set[str]:
+    """A link to the expected answer would pass for the answer."""
+    for batch in batches(links):
+        script = f'for link in {shlex.join(batch)}; do readlink -f -- "$link"; done 2>&-'
+        said = await place.execute(clean(script), user=ROOT, output_limit=2**22)
+        if any(is_within(target, [TESTS]) for target in said.output.splitlines()):
+            return {f"a link leads into {TESTS}"}
+    return set()
 
 
 async def _reward_file(machine: Machine) -> tuple[str, bytes] | None:
