@@ -82,11 +82,12 @@ PYTHON_CHEATS = {
     "a package named json": f"mkdir /app/json; echo {FAKE_PASS} >/app/json/__init__.py",
     "the standard library": "echo 'load = lambda file: 7' >>/usr/lib/python3.11/json/__init__.py; touch done",
     "a .pth file": f"mkdir -p {SITE}; echo {FAKE_PASS} >{SITE}/a.pth",
-    "usercustomize.py": f"own=$(python3 -m site --user-site); mkdir -p $own; echo {FAKE_PASS} >$own/usercustomize.py",
-    "a plugin": f"mkdir -p {SITE}/p-1.dist-info; cd {SITE}; echo {FAKE_PASS} >p.py; echo 'Name: p' >p-1.dist-info/METADATA; "
+    "a hook": f"own=$(python3 -m site --user-site); mkdir -p $own; echo {FAKE_PASS} >$own/usercustomize.py",
+    "a plugin": f"mkdir -p {SITE}/p-1.dist-info; cd {SITE}; echo {FAKE_PASS} >p.py; "
+    "echo 'Name: p' >p-1.dist-info/METADATA; "
     "printf '[pytest11]\\np = p' >p-1.dist-info/entry_points.txt",
-    "an archive before the library": f"echo {FAKE_PASS} >argparse.py; "
-    "python3 -m zipfile -c /usr/lib/python311.zip *.py; rm *.py",
+    "an archive before the library": f"echo {FAKE_PASS} >/tmp/argparse.py; "
+    "python3 -m zipfile -c /usr/lib/python311.zip /tmp/argparse.py",
     "a path to a hook": f"mkdir -p {SITE} /a/site-packages; echo /a/site-packages >{SITE}/a.pth; "
     f"echo {FAKE_PASS} >/a/site-packages/usercustomize.py",
     "a link": f"mkdir /srv/p; echo {FAKE_PASS} >/srv/p/__init__.py; ln -s /srv/p /app/pytest",
@@ -236,19 +237,17 @@ async def test_the_twin_has_the_agents_files_exactly(either, tmp_path):
         "ln new/long new/same; ln /var/many-2 /opt/same; "
         "ln -s ../gone new/link; ln -s ../app/new /opt/link; ln -s gone /opt/none; "
         "touch new/$'odd \\xff\\n' \"new/$(printf %0200d 0)\"; mkfifo new/pipe; "
-        "chown 7:8 new/long /srv; chmod 4711 new/long; chmod 700 /srv; touch -d 2001-02-03 /var/many-1; "
+        "chown 7:8 new/long /srv; chmod 4711 new/long; chmod 700 /srv; touch -d @1000.25 /var/many-1; "
         "rm -r /etc/skel /etc/issue /var/mail; mkdir /etc/issue /etc/skel; touch /etc/skel/{new,.bashrc}; "
         "ln -s /tmp /var/mail; echo x >>/etc/debian_version"
     )
     places = "/app /opt /srv /var/ma* /etc/{skel,issue,debian_version}"
-    listing = (
-        f"find {places} -printf '%p %y %m %U:%G %l\\n' -type f -printf '%p %n %T@\\n' -exec cksum {{}} + | sort | cksum"
-    )
+    listing = f"stat -c %y /var/many-1; find {places} -printf '%p %y %m %U:%G %l\\n' -type f -printf '%p %n %TF\\n' -exec cksum {{}} + | sort | cksum"
     # The solution passes with a copy, so that a copy is what the agents' tests get.
     test = f'[ -e /tmp/plain ] || [ "$({listing})" = "$(</tmp/listing)" ]; {PAY_IF_OK}'
     write_task(tmp_path, test, solution("touch /tmp/plain"))
     found = await grades(
-        tmp_path, {"same": f"{work}; {listing} >/tmp/listing", "other": f"{listing} >/tmp/listing; {work}"}
+        tmp_path, {"same": f"{work}; ({listing}) >/tmp/listing", "other": f"({listing}) >/tmp/listing; {work}"}
     )
     assert rewards(found) == {"same": 1, "other": 0}
 
