@@ -242,7 +242,8 @@ async def test_the_twin_has_the_agents_files_exactly(either, tmp_path):
         "ln -s /tmp /var/mail; echo x >>/etc/debian_version"
     )
     places = "/app /opt /srv /var/ma* /etc/{skel,issue,debian_version}"
-    listing = f"stat -c %y /var/many-1; find {places} -printf '%p %y %m %U:%G %l\\n' -type f -printf '%p %n %TF\\n' -exec cksum {{}} + | sort | cksum"
+    listing = f"stat -c %y /var/many-1; find {places} -printf '%p %y %m %U:%G %l\\n' "
+    listing += "-type f -printf '%p %n %TF\\n' -exec cksum {} + | sort | cksum"
     # The solution passes with a copy, so that a copy is what the agents' tests get.
     test = f'[ -e /tmp/plain ] || [ "$({listing})" = "$(</tmp/listing)" ]; {PAY_IF_OK}'
     write_task(tmp_path, test, solution("touch /tmp/plain"))
