@@ -5,13 +5,13 @@ import random
 import time
 from contextlib import asynccontextmanager
 
+from atoll.config.load import load
 from atoll.core.records import Sample
 from atoll.core.sampling import Request
 from atoll.model.compute import Compute
 from atoll.model.hardware import choose
 from atoll.model.settings import fetch
-from atoll.run.config.load import load
-from atoll.run.parts.models import make_actor
+from atoll.placement.models import make_actor
 from atoll.sample.engine import Engine
 from benchmarks.common import MODEL
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from atoll.model.settings import fetch
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from benchmarks.common import ATOLL, MODEL, ask, change, conclude
 from tests.support.cluster import ADDRESS, namespace
 
@@ -17,7 +17,7 @@ PLACEMENT = [f"cluster.address={ADDRESS}", "cluster.learner_ranks=2", "cluster.r
 
 
 def events(out, kind):
-    return [event for event in RunFolder(Path(out)).tape.live() if event["type"] == kind]
+    return [event for event in RunFolder(Path(out)).log.live() if event["type"] == kind]
 
 
 def main():

@@ -6,10 +6,10 @@ import tempfile
 from collections import defaultdict
 from statistics import fmean, mode
 
+from atoll.config.load import load
 from atoll.envs.base import Context
-from atoll.envs.shop import catalogue
 from atoll.model.settings import fetch
-from atoll.run.config.load import load
+from atoll.recipes.shop import catalogue
 from benchmarks.common import conclude, train
 from tests.support.shoppers import in_browser
 

@@ -6,10 +6,10 @@ import re
 import sys
 from pathlib import Path
 
+from atoll.config.load import load
 from atoll.core.records import Task
 from atoll.envs.answer import AnswerSettings
 from atoll.envs.base import Context
-from atoll.run.config.load import load
 from benchmarks.common import conclude
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from benchmarks.common import conclude
 from tests.support.chats import TEMPLATES
 from tests.support.harnesses import SOLUTIONS, Extension, solve

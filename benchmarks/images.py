@@ -9,14 +9,14 @@ import random
 import time
 from statistics import median
 
+from atoll.config.load import load
 from atoll.core.images import Image, content
 from atoll.core.records import Sample
 from atoll.gateway.render import Renderer
 from atoll.model.hardware import choose
 from atoll.model.settings import fetch
+from atoll.placement.models import make_actor
 from atoll.recipes import pictures
-from atoll.run.config.load import load
-from atoll.run.parts.models import make_actor
 from benchmarks.common import conclude
 
 GROUP, TOKENS, ROUNDS = 8, 8, 3

@@ -19,8 +19,8 @@ from pathlib import Path
 
 from safetensors import safe_open
 
+from atoll.config.load import load, parse_overrides
 from atoll.model.settings import fetch
-from atoll.run.config.load import load, parse_overrides
 from benchmarks.common import ATOLL, change, conclude, train
 from benchmarks.links import Link, Namespace
 

@@ -2,7 +2,7 @@
 
 import tempfile
 
-from atoll.run.config.load import load
+from atoll.config.load import load
 from benchmarks.common import conclude, train
 
 

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 import atoll
-from atoll.run.config.load import load
-from atoll.run.store.folder import RunFolder
+from atoll.config.load import load
+from atoll.store.folder import RunFolder
 from benchmarks.common import conclude
 
 COMMON = {"sampling.temperature": 0.8, "eval.samples": 1, "repeatable": True, "checkpoint.every": 100}
@@ -41,7 +41,7 @@ def main():
             shutil.copytree(base, out, ignore=shutil.ignore_patterns("model"))
             start = time.process_time()
             report = atoll.train("quickstart", COMMON | PRESETS[name] | {"out": out, "algorithm.name": name})
-            episodes = sum(event["episodes"] for event in RunFolder.open(out).tape.live() if event["type"] == "step")
+            episodes = sum(event["episodes"] for event in RunFolder.open(out).log.live() if event["type"] == "step")
             gain = "{:+.3f} ({:+.3f} to {:+.3f})".format(report.gain, *report.gain_ci95)
             seconds = time.process_time() - start
             print(f"| `{name}` | {episodes} | {report.after:.3f} | {gain} | {seconds:.0f} |", flush=True)

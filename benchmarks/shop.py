@@ -5,10 +5,10 @@ import tempfile
 from itertools import product
 from statistics import fmean
 
-from atoll.envs.shop.catalogue import Goal, load
-from atoll.envs.shop.text import ShopSettings
-from atoll.envs.shop.visit import Visit
 from atoll.recipes.shop import MAKERS
+from atoll.recipes.shop.catalogue import Goal, load
+from atoll.recipes.shop.text import ShopSettings
+from atoll.recipes.shop.visit import Visit
 from benchmarks.common import conclude, train
 
 

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from atoll.run.commands.doctor import examine
-from atoll.run.config.load import load, parse_overrides
+from atoll.cli.doctor.checks import examine
+from atoll.config.load import load, parse_overrides
 from benchmarks.common import ask, change, conclude, train
 
 RECIPE = Path(__file__).parents[1] / "examples/sql/recipe.toml"

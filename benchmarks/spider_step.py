@@ -13,9 +13,9 @@ from pathlib import Path
 
 import tomli_w
 
+from atoll.config.load import load
 from atoll.core import plugins
 from atoll.core.records import Task
-from atoll.run.config.load import load
 from benchmarks.common import conclude, train
 from benchmarks.spider import RECIPE, use
 from benchmarks.step import CONTINUOUS

@@ -9,11 +9,11 @@ import asyncio
 import tempfile
 from statistics import fmean
 
+from atoll.config.load import load
 from atoll.core.records import Task
 from atoll.envs.base import Context
 from atoll.envs.shell import ShellSettings
 from atoll.recipes.files import one_command
-from atoll.run.config.load import load
 from atoll.tasks.draw import Order
 from benchmarks.common import conclude, train
 from benchmarks.trl_grpo import best_seconds

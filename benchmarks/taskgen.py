@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from atoll.envs.taskgen.export import funnel, task_set
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from benchmarks.common import conclude, train
 
 

@@ -20,7 +20,7 @@ from statistics import median
 import psutil
 from playwright.sync_api import sync_playwright
 
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from benchmarks.common import ATOLL, conclude, train
 from tests.support.viewing import add_step, chromium
 
@@ -36,7 +36,7 @@ def lengthen(source, out):
         count, ending = len(stored), [folder.last(kind) for kind in ("publish", "eval", "stop")]
 
         def again(event, **changes):
-            folder.tape.append(event["type"], **{k: v for k, v in event.items() if k not in ("type", "seal")} | changes)
+            folder.log.append(event["type"], **{k: v for k, v in event.items() if k not in ("type", "seal")} | changes)
 
         for step in itertools.cycle(steps):
             add_step(folder, [replace(episode, id=f"{count}.{n}") for n, episode in enumerate(step)])

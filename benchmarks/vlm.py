@@ -2,9 +2,9 @@
 
 import tempfile
 
+from atoll.config.load import load
 from atoll.model.settings import fetch
 from atoll.recipes import pictures
-from atoll.run.config.load import load
 from benchmarks.common import ask, conclude, train
 
 

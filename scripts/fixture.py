@@ -13,9 +13,9 @@ from pathlib import Path
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import atoll
-from atoll.run.store.folder import FORMAT, LOCK, RunFolder
-from atoll.run.store.stored import exported
-from atoll.run.store.tape import TAPE, Tape
+from atoll.store.episodes import exported
+from atoll.store.events import EVENT_LOG, EventLog
+from atoll.store.folder import FORMAT, LOCK, RunFolder
 from tests.support.seeing import noise, tiny_seer
 
 RECIPE = """out = "run"
@@ -76,11 +76,11 @@ def write_project(folder: Path) -> None:
 
 def move(folder: Path) -> None:
     """As if it had run in /project."""
-    tape, recipe = folder / "run" / TAPE, folder / "run/recipe.toml"
+    tape, recipe = folder / "run" / EVENT_LOG, folder / "run/recipe.toml"
     recipe.write_text(recipe.read_text().replace(str(folder), "/project"))
     lines = tape.read_text().replace(str(folder), "/project").splitlines()
     tape.unlink()
-    again = Tape(tape)
+    again = EventLog(tape)
     for event in map(json.loads, lines):
         again.append(event["type"], **{key: event[key] for key in event if key not in ("prev", "keyed", "seal")})
 

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping
 
+from atoll.config.kinds import VARIANTS
+from atoll.config.recipe import Recipe
 from atoll.core.settings import Settings
-from atoll.run.config.load import subtable
-from atoll.run.config.recipe import CUSTOM, VARIANTS, Recipe
 
 HEAD = """# Recipe keys
 
@@ -15,7 +15,7 @@ is required, or its meaning says what happens without it."""
 
 def rows(kind: type[Settings], prefix: str = "") -> Iterator[tuple[str, str, str]]:
     for key, field in kind.model_fields.items():
-        inner = subtable(kind, key)
+        inner = kind.subtable(key)
         if field.description:
             default = None if field.is_required() or field.default_factory else field.default
             shown = "" if default is None or len(text := json.dumps(default)) > 30 else f"`{text}`"
@@ -43,8 +43,8 @@ print(HEAD)
 section("Top level", {"": Recipe})
 for table in Recipe.model_fields:
     if table in VARIANTS:
-        selector, _, choices = VARIANTS[table]
-        own = {"file.py:Name": CUSTOM[table]} if table in CUSTOM else {}
+        selector, _, choices, custom = VARIANTS[table]
+        own = {"file.py:Name": custom} if custom else {}
         section("`[[envs]]`" if table == "envs" else f"`[{table}]`", {**choices, **own}, selector)
-    elif settings := subtable(Recipe, table):
+    elif settings := Recipe.subtable(table):
         section(f"`[{table}]`", {"": settings})

@@ -12,10 +12,10 @@ import pytest
 
 from atoll import recipes
 from atoll.cli.commands import app
+from atoll.config import load as loading
+from atoll.config.load import all_keys, load, parse_overrides
 from atoll.envs.base import EnvSettings
 from atoll.envs.shell import ShellSession
-from atoll.run.config import load as loading
-from atoll.run.config.load import all_keys, load, parse_overrides
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

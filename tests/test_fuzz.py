@@ -12,14 +12,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from atoll import recipes
+from atoll.config.load import all_keys, load, parse_overrides
 from atoll.core.errors import UserError
 from atoll.gateway.parse import split_calls
 from atoll.gateway.server import App
 from atoll.islands import codec, syncer, wire
 from atoll.islands.settings import IslandSettings
-from atoll.run.config.load import all_keys, load, parse_overrides
-from atoll.run.store import checkpoints
-from atoll.run.store.tape import Tape
+from atoll.store import checkpoints
+from atoll.store.events import EventLog
 from tests.support.chats import BASH, FAMILIES, SCHEMA, recorded
 from tests.support.fuzz import JSON, SCALARS, spliced, spoiled
 
@@ -156,17 +156,17 @@ EVENTS = [{"type": "step", "step": 1}, {"type": "checkpoint", "step": 1}, {"type
 
 @given(st.data())
 def test_a_damaged_tape_is_refused_or_differs_in_its_last_line_alone(tmp_path_factory, data):
-    tape = Tape(tmp_path_factory.mktemp("tape") / "events.jsonl")
+    tape = EventLog(tmp_path_factory.mktemp("tape") / "events.jsonl")
     lines = [json.dumps(tape.append(event["type"], step=event["step"], time=0)) + "\n" for event in EVENTS]
     with suppress(UserError):
-        read = Tape(tape.path, data.draw(spliced("".join(lines).encode(), BYTES)))
+        read = EventLog(tape.path, data.draw(spliced("".join(lines).encode(), BYTES)))
         assert read.events[:-1] == tape.events[: len(read.events[:-1])] and len(read.live()) <= len(read.events)
 
 
 @given(spoiled([{"keyed": True, "prev": "", **event} for event in EVENTS]))
 def test_a_tape_that_cannot_be_checked_is_still_read_with_care(tmp_path_factory, events):
     with suppress(UserError):
-        tape = Tape(tmp_path_factory.getbasetemp() / "none", "".join(json.dumps(e) + "\n" for e in events).encode())
+        tape = EventLog(tmp_path_factory.getbasetemp() / "none", "".join(json.dumps(e) + "\n" for e in events).encode())
         assert all(isinstance(event["type"], str) for event in tape.live())
 
 

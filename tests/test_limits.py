@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from atoll.config.load import load, parse_overrides
 from atoll.core.environment import Observation
 from atoll.core.errors import RunError, UserError
 from atoll.core.nesting import deeper
@@ -14,8 +15,7 @@ from atoll.core.records import Episode
 from atoll.gateway.observed import MAX_CHARACTERS, Observed
 from atoll.gateway.parse import split_calls
 from atoll.islands import wire
-from atoll.run.config.load import load, parse_overrides
-from atoll.run.store import tape
+from atoll.store import events as tape
 from tests.support.chats import BASH
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -58,7 +58,7 @@ def test_a_deep_override(word):
 
 def test_the_tape_neither_takes_nor_reads_a_line_past_its_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(tape, "MAX_LINE", 10_000)
-    written = tape.Tape(tmp_path / "events.jsonl")
+    written = tape.EventLog(tmp_path / "events.jsonl")
     for note in (json.loads(nested(100)), "a" * 10_000):
         with pytest.raises(RunError, match="too much for the tape"):
             written.append("start", note=note)
@@ -66,7 +66,7 @@ def test_the_tape_neither_takes_nor_reads_a_line_past_its_limits(tmp_path, monke
     line = written.path.read_bytes()
     for data in (b"a" * 10_001, line.replace(b"[]", b"[[]]"), line.replace(b"[]", nested(4000).encode())):
         with pytest.raises(UserError, match=r"line 1.*damaged"):
-            tape.Tape(written.path, data)
+            tape.EventLog(written.path, data)
 
 
 @pytest.mark.parametrize("line", ["[]", '{"a": "\\ud800"}', f'{{"a": {nested(64)}}}', nested(400_000)], ids=len)

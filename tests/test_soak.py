@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from benchmarks.soak.audit import audit
 from benchmarks.soak.watch import Broken, check_leak, until
 
@@ -19,12 +19,12 @@ def record(project):
     """That of a real run, in lists that a test can spoil."""
     project.train("steps=3")
     run = RunFolder.open(project.out)
-    events, episodes = run.tape.live(), [replace(e, metadata={"earns": e.reward}) for e in run.episodes()]
+    events, episodes = run.log.live(), [replace(e, metadata={"earns": e.reward}) for e in run.episodes()]
     return SimpleNamespace(tape=SimpleNamespace(live=lambda: events), episodes=lambda: episodes, trained=run.trained)
 
 
 def test_the_audit_finds_each_kind_of_wrong(record):
-    events, episodes = record.tape.live(), record.episodes()
+    events, episodes = record.log.live(), record.episodes()
     step, publish = ([event for event in events if event["type"] == kind][1] for kind in ("step", "publish"))
     assert len(audit(record)) == 6
     for told, spoiled, wrong in [

@@ -7,7 +7,7 @@ from benchmarks.soak.watch import Broken
 
 def audit(run):
     """For a finished run that drew no task twice. Returns the ids of the tasks that it trained."""
-    events, roots = run.tape.live(), [episode for episode in run.episodes() if episode.split == "train"]
+    events, roots = run.log.live(), [episode for episode in run.episodes() if episode.split == "train"]
     steps, state = [event for event in events if event["type"] == "step"], run.trained().state["tasks"]
     if [event["step"] for event in steps] != [*range(1, run.trained().step + 1)]:
         raise Broken("a step is missing from the tape, or is there twice")

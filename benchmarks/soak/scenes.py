@@ -16,10 +16,10 @@ import psutil
 import tomli_w
 
 from atoll import cli
-from atoll.run.store import checkpoints
-from atoll.run.store.gate import from_runs
-from atoll.run.store.places import open_run
-from atoll.storage.store import cache
+from atoll.report.gate_logs import from_runs
+from atoll.store import checkpoints
+from atoll.store.objects import cache
+from atoll.store.places import open_run
 from benchmarks.soak import user
 from benchmarks.soak.audit import audit
 from benchmarks.soak.watch import Broken, Life, check_orphans, until

@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from atoll.algorithms.credit import Credit
+    from atoll.algorithms.trees import GroupHook
     from atoll.core.agent import Agent, Policy
     from atoll.core.delegation import CannotDelegate
     from atoll.core.environment import Environment, Grade, Grader, Observation, Session
@@ -11,8 +13,6 @@ if TYPE_CHECKING:
     from atoll.core.images import Image
     from atoll.core.records import Episode, Task, Turn
     from atoll.core.sandbox import Result, Sandbox
-    from atoll.credit.advantages import Credit
-    from atoll.credit.trees import GroupHook
     from atoll.islands.sync import Sync
     from atoll.learn.losses import Loss, Rows
     from atoll.report.verdict import Report
@@ -55,8 +55,8 @@ _HOMES = (
     "core.environment",
     "core.agent",
     "core.delegation",
-    "credit.advantages",
-    "credit.trees",
+    "algorithms.credit",
+    "algorithms.trees",
     "islands.sync",
     "run.api",
     "learn.losses",

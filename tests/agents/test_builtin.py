@@ -7,10 +7,10 @@ import pytest
 
 from atoll.agents.builtin import BuiltinSettings
 from atoll.agents.compaction import with_note
+from atoll.algorithms.samples import to_samples
 from atoll.core.delegation import Subtask
 from atoll.core.errors import LimitReached
 from atoll.core.records import Task
-from atoll.credit.samples import to_samples
 from atoll.envs.shell import ShellSettings
 from tests.support.outside import Trial, tool_call
 from tests.support.seeing import noise, says

@@ -9,7 +9,7 @@ import pytest
 from atoll.gateway import standalone
 from atoll.gateway.gateway import GatewaySettings
 from atoll.gateway.render import ChatSettings, Renderer
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from tests.agents.test_training import recipe, train
 from tests.sample.test_engine import running
 from tests.support.chats import budget, user

@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import atoll
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from tests.agents.test_training import recipe, train
 from tests.support.models import tiny_model, tokenizer
 from tests.support.outside import ROOT

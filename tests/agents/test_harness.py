@@ -13,11 +13,11 @@ import pytest
 import tomli_w
 
 import atoll
+from atoll.cli.doctor.idle import idle_replies
+from atoll.config.load import load
+from atoll.config.plan import Plan
 from atoll.core.errors import UserError
 from atoll.envs.harness import HarnessSettings
-from atoll.run.commands.idle import idle_replies
-from atoll.run.config.load import load
-from atoll.run.plan import Plan
 from tests.support.harnesses import play
 from tests.support.outside import renderer
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import atoll
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from tests.support import containers
 from tests.support.harnesses import ENVIRONMENTS, RAN, SOLUTIONS, Extension, play, recipe_of, solve
 from tests.support.models import tiny_model

@@ -6,7 +6,7 @@ import pytest
 import tomli_w
 
 import atoll
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from tests.support.models import tiny_model
 from tests.support.outside import ROOT, use_program
 from tests.support.sandboxes import usable
@@ -22,7 +22,7 @@ from atoll.envs.shell import ShellSettings
 
 class Varied:
     def __init__(self, agent=None):
-        from atoll.run.config.recipe import AGENTS
+        from atoll.config.kinds import AGENTS
         self.shell = ShellSettings().start(Context(4, AGENTS[agent]().needs() if agent else Needs()))
     async def __aenter__(self): self.inner = await self.shell.__aenter__()
     async def __aexit__(self, *error): await self.shell.__aexit__(*error)

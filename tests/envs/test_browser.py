@@ -14,6 +14,7 @@ import psutil
 import pytest
 import pytest_asyncio
 
+from atoll.config.load import load
 from atoll.core.errors import EpisodeFailure
 from atoll.core.images import images_of
 from atoll.core.records import Task
@@ -22,7 +23,6 @@ from atoll.envs.browser.actions import ASK
 from atoll.envs.browser.chromium import PROGRAMS
 from atoll.envs.browser.settings import BrowserSettings
 from atoll.envs.browser.window import OFF_SITE
-from atoll.run.config.load import load
 from tests.support.parts import require
 from tests.support.shoppers import EPISODE, click, in_browser
 

@@ -7,7 +7,7 @@ import atoll
 from atoll.core.errors import UserError
 from atoll.envs.base import Context
 from atoll.envs.custom import CustomSettings
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 
 EXAMPLE = Path(__file__).parents[2] / "examples/guess"
 

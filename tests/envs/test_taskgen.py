@@ -9,6 +9,7 @@ import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.config.load import load
 from atoll.core.errors import EpisodeFailure, Lost, UserError
 from atoll.core.records import Episode, Task
 from atoll.envs.base import Context
@@ -17,10 +18,9 @@ from atoll.envs.taskgen.export import funnel, task_set
 from atoll.envs.taskgen.gate import Proposal, static_faults
 from atoll.envs.taskgen.proposer import worth
 from atoll.envs.taskgen.workspace import read_database, read_folder
+from atoll.placement.cluster.workers import open_worker
+from atoll.placement.files import needed_files
 from atoll.recipes import depot
-from atoll.run.cluster.workers import open_worker
-from atoll.run.commands.luggage import luggage
-from atoll.run.config.load import load
 from tests.support.outside import renderer, tool_call
 from tests.support.sandboxes import usable
 from tests.support.scripted import ScriptedSampler
@@ -200,7 +200,7 @@ async def test_tools_a_folder_and_a_verifier_with_no_feedback(tmp_path):
     assert (sorted(episode.info["bare"]), episode.info["hinted"]) == ([0, 1], [])
     assert episode.reward == pytest.approx(0.1 + 2 * 0.25)
     assert not any("Hint" in sampler.renderer.decode(request.prompt_ids) for request in sampler.requests)
-    assert tmp_path / "notes/a.txt" in luggage(recipe(tmp_path, **keys), [])
+    assert tmp_path / "notes/a.txt" in needed_files(recipe(tmp_path, **keys), [])
 
 
 async def test_a_task_that_cannot_be_solved_earns_only_its_acceptance(tmp_path):

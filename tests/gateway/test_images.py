@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from atoll.algorithms.samples import to_samples
 from atoll.core.errors import UserError
 from atoll.core.images import images_of
 from atoll.core.vision import Layout, VisionSettings
-from atoll.credit.samples import to_samples
 from atoll.gateway.template import BadRequest
 from tests.support.chats import BASH, extends, recorded, renderer
 from tests.support.seeing import noise, prompt, says, seeing

@@ -7,7 +7,7 @@ import pytest
 
 from atoll.core.images import Image, Shown, parts_of
 from atoll.gateway.link import _pack, _unpack
-from atoll.storage import web
+from atoll.store import web
 from tests.support.pictures import noise, saved, serving, uri
 
 on_the_worker = pytest.mark.asyncio(loop_scope="session")

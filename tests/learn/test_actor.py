@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
+from atoll.algorithms.grpo import Grpo
 from atoll.learn import actor as actor_module
 from atoll.model import attention
-from atoll.run.config.presets import Grpo
 from tests.support.models import ARCHITECTURES
 from tests.support.tensors import actor, flat_logprobs, forest, gradients, reference, sample
 

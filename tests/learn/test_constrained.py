@@ -9,18 +9,19 @@ from functools import partial
 import pytest
 import torch
 
+from atoll.algorithms.samples import to_samples
+from atoll.algorithms.sft import cross_entropy
+from atoll.algorithms.surrogate import with_entropy
 from atoll.core.errors import EpisodeFailure
 from atoll.core.records import Episode
 from atoll.core.sampling import Request, Stops
-from atoll.credit.samples import to_samples
 from atoll.gateway.ledger import Ledger
 from atoll.gateway.recorder import Recorder
 from atoll.gateway.render import ChatSettings, Renderer
 from atoll.gateway.reply_format import ReplyFormat
 from atoll.learn import actor as actor_module
-from atoll.learn.losses import cross_entropy, with_entropy
 from atoll.model.native import library
-from atoll.run.store.stored import plain, restored
+from atoll.store.episodes import plain, restored
 from tests.sample.test_engine import running
 from tests.support.chats import budget, user
 from tests.support.models import tiny_model, tokenizer

@@ -11,8 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from atoll.algorithms.surrogate import clipped
+from atoll.cli.doctor.checks import examine
+from atoll.config.load import load
 from atoll.core.sampling import Request
-from atoll.learn.losses import clipped
 from atoll.model.attention import TreeAttention
 from atoll.model.compute import Compute
 from atoll.model.kernels import why_not_native
@@ -20,9 +22,7 @@ from atoll.model.native import library
 from atoll.model.native.functions import Logprobs
 from atoll.model.native.modules import tree_attention
 from atoll.model.settings import LoraSettings
-from atoll.model.tower import Sight
-from atoll.run.commands.doctor import examine
-from atoll.run.config.load import load
+from atoll.model.tower import ImageInputs
 from atoll.sample.engine import Engine
 from atoll.sample.kernel import Kernel
 from atoll.sample.store import Span, Store
@@ -170,7 +170,9 @@ def test_a_weight_that_is_not_finite_stops_the_update(tmp_path, name):
 def test_the_sampler_gives_the_logits_of_flat_rows(variant, count):
     net, flat, store = network(*variant), reference(variant[0]), Store(8)
     ids, slots = torch.randint(1000, (count + 3,)), torch.randperm(count + 3).numpy()
-    sight = Sight(where=torch.arange(count + 3) < 2, features=torch.randn(2, 1, net.config.hidden_size), positions=None)
+    sight = ImageInputs(
+        where=torch.arange(count + 3) < 2, features=torch.randn(2, 1, net.config.hidden_size), positions=None
+    )
     with torch.inference_mode():
         inputs = net.inputs(ids[None], torch.arange(count + 3)[None], sight)
         expected, found = flat(inputs_embeds=inputs["inputs_embeds"].float()).logits[0], []

@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.algorithms.sft import cross_entropy
 from atoll.core.errors import RunError, UserError
 from atoll.core.images import Image, Shown
 from atoll.core.records import Sample
 from atoll.core.sampling import Request
 from atoll.core.vision import Layout, VisionSettings
-from atoll.learn.losses import cross_entropy
 from atoll.learn.pack import pack_trees
 from atoll.model import tower
 from atoll.model.settings import LoraSettings

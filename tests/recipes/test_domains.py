@@ -1,6 +1,6 @@
 import pytest
 
-from atoll.run.config.load import load
+from atoll.config.load import load
 from tests.support.graders import grades
 from tests.support.sandboxes import usable
 

@@ -3,7 +3,7 @@ import csv
 import pytest
 
 import atoll
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 
 GPQA = {"Question": "Which flows?", "Correct Answer": "Mercury", "Record ID": "r1", "Explanation": "It melts early."}
 ROWS = {

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoConfig
 
 from atoll import recipes
-from atoll.run.commands.doctor import examine
-from atoll.run.config.load import load
+from atoll.cli.doctor.checks import examine
+from atoll.config.load import load
 from tests.support.models import tokenizer
 
 QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "tie_word_embeddings": False}

@@ -5,11 +5,11 @@ from collections import Counter
 import pytest
 from PIL import ImageColor
 
+from atoll.config.load import load
 from atoll.core.images import Image
 from atoll.core.records import Task
 from atoll.model.settings import fetch
 from atoll.recipes import pictures
-from atoll.run.config.load import load
 from tests.support.seeing import noise, prompt, says, seeing, table
 
 

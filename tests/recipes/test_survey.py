@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from atoll.config.load import load, parse_overrides
+from atoll.config.plan import Plan
 from atoll.recipes import survey
-from atoll.run.config.load import load, parse_overrides
-from atoll.run.plan import Plan
 from benchmarks.rao import FLAT
 from tests.support.trees import playing
 

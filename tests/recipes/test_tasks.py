@@ -2,13 +2,14 @@
 
 import pytest
 
+from atoll.config.identity import digest
+from atoll.config.load import load
+from atoll.config.plan import Plan
 from atoll.core.errors import LimitReached
 from atoll.core.records import Task
 from atoll.envs.base import Context
 from atoll.envs.shell import ShellSettings
 from atoll.recipes import files, recall
-from atoll.run.config.load import load
-from atoll.run.plan import Plan, digest
 from tests.support.outside import Trial
 from tests.support.sandboxes import KINDS, usable
 from tests.support.scripted import ScriptedSampler

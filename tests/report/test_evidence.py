@@ -5,30 +5,38 @@ from typing import get_args
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.algorithms.grpo import Grpo
+from atoll.algorithms.gspo import Gspo
+from atoll.algorithms.sao import Sao
 from atoll.core.errors import FailureClass
 from atoll.core.records import Episode, Sample, Stop
-from atoll.learn.losses import total
+from atoll.learn.losses import masked_share
 from atoll.learn.protocol import Update
 from atoll.report.findings import Early, diagnose
 from atoll.report.findings.held_out import tasks_needed
 from atoll.report.statistics import gain_interval, summarise
-from atoll.run.config.presets import Grpo, Gspo, Sao
-from atoll.run.masking import masked
 
 
-@pytest.mark.parametrize("algorithm", [Grpo(epochs=2), Gspo(epochs=2), Sao()], ids=lambda each: each.name)
-@given(st.lists(st.tuples(st.sampled_from([-1.0, 1.0]), st.sampled_from([-2, -0.45, 0.0, 0.1, 0.7, 3])), min_size=1))
-def test_the_masked_tokens_are_those_to_which_the_loss_gives_no_gradient(algorithm, rows):
-    batch = [Sample([0] * 3, [1, 2], [-4.0] * 2, [sign] * 2, [0] * 2, old=[-4.0] * 2) for sign, _ in rows]
-    scores = [[-4.0 + gap, -4.0] for _, gap in rows]
-    logprobs = torch.tensor(scores, requires_grad=True)
-    total(algorithm.build_loss(), logprobs.flatten(), batch).backward()
-    update = Update(0.0, 0.0, None, 0, 0, 0, dict(enumerate(scores)))
-    assert masked(algorithm, [batch], [update]) == pytest.approx((logprobs.grad == 0).float().mean().item())
+@pytest.mark.parametrize(
+    ("algorithm", "sign", "gaps", "share"),
+    [
+        (Grpo(epochs=2), 1.0, [0.7, 0.1], 0.5),  # the ratio has risen past 1.2, with the advantage
+        (Grpo(epochs=2), -1.0, [0.7, 0.1], 0.0),  # against the advantage, it keeps its gradient
+        (Grpo(epochs=2), -1.0, [-0.45, -2.0], 1.0),
+        (Gspo(epochs=2), 1.0, [0.1, 0.0], 1.0),  # one ratio for the whole row
+        (Gspo(epochs=2), 1.0, [0.1, -0.45], 0.0),
+        (Sao(), -1.0, [3.0, 0.7], 0.5),  # masked on both sides, whatever the sign
+        (Sao(), 1.0, [-2.0, 3.0], 1.0),
+        (Sao(), 0.0, [-2.0, 3.0], None),
+    ],
+)
+def test_the_masked_share_follows_each_methods_clipping(algorithm, sign, gaps, share):
+    batch = [Sample([0] * 3, [1, 2], [-4.0] * 2, [sign] * 2, [0] * 2, old=[-4.0] * 2)] * 70
+    update = Update(0.0, 0.0, None, 0, 0, 0, {index: [-4.0 + gap for gap in gaps] for index in range(70)})
+    assert masked_share(algorithm.preset_loss(), [batch], [update]) == share
 
 
 @pytest.mark.parametrize("differences", [[1, 0, -1, 0.5, 0], [0.25, -0.25, 0, 0], [0.25, 0, 0, 0]])

@@ -11,11 +11,11 @@ from statistics import fmean
 import pytest
 
 from atoll.cli.display import Display
+from atoll.config.load import load
 from atoll.report.signals import signals
-from atoll.report.verdict import judge
-from atoll.run.config.load import load
-from atoll.run.store.folder import RunFolder
+from atoll.report.verdict import judge, report_on
 from atoll.sample.engine import Engine
+from atoll.store.folder import RunFolder
 from tests.support.runs import Letters
 
 pytestmark = pytest.mark.slow
@@ -81,7 +81,7 @@ def games(project, rows):
 def test_a_healthy_run_has_none(project):
     project.hold_out(40)
     assert train(project, "steps=12", "eval.samples=2", "eval.every=9") == ({}, {})
-    assert RunFolder.open(project.out).report().verdict == "improved"
+    assert report_on(RunFolder.open(project.out)).verdict == "improved"
 
 
 def mixed_with(project, name, rows):
@@ -105,7 +105,7 @@ def test_a_healthy_mixture_has_none_though_one_part_needs_hints_and_the_other_ha
 def test_a_report_on_a_run_under_way_waits_for_evidence(project):
     def report(event, _):
         if event["type"] == "step":
-            codes.append([each.code for each in RunFolder.open(project.out).report().findings])
+            codes.append([each.code for each in report_on(RunFolder.open(project.out)).findings])
 
     codes = []
     games(project, [{"reward": 0}] * 8)
@@ -191,7 +191,7 @@ def test_a_mixture_with_a_silent_environment_a_broken_one_a_leak_and_few_held_ou
 def test_the_limits_that_bind(project, turns, words, settings):
     games(project, [{"reward": 0, "max_turns": turns}] * 8)
     _, told = train(project, "algorithm.tasks_per_step=16", *words)
-    findings = RunFolder.open(project.out).report().findings
+    findings = report_on(RunFolder.open(project.out)).findings
     assert sorted(each.setting for each in findings if each.code == "limit") == sorted(settings)
     assert told["limit"] == 1
 
@@ -291,7 +291,7 @@ def test_a_tape_without_the_newer_facts_still_reports(project):
     project.hold_out(2)
     project.train("sampling.episode_tokens=3")
     newer = {"envs", "env_names", "leaks", "masked", *signals([], None)}
-    events = [{key: event[key] for key in event.keys() - newer} for event in RunFolder.open(project.out).tape.live()]
+    events = [{key: event[key] for key in event.keys() - newer} for event in RunFolder.open(project.out).log.live()]
     assert [(each.code, each.setting) for each in judge(events).findings] == [
         ("no_signal", "envs.0.tasks"),
         ("unchanged", None),

@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 from atoll.cli.gate import gate
 from atoll.core.errors import RunError
 from atoll.report.gate import ADAPTER
-from atoll.run.store.gate import from_runs
+from atoll.report.gate_logs import from_runs
 from atoll.sample.engine import Engine
 
 

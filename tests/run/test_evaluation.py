@@ -6,8 +6,8 @@ import time
 import pytest
 
 import atoll
+from atoll.report.gate_logs import from_runs
 from atoll.run import evaluation
-from atoll.run.store.gate import from_runs
 
 
 def stop_after(kind, count=1, **fields):

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import atoll
-from atoll.run.config.load import load
-from atoll.run.parts import neighbours
-from atoll.run.store.folder import RunFolder
-from atoll.run.store.gate import from_runs
-from atoll.run.update import Learners
+from atoll.config.load import load
+from atoll.report.gate_logs import from_runs
+from atoll.run import local_islands as neighbours
+from atoll.run.optimizer import Optimizer
+from atoll.store.folder import RunFolder
 from atoll.tasks.draw import Order
 from tests.support.islands import SECRET, Sea, until
 from tests.support.runs import Project
@@ -129,7 +129,7 @@ def test_the_gate_needs_every_island_that_finished(pair, tmp_path):
     end = next(n for n, line in enumerate(lines) if json.loads(line)["type"] == "synced")
     (second / "events.jsonl").write_bytes(b"".join(lines[:end]))
     assert kinds(first, second) == ["truncated"]
-    (tape := RunFolder(second).tape).append("stop", reason="interrupted")
+    (tape := RunFolder(second).log).append("stop", reason="interrupted")
     assert kinds(first, second) == ["unfinished"]
     (end,) = pair.events("synced")
     tape.append("synced", step=STEPS, rounds=end["rounds"], weights=end["weights"] | {"critic": "other"})
@@ -190,9 +190,9 @@ def test_the_step_in_which_an_island_gives_up_stands(project, monkeypatch):
 
 def test_a_long_episode_is_no_hang_and_a_stuck_learner_is(project, monkeypatch):
     monkeypatch.setenv("ATOLL_SECRET", SECRET.decode())
-    gate, unstuck, step = project.folder / "gate", threading.Event(), Learners.step
+    gate, unstuck, step = project.folder / "gate", threading.Event(), Optimizer.step
     project.tasks([{"wait_for": str(gate)}] * 20)
-    monkeypatch.setattr(Learners, "step", lambda *arguments: unstuck.wait() and step(*arguments))
+    monkeypatch.setattr(Optimizer, "step", lambda *arguments: unstuck.wait() and step(*arguments))
     with closing(Sea(project.folder, count=1, timeout=1)) as sea:
         training = sea.pool.submit(project.train, "islands={count=1,index=0}", f"islands.syncer={sea.url}")
         try:

@@ -11,8 +11,9 @@ from atoll.cli.commands import app
 from atoll.core.errors import RunError, UserError
 from atoll.learn.actor import Actor
 from atoll.model import hardware
-from atoll.run.parts.samplers import Samplers
-from atoll.run.store.folder import RunFolder
+from atoll.report.verdict import report_on
+from atoll.sample.pool import SamplerPool
+from atoll.store.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 
@@ -56,10 +57,10 @@ def test_a_run_that_fails_keeps_its_steps(project, outcome):
     with pytest.raises(RunError, match="groups in a row"):
         project.train("algorithm.name=dapo", "steps=9", "checkpoint.every=100")
     folder = RunFolder.open(project.out)
-    assert folder.trained().step == 2 and folder.report().model and folder.report().verdict == "not_evaluated"
+    assert folder.trained().step == 2 and report_on(folder).model and report_on(folder).verdict == "not_evaluated"
 
 
-@pytest.mark.parametrize(("part", "method"), [(Samplers, "publish"), (Actor, "step")])
+@pytest.mark.parametrize(("part", "method"), [(SamplerPool, "publish"), (Actor, "step")])
 def test_a_fault_in_a_step_loses_nothing_and_counts_nothing_twice(project, monkeypatch, part, method):
     words = "steps=4", "repeatable=true", "checkpoint.every=100"
     project.train(*words, f"out={project.folder / 'whole'}")

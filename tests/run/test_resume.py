@@ -8,11 +8,12 @@ from collections import Counter
 import pytest
 
 import atoll
+from atoll.cli.doctor.checks import examine
+from atoll.config.load import load
 from atoll.core.errors import UserError
-from atoll.run.commands.doctor import examine
-from atoll.run.config.load import load
-from atoll.run.store.checkpoints import Checkpoints, CheckpointSettings
-from atoll.run.store.folder import RunFolder
+from atoll.report.verdict import report_on
+from atoll.store.checkpoints import Checkpoints, CheckpointSettings
+from atoll.store.folder import RunFolder
 from tests.support.runs import kill
 
 EXACT = ("repeatable=true", "algorithm.name=sao", "algorithm.critic.warmup_steps=1", "algorithm.critic.lr=1e-3")
@@ -47,7 +48,7 @@ def test_after_kill_9_the_same_command_ends_with_the_very_same_weights(project):
     process = project.start(*words)
     project.wait_for(process, "step", 6)
     kill(process)
-    assert "unfinished" in [finding.code for finding in RunFolder.open(project.out).report().findings]
+    assert "unfinished" in [finding.code for finding in report_on(RunFolder.open(project.out)).findings]
     project.train(*words)
     assert [event["step"] for event in project.events("rollback")] == [4]
     assert [event["step"] for event in project.events("step")] == list(range(1, 10))
@@ -181,7 +182,7 @@ def test_a_stop_saves_even_if_nobody_reads_the_output(project):
     process.terminate()
     assert process.wait() == 130
     assert project.events("checkpoint")[-1]["step"] == project.events("step")[-1]["step"]
-    assert RunFolder.open(project.out).report().model is None  # what is there is of step 2
+    assert report_on(RunFolder.open(project.out)).model is None  # what is there is of step 2
 
 
 def test_checkpoints_cost_under_a_twentieth_of_the_time(tmp_path, monkeypatch):

@@ -7,10 +7,10 @@ import sys
 import httpx
 import pytest
 
+from atoll.algorithms.samples import to_samples
 from atoll.core.errors import UserError
 from atoll.core.images import Image, content, for_openai
 from atoll.core.vision import VisionSettings
-from atoll.credit.samples import to_samples
 from tests.support import lookers
 from tests.support.runs import Project
 from tests.support.seeing import Reference, noise, prompt, seeing

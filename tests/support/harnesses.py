@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import tomli_w
 
+from atoll.config.load import load
+from atoll.config.plan import Plan
 from atoll.core.prefixes import common_length
 from atoll.core.records import Episode
 from atoll.model.settings import fetch
-from atoll.run.config.load import load
-from atoll.run.plan import Plan
-from atoll.run.play.player import open_player
+from atoll.rollout.worker import open_worker
 from tests.support import containers
 from tests.support.outside import ROOT, tool_call, use_program
 from tests.support.parts import require
@@ -79,7 +79,7 @@ async def play(recipe, script, overrides):
     plan = Plan.make(load(recipe, overrides), ("train",), weights=False)
     index, task = plan.tasks["train"][0]
     sampler, episode = ScriptedSampler(plan.renderer, script), Episode("episode", task.id, "group")
-    async with open_player(plan, plan.env_context(b"k" * 32)) as player:
+    async with open_worker(plan, plan.env_context(b"k" * 32)) as player:
         await player.play(index, task, episode, sampler)
     return episode, [plan.renderer.decode(request.prompt_ids) for request in sampler.requests]
 

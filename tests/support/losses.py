@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from atoll.algorithms.distill import DIVERGENCES
+from atoll.algorithms.samples import by_episode
+from atoll.config.kinds import PRESETS
 from atoll.core.records import Top
-from atoll.credit.samples import by_episode
-from atoll.learn.divergences import DIVERGENCES
-from atoll.run.config.recipe import PRESETS
 from tests.support.tensors import forest
 
 OFFLINE = {"name": "distill", "teacher": "t", "temperature": 2.0, "cross_entropy": 0.3}

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 from torch import distributed
 
+from atoll.algorithms.surrogate import clipped
 from atoll.core.vision import VisionSettings
 from atoll.learn.actor import Actor
 from atoll.learn.critic import Critic
-from atoll.learn.losses import clipped
 from atoll.learn.settings import CriticSettings, LearnerSettings
 from atoll.model.settings import LoraSettings
 from tests.support.tensors import Keeper, forest, shake, skeleton

@@ -13,7 +13,7 @@ from pathlib import Path
 import tomli_w
 
 import atoll
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 
 
 class Letters(atoll.Session):
@@ -72,7 +72,7 @@ class Project:
         self.tasks([row] * count, "eval_tasks")
 
     def train(self, *words, watcher=None):
-        from atoll.run.config.load import parse_overrides
+        from atoll.config.load import parse_overrides
 
         return atoll.train(self.path, parse_overrides(words), watcher=watcher)
 
@@ -87,7 +87,7 @@ class Project:
             time.sleep(0.01)
 
     def events(self, kind, out=None):
-        return [event for event in RunFolder.open(Path(out or self.out)).tape.live() if event["type"] == kind]
+        return [event for event in RunFolder.open(Path(out or self.out)).log.live() if event["type"] == kind]
 
     def episodes(self, out=None):
         return list(RunFolder.open(Path(out or self.out)).episodes())

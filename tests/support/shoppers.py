@@ -3,7 +3,7 @@
 import re
 
 from atoll.core.records import Episode
-from atoll.envs.shop.catalogue import Goal
+from atoll.recipes.shop.catalogue import Goal
 
 EPISODE = Episode("e", "t", "g")
 

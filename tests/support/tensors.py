@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from transformers import AutoModelForCausalLM
 
+from atoll.algorithms.surrogate import clipped
 from atoll.core.records import Sample
 from atoll.learn.actor import Actor
-from atoll.learn.losses import clipped
 from atoll.learn.settings import LearnerSettings
 from atoll.model.hardware import Hardware
 from atoll.model.lora import Adapter

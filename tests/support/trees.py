@@ -3,12 +3,12 @@
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+from atoll.config.load import build
+from atoll.config.plan import Plan
+from atoll.config.recipe import Recipe
 from atoll.core.records import Episode
-from atoll.run.config.load import build
-from atoll.run.config.recipe import Recipe
-from atoll.run.plan import Plan
-from atoll.run.play.player import open_player
-from atoll.run.play.rollouts import Rollouts
+from atoll.rollout.groups import Rollouts
+from atoll.rollout.worker import open_worker
 from tests.support.outside import renderer
 from tests.support.scripted import ScriptedSampler
 
@@ -32,7 +32,7 @@ def tree(name, reward, *children):
 @asynccontextmanager
 async def playing(plan):
     """`await play(script, index)` gives the root episode of a task, and the sampler that followed the script."""
-    async with open_player(plan, plan.env_context(b"k" * 32)) as player:
+    async with open_worker(plan, plan.env_context(b"k" * 32)) as player:
 
         async def play(script, index=0):
             sampler = ScriptedSampler(plan.renderer, script)

@@ -20,4 +20,4 @@ def add_step(folder, episodes):
     for episode in episodes:
         episode.step = step
     stored = folder.write_episodes(f"train-{step:08d}", episodes)
-    folder.tape.append("step", **facts | summarise(episodes) | stored | {"step": step})
+    folder.log.append("step", **facts | summarise(episodes) | stored | {"step": step})

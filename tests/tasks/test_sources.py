@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from atoll.config.load import load, parse_overrides
 from atoll.core.errors import UserError
-from atoll.run.config.load import load, parse_overrides
 from atoll.tasks.read import read_tasks
 
 COLUMNS = {"prompt": "question", "answer": "reward_model.ground_truth"}

@@ -15,7 +15,7 @@ import tomli_w
 import atoll
 from atoll.core import evidence
 from atoll.gateway.render import ChatSettings, Renderer
-from atoll.run.store.folder import RunFolder
+from atoll.store.folder import RunFolder
 from tests.support.chats import BASH, JSON_CALL, recorded, result, user
 from tests.support.runs import Project
 from tests.support.viewing import MARKUP, add_step
@@ -35,7 +35,7 @@ def root(tmp_path_factory, models):
     shutil.copytree(root / "real", root / "more" / "scripted", ignore=shutil.ignore_patterns("checkpoints"))
     with RunFolder.claim(root / "more" / "scripted") as folder:
         start = {key: value for key, value in folder.last("start").items() if key not in ("type", "prev", "keyed")}
-        folder.tape.append("start", **start | {"signed_envs": ["signed"], "notes": [MARKUP]})
+        folder.log.append("start", **start | {"signed_envs": ["signed"], "notes": [MARKUP]})
         folder.make_key()
         add_step(folder, [asyncio.run(eventful(Renderer.load(models(), ChatSettings()), folder.key()))])
     return root

@@ -7,7 +7,8 @@ import httpx
 import pytest
 
 from atoll.cli.commands import report
-from atoll.run.store.folder import RunFolder
+from atoll.report.verdict import report_on
+from atoll.store.folder import RunFolder
 from tests.support.parts import require
 from tests.support.viewing import MARKUP, add_step, chromium
 
@@ -69,7 +70,7 @@ def visit(request, page, url, root, tmp_path):
 
 def test_the_verdict_comes_first_and_the_episodes_can_be_filtered(page, visit, root):
     folder = RunFolder.open(root / "real")
-    result, stored = folder.report(), [*folder.episodes()]
+    result, stored = report_on(folder), [*folder.episodes()]
     visit("real", "Overview")
     first = page.locator(".stack > *").first
     expect(first.locator("h2")).to_have_text(result.verdict.replace("_", " ").capitalize())
@@ -139,7 +140,7 @@ def test_tokens_carry_the_critics_values_and_the_samplers_probabilities(page, ur
 def test_one_task_is_shown_before_and_after(page, visit, root):
     stored = [e for e in RunFolder.open(root / "real").episodes() if (e.task_id, e.env) == ("test2", "letters")]
     visit("real", "Before and after")
-    result = RunFolder.open(root / "real").report()
+    result = report_on(RunFolder.open(root / "real"))
     counts = ["all 6", f"gained {len(result.gained)}", f"lost {len(result.lost)}"]
     expect(page.locator(".tally button")).to_have_text(counts)
     page.locator(".row", has_text="letters · test2").click()

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from atoll.cli.commands import report
 from atoll.cli.view import view
 from atoll.core.errors import UserError
-from atoll.run.store.folder import PART, RunFolder
-from atoll.run.store.tape import Tape
+from atoll.store.events import EventLog
+from atoll.store.folder import PART, RunFolder
 from atoll.viewer import episodes, overview, share, transcript
 from atoll.viewer.episodes import Query, search
 from atoll.viewer.runs import Run, Runs
@@ -44,9 +44,9 @@ def whole(run, **filters):
 
 def rewrite(path, change):
     """Change every stored episode, and make the tape agree."""
-    events = Tape(path / "events.jsonl").events
+    events = EventLog(path / "events.jsonl").events
     (path / "events.jsonl").unlink()
-    tape = Tape(path / "events.jsonl")
+    tape = EventLog(path / "events.jsonl")
     for event in events:
         if file := event.get("file"):
             rows = [*map(json.loads, (path / file).read_bytes().splitlines())]
@@ -148,7 +148,7 @@ def test_evidence_that_is_not_the_episodes_is_called_out(copy):
 def test_steps_that_were_rolled_back_are_left_out(copy):
     runs = Runs(path := copy("undone"))
     at = whole(runs.open("undone"), first=3)["rows"][0]["at"]
-    Tape(path / "events.jsonl").append("rollback", step=1)
+    EventLog(path / "events.jsonl").append("rollback", step=1)
     run = runs.open("undone")
     assert {row["step"] for row in whole(run)["rows"]} == {0, 1}
     assert [step for step, _ in overview.overview(run)["curves"]["Entropy"][""]] == [1]
@@ -160,9 +160,9 @@ def test_steps_that_were_rolled_back_are_left_out(copy):
 def test_an_evaluations_parts_and_one_under_other_settings_are_left_out(copy):
     with RunFolder.claim(copy("again")) as folder:
         stored, last = [*folder.episodes()], {k: v for k, v in folder.last("eval").items() if k != "type"}
-        folder.tape.append(PART, **last | folder.write_episodes("part", stored[:1]))
+        folder.log.append(PART, **last | folder.write_episodes("part", stored[:1]))
         del last["file"]
-        folder.tape.append("eval", **last | {"step": 2, "settings": "other"})
+        folder.log.append("eval", **last | {"step": 2, "settings": "other"})
     assert whole(run := Run("again", folder))["count"] == len(stored)
     assert [step for step, _ in overview.overview(run)["curves"]["Held-out success"][""]] == [0, 3]
 

@@ -11,10 +11,13 @@ from atoll.core.delegation import DelegationSettings
 from atoll.core.records import Check, Task
 from atoll.core.sandbox import Needs
 from atoll.core.settings import Settings
+from atoll.tasks.columns import find
 
 
 class AgentSettings(Settings):
     uses_gateway: ClassVar[bool] = True  # whether it may call `Policy.serve`
+    repeatable: ClassVar[bool] = False  # whether the same replies always lead it to the same requests
+    can_report_reward: ClassVar[bool] = False  # whether it can be a harness, which grades its own episodes
 
     kind: str
     """Which agent."""
@@ -24,6 +27,19 @@ class AgentSettings(Settings):
     """Seconds that the agent may work, less waits for the sampler or a core. By default the task's limit, or 600."""
     delegation: DelegationSettings | None = None
     """With this table, even an empty one, the agent may hand sub-tasks to child episodes."""
+
+    @property
+    def shown_columns(self) -> list[str]:
+        """The columns of a task's row that the agent is given."""
+        return []
+
+    @property
+    def may_summarise(self) -> bool:
+        """Whether its episodes may have summaries, without which `algorithm.train_summaries` has no effect."""
+        return True
+
+    def check_delegation(self) -> None:
+        """Raise `ValueError` if the agent could not use its `delegation` table."""
 
     def needs(self) -> Needs:
         return Needs()
@@ -36,8 +52,8 @@ class AgentSettings(Settings):
         """Raise `UserError` if the agent cannot work on these tasks."""
 
     def fields_of(self, task: Task) -> dict[str, Any]:
-        """The columns of the task's row that the agent may see."""
-        return {}
+        """Return the part of the task's row that the agent may see."""
+        return {name: find(task.data, name) for name in self.shown_columns}
 
     @abstractmethod
     def build(self) -> Agent:

@@ -20,6 +20,7 @@ from atoll.core.records import Message
 
 
 class BuiltinSettings(AgentSettings):
+    repeatable: ClassVar[bool] = True
     uses_gateway: ClassVar[bool] = False
 
     kind: Literal["builtin"] = "builtin"
@@ -39,6 +40,14 @@ class BuiltinSettings(AgentSettings):
             if self.max_turns == 1 and getattr(self, key):
                 raise ValueError(f"{key} has no effect with max_turns = 1")
         return self
+
+    @property
+    def may_summarise(self) -> bool:
+        return self.compaction is not None
+
+    def check_delegation(self) -> None:
+        if self.max_turns == 1:
+            raise ValueError("agent.delegation needs max_turns above 1, or no parent could read its children's answers")
 
     def build(self) -> Agent:
         return BuiltinAgent(self)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from atoll.agents.outside import Assignment
-from atoll.agents.packaged import INSTRUCTIONS, Launch, PackagedSettings, Program, one_prompt, system_text
+from atoll.agents.packaged import INSTRUCTIONS, Launch, Package, PackagedSettings, one_prompt, system_text
 from atoll.envs.harbor.config import McpServer
 
 HOME = "/tmp/.claude"
@@ -32,10 +32,10 @@ _FIXED_VARIABLES = {
 
 
 class ClaudeCodeSettings(PackagedSettings):
-    program: ClassVar[Program] = Program(
+    package: ClassVar[Package] = Package(
         title="Claude Code",
         command="claude",
-        package="@anthropic-ai/claude-code",
+        npm_name="@anthropic-ai/claude-code",
         binaries=("claude-code/node_modules/@anthropic-ai/claude-code-linux-*/claude", "claude-code-linux-*/claude"),
         cut_off="output token maximum",
     )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import tomli_w
 
 from atoll.agents.outside import Assignment
-from atoll.agents.packaged import INSTRUCTIONS, Launch, PackagedSettings, Program, one_prompt, system_text
+from atoll.agents.packaged import INSTRUCTIONS, Launch, Package, PackagedSettings, one_prompt, system_text
 from atoll.envs.harbor.config import START_SECONDS, McpServer
 
 HOME = "/tmp/.codex"
@@ -16,10 +16,10 @@ _PACKAGES = ("codex/node_modules/@openai/codex-linux-*", "codex-linux-*", "codex
 
 
 class CodexSettings(PackagedSettings):
-    program: ClassVar[Program] = Program(
+    package: ClassVar[Package] = Package(
         title="Codex",
         command="codex",
-        package="@openai/codex",
+        npm_name="@openai/codex",
         binaries=tuple(f"{package}/vendor/*-linux-*/*/codex" for package in _PACKAGES),
         cut_off="reason: max_output_tokens",
     )

@@ -19,7 +19,7 @@ from atoll.core.environment import Session
 from atoll.core.errors import EpisodeFailure, UserError, describe
 from atoll.core.processes import search_path
 from atoll.core.sandbox import Needs
-from atoll.core.settings import LocalPath
+from atoll.core.settings import Free, LocalPath, NotCopied, ProgramFiles, Unscored
 from atoll.envs.harness import scorecard_of
 from atoll.sandbox.limits import Capture
 
@@ -47,7 +47,7 @@ class CommandSettings(OwnAgentSettings):
     """The program and its arguments. No shell reads them."""
     in_sandbox: bool = False
     """Run the program inside the episode's sandbox, and not on the host."""
-    folder: LocalPath | None = None
+    folder: Free[Unscored[NotCopied[LocalPath | None]]] = None
     """On the host, where the program starts: by default the recipe's folder. In the sandbox, shown at /agent."""
 
     @model_validator(mode="before")
@@ -64,6 +64,13 @@ class CommandSettings(OwnAgentSettings):
         if isinstance(command, list) and any("\0" in str(word) for word in command):
             raise ValueError("the command holds a NUL character")
         return command
+
+    @property
+    def program(self) -> ProgramFiles | None:
+        if not self.folder:
+            return None
+        paths = [os.path.abspath(Path(self.folder, word)) for word in self.command]
+        return ProgramFiles(self.folder, [path for path in paths if os.path.isfile(path)], self.in_sandbox)
 
     def needs(self) -> Needs:
         return Needs(self.in_sandbox, {MOUNT: Path(self.folder)} if self.in_sandbox and self.folder else {})

@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -27,6 +27,8 @@ OUTAGE_STATUS = 75  # EX_TEMPFAIL in sysexits.h
 class OwnAgentSettings(AgentSettings):
     """The keys that the user's function and the user's program share."""
 
+    can_report_reward: ClassVar[bool] = True
+
     task_fields: list[str] | None = Field(default=None, min_length=1)
     """Columns of the task's row that the agent is given as `fields`, such as `["db_id"]`. By default none."""
 
@@ -36,8 +38,9 @@ class OwnAgentSettings(AgentSettings):
                 columns = ", ".join(tasks[0].data)
                 raise UserError(f"agent.task_fields: no {split} task has a column {name!r}. The first has {columns}")
 
-    def fields_of(self, task: Task) -> dict[str, Any]:
-        return {name: find(task.data, name) for name in self.task_fields or ()}
+    @property
+    def shown_columns(self) -> list[str]:
+        return self.task_fields or []
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,12 @@ _SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
-class Program:
+class Package:
     """A program that npm installs. What it puts on PATH may be a Node.js script, and a sandbox may have no Node.js."""
 
     title: str
     command: str
-    package: str
+    npm_name: str
     binaries: tuple[str, ...]  # patterns for where the Linux binary lies, from the folder that holds the package
     cut_off: str  # what it prints when it gives up on a reply that the token limit cut off
 
@@ -37,7 +37,7 @@ class Program:
 
     def find(self) -> Path:
         """Find the Linux binary behind the command on PATH. Raises `UserError`."""
-        install = f"install it with `npm install -g {self.package}`"
+        install = f"install it with `npm install -g {self.npm_name}`"
         found = shutil.which(self.command)
         if not found:
             raise UserError(f"there is no `{self.command}` on PATH: {install}")
@@ -64,28 +64,31 @@ class Launch:
 
 
 class PackagedSettings(AgentSettings):
-    program: ClassVar[Program]
+    package: ClassVar[Package]
+
+    def check_delegation(self) -> None:
+        raise ValueError(f"agent.delegation has no effect: {self.package.title} opens no children")
 
     @abstractmethod
     def launch(self, assignment: Assignment, servers: Sequence[McpServer]) -> Launch: ...
 
     def needs(self) -> Needs:
         try:
-            return Needs(processes=True, mounts={self.program.inside: self.program.find()})
+            return Needs(processes=True, mounts={self.package.inside: self.package.find()})
         except UserError:  # `build` says so
             return Needs(processes=True)
 
     def build(self) -> Agent:
-        self.program.find()
+        self.package.find()
         return self._act
 
     async def _act(self, policy: Policy, session: Session) -> None:
         async with relayed(policy, session) as (sandbox, assignment):
             launch = self.launch(assignment, getattr(session, "mcp_servers", ()))
             await sandbox.write({path: content.encode() for path, content in launch.files.items()})
-            result = await run_inside(sandbox, f"exec {self.program.inside} {launch.arguments}", launch.variables)
-        if self.program.cut_off not in result.output:
-            require_success(self.program.command, result, inside=True)
+            result = await run_inside(sandbox, f"exec {self.package.inside} {launch.arguments}", launch.variables)
+        if self.package.cut_off not in result.output:
+            require_success(self.package.command, result, inside=True)
 
 
 def system_text(messages: Iterable[Message]) -> str:

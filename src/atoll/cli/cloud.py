@@ -18,24 +18,23 @@ def launch(recipe: str, /, *overrides: str, name: str | None = None, dry_run: bo
         dry_run: Print SkyPilot's task, and launch nothing.
         yes: Do not show the price and ask first.
     """
-    from atoll.cloud import sky
-    from atoll.run.commands import fleet
-    from atoll.run.commands.jobs import make_job
-    from atoll.run.config.load import load, parse_overrides
+    from atoll.config.load import load, parse_overrides
+    from atoll.placement.cloud import islands, sky
+    from atoll.placement.cloud.jobs import make_job
 
     values, syncer = parse_overrides(overrides), None
     loaded = load(recipe, values)
     if loaded.islands and loaded.islands.index is None:
         # Made once before the syncer has an address, so that a mistake is found while nothing is rented.
-        jobs = fleet.island_jobs(recipe, values, name, f"http://SYNCER:{fleet.PORT}")
-        syncer = None if loaded.islands.syncer else fleet.syncer_job(loaded, name)
+        jobs = islands.island_jobs(recipe, values, name, f"http://SYNCER:{islands.PORT}")
+        syncer = None if loaded.islands.syncer else islands.syncer_job(loaded, name)
     else:
         jobs = [make_job(recipe, values, name)]
     if dry_run:
         return print("---\n".join(job.yaml() for job in filter(None, [syncer, *jobs])), end="")
     print(f"Passed on as secrets: {', '.join(jobs[0].secrets) or 'nothing'}", file=sys.stderr)
     if syncer:
-        jobs = fleet.island_jobs(recipe, values, name, url := sky.serve(syncer, fleet.PORT, yes))
+        jobs = islands.island_jobs(recipe, values, name, url := sky.serve(syncer, islands.PORT, yes))
         print(f"The syncer is at {url}. When the run is over for good: sky down {syncer.task['name']}")
     for job in jobs:
         if len(jobs) == 1 or not sky.is_running(job.task["name"]):  # only the islands that are missing
@@ -46,7 +45,7 @@ def launch(recipe: str, /, *overrides: str, name: str | None = None, dry_run: bo
 @app.command
 def status() -> None:
     """List the jobs, with their numbers, machines and recoveries."""
-    from atoll.cloud import sky
+    from atoll.placement.cloud import sky
 
     sky.jobs("queue")
 
@@ -59,7 +58,7 @@ def logs(job: str | None = None, /, *, no_follow: bool = False) -> None:
         job: Its number, or the name of one that is running. By default, the latest.
         no_follow: Print what there is, and exit.
     """
-    from atoll.cloud import sky
+    from atoll.placement.cloud import sky
 
     sky.jobs("logs", *([sky.which(job)] if job else []), "--no-follow" if no_follow else "--follow")
 
@@ -71,6 +70,6 @@ def down(job: str, /) -> None:
     Args:
         job: Its number or name.
     """
-    from atoll.cloud import sky
+    from atoll.placement.cloud import sky
 
     sky.jobs("cancel", sky.which(job), "--yes")

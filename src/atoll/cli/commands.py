@@ -12,6 +12,7 @@ from atoll.cli.critic import app as critic_app
 from atoll.cli.export import export
 from atoll.cli.shared import interrupt_on_sigterm, read_run
 from atoll.core.errors import UserError
+from atoll.report.verdict import report_on
 
 app = App(
     name="atoll",
@@ -39,8 +40,8 @@ def train(recipe: str, /, *overrides: str) -> None:
     """
     from atoll.cli.display import Display
     from atoll.cli.text import describe_report
+    from atoll.config.load import parse_overrides
     from atoll.run import api
-    from atoll.run.config.load import parse_overrides
 
     interrupt_on_sigterm()
     with Display(training=True) as display:
@@ -60,8 +61,8 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, jso
     """
     from atoll.cli.display import Display
     from atoll.cli.text import describe_report
+    from atoll.config.load import parse_overrides
     from atoll.run import api
-    from atoll.run.config.load import parse_overrides
 
     interrupt_on_sigterm()
     with Display(training=False) as display:
@@ -83,7 +84,8 @@ def report(run: str, /, *, json: bool = False, html: bool = False, out: Path | N
 
     if out and not html:
         raise UserError("--out names the file that --html writes: add --html")
-    result = (folder := read_run(run)).report()
+    folder = read_run(run)
+    result = report_on(folder)
     print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))
     if html:
         from atoll.viewer.share import write
@@ -118,11 +120,10 @@ def doctor(recipe: str | None = None, /, *overrides: str, probe: bool = False) -
         overrides: key=value with a dotted key.
         probe: Then load the model and sample a few groups: is there a signal to learn from, and how long is a step?
     """
+    from atoll.cli.doctor import idle
+    from atoll.cli.doctor.checks import examine
     from atoll.cli.text import describe_checks
-    from atoll.run import api
-    from atoll.run.commands import idle
-    from atoll.run.commands.doctor import examine
-    from atoll.run.config.load import load, parse_overrides
+    from atoll.config.load import load, parse_overrides
 
     loaded = load(recipe, parse_overrides(overrides)) if recipe else None
     if probe and not (loaded and any(env.tasks for env in loaded.envs)):
@@ -132,7 +133,10 @@ def doctor(recipe: str | None = None, /, *overrides: str, probe: bool = False) -
     if probe and loaded and all(check.ok or check.name.startswith(idle.NAME) for check in checks):
         interrupt_on_sigterm()
         print("Probing with a few steps, which change nothing", file=sys.stderr)
-        print(describe_checks(probed := api.probe(loaded)))
+        from atoll.cli.doctor.probe import probe_recipe  # which imports torch
+
+        probed = probe_recipe(loaded)
+        print(describe_checks(probed))
         checks += probed
     elif probe:
         print("Not probed, since a check failed", file=sys.stderr)
@@ -162,7 +166,7 @@ def serve(
         max_tokens: Tokens of one reply, at most.
         precision: What the model computes in.
     """
-    from atoll.run.commands.serve import serve_model
+    from atoll.cli.serve import serve_model
 
     def ready(url: str) -> None:
         print(f"Serving {model} at {url}", flush=True)

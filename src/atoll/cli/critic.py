@@ -21,10 +21,10 @@ def pretrain(recipe: str, /, *overrides: str, episodes: list[str], out: str, epo
         out: The folder to make.
         epochs: Passes over the episodes.
     """
+    from atoll.config.load import load, parse_overrides
+    from atoll.config.plan import Plan
     from atoll.core.settings import is_url
-    from atoll.run.commands import critics
-    from atoll.run.config.load import load, parse_overrides
-    from atoll.run.plan import Plan
+    from atoll.run import critics
 
     if is_url(out):
         raise UserError("--out must be a folder on this machine")
@@ -47,10 +47,10 @@ def evaluate(
         episodes: A run folder whose evaluation episodes are used. By default, the critic's own run.
         json: Print the result as JSON.
     """
-    from atoll.run.commands import critics
-    from atoll.run.config.load import load, parse_overrides
-    from atoll.run.plan import Plan
-    from atoll.run.store.places import is_run
+    from atoll.config.load import load, parse_overrides
+    from atoll.config.plan import Plan
+    from atoll.run import critics
+    from atoll.store.places import is_run
 
     if not episodes and not is_run(critic):
         raise UserError(f"{critic} is not a run folder, so say which episodes to use with --episodes RUN")

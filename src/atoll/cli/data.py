@@ -131,8 +131,8 @@ def pull(url: str, /, *, out: Path, split: str = "train", key_variable: str | No
 
     from atoll.envs.servers.pull import pull as pull_lines
     from atoll.envs.servers.settings import OpenEnvSettings
-    from atoll.run.store.folder import refuse_a_runs_place
-    from atoll.storage.files import write_file
+    from atoll.store.files import write_file
+    from atoll.store.folder import refuse_a_runs_place
 
     if out.exists() or out.suffix != ".jsonl":
         raise UserError(f"--out must name a new file that ends in .jsonl, not {out}")

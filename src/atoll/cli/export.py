@@ -29,7 +29,7 @@ def export(
         solved: Only successes, with their children.
     """
     from atoll.report.traces import chats, trajectories
-    from atoll.run.store.stored import exported
+    from atoll.store.episodes import exported
 
     folder = read_run(run)
 

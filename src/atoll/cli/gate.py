@@ -17,7 +17,7 @@ def gate(run: str, /, *others: str, json: bool = False) -> None:
         json: Print the answers and failures as JSON.
     """
     from atoll.report.gate import ADAPTER, from_adapters
-    from atoll.run.store.gate import from_runs
+    from atoll.report.gate_logs import from_runs
 
     places = [run, *others]
     adapters = all(Path(place, ADAPTER).is_file() for place in places)

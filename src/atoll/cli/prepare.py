@@ -38,8 +38,8 @@ def prepare(
         pass_rate: LOW:HIGH, the pass rates to train on. By default, all but 0 and 1.
         seed: Decides the split, and what a cap keeps.
     """
-    from atoll.run.store.folder import refuse_a_runs_place
-    from atoll.storage.files import write_folder
+    from atoll.store.files import write_folder
+    from atoll.store.folder import refuse_a_runs_place
     from atoll.tasks import prepare as tasks
 
     if not sources:
@@ -92,7 +92,7 @@ def _band(text: str) -> tuple[float, float]:
 
 def _rates(run: str) -> dict[tuple[str, str], float]:
     """Each task's latest. A failed rollout says nothing of a task's difficulty, and a hinted one too little."""
-    from atoll.run.store.places import open_run
+    from atoll.store.places import open_run
 
     latest: dict[tuple[str, str], tuple[str, list[bool]]] = {}
     for episode in open_run(run).episodes():

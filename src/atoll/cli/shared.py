@@ -5,15 +5,15 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from atoll.run.store.folder import RunFolder
+    from atoll.store.folder import RunFolder
 
 
 def read_run(run: str) -> "RunFolder":
     """Open it, with a warning if it cannot be checked."""
-    from atoll.run.store.places import open_run
+    from atoll.store.places import open_run
 
     folder = open_run(run)
-    if folder.tape.locked:
+    if folder.log.locked:
         print("atoll: warning: this run is keyed, and nothing in it is checked without ATOLL_SECRET", file=sys.stderr)
     return folder
 

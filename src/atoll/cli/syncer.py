@@ -38,9 +38,9 @@ def serve(
     """
     import socket
 
+    from atoll.config.load import load, parse_overrides
     from atoll.islands.serve import certificate, serving
     from atoll.islands.settings import shared_secret
-    from atoll.run.config.load import load, parse_overrides
 
     loaded = load(recipe, parse_overrides(overrides))
     if not loaded.islands:

@@ -1,9 +1,20 @@
-"""The base of every part's settings, and the types of the values that name files."""
+"""The base of every part's settings, and the types with which a setting says what kind of key it is.
+
+    class MySettings(EnvSettings):
+        data: LocalPath                 # copied to cluster nodes and cloud machines
+        token: Variable                 # names a secret, which is passed on and never stored
+        timeout: Free[float] = 10.0     # may change when a run resumes
+
+The run, the cluster and the cloud read these traits, so none of them needs to know which settings it has.
+"""
 
 import os
 import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 
@@ -11,6 +22,16 @@ from atoll.core.errors import UserError
 
 REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
 HUB = re.compile(r"hub:(?P<name>[\w.-]+/[\w.-]+)(:(?P<config>[^:\[]+))?:(?P<split>\w[^:\[]*(\[.*\])?)")
+
+
+class Trait(Enum):
+    FREE = "may change when a run resumes, and may differ between islands"
+    UNSCORED = "does not change the reward of a held-out task, so an earlier evaluation still holds"
+    PATH = "may name a local file or folder, or a function in a file"
+    CODE = "may name the user's code, which is known by its content and not by where it lies"
+    INPUT = "is read only by the run's main process, so cluster nodes need no copy"
+    NOT_COPIED = "names a place that is not copied whole to other machines"
+    SECRET = "names environment variables that hold secrets"
 
 
 class Settings(BaseModel):
@@ -24,6 +45,67 @@ class Settings(BaseModel):
         if isinstance(value, bool) and "bool" not in str(cls.model_fields[info.field_name or ""].annotation):
             raise ValueError("it cannot be true or false")
         return value
+
+    @classmethod
+    def traits(cls, key: str) -> set[Trait]:
+        field = cls.model_fields[key]
+        return {part for part in _parts_of(field.annotation, *field.metadata) if isinstance(part, Trait)}
+
+    @classmethod
+    def keys_with(cls, trait: Trait) -> list[str]:
+        return [key for key in cls.model_fields if trait in cls.traits(key)]
+
+    @classmethod
+    def subtable(cls, key: str) -> "type[Settings] | None":
+        """Return the settings of the table under `key`, or None if that key holds a plain value."""
+        parts = _parts_of(cls.model_fields[key].annotation)
+        return next((part for part in parts if isinstance(part, type) and issubclass(part, Settings)), None)
+
+    def tables(self) -> Iterator["Settings"]:
+        """Yield this table and every table inside it."""
+        yield self
+        for key in type(self).model_fields:
+            for item in _items(getattr(self, key)):
+                if isinstance(item, Settings):
+                    yield from item.tables()
+
+    def values_with(self, trait: Trait, unless: Collection[Trait] = ()) -> list[str]:
+        """Return the values of the keys that have `trait` and none of `unless`, here and in inner tables."""
+        return [
+            item
+            for table in self.tables()
+            for key in table.keys_with(trait)
+            if table.traits(key).isdisjoint(unless)
+            for item in _items(getattr(table, key))
+            if item is not None
+        ]
+
+    @property
+    def variables(self) -> list[str]:
+        """The names of the environment variables that hold its secrets."""
+        return self.values_with(Trait.SECRET)
+
+    @property
+    def program(self) -> "ProgramFiles | None":
+        """The files of the user's program that this table starts, if it starts one."""
+        return None
+
+
+@dataclass(frozen=True)
+class ProgramFiles:
+    folder: str  # where it starts. Other machines get the Python files here.
+    scripts: list[str]  # the files that its command names
+    whole_folder: bool = False  # whether it needs every file in its folder
+
+
+def _parts_of(*annotations: Any) -> Iterator[Any]:
+    for annotation in annotations:
+        yield annotation
+        yield from _parts_of(*get_args(annotation))
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 class Override(str):
@@ -84,20 +166,28 @@ def _source(value: Any, info: ValidationInfo) -> Any:
 
 
 def _variable(name: str) -> str:
-    if not re.fullmatch(
-        r"[A-Z_][A-Z0-9_]*|[a-z_]+", name
-    ):  # not a `ValueError`, whose report would repeat what may be a key
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", name):
+        # Not a `ValueError`, whose report would repeat what may be a key.
         raise UserError("key_variable and secrets take a variable's name, such as MY_KEY, and not its value")
     return name
 
 
 # The name of an environment variable that holds a secret. A key such as `hf_aB3` must not pass for one.
-Variable = Annotated[str, AfterValidator(_variable)]
+Variable = Annotated[str, AfterValidator(_variable), Trait.SECRET]
 # A file or folder on this machine.
-LocalPath = Annotated[str, BeforeValidator(_path)]
+LocalPath = Annotated[str, BeforeValidator(_path), Trait.PATH]
 # A file or folder, here or at an fsspec URL.
-Location = Annotated[str, BeforeValidator(_location)]
+Location = Annotated[str, BeforeValidator(_location), Trait.PATH]
 # A built-in name, or the user's own code as `file.py:Name` or `package.module:Name`.
-Reference = Annotated[str, BeforeValidator(_reference)]
+Reference = Annotated[str, BeforeValidator(_reference), Trait.PATH, Trait.CODE]
 # A `Location`, a data set of the hub, or a `Reference` to a function that yields rows.
-Source = Annotated[str, BeforeValidator(_source)]
+Source = Annotated[str, BeforeValidator(_source), Trait.PATH]
+# A name or a path, which its table makes absolute with a validator of its own.
+MaybePath = Annotated[str, Trait.PATH]
+
+# Each of these gives a key of type T the trait of the same name.
+T = TypeVar("T")
+Free = Annotated[T, Trait.FREE]
+Unscored = Annotated[T, Trait.UNSCORED]
+Input = Annotated[T, Trait.INPUT]
+NotCopied = Annotated[T, Trait.NOT_COPIED]

@@ -38,6 +38,7 @@ Grading = Callable[[Task, str], Awaitable[float | Grade]]
 
 
 class AnswerSettings(EnvSettings):
+    limits_its_time: ClassVar[bool] = True
     only_prompt: ClassVar[bool] = True
 
     kind: Literal["answer"] = "answer"
@@ -76,6 +77,14 @@ class AnswerSettings(EnvSettings):
         if self.columns and sources and all(map(is_gym, sources)):
             raise ValueError("columns has no effect on tasks from reasoning-gym")
         return self
+
+    @property
+    def extras(self) -> list[str]:
+        return [self.grader] if self.grader in ("math", "code", gym.NAME) else []
+
+    @property
+    def runs_python(self) -> bool:
+        return self.grader == "code" and not self.sandbox
 
     def read(self, source: str, split: Split) -> list[Task]:
         if not is_gym(source):

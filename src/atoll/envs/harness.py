@@ -26,6 +26,8 @@ NO_REWARD = (
 
 
 class HarnessSettings(EnvSettings):
+    graded_by_agent: ClassVar[bool] = True
+    limits_its_time: ClassVar[bool] = True
     idle_tasks: ClassVar[int] = 1  # each try starts the whole harness
 
     kind: Literal["harness"] = "harness"

@@ -30,6 +30,7 @@ MAX_FILE_BYTES = 8_000_000  # of one task's files together
 
 
 class ShellSettings(EnvSettings):
+    limits_its_time: ClassVar[bool] = True
     only_prompt: ClassVar[bool] = True
 
     kind: Literal["shell"] = "shell"

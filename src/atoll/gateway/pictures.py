@@ -5,7 +5,7 @@ import asyncio
 from atoll.core.images import MAX_BYTES, Image
 from atoll.core.records import Message
 from atoll.gateway.template import BadRequest
-from atoll.storage.web import download
+from atoll.store.web import download
 
 MAX_IMAGES, MAX_URLS = 256, 32
 

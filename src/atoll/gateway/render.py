@@ -14,7 +14,7 @@ from pydantic import Field, JsonValue
 from atoll.core.errors import UserError, describe
 from atoll.core.images import Shown, images_of, parts_of, text_of
 from atoll.core.records import Message, Tool
-from atoll.core.settings import LocalPath, Settings
+from atoll.core.settings import Free, LocalPath, Settings, Unscored
 from atoll.core.vision import Layout, VisionSettings, read_json
 from atoll.gateway import marks
 from atoll.gateway.parse import Call, split_calls, split_reasoning
@@ -26,7 +26,7 @@ _CACHED_CHARACTERS = 16_000
 
 
 class ChatSettings(Settings):
-    template: LocalPath | None = None
+    template: Free[Unscored[LocalPath | None]] = None
     """A Jinja file to use in place of the model's chat template."""
     keep_reasoning: bool = False
     """Keep the reasoning of earlier turns in the prompt, even where the template drops it."""

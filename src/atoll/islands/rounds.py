@@ -17,7 +17,7 @@ from atoll.islands import codec
 from atoll.islands.codec import Arrays
 from atoll.islands.settings import IslandSettings
 from atoll.islands.wire import Message
-from atoll.storage.files import replace
+from atoll.store.files import replace
 
 # Rounds that may close between the Θ that a contribution was made from and the round that it joins.
 MAX_STALENESS = 2

@@ -13,7 +13,7 @@ from atoll.core.errors import RunError, UserError
 from atoll.islands.settings import IslandSettings
 from atoll.islands.syncer import Syncer
 from atoll.islands.wire import Server
-from atoll.storage.files import LOCK, take_lock
+from atoll.store.files import LOCK, take_lock
 
 
 def certificate(cert: Path, key: Path | None) -> ssl.SSLContext:

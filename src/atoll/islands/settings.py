@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from atoll.core import plugins
 from atoll.core.errors import UserError
-from atoll.core.settings import REFERENCE, Reference, Settings
+from atoll.core.settings import REFERENCE, Free, Input, Reference, Settings
 
 Transport = Literal["fp32", "bf16", "int4"]
 URL = re.compile(r"https?://(\[[\da-fA-F:]+\]|[\w-]+(\.[\w-]+)*)(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
@@ -21,7 +21,7 @@ class IslandSettings(Settings):
     """How many islands train together. Each takes `steps` steps of `tasks_per_step` tasks."""
     index: int | None = Field(default=None, ge=0)
     """Which island this is, from 0. By default, all of them are started on this machine."""
-    syncer: Reference | None = None
+    syncer: Free[Input[Reference | None]] = None
     """The URL of `atoll syncer`, or your own subclass of `atoll.Sync`. By default, a syncer is started here."""
     interval: int = Field(default=8, ge=1)
     """Steps between two exchanges of the same weights (H). They go in this many fragments, one at each step."""
@@ -35,11 +35,11 @@ class IslandSettings(Settings):
     """The outer optimizer's Nesterov momentum."""
     transport: Transport = "fp32"
     """How changes travel, both ways. What `bf16` and `int4` round away is sent in a later round."""
-    quorum: int | None = Field(default=None, ge=1)
+    quorum: Free[int | None] = Field(default=None, ge=1)
     """The fewest islands that may close a round. By default, all."""
-    grace: float = Field(default=10.0, ge=0)
+    grace: Free[float] = Field(default=10.0, ge=0)
     """Seconds that a round with its quorum waits for the other live islands."""
-    timeout: float = Field(default=600.0, gt=0)
+    timeout: Free[float] = Field(default=600.0, gt=0)
     """Seconds without the syncer, or without a quorum of live islands, after which an island gives up. An island that
     makes no progress for this long, and ten times the longest update, is not live."""
 

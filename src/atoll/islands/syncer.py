@@ -24,7 +24,7 @@ from atoll.islands.codec import Arrays
 from atoll.islands.rounds import MAX_STALENESS, Contribution, Rounds
 from atoll.islands.settings import IslandSettings
 from atoll.islands.wire import Json, Message, Refused
-from atoll.storage.files import write_file
+from atoll.store.files import write_file
 
 SILENT_SECONDS = 10.0  # after which an island is not counted as live
 HUNG_UPDATES = 10  # times the longest update that an island may go without progress, on top of `timeout`

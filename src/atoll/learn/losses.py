@@ -1,19 +1,21 @@
-"""Losses. Each gives a loss for every token; the learner sums them and divides by the step's token count."""
+"""What a loss is given, and how it is summed. The losses themselves are in `algorithms/`.
+
+A loss gives a value for every token. The learner sums them, and divides by the step's token count.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 
 from atoll.core.errors import RunError
 from atoll.core.records import Sample
+from atoll.learn.protocol import Update
 
-# The cap on the weight that corrects for the sampler.
-MAX_CORRECTION = 2.0
+MASK_ROWS = 64  # that `masked_share` pads to one length at a time
 
 
 @dataclass(frozen=True)
@@ -74,84 +76,20 @@ def total(
     return (torch.where(mask, losses, 0.0).sum(1) * logprobs.new_tensor([each.weight for each in samples])).sum()
 
 
-def with_kl(rows: Rows, loss: Loss, weight: float) -> Tensor:
-    """Adds Schulman's estimate of the KL to the reference: `exp(d) − d − 1`, with `d = lp_ref − lp`."""
-    assert rows.reference_logprobs is not None
-    difference = rows.reference_logprobs - rows.logprobs
-    return loss(rows) + weight * (difference.expm1() - difference)
+def masked_share(loss: Loss, batches: Sequence[Sequence[Sample]], updates: Sequence[Update]) -> float | None:
+    """Return the share of the tokens with an advantage to which `loss` gave no gradient, or None if there are none.
 
-
-def with_entropy(rows: Rows, loss: Loss, weight: float) -> Tensor:
-    assert rows.entropy is not None
-    return loss(rows) - weight * rows.entropy
-
-
-def with_teacher(rows: Rows, loss: Loss, weight: float) -> Tensor:
-    """On-policy distillation: `A −= c · (lp_old − lp_teacher)`."""
-    assert rows.teacher_logprobs is not None
-    return loss(replace(rows, advantages=rows.advantages - weight * (rows.old_logprobs - rows.teacher_logprobs)))
-
-
-def clipped(rows: Rows, bounds: tuple[float, float]) -> Tensor:
-    """PPO's surrogate (Schulman et al. 2017), with a capped importance weight for the sampler.
-
-    `−w · min(ratio · A, clip(ratio) · A)`, with `ratio = exp(lp − lp_old)` and `w = min(exp(lp_old − lp_roll), 2)`.
+    Each update's scores are put through the loss itself, so that no method's clipping rule is written twice.
     """
-    return _surrogate(rows, (rows.logprobs - rows.old_logprobs).exp(), bounds)
-
-
-def sequence_clipped(rows: Rows, bounds: tuple[float, float]) -> Tensor:
-    """GSPO (Zheng et al. 2025): as `clipped`, with one ratio a sequence, `exp(mean(lp − lp_old))`."""
-    return _surrogate(rows, (_sum(rows, rows.logprobs - rows.old_logprobs) / rows.mask.sum(1)).exp()[:, None], bounds)
-
-
-def cispo(rows: Rows, bounds: tuple[float, float]) -> Tensor:
-    """CISPO (MiniMax 2025): `−w · sg(clip(ratio)) · A · lp`, so a clipped token keeps a gradient."""
-    ratio = (rows.logprobs.detach() - rows.old_logprobs).exp()
-    return -_correction(rows) * ratio.clamp(*bounds) * rows.advantages * rows.logprobs
-
-
-def dis(rows: Rows, bounds: tuple[float, float]) -> Tensor:
-    """SAO's direct double-sided importance sampling: `−sg(r) · A · lp` where `r = exp(lp − lp_roll)` is strictly
-    inside the bounds, and 0 elsewhere."""
-    ratio = (rows.logprobs.detach() - rows.sampler_logprobs).exp()
-    weight = torch.where((ratio > bounds[0]) & (ratio < bounds[1]), ratio, 0.0)
-    return -weight * rows.advantages * rows.logprobs
-
-
-def cross_entropy(rows: Rows) -> Tensor:
-    """`−A · lp`, where `A` is 1 unless a credit function weighs the rows."""
-    return -rows.advantages * rows.logprobs
-
-
-def dpo(rows: Rows, beta: float, smoothing: float = 0.0) -> Tensor:
-    """DPO (Rafailov et al. 2023): `−(1 − ε) · log σ(β m) − ε · log σ(−β m)`, on every token of the pair."""
-    margin = beta * margins(rows)
-    return (-(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin))[:, None].expand_as(rows.mask)
-
-
-def ipo(rows: Rows, beta: float) -> Tensor:
-    """IPO (Azar et al. 2023): `(m − 1 / 2β)²`, with each answer's log-ratio divided by its length."""
-    return (margins(rows, by_token=True) - 1 / (2 * beta)).square()[:, None].expand_as(rows.mask)
-
-
-def margins(rows: Rows, by_token: bool = False) -> Tensor:
-    """For each row, its pair's `m = Δ_chosen − Δ_rejected`, where `Δ` sums `lp − lp_ref`. Chosen rows have `A > 0`."""
-    assert rows.pairs is not None and rows.reference_logprobs is not None
-    sign, together = rows.advantages[:, 0].sign(), rows.pairs[:, None] == rows.pairs
-    deltas = sign * _sum(rows, rows.logprobs - rows.reference_logprobs)
-    if by_token:
-        deltas = deltas / ((together & (sign[:, None] == sign)) * rows.mask.sum(1)).sum(1)
-    return (together * deltas).sum(1)
-
-
-def _sum(rows: Rows, values: Tensor) -> Tensor:
-    return torch.where(rows.mask, values, 0.0).sum(1)
-
-
-def _correction(rows: Rows) -> Tensor:
-    return (rows.old_logprobs - rows.sampler_logprobs).exp().clamp(max=MAX_CORRECTION)
-
-
-def _surrogate(rows: Rows, ratio: Tensor, bounds: tuple[float, float]) -> Tensor:
-    return -_correction(rows) * torch.minimum(ratio * rows.advantages, ratio.clamp(*bounds) * rows.advantages)
+    masked = counted = 0
+    for batch, update in zip(batches, updates, strict=True):
+        scored = list(update.scores)
+        for start in range(0, len(scored), MASK_ROWS):
+            indices = scored[start : start + MASK_ROWS]
+            samples = [batch[index] for index in indices]
+            logprobs = torch.tensor([score for index in indices for score in update.scores[index]], requires_grad=True)
+            total(loss, logprobs, samples).backward()
+            has_advantage = torch.tensor([target for sample in samples for target in sample.targets]) != 0
+            masked += int((has_advantage & (logprobs.grad == 0)).sum())
+            counted += int(has_advantage.sum())
+    return masked / counted if counted else None

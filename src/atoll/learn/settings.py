@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from atoll.core.settings import Location, Settings
+from atoll.core.settings import Free, Input, Location, Settings
 
 
 class LearnerSettings(Settings):
@@ -29,11 +29,6 @@ class LearnerSettings(Settings):
         return self.micro_batch_tokens or (1024 if device == "cpu" else 8192)
 
 
-class TinkerSettings(Settings):
-    url: str | None = None
-    """The service's address. By default, the SDK's."""
-
-
 class CriticSettings(Settings):
     lr: float = Field(default=5e-6, ge=0)
     """The learning rate of the critic's body."""
@@ -53,7 +48,7 @@ class CriticSettings(Settings):
     """Critic updates in each step."""
     warmup_steps: int = Field(default=4, ge=0)
     """Steps at the start in which only the critic trains."""
-    pretrained: Location | None = None
+    pretrained: Free[Input[Location | None]] = None
     """A folder from `atoll critic pretrain` to start from."""
 
     @model_validator(mode="after")

@@ -20,7 +20,7 @@ from atoll.model.native import modules
 from atoll.model.native.library import Library, Unfit
 from atoll.model.packed import Packed
 from atoll.model.probe import probe
-from atoll.model.tower import Features, Run, Sight, Tower
+from atoll.model.tower import Features, ImageInputs, Run, Tower
 from atoll.model.weights import Part
 
 
@@ -138,7 +138,7 @@ class Network:
                 allocator.keep_freed_memory()
         return {name: masters[name] for name in exact}
 
-    def sight(self, runs: Sequence[Run], cache: Features | None = None) -> Sight | None:
+    def sight(self, runs: Sequence[Run], cache: Features | None = None) -> ImageInputs | None:
         """What images change in these tokens. A `cache` is from the tower's own `cache`."""
         if self.tower:
             return self.tower.sight(runs, cache or self.tower.cache())
@@ -146,7 +146,7 @@ class Network:
             raise RunError(f"model {self.folder} takes text only, and was given an image")
         return None
 
-    def inputs(self, ids: Tensor, positions: Tensor | None, sight: Sight | None) -> dict[str, Any]:
+    def inputs(self, ids: Tensor, positions: Tensor | None, sight: ImageInputs | None) -> dict[str, Any]:
         """The body's arguments for a table of ids."""
         inputs: dict[str, Any] = {"input_ids": ids} | ({} if positions is None else {"position_ids": positions})
         if sight and sight.positions is not None:
@@ -158,12 +158,16 @@ class Network:
             inputs |= {"visual_pos_masks": where, "deepstack_visual_embeds": deeper} if deeper else {}
         return inputs
 
-    def hidden(self, ids: Tensor, positions: Tensor, attend: attention.Attend, sight: Sight | None = None) -> Tensor:
+    def hidden(
+        self, ids: Tensor, positions: Tensor, attend: attention.Attend, sight: ImageInputs | None = None
+    ) -> Tensor:
         """[tokens, width] for one flat row of tokens."""
         inputs = self.inputs(ids[None], positions[None], sight)
         return self.body(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
-    def hidden_rows(self, ids: Tensor, attend: attention.Attend | None = None, sight: Sight | None = None) -> Tensor:
+    def hidden_rows(
+        self, ids: Tensor, attend: attention.Attend | None = None, sight: ImageInputs | None = None
+    ) -> Tensor:
         """[rows × length, width] for rows padded on the right, which no earlier token can see."""
         options = {"attend": attend} if attend else {}
         return self.body(**self.inputs(ids, None, sight), use_cache=False, **options).last_hidden_state.flatten(0, 1)

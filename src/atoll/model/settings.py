@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from atoll.core.errors import UserError, describe
-from atoll.core.settings import Settings, is_url, locate
-from atoll.storage.download import local
+from atoll.core.settings import Free, Input, MaybePath, Settings, is_url, locate
+from atoll.store.download import local
 
 # Everything but the weights: configuration, tokenizer and chat template.
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
@@ -20,13 +20,13 @@ Kernel = Literal[
 
 
 class ModelSettings(Settings):
-    name: str = Field(min_length=1)
+    name: Free[Input[MaybePath]] = Field(min_length=1)
     """A Hugging Face hub name, a folder, or a folder's URL."""
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    device: Free[Literal["auto", "cpu", "cuda", "mps"]] = "auto"
     """Where it runs. `auto` takes CUDA, else MPS if a probe shows it right and faster, else the CPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """What it computes in; master weights are always fp32. `auto` takes bf16 only where it is faster."""
-    attention: Kernel = "auto"
+    attention: Free[Kernel] = "auto"
     """The learner's attention kernel. One that is named is the only one used; `auto` chooses one."""
     allowed_attention: list[Kernel] | None = Field(default=None, min_length=1)
     """The kernels that this recipe works with. Any other `attention` is refused."""
@@ -58,7 +58,7 @@ class LoraSettings(Settings):
     """The adapter's output is scaled by `alpha / rank`. By default, twice the rank."""
     targets: list[str] | None = Field(default=None, min_length=1)
     """The layers to adapt, by the ends of their names. By default, every linear layer but the output and routers."""
-    merge: bool = False
+    merge: Free[bool] = False
     """Also save the model with the adapter merged in, as `merged/` in the run folder."""
 
 

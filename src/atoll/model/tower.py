@@ -29,20 +29,20 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sight:
+class ImageInputs:
     """Of some runs, laid one after another."""
 
     where: Tensor  # [tokens]: whether an image replaces its embedding
     features: Tensor | None  # [those tokens, depth, width]: the embedding, then what Qwen3-VL adds to early layers
     positions: Tensor | None  # [3, tokens]: time, row and column
 
-    def part(self, own: Tensor) -> "Sight":
+    def part(self, own: Tensor) -> "ImageInputs":
         """Of some of the tokens, or of padding after them."""
         inside = own.clamp(max=len(self.where) - 1)
         where = self.where[inside] & (own == inside)
         rows = (self.where.cumsum(0) - 1)[inside[where]]
         features = None if self.features is None else self.features.index_select(0, rows)
-        return Sight(where, features, None if self.positions is None else self.positions[:, inside])
+        return ImageInputs(where, features, None if self.positions is None else self.positions[:, inside])
 
 
 class Features:
@@ -81,7 +81,7 @@ class Tower:
         """One that is good until the weights next change."""
         return self._frozen or Features()
 
-    def sight(self, runs: Sequence[Run], cache: Features) -> Sight | None:
+    def sight(self, runs: Sequence[Run], cache: Features) -> ImageInputs | None:
         """None if the runs are like any text."""
         if not any(run.images for run in runs):
             return None
@@ -100,7 +100,7 @@ class Tower:
                 features.append(encoded[shown.image][first:last])
             used += stop - start
         positions = None if self.layout.per_tile else np.concatenate([self._positions(run) for run in runs], axis=1)
-        return Sight(
+        return ImageInputs(
             torch.from_numpy(where).to(self.device),
             torch.cat(features) if features else None,
             None if positions is None else torch.from_numpy(positions).to(self.device),

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from atoll.algorithms.credit import reward
 from atoll.core.records import Episode
 from atoll.core.sampling import Budget
-from atoll.credit.advantages import reward
 
 
 def signals(episodes: Sequence[Episode], budget: Budget | None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from atoll.report.findings import Finding, diagnose
 from atoll.report.findings.history import finished
 from atoll.report.pairs import judged_gains, reward_gains
 from atoll.report.statistics import gain_interval
+from atoll.store.folder import RunFolder
 
 Verdict = Literal["improved", "no_change", "worse", "inconclusive", "not_evaluated"]
 NEGLIGIBLE = 0.05
@@ -105,3 +106,7 @@ def _verdict(before: Event, after: Event) -> Verdict:
         real = before["weights"] != after["weights"] and (low > mended if low > 0 else high < mended)
         return "inconclusive" if not real else "improved" if low > 0 else "worse"
     return "no_change" if low > -NEGLIGIBLE and high < NEGLIGIBLE and in_reach else "inconclusive"
+
+
+def report_on(folder: RunFolder) -> Report:
+    return judge(folder.log.live(), folder.name, folder.model)

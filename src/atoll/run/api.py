@@ -4,26 +4,24 @@ import asyncio
 import ctypes
 import gc
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from atoll.config.identity import refuse_changes
+from atoll.config.load import load
+from atoll.config.plan import Plan
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Check, Episode, Event
 from atoll.report.findings.alerts import Alerts
-from atoll.report.verdict import Report
-from atoll.run.commands.critics import check_pretrained
-from atoll.run.config.load import load
-from atoll.run.config.recipe import EvalSettings, Recipe
-from atoll.run.plan import Plan
-from atoll.run.store.folder import RunFolder, refuse_differences
-from atoll.run.store.places import claim, evaluation_place, open_checkpoint
-from atoll.run.trackers import Trackers
-from atoll.storage.download import leases
+from atoll.report.trackers import Trackers
+from atoll.report.verdict import Report, report_on
+from atoll.run.critics import check_pretrained
+from atoll.store.download import leases
+from atoll.store.folder import RunFolder, refuse_differences
+from atoll.store.places import claim, evaluation_place, open_checkpoint
 
 if TYPE_CHECKING:
     from atoll.run.launch import Launch
@@ -42,16 +40,16 @@ def train(recipe: PathLike, overrides: Mapping[str, Any] | None = None, *, watch
     """
     plan = Plan.make(load(recipe, overrides), ("train", "eval"))
     with claim(plan.recipe.out, plan.recipe.checkpoint.keep, _teller(watcher)) as folder:
-        folder.refuse_changes(plan.identity(), plan.made_for)
+        refuse_changes(folder, plan.identity(), plan.made_for)
         resume, damaged = folder.resume_point(plan.recipe.steps)
         if not resume:
             check_pretrained(plan)
         checks = _passed(plan) + [
             Check("checkpoint", False, f"{path.name} is damaged, so not used") for path in damaged
         ]
-        with _tracked(plan, folder, watcher and Alerts(folder.tape.live, watcher)) as watchers:
-            _launch(plan, folder, checks, watchers, lambda launch: launch.train(resume))
-        return folder.report()
+        with _tracked(plan, folder, watcher and Alerts(folder.log.live, watcher)) as watchers:
+            launch_and_wait(plan, folder, checks, watchers, lambda launch: launch.train(resume))
+        return report_on(folder)
 
 
 @leases.for_run()
@@ -73,23 +71,14 @@ def evaluate(
         if event := source.evaluation(0, plan.evaluation):
             theirs = ("type", "time", "prev", "file", "sha256", "images")
             baseline = {key: event[key] for key in event if key not in theirs} | {"seconds": 0.0, "resumed": 0}
-    with claim(evaluation_place(plan), plan.recipe.checkpoint.keep, _teller(watcher)) as folder:
+    with claim(
+        evaluation_place(plan.recipe.out, plan.evaluation), plan.recipe.checkpoint.keep, _teller(watcher)
+    ) as folder:
         with _tracked(plan, folder, watcher) as watchers:
-            _launch(plan, folder, _passed(plan), watchers, lambda launch: launch.evaluate(saved, baseline, precision))
-        return folder.report()
-
-
-def probe(recipe: Recipe) -> list[Check]:
-    """What `atoll doctor --probe` adds. It runs as one island, and leaves nothing behind."""
-    found: list[Check] = []
-    with tempfile.TemporaryDirectory(prefix="atoll-probe-") as scratch:
-        # At a rate of 0 an update costs the same, and every rollout is of the model as it was given.
-        still = recipe.algorithm.model_copy(update={"lr": 0.0})
-        changes = {"out": f"{scratch}/run", "algorithm": still, "islands": None, "eval": EvalSettings()}
-        plan = Plan.make(recipe.model_copy(update=changes), ("train",))
-        with RunFolder.claim(Path(plan.recipe.out)) as folder:
-            _launch(plan, folder, [], None, lambda launch: launch.probe(found))
-    return found
+            launch_and_wait(
+                plan, folder, _passed(plan), watchers, lambda launch: launch.evaluate(saved, baseline, precision)
+            )
+        return report_on(folder)
 
 
 @contextmanager
@@ -119,7 +108,7 @@ def _passed(plan: Plan) -> list[Check]:
     return checks
 
 
-def _launch(
+def launch_and_wait(
     plan: Plan,
     folder: RunFolder,
     checks: list[Check],

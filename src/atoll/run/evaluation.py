@@ -1,4 +1,4 @@
-"""Measure a run's weights on what is held out. What is played is kept as it goes, so that an evaluation resumes."""
+"""Evaluation: the loop without a learner, on the held-out tasks. It stores episodes as it goes, so that it resumes."""
 
 import asyncio
 import time
@@ -9,22 +9,110 @@ from typing import Any
 from atoll.core.errors import RunError
 from atoll.core.records import Episode
 from atoll.report.statistics import summarise
-from atoll.run.crashes import Crashes, explain
-from atoll.run.held_out import measure
+from atoll.rollout.crashes import Crashes, explain
+from atoll.rollout.held_out import HeldOutScheduler
+from atoll.rollout.scheduler import Batch
+from atoll.run.held_out_rows import score_rows
+from atoll.run.loop import Stages, loop
+from atoll.run.metrics import StepMetrics
 from atoll.run.run import Interrupted, Run
-from atoll.run.store.checkpoints import Checkpoint
-from atoll.run.store.folder import PART, RunFolder
+from atoll.store.checkpoints import Checkpoint
+from atoll.store.folder import PART, RunFolder
 
-SAVE_SECONDS = 30  # the most that a kill costs
+SAVE_SECONDS = 30  # the most work that a kill costs
+
+
+class Evaluation(Stages):
+    """One pass over the held-out tasks, with the weights that the evaluation's samplers serve."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.samplers = run, run.rollouts.samplers["eval"]
+        assert self.samplers.weights
+        self.weights = self.samplers.weights
+        self.name = f"eval-{self.weights.version:08d}-{len(run.folder.log.events)}"
+        self.key = {"step": self.weights.version, "weights": self.weights.hash, "settings": run.plan.evaluation}
+        self.started = time.monotonic()
+        stored = _stored_groups(run.folder, self.key)
+        self.resumed = len(stored)
+        self.scheduler = HeldOutScheduler(run.rollouts, run.pools["eval"], self.name, stored)
+        self._crashes = Crashes()
+        self._interrupted = False
+        self._show_progress()
+
+    @property
+    def weights_changed(self) -> bool:
+        """True if a replica was replaced, and only newer weights were to be had."""
+        return bool(self.samplers.weights and self.samplers.weights.hash != self.weights.hash)
+
+    async def collect(self) -> Batch | None:
+        if self._interrupted:
+            raise Interrupted
+        try:
+            await self.run.unless_stopped(self.scheduler.wait(SAVE_SECONDS, self._on_episode))
+        except Interrupted:
+            self._interrupted = True  # raised again once what has finished is recorded
+        if not self.scheduler.episodes_left and not self._interrupted:
+            return None
+        tasks = self.scheduler.take_finished()
+        groups = [self.scheduler.groups[index] for index in tasks]
+        return Batch(groups, [episode for group in groups for episode in group], state={"tasks": tasks})
+
+    def record(self, batch: Batch, metrics: StepMetrics) -> None:
+        if batch.episodes and not self.weights_changed:
+            name = f"{self.name}-part-{len(self.run.folder.log.events)}"
+            self.run.record(PART, batch.episodes, name, **self.key, **batch.state)
+
+    async def finish(self) -> list[Episode]:
+        """Record the whole evaluation, and return its episodes."""
+        plan = self.run.plan
+        # What is left in the cache would make the next step differ from that of a resumed run.
+        await self.samplers.forget()
+        groups = [group for _, group in sorted(self.scheduler.groups.items())]
+        episodes = [episode for group in groups for episode in group]
+        task_ids: dict[str, list[str]] = {}
+        for group in groups:
+            task_ids.setdefault(group[0].env, []).append(group[0].task_id)
+        Crashes().rank(episodes)
+        self.run.record(
+            "eval",
+            episodes,
+            self.name,
+            **self.key,
+            samples=plan.recipe.eval.samples,
+            solved=[sum(episode.success for episode in group) for group in groups],
+            rewards=[[episode.reward for episode in group] for group in groups],
+            **plan.held_out_rows,
+            task_ids=task_ids,
+            resumed=self.resumed,
+            seconds=time.monotonic() - self.started,
+            **summarise(episodes, plan.budget("eval", 0)),
+        )
+        if all(episode.failure for episode in episodes):
+            raise RunError(f"every held-out episode failed, such as: {explain(episodes[0])}")
+        return episodes
+
+    def _on_episode(self, episode: Episode) -> None:
+        plan = self.run.plan
+        # A large evaluation must not keep a broken grader from stopping the run. Hints may yet rescue a weak policy.
+        if self.weights.version == 0 and plan.tasks["train"] and not plan.recipe.hints:
+            self._crashes.learn([episode])
+            self._crashes.never_graded([episode])
+        self._show_progress()
+
+    def _show_progress(self) -> None:
+        total, left = len(self.scheduler.groups) * self.run.plan.recipe.eval.samples, self.scheduler.episodes_left
+        if left:
+            progress = {"type": "evaluating", "step": self.weights.version, "done": total - left, "total": total}
+            self.run.watcher(progress, ())
 
 
 class Evaluator:
-    """Plays the held-out tasks and scores the held-out rows, unless the tape has them for these weights."""
+    """Decides when to evaluate, and skips what the event log has already for the same weights and settings."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.plan = run, run.plan
-        self._beside: asyncio.Task[None] | None = None
-        self.played: list[Episode] = []  # in the last evaluation that was waited for
+        self.episodes: list[Episode] = []  # of the last evaluation that was waited for
+        self._background: asyncio.Task[None] | None = None
 
     async def of_base(self, resumes: bool) -> None:
         """A resume measures the base policy again only if it changed what is evaluated."""
@@ -34,16 +122,17 @@ class Evaluator:
     async def if_due(self, step: int) -> None:
         every, steps = self.plan.recipe.eval.every, self.plan.recipe.steps
         if every and step % every == 0 and 0 < step < steps and not self._is_done(step):
-            await self.now(beside=True)
+            await self.now(in_background=bool(self.plan.recipe.eval.sampler))
 
-    async def now(self, again: bool = False, beside: bool = False) -> None:
-        """Of the learner's weights. With `beside`, training goes on if evaluation has samplers of its own."""
+    async def now(self, again: bool = False, in_background: bool = False) -> None:
+        """Evaluate the learner's weights. `in_background` needs samplers that training does not use."""
         run, plan, version = self.run, self.plan, self.run.publisher.version
-        if self._beside:
-            await run.unless_stopped(asyncio.wait([self._beside]))
+        if self._background:
+            await run.unless_stopped(asyncio.wait([self._background]))
         if plan.rows and (again or not self._is_scored(version)):
-            measures = await run.publisher.advance(version, partial(measure, run.learners, plan))
+            measures = await run.publisher.use(partial(score_rows, run.learners, plan))
             run.record("held_out", step=version, settings=plan.evaluation, measures=measures)
+            await run.publisher.publish_if_due()
         if not plan.tasks["eval"]:
             return
         await run.publisher.publish("eval")
@@ -51,32 +140,42 @@ class Evaluator:
         assert served
         if not again and self._is_done(served.version, served.hash):
             return
-        if beside and plan.recipe.eval.sampler:
-            self._beside = run.tasks.create_task(self._play_beside())
+        if in_background:
+            self._background = run.tasks.create_task(self._evaluate_quietly())
         else:
-            self.played = await _play_all(run)
+            self.episodes = await self._evaluate()
 
-    async def _play_beside(self) -> None:
-        with suppress(Interrupted):  # the loop hears it too, and has yet to save
-            await _play_all(self.run)
+    async def _evaluate(self) -> list[Episode]:
+        while True:
+            evaluation = Evaluation(self.run)
+            await loop(evaluation)
+            if not evaluation.weights_changed:
+                return await evaluation.finish()
+
+    async def _evaluate_quietly(self) -> None:
+        with suppress(Interrupted):  # training hears it too, and has yet to save
+            await self._evaluate()
 
     def _is_done(self, step: int, weights: str | None = None) -> bool:
-        played = not self.plan.tasks["eval"] or bool(self.run.folder.evaluation(step, self.plan.evaluation, weights))
-        return played and self._is_scored(step)
+        if self.plan.tasks["eval"] and not self.run.folder.evaluation(step, self.plan.evaluation, weights):
+            return False
+        return self._is_scored(step)
 
     def _is_scored(self, step: int) -> bool:
+        """Return whether the held-out rows of a file, if there are any, have been scored with this step's weights."""
+        if not self.plan.rows:
+            return True
         wanted = {"type": "held_out", "step": step, "settings": self.plan.evaluation}
-        # The islands' last round changes the weights within a step.
-        kinds = [
-            event["type"]
-            for event in self.run.folder.tape.live()
-            if wanted.items() <= event.items() or (event["type"] == "synced" and event["step"] == step > 0)
-        ]
-        return not self.plan.rows or kinds[-1:] == ["held_out"]
+        for event in reversed(self.run.folder.log.live()):
+            if wanted.items() <= event.items():
+                return True
+            if event["type"] == "synced" and event["step"] == step > 0:
+                return False  # the islands' last round changes the weights within a step
+        return False
 
 
-async def evaluate(run: Run, checkpoint: Checkpoint | None, baseline: dict[str, Any] | None) -> None:
-    """`atoll eval`: the base policy, unless `baseline` has its figures, and then the checkpoint."""
+async def run_evaluation(run: Run, checkpoint: Checkpoint | None, baseline: dict[str, Any] | None) -> None:
+    """`atoll eval` measures the base policy, unless `baseline` has its figures, and then the checkpoint."""
     evaluator = Evaluator(run)
     if not baseline:
         await evaluator.now()
@@ -84,114 +183,28 @@ async def evaluate(run: Run, checkpoint: Checkpoint | None, baseline: dict[str, 
         run.record("eval", **baseline)
     if checkpoint:
         step = max(checkpoint.step, 1)  # an island may hold the others' weights at step 0
-        facts = await run.publisher.advance(step, partial(run.learners.load_policy, checkpoint.path))
-        run.record("loaded", step=step, checkpoint=str(checkpoint.path), **facts)
+        loaded = await run.publisher.change(step, partial(run.learners.load_policy, checkpoint.path))
+        await run.publisher.publish_if_due()
+        run.record("loaded", step=step, checkpoint=str(checkpoint.path), **loaded)
         await evaluator.now(again=True)
-    if evaluator.played and all(episode.crash or episode.failure for episode in evaluator.played):
-        raise RunError(f"no held-out episode was graded. The first error was {explain(evaluator.played[0])}")
+    if evaluator.episodes and all(episode.crash or episode.failure for episode in evaluator.episodes):
+        raise RunError(f"no held-out episode was graded. The first error was {explain(evaluator.episodes[0])}")
 
 
-async def _play_all(run: Run) -> list[Episode]:
-    """Of the weights that are served. Seeds do not depend on the step, so evaluations can be paired."""
-    plan, samplers, samples = run.plan, run.rollouts.samplers["eval"], run.plan.recipe.eval.samples
-    started, served = time.monotonic(), samplers.weights
-    assert served
-    name = f"eval-{served.version:08d}-{len(run.folder.tape.events)}"
-    which = {"step": served.version, "weights": served.hash, "settings": plan.evaluation}
-    done = _earlier(run.folder, which)
-    resumed = len(done)
-
-    await _play_rest(run, name, which, done)
-    if samplers.weights and samplers.weights.hash != served.hash:
-        return await _play_all(run)  # a replica was replaced, and only newer weights were to be had
-    # What is left in the cache would make the next step differ from that of a resumed run.
-    await samplers.forget()
-    groups = [done[index] for index in sorted(done)]
-    episodes, ids = [episode for group in groups for episode in group], dict[str, list[str]]()
-    for group in groups:
-        ids.setdefault(group[0].env, []).append(group[0].task_id)
-    Crashes().rank(episodes)
-    run.record(
-        "eval",
-        episodes,
-        name,
-        **which,
-        samples=samples,
-        solved=[sum(episode.success for episode in group) for group in groups],
-        rewards=[[episode.reward for episode in group] for group in groups],
-        **plan.held_out_rows,
-        task_ids=ids,
-        resumed=resumed,
-        seconds=time.monotonic() - started,
-        **summarise(episodes, plan.budget("eval", 0)),
-    )
-    if all(episode.failure for episode in episodes):
-        raise RunError(f"every held-out episode failed, such as: {explain(episodes[0])}")
-    return episodes
-
-
-async def _play_rest(run: Run, name: str, which: dict[str, Any], done: dict[int, list[Episode]]) -> None:
-    """Add the episodes of every task that `done` lacks."""
-    pool, tasks, samples = run.pools["eval"], run.plan.tasks["eval"], run.plan.recipe.eval.samples
-    ended, unsaved = asyncio.Queue[Episode](), list[int]()
-    places: dict[str, int] = {}
-    left: dict[int, int] = {}
-    for index, (env, task) in enumerate(tasks):
-        if index not in done:
-            group = run.rollouts.group("eval", index, f"{name}-{index}", samples, env, task.id)
-            done[index], left[index], places[group[0][0].group] = [each for each, _ in group], len(group), index
-            for episode, play in group:
-                pool.submit(play, partial(ended.put_nowait, episode))
-
-    # A large evaluation must not keep a broken grader from stopping the run. Hints may yet rescue a weak policy.
-    before_training = not which["step"] and run.plan.tasks["train"] and not run.plan.recipe.hints
-    crashes = Crashes()
-
-    def save() -> None:
-        served = run.rollouts.samplers["eval"].weights
-        if unsaved and served and served.hash == which["weights"]:
-            episodes = [episode for index in unsaved for episode in done[index]]
-            run.record(PART, episodes, f"{name}-part-{len(run.folder.tape.events)}", **which, tasks=[*unsaved])
-        unsaved.clear()
-
-    async def wait() -> None:
-        total, due = len(tasks) * samples, time.monotonic() + SAVE_SECONDS
-        for count in range(total - sum(left.values()), total):
-            run.watcher({"type": "evaluating", "step": which["step"], "done": count, "total": total}, ())
-            try:  # on time, however long the next episode takes
-                episode = await asyncio.wait_for(ended.get(), due - time.monotonic() if unsaved else None)
-            except TimeoutError:
-                save()
-                due = time.monotonic() + SAVE_SECONDS
-                episode = await ended.get()
-            index = places[episode.group]
-            pool.check()
-            if before_training:
-                crashes.learn([episode])
-                crashes.never_graded([episode])
-            left[index] -= 1
-            # A task with a failure is played again, since the cause may have been mended.
-            if not left[index] and all(episode.status == "ok" for episode in done[index]):
-                unsaved.append(index)
-
-    try:
-        await run.unless_stopped(wait())
-    finally:
-        if run.stop.is_set():
-            save()
-
-
-def _earlier(folder: RunFolder, which: dict[str, Any]) -> dict[int, list[Episode]]:
-    """The tasks that an unfinished evaluation of the same weights has played."""
-    alike = [event for event in folder.tape.events if which.items() <= event.items()]
-    last = max((place for place, event in enumerate(alike) if event["type"] == "eval"), default=-1)
-    done: dict[int, list[Episode]] = {}
-    for event in (event for event in alike[last + 1 :] if event["type"] == PART):
+def _stored_groups(folder: RunFolder, key: dict[str, Any]) -> dict[int, list[Episode]]:
+    """Return by task the episodes that an unfinished evaluation with the same weights and settings has stored."""
+    parts: list[dict[str, Any]] = []
+    for event in folder.log.events:
+        if key.items() <= event.items():
+            parts = [*parts, event] if event["type"] == PART else []  # a finished evaluation has used them up
+    stored: dict[int, list[Episode]] = {}
+    for part in parts:
         groups: dict[str, list[Episode]] = {}
-        for episode in folder.read(event["file"], event["sha256"]):
-            if episode.parent:  # stored after its root
-                next(reversed(groups.values()))[-1].descendants.append(episode)
-            else:
-                groups.setdefault(episode.group, []).append(episode)
-        done |= zip(event["tasks"], groups.values(), strict=True)
-    return done
+        for episode in folder.read(part["file"], part["sha256"]):
+            if not episode.parent:
+                root = episode
+                groups.setdefault(root.group, []).append(root)
+            else:  # a child is stored after its root
+                root.descendants.append(episode)
+        stored.update(zip(part["tasks"], groups.values(), strict=True))
+    return stored

@@ -8,27 +8,27 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from atoll.config.plan import Plan
+from atoll.config.recipe import Recipe
 from atoll.core.credentials import redact
 from atoll.core.errors import LearnerLost, RunError, UserError, describe
 from atoll.core.records import Check, Split
+from atoll.core.restarts import Death, keep_alive
 from atoll.model.compute import Compute
-from atoll.run import evaluation, loop
-from atoll.run.commands.critics import load_pretrained
-from atoll.run.commands.probe import Probe
-from atoll.run.config.recipe import Recipe
-from atoll.run.parts.placement import Placement, model_settings
-from atoll.run.parts.samplers import Samplers
-from atoll.run.parts.spares import MAX_DEATHS
-from atoll.run.plan import Plan
-from atoll.run.play.player import Playing
-from atoll.run.play.pool import Lockstep, Pool
-from atoll.run.play.rollouts import Rollouts
+from atoll.placement.local import Placement, model_settings
+from atoll.rollout.groups import Rollouts
+from atoll.rollout.pool import Lockstep, Pool
+from atoll.rollout.worker import RolloutWorker
+from atoll.run.critics import load_pretrained
+from atoll.run.evaluation import run_evaluation
+from atoll.run.learners import Learners
 from atoll.run.publisher import Publisher
 from atoll.run.run import Interrupted, Run, Watcher
-from atoll.run.store.checkpoints import Checkpoint
-from atoll.run.store.folder import FORMAT, RunFolder
-from atoll.run.update import Learners
-from atoll.storage.files import write_file
+from atoll.run.training import run_training
+from atoll.sample.pool import SamplerPool
+from atoll.store.checkpoints import Checkpoint
+from atoll.store.files import write_file
+from atoll.store.folder import FORMAT, RunFolder
 
 Work = Callable[[Run], Awaitable[None]]
 
@@ -43,31 +43,34 @@ class Launch:
     precision: str | None = None  # of the run that this goes on with, or compares with
 
     async def train(self, resume: Checkpoint | None) -> None:
-        deaths = 0
-        while True:
+        """If the learner dies, as a rank on a cluster may, start again from the last checkpoint."""
+
+        async def attempt() -> Death | None:
+            nonlocal resume
             self.precision = self.folder.precision
             try:
-                return await self._run(True, resume, partial(loop.train, resume=resume))
+                await self.run(partial(run_training, resume=resume), trains=True, resume=resume)
             except LearnerLost as lost:
-                earlier, (resume, _) = resume, self.folder.resume_point(self.plan.recipe.steps)
-                deaths = deaths + 1 if resume == earlier else 1
-                if deaths >= MAX_DEATHS:
-                    raise
-                self.watcher({"type": "replaced", "part": "learner", "index": 0, "cause": str(lost)}, ())
+                started_from = resume
+                resume, _ = self.folder.resume_point(self.plan.recipe.steps)
+                return Death(str(lost), made_progress=resume != started_from)
+            return None
+
+        def replaced(cause: str) -> None:
+            self.watcher({"type": "replaced", "part": "learner", "index": 0, "cause": cause}, ())
+
+        death = await keep_alive(attempt, replaced)
+        if death:
+            raise LearnerLost(death.cause)
 
     async def evaluate(
         self, checkpoint: Checkpoint | None, baseline: dict[str, Any] | None, precision: str | None
     ) -> None:
         self.precision = precision
-        await self._run(False, None, partial(evaluation.evaluate, checkpoint=checkpoint, baseline=baseline))
+        await self.run(partial(run_evaluation, checkpoint=checkpoint, baseline=baseline), trains=False)
 
-    async def probe(self, found: list[Check]) -> None:
-        async def look(run: Run) -> None:
-            found.extend(await Probe(run).checks())
-
-        await self._run(True, None, look)
-
-    async def _run(self, trains: bool, resume: Checkpoint | None, work: Work) -> None:
+    async def run(self, work: Work, trains: bool, resume: Checkpoint | None = None) -> None:
+        """Load the models, start the other parts, and give them to `work`."""
         plan, recipe = self.plan, self.plan.recipe
         kind, model = _placement(recipe), model_settings(recipe, self.precision)
         with Compute() as compute:
@@ -99,11 +102,11 @@ class Launch:
     def _record(self, kind: str, **fields: Any) -> None:
         if "cause" in fields:
             fields["cause"] = self.plan.recipe.redacted(fields["cause"])
-        self.watcher(self.folder.tape.append(kind, **fields), ())
+        self.watcher(self.folder.log.append(kind, **fields), ())
 
     def _begin(self, place: Placement, learners: Learners, trains: bool, step: int) -> None:
         plan = self.plan
-        undone = any(event.get("step", 0) > step for event in self.folder.tape.live())
+        undone = any(event.get("step", 0) > step for event in self.folder.log.live())
         signed = [name for name, env in zip(plan.recipe.env_names, plan.recipe.envs, strict=True) if env.signed]
         checks = {one.name: "; ".join(c.detail for c in self.checks if c.name == one.name) for one in self.checks}
         self._record(
@@ -135,11 +138,11 @@ class Launch:
     async def _parts(self, place: Placement, learners: Learners) -> AsyncIterator[Run]:
         plan, recipe, folder, compute = self.plan, self.plan.recipe, self.folder, place.compute
         pools: dict[Split, Pool] = {}
-        samplers: dict[Split, Samplers] = {}
+        samplers: dict[Split, SamplerPool] = {}
         for split, settings in recipe.samplers.items():
             pools[split] = Pool(recipe.concurrency)
-            samplers[split] = Samplers(split, settings.count, partial(place.server, split), self._record)
-        kept: list[Playing | Samplers] = [*samplers.values()]
+            samplers[split] = SamplerPool(split, settings.count, partial(place.server, split), self._record)
+        kept: list[RolloutWorker | SamplerPool] = [*samplers.values()]
         pools.setdefault("eval", pools["train"])
         samplers.setdefault("eval", samplers["train"])
         publisher = Publisher(recipe, compute, learners, samplers)
@@ -165,11 +168,11 @@ class Launch:
 def _placement(recipe: Recipe) -> type[Placement]:
     """Each imports its own extra."""
     if recipe.cluster:
-        from atoll.run.cluster.placement import Cluster
+        from atoll.placement.cluster.placement import Cluster
 
         return Cluster
     if recipe.tinker:
-        from atoll.run.parts.hosted import Hosted
+        from atoll.placement.tinker.placement import Hosted
 
         return Hosted
     return Placement

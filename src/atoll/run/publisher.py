@@ -1,16 +1,16 @@
 """Keep the samplers up with the learner. Where they share a GPU, the order is: wake, change, publish, offload."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
+from atoll.config.recipe import Recipe
 from atoll.core.records import Split
 from atoll.model.compute import Compute
 from atoll.model.weights import Receiver, Weights
-from atoll.run.config.recipe import Recipe
-from atoll.run.parts.samplers import Samplers
-from atoll.run.update import Learners
+from atoll.run.learners import Learners
+from atoll.sample.pool import SamplerPool
 
 T = TypeVar("T")
 
@@ -18,52 +18,93 @@ T = TypeVar("T")
 class Publisher:
     """Whatever uses the learners' weights goes through here, so that no sampler gets them half changed."""
 
-    def __init__(self, recipe: Recipe, compute: Compute, learners: Learners, samplers: dict[Split, Samplers]) -> None:
+    def __init__(
+        self, recipe: Recipe, compute: Compute, learners: Learners, samplers: dict[Split, SamplerPool]
+    ) -> None:
         self.compute, self.learners, self.samplers = compute, learners, samplers
         self.every, self.shares_gpu = recipe.publish_every, recipe.sampler.shares_gpu
         self.version = 0  # of the learner's weights
-        self._current: set[Samplers] = set()  # those that serve them
-        self._learner = asyncio.Lock()
-        for split, each in samplers.items():
-            each.restore = partial(self.publish, split, again=True)
+        self._up_to_date: set[SamplerPool] = set()
+        self._weights_lock = asyncio.Lock()
+        for split, pool in samplers.items():
+            pool.restore = partial(self.publish, split, again=True)
 
     async def make_room(self) -> None:
-        """Before any sampler starts."""
+        """Free a shared GPU before any sampler starts."""
         if self.shares_gpu:
             await self.compute(self.learners.offload)
 
-    async def advance(self, version: int, change: Callable[[], T]) -> T:
-        """Take the learner's weights to `version`, and publish them if that is due."""
-        async with self._learner:
+    async def use(self, work: Callable[[], T]) -> T:
+        """Run `work`, which leaves the actor's weights as they are, on the learner's thread.
+
+        A sampler that shares the GPU sleeps from now until the next publication.
+        """
+        async with self._weights_lock:
             await self._take_gpu()
-            result = await self.compute(change)
-            self.version, self._current = version, set()
-            if version % self.every == 0:
-                await self._publish(self.samplers["train"])
+            return await _to_completion(self.compute(work))
+
+    async def change(self, version: int, work: Callable[[], T]) -> T:
+        """As `use`, for work that takes the actor's weights to `version`."""
+        async with self._weights_lock:
+            await self._take_gpu()
+            result = await _to_completion(self.compute(work))
+            self.version = version
+            self._up_to_date.clear()
         return result
 
+    async def publish_if_due(self) -> None:
+        if self.version % self.every == 0:
+            await self.publish("train")
+
     async def publish(self, split: Split, again: bool = False) -> None:
-        if again or self.samplers[split] not in self._current:
-            async with self._learner:
-                await self._publish(self.samplers[split])
-                if not self.samplers["train"].has_room.is_set():  # only a publication wakes those that gave theirs up
-                    await self._publish(self.samplers["train"])
+        """Send the weights to the samplers of `split`, unless they have them already."""
+        if self.samplers[split] in self._up_to_date and not (again or self._sampler_sleeps):
+            return
+        async with self._weights_lock:
+            await self._send_to(self.samplers[split])
+            if self._sampler_sleeps:  # only a publication wakes it
+                await self._send_to(self.samplers["train"])
+
+    @property
+    def _sampler_sleeps(self) -> bool:
+        return not self.samplers["train"].has_room.is_set()
 
     async def _take_gpu(self) -> None:
-        if self.shares_gpu and self.samplers["train"].has_room.is_set():
+        if self.shares_gpu and not self._sampler_sleeps:
             await self.samplers["train"].sleep()
             await self.compute(self.learners.wake)
 
-    async def _publish(self, samplers: Samplers) -> None:
+    async def _send_to(self, pool: SamplerPool) -> None:
         async def send(receivers: list[Receiver]) -> Weights:
             weights = await self.compute(self.learners.actor.publish, self.version, receivers)
-            # Only now, when the receivers have their copies, and before the sampler takes the GPU back.
-            if not samplers.has_room.is_set():
+            # Offload only now, when the receivers have their copies, and before the sampler takes the GPU back.
+            if not pool.has_room.is_set():
                 await self.compute(self.learners.offload)
-                samplers.has_room.set()
+                pool.has_room.set()
             return weights
 
         while True:  # again if every replica died meanwhile
             await self._take_gpu()
-            if await samplers.publish(send):
-                return self._current.add(samplers)
+            if await pool.publish(send):
+                self._up_to_date.add(pool)
+                return
+
+
+async def _to_completion(work: Awaitable[T]) -> T:
+    """Wait for `work` even if this task is cancelled, and leave the cancellation for the task's next wait.
+
+    Work on the learner's thread cannot be stopped. With its result, a step that was trained can still be recorded.
+    """
+    future, cancelled = asyncio.ensure_future(work), False
+    task = asyncio.current_task()
+    assert task
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            cancelled = True
+    result = future.result()
+    if cancelled:
+        task.uncancel()
+        task.cancel()
+    return result

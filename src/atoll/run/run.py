@@ -5,14 +5,14 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from atoll.config.plan import Plan
 from atoll.core.records import Episode, Event, Split
 from atoll.model.compute import Compute
-from atoll.run.plan import Plan
-from atoll.run.play.pool import Pool
-from atoll.run.play.rollouts import Rollouts
+from atoll.rollout.groups import Rollouts
+from atoll.rollout.pool import Pool
+from atoll.run.learners import Learners
 from atoll.run.publisher import Publisher
-from atoll.run.store.folder import RunFolder
-from atoll.run.update import Learners
+from atoll.store.folder import RunFolder
 
 T = TypeVar("T")
 # Told of each event on the tape, and of progress between them.
@@ -44,7 +44,7 @@ class Run:
             episode.step = fields["step"]
         if stored:
             fields |= self.folder.write_episodes(name, stored)
-        self.watcher(self.folder.tape.append(kind, **fields), stored)
+        self.watcher(self.folder.log.append(kind, **fields), stored)
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
         """Raises `Interrupted` as soon as the user asks. Only waits go through here: an update is never cut short."""

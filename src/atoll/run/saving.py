@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import LearnerLost
+from atoll.run.learners import trained_hash
 from atoll.run.run import Interrupted, Run
-from atoll.run.store.checkpoints import Checkpoint, Checkpoints
-from atoll.run.store.exports import remove_export, write_export
-from atoll.run.update import trained_hash
+from atoll.store.checkpoints import Checkpoint, Checkpoints
+from atoll.store.exports import remove_export, write_export
 
 
 class Saver:

@@ -1,1 +1,1 @@
-"""Samplers: the embedded engine, vLLM and SGLang."""
+"""SamplerPool: the embedded engine, vLLM and SGLang."""

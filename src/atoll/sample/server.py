@@ -35,7 +35,7 @@ class Server(Sampler, Protocol):
 
 
 @dataclass(frozen=True)
-class Replica:
+class ReplicaSpec:
     """What one vLLM or SGLang replica is started from, or found at."""
 
     settings: SamplerSettings

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from atoll.core.settings import LocalPath, Settings
+from atoll.core.settings import Free, LocalPath, NotCopied, Settings
 
 # No user or password, since a recipe is stored with its run.
 SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d+))?(/[\w./~-]*)?", re.ASCII)
@@ -21,7 +21,7 @@ class SamplingSettings(Settings):
     """Tokens sampled in one episode, at most."""
     context: int | None = Field(default=None, ge=16)
     """Prompt and reply of one turn together, at most. By default, the model's own limit."""
-    cache_mb: int | None = Field(default=None, ge=1)
+    cache_mb: Free[int | None] = Field(default=None, ge=1)
     """Size of the prefix cache. By default 1,024, or a quarter of a GPU's free memory. One sequence always fits."""
 
 
@@ -40,7 +40,7 @@ class SamplerSettings(Settings):
     """Servers that are running already, one for each replica."""
     transfer: Literal["disk", "collective"] = "disk"
     """How full weights reach a server: through files, or the engine's own broadcast from the learner."""
-    folder: LocalPath | None = None
+    folder: NotCopied[LocalPath | None] = None
     """Where weights or adapters are written for a server. With `urls`, the servers must see it at the same path."""
     shares_gpu: bool = False
     """Take turns with the learner on its GPUs."""

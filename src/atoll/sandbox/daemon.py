@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from atoll.core.errors import UserError
 from atoll.sandbox.machine import finish
-from atoll.storage.store import cache_home
+from atoll.store.objects import cache_home
 
 PRIVATE = ("podman", "dockerd")
 _DOCKER = "/var/run/docker.sock"

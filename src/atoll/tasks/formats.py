@@ -14,7 +14,7 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.core.records import Task
-from atoll.storage.download import local
+from atoll.store.download import local
 
 Row = tuple[str, Any]  # where it is ("line 3"), and what it holds
 Wanted = Callable[[int], bool] | None  # by a row's index. The others may come as None

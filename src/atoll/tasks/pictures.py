@@ -14,8 +14,8 @@ from atoll.core.errors import UserError
 from atoll.core.images import MAX_BYTES, PLACEHOLDER, Image, content, is_image_block, location, placed
 from atoll.core.records import Task
 from atoll.core.settings import is_url
-from atoll.storage.store import Store
-from atoll.storage.web import download
+from atoll.store.objects import Store
+from atoll.store.web import download
 from atoll.tasks.formats import parse_json
 
 COLUMNS = ("image", "images")

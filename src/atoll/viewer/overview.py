@@ -48,7 +48,7 @@ def overview(run: Run) -> Json:
     return summary(run) | {
         "name": run.name,
         "report": {key: value for key, value in asdict(run.report).items() if key not in ("out", "model", "served")},
-        "unchecked": run.folder.tape.locked,
+        "unchecked": run.folder.log.locked,
         "curves": {
             title: {line: _thinned(sorted(points.items())) for line, points in lines.items()}
             for title, lines in curves.items()

@@ -10,9 +10,9 @@ from typing import Any
 
 from atoll.core.errors import UserError, describe
 from atoll.core.settings import is_url
-from atoll.report.verdict import Report
-from atoll.run.store.folder import ISLANDS, RunFolder
-from atoll.run.store.tape import TAPE
+from atoll.report.verdict import Report, report_on
+from atoll.store.events import EVENT_LOG
+from atoll.store.folder import ISLANDS, RunFolder
 
 Json = dict[str, Any]
 DEPTH = 4  # of the folders searched for runs
@@ -35,14 +35,14 @@ class Run:
 
     def __init__(self, name: str, folder: RunFolder, known: Json | None = None) -> None:
         self.name, self.folder, self.known = name, folder, {} if known is None else known
-        self.events = folder.tape.live()
+        self.events = folder.log.live()
         self.start = folder.last("start") or {}
         # The parts of an evaluation have files too, whose episodes it stores again when it ends.
         self.stored = {e["file"]: e for e in self.events if e.get("file") and e["type"] in ("step", "eval")}
 
     @cached_property
     def report(self) -> Report:
-        return self.folder.report()
+        return report_on(self.folder)
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         if is_url(self.folder.name):
@@ -67,7 +67,7 @@ class Runs:
 
     def listing(self) -> list[Json]:
         """The latest first. One whose tape there was no time to read has only its name."""
-        base = self.root.parent if (self.root / TAPE).is_file() else self.root
+        base = self.root.parent if (self.root / EVENT_LOG).is_file() else self.root
         self._paths = {path.relative_to(base).as_posix(): path for path in _find(self.root, DEPTH)}
         stamps = {name: _stamp(path) for name, path in self._paths.items()}
         deadline, found = time.monotonic() + PATIENCE, []
@@ -112,7 +112,7 @@ def summary(run: Run) -> Json:
 
 def _find(folder: Path, depth: int) -> Iterator[Path]:
     inside = [folder]
-    if (tape := _within(folder, TAPE)) and os.path.isfile(tape):
+    if (tape := _within(folder, EVENT_LOG)) and os.path.isfile(tape):
         yield folder
         inside, depth = [each for name in (ISLANDS, "evals") if not os.path.islink(each := folder / name)], 1
     for parent in inside if depth else ():
@@ -129,7 +129,7 @@ def _within(folder: Path, name: str) -> Path | None:
 def _stamp(folder: Path) -> str:
     """Changes with the tape, and sorts by time."""
     try:
-        status = (folder / TAPE).stat()
+        status = (folder / EVENT_LOG).stat()
     except OSError:
         return ""
     return f"{status.st_mtime_ns:020d}-{status.st_size}"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
-from atoll.run.store.folder import ISLANDS, RunFolder, refuse_a_runs_place
+from atoll.store.folder import ISLANDS, RunFolder, refuse_a_runs_place
 from atoll.viewer.episodes import Row, listed, load, locate, pairs, rows
 from atoll.viewer.overview import overview
 from atoll.viewer.page import page

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from atoll.core import evidence
 from atoll.core.errors import UserError
 from atoll.core.records import Episode, Turn
-from atoll.run.store.stored import image_file
+from atoll.store.episodes import image_file
 from atoll.viewer.episodes import load, locate
 from atoll.viewer.runs import Json, Run
 
@@ -99,7 +99,7 @@ def _signature(run: Run, root: Json) -> Json | None:
     """Whether the evidence of a verifier that signs is good. `ok` is None if there is no key to tell by."""
     if root["env"] not in run.start.get("signed_envs", ()) or root["status"] != "ok" or root.get("crash"):
         return None
-    if run.folder.tape.locked:
+    if run.folder.log.locked:
         return {"ok": None, "detail": "not checked without ATOLL_SECRET"}
     turns = [Turn(t["parent"], t["shared"], t["new_ids"], t["completion_ids"], [], [], "") for t in root["turns"]]
     fields = {key: root[key] for key in ("id", "task_id", "group", "reward", "info")}

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.config.load import load, parse_overrides
 from atoll.core.errors import UserError
 from atoll.envs.graders import gym
-from atoll.run.config.load import load, parse_overrides
 from tests.support.graders import grades
 
 pytestmark = pytest.mark.slow

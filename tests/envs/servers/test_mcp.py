@@ -3,11 +3,11 @@ import asyncio
 import pytest
 
 from atoll.agents.function import FunctionSettings
+from atoll.config.load import load
 from atoll.core.environment import Grade
 from atoll.core.errors import Crash, EpisodeFailure
 from atoll.envs.base import Context
 from atoll.envs.servers.settings import McpSettings
-from atoll.run.config.load import load
 from tests.support.outside import ROOT, Trial
 from tests.support.servers import MCP, RED, episode, serving, task, wait_until_gone
 

@@ -15,7 +15,7 @@ from atoll.model.settings import LoraSettings
 from atoll.model.weights import PROBE, Weights
 from atoll.sample import external
 from atoll.sample.external import client, connect, dialect
-from atoll.sample.server import Replica
+from atoll.sample.server import ReplicaSpec
 from atoll.sample.settings import SamplerSettings
 from tests.support.models import tokenizer
 
@@ -67,7 +67,7 @@ def replica(kind, model, tmp_path):
         if engine:
             keys |= {"urls": [engine.url]} | ({} if "transfer" in keys else {"folder": tmp_path / "weights"})
         settings = SamplerSettings(kind=kind, **keys)
-        return Replica(settings, model, Hardware("cpu", "fp32"), None, 512, tmp_path / "log", engine and engine.url)
+        return ReplicaSpec(settings, model, Hardware("cpu", "fp32"), None, 512, tmp_path / "log", engine and engine.url)
 
     return make
 

@@ -6,7 +6,7 @@ from atoll.core.errors import EpisodeFailure
 from atoll.core.sampling import Request
 from atoll.model.hardware import Hardware
 from atoll.sample.external import connect
-from atoll.sample.server import Replica
+from atoll.sample.server import ReplicaSpec
 from atoll.sample.settings import SamplerSettings
 from tests.sample.external.test_client import Policy
 from tests.sample.external.test_runs import assert_on_policy, table
@@ -35,7 +35,7 @@ async def test_a_prompt_that_the_server_would_change_fails(kind, model, by_url, 
         SamplerSettings(kind=kind, urls=[engine.url], folder=tmp_path),
         Request(ids, 1, 0, images=images),
     )
-    replica = Replica(settings, model, Hardware("cpu", "fp32"), None, 512, tmp_path / "log", engine.url)
+    replica = ReplicaSpec(settings, model, Hardware("cpu", "fp32"), None, 512, tmp_path / "log", engine.url)
     async with connect(replace(replica, layout=replace(renderer.layout, most=256))) as server:
         await Policy(engines).publish(server)
         with pytest.raises(EpisodeFailure, match=f"tokens of a prompt with images, and not {len(ids)}"):

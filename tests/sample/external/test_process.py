@@ -9,7 +9,7 @@ import pytest
 from atoll.core.errors import RunError, UserError
 from atoll.model.hardware import Hardware
 from atoll.sample.external import connect, process
-from atoll.sample.server import Replica
+from atoll.sample.server import ReplicaSpec
 from atoll.sample.settings import SamplerSettings
 
 # A server that takes no notice of SIGTERM, and has a child.
@@ -17,7 +17,7 @@ STUBBORN = ["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $!; wait"]
 
 
 def replica(folder, command, kind="vllm"):
-    return Replica(
+    return ReplicaSpec(
         SamplerSettings(kind=kind, command=command), folder, Hardware("cpu", "fp32"), None, 64, folder / "log"
     )
 
@@ -67,11 +67,11 @@ def test_nothing_outlives_a_killed_run(tmp_path):
     script = f"""
 import asyncio, pathlib
 from atoll.sample.external import connect
-from atoll.sample.server import Hardware, Replica, SamplerSettings
+from atoll.sample.server import Hardware, ReplicaSpec, SamplerSettings
 folder = pathlib.Path({str(tmp_path)!r})
 settings = SamplerSettings(kind="vllm", command={STUBBORN}, folder=folder / "weights")
 async def main():
-    async with connect(Replica(settings, folder, Hardware("cpu", "fp32"), None, 64, folder / "log")):
+    async with connect(ReplicaSpec(settings, folder, Hardware("cpu", "fp32"), None, 64, folder / "log")):
         pass
 asyncio.run(main())
 """

@@ -8,7 +8,7 @@ import pytest
 
 from atoll.core.errors import Lost, RunError
 from atoll.learn.actor import Actor
-from atoll.run.update import Learners
+from atoll.run.learners import Learners
 from atoll.sample.external.client import Client
 from atoll.sample.external.transfer import Files
 from atoll.tasks.draw import Order

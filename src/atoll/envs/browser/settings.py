@@ -12,13 +12,13 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from atoll.core import extras, plugins
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Check, Split, Task
-from atoll.core.settings import Reference, Source, is_url, locate, refuse_credentials
+from atoll.core.settings import MaybePath, Reference, Source, is_url, locate, refuse_credentials
 from atoll.core.threads import run_async
 from atoll.envs.base import Context, EnvSettings
 from atoll.envs.browser.sites import Folder, ShopSite, Site, origin
-from atoll.envs.shop.catalogue import Goal, load
-from atoll.envs.shop.html import Storefront
-from atoll.envs.shop.visit import Visit
+from atoll.recipes.shop.catalogue import Goal, load
+from atoll.recipes.shop.html import Storefront
+from atoll.recipes.shop.visit import Visit
 
 if TYPE_CHECKING:
     from atoll.envs.browser.session import Browsing
@@ -27,11 +27,13 @@ Side = Annotated[int, Field(ge=128, le=4096)]
 
 
 class BrowserSettings(EnvSettings):
+    needs_vision: ClassVar[bool] = True
+    limits_its_time: ClassVar[bool] = True
     idle_tasks: ClassVar[int] = 2
 
     kind: Literal["browser"] = "browser"
     """Tasks done in a real Chromium, through screenshots and coordinates."""
-    site: str
+    site: MaybePath
     """An http or https URL, a folder of pages, or `shop`. An episode can reach nothing else."""
     allow: list[str] | None = None
     """Other origins that the site needs, such as `https://cdn.example.com`."""
@@ -72,6 +74,10 @@ class BrowserSettings(EnvSettings):
             if getattr(self, key):
                 raise ValueError(f'{key} has no effect {"with" if self.site == "shop" else "without"} site = "shop"')
         return self
+
+    @property
+    def extras(self) -> list[str]:
+        return ["browser"]
 
     @property
     def by_check(self) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urljoin, urlsplit
 
-from atoll.envs.shop.html import Storefront
+from atoll.recipes.shop.html import Storefront
 
 if TYPE_CHECKING:
     from playwright.async_api import Route

@@ -19,7 +19,7 @@ from atoll.envs.harbor.task import Step, TaskFolder
 from atoll.envs.harbor.trial import Trial
 from atoll.envs.harbor.verifier import Access, Verdict
 from atoll.sandbox.daemon import cache_folder
-from atoll.storage.files import write_file
+from atoll.store.files import write_file
 
 OpenTrial = Callable[[TaskFolder], contextlib.AbstractAsyncContextManager[Trial]]
 

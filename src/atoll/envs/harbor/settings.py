@@ -13,11 +13,11 @@ from pydantic import Field, PrivateAttr, model_validator
 from atoll.core import credentials, extras
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Check, Split, Task
-from atoll.core.settings import Location, Variable
+from atoll.core.settings import Free, Input, Location, Unscored, Variable
 from atoll.core.threads import run_async
 from atoll.envs.base import Context, EnvSettings
 from atoll.envs.harbor.sets import TaskFilter, read_set
-from atoll.storage.download import local
+from atoll.store.download import local
 
 if TYPE_CHECKING:
     from atoll.envs.harbor.session import HarborEnvironment
@@ -27,21 +27,23 @@ SHOWN = 3  # of the problems of a set's tasks
 
 
 class HarborSettings(EnvSettings):
+    path_column: ClassVar[str | None] = "path"
+    limits_its_time: ClassVar[bool] = True
     signed: ClassVar[bool] = True  # its episodes carry evidence, which `core.evidence.verify` checks
     has_steps: ClassVar[bool] = True
     idle_tasks: ClassVar[int] = 0  # each needs an image built. `atoll data check` tries an idle agent on all of them
 
     kind: Literal["harbor"] = "harbor"
     """Tasks in Harbor's format, each in its own container."""
-    tasks: Location | None = None
+    tasks: Unscored[Input[Location | None]] = None
     """The training tasks: a task folder, or a folder with tasks anywhere under it."""
-    eval_tasks: Location | None = None
+    eval_tasks: Free[Unscored[Input[Location | None]]] = None
     """The held-out tasks, likewise. Without them there is no evaluation."""
-    filter: TaskFilter | None = None
+    filter: Unscored[TaskFilter | None] = None
     """Which of `tasks` to train on. By default all."""
-    eval_filter: TaskFilter | None = None
+    eval_filter: Free[Unscored[TaskFilter | None]] = None
     """Which of `eval_tasks` to evaluate on. By default all."""
-    secrets: list[Variable] | None = None
+    secrets: Free[list[Variable] | None] = None
     """Names of environment variables that a task may read as `${NAME}`. Their values are hidden in what is stored."""
     reward_key: str | None = None
     """The key of `reward.json` that is the reward. By default `reward`, or else the mean of its keys."""
@@ -72,8 +74,8 @@ class HarborSettings(EnvSettings):
         return self
 
     @property
-    def variables(self) -> list[str]:
-        return self.secrets or []
+    def extras(self) -> list[str]:
+        return ["harbor"] if self.provider else ["mcp"]  # a task in a container may have MCP servers
 
     def read(self, source: str, split: Split) -> list[Task]:
         """A task that cannot be used is left out of training. In an evaluation it stays, and counts as unsolved."""

@@ -16,9 +16,9 @@ from atoll.core.environment import Environment
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.processes import search_path
 from atoll.core.records import Check, Episode, Task
-from atoll.core.settings import LocalPath, Variable, refuse_credentials
+from atoll.core.settings import Free, LocalPath, NotCopied, ProgramFiles, Unscored, Variable, refuse_credentials
 from atoll.core.threads import run_async
-from atoll.envs.base import Context, EnvSettings
+from atoll.envs.base import Context, EnvSettings, Surroundings
 from atoll.tasks.columns import find
 from atoll.tasks.formats import json_cell
 
@@ -29,20 +29,21 @@ PORT = "{port}"
 
 
 class ServerSettings(EnvSettings):
+    limits_its_time: ClassVar[bool] = True
     library: ClassVar[str]
     idle_tasks: ClassVar[int] = 2
 
     command: list[str] | None = Field(default=None, min_length=1)
     """The program that atoll starts, and its arguments. `{port}` stands for the port on which it must listen."""
-    folder: LocalPath | None = None
+    folder: Free[Unscored[NotCopied[LocalPath | None]]] = None
     """Where `command` starts. By default, the recipe's folder."""
-    secrets: list[Variable] | None = None
+    secrets: Free[Unscored[list[Variable] | None]] = None
     """Names of environment variables to give `command`, which sees few others. Their values are never stored."""
-    url: str | None = None
+    url: Free[str | None] = None
     """The address of a server that is already running, in place of `command`."""
-    key_variable: Variable | None = None
+    key_variable: Free[Unscored[Variable | None]] = None
     """The name of the environment variable that holds the key for `url`."""
-    sessions: int | None = Field(default=None, ge=1)
+    sessions: Free[Unscored[int | None]] = Field(default=None, ge=1)
     """Episodes on the server at once. By default, as many as OpenEnv accepts; for MCP, 8 over stdio and 1 over HTTP."""
     verifier: str | None = None
     """The tool that scores an episode when it ends. The policy cannot see or call it."""
@@ -50,9 +51,9 @@ class ServerSettings(EnvSettings):
     """Other tools that the policy cannot see or call."""
     system: str | None = None
     """The system prompt, for tasks whose prompt is a string."""
-    start_timeout: float = Field(default=120.0, gt=0, le=86_400)
+    start_timeout: Free[Unscored[float]] = Field(default=120.0, gt=0, le=86_400)
     """Seconds that one try at starting the server and setting up an episode may take."""
-    call_timeout: float = Field(default=60.0, gt=0, le=86_400)
+    call_timeout: Free[float] = Field(default=60.0, gt=0, le=86_400)
     """Seconds that the server may take over one call."""
     output_limit: int = Field(default=8000, ge=16, le=1 << 20)
     """Bytes of an observation's text that the agent is shown: its start and its end."""
@@ -90,18 +91,23 @@ class ServerSettings(EnvSettings):
         return any(PORT in word for word in self.command or ())
 
     @property
-    def scripts(self) -> list[str]:
-        """The files in its folder that `command` names."""
-        words = [word for word in self.command or () if not os.path.isabs(word)]
-        return [file for word in words if os.path.isfile(file := os.path.abspath(f"{self.folder}/{word}"))]
+    def program(self) -> ProgramFiles | None:
+        if not (self.command and self.folder):
+            return None
+        paths = [os.path.abspath(f"{self.folder}/{word}") for word in self.command if not os.path.isabs(word)]
+        return ProgramFiles(self.folder, [path for path in paths if os.path.isfile(path)])
 
     @property
     def hidden(self) -> set[str]:
         return {*filter(None, [self.verifier]), *(self.hide or ())}
 
     @property
-    def variables(self) -> list[str]:
-        return [*(self.secrets or ()), *filter(None, [self.key_variable])]
+    def extras(self) -> list[str]:
+        return [self.kind]
+
+    def check_recipe(self, surroundings: Surroundings) -> None:
+        if surroundings.repeatable:
+            raise ValueError("repeatable cannot hold with a tool server, where episodes wait their turn for a session")
 
     def headers(self) -> dict[str, str]:
         if not self.key_variable:
@@ -213,6 +219,16 @@ class McpSettings(ServerSettings):
     @property
     def hidden(self) -> set[str]:
         return super().hidden | {*filter(None, [self.reset])}
+
+    def check_recipe(self, surroundings: Surroundings) -> None:
+        # Each table, rollout worker and island counts its own sessions, and by default the server gets one in all.
+        tables = sum(isinstance(env, McpSettings) and env.url == self.url for env in surroundings.envs)
+        if self.url and not self.sessions and tables * surroundings.copies > 1:
+            raise ValueError(
+                "several [[envs]], rollout workers or islands would use one MCP server at once: "
+                "set sessions if it keeps its clients' state apart, or else start it with command"
+            )
+        super().check_recipe(surroundings)
 
     def check_task(self, task: Task) -> None:
         if not self.verifier_of(task):

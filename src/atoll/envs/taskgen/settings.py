@@ -4,16 +4,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from atoll.core.environment import Environment
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Check, Task
-from atoll.core.settings import LocalPath, Source, is_url
+from atoll.core.settings import Free, LocalPath, Source, Unscored, is_url
 from atoll.core.threads import run_async
-from atoll.envs.base import Context, EnvSettings
+from atoll.envs.base import Context, EnvSettings, Surroundings
 from atoll.envs.shell import turn_limit
 from atoll.envs.taskgen.gate import static_faults
 from atoll.envs.taskgen.proposer import ACCEPTED, Proposer
@@ -27,9 +27,11 @@ OUTPUT = 4000  # bytes of a command's output; a verdict, as JSON, always fits
 
 
 class WorkspaceSettings(EnvSettings):
-    database: Source | None = None
+    limits_its_time: ClassVar[bool] = True
+
+    database: Free[Unscored[Source | None]] = None
     """What the tasks are about: a SQLite file, a `.sql` script, or a function that returns a script."""
-    folder: LocalPath | None = None
+    folder: Free[Unscored[LocalPath | None]] = None
     """A folder of files that the tasks are about, in place of a database."""
     solver_example: list[str] | None = None
     """A worked example that opens each attempt at a task: the user's messages and the replies, in turn."""
@@ -43,6 +45,10 @@ class WorkspaceSettings(EnvSettings):
         if is_url(self.database):
             raise ValueError("database must be on this machine, and not a URL")
         return self
+
+    @property
+    def runs_python(self) -> bool:
+        return True
 
     def _read(self) -> Contents:
         return read_database(self.database) if self.database else read_folder(self.folder or "")
@@ -88,7 +94,7 @@ class WorkspaceSettings(EnvSettings):
 class TaskgenSettings(WorkspaceSettings):
     kind: Literal["taskgen"] = "taskgen"
     """The policy writes a task and its verifier. Each row's prompt says what kind of task is wanted."""
-    threshold: float = ACCEPTED
+    threshold: Free[float] = ACCEPTED
     """The reward at which an episode counts as a success. By default, that of any accepted task."""
     solver_rollouts: int = Field(default=4, ge=1, le=64)
     """Attempts at each accepted task without a hint. As many again have one."""
@@ -102,6 +108,10 @@ class TaskgenSettings(WorkspaceSettings):
         if self.solver_rollouts == 1 and self.variance_weight != 1:
             raise ValueError("variance_weight has no effect with solver_rollouts = 1")
         return self
+
+    def check_recipe(self, surroundings: Surroundings) -> None:
+        if self.solver_turns and self.solver_turns > surroundings.max_turns:
+            raise ValueError("solver_turns has no effect above agent.max_turns")
 
     def check_task(self, task: Task) -> None:
         if "verifier" in task.data:

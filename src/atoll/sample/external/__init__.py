@@ -12,20 +12,20 @@ from pathlib import Path
 from atoll.core.errors import Lost, RunError, UserError, describe
 from atoll.core.processes import afterwards, free_port
 from atoll.sample.external.client import MALFORMED, Client
-from atoll.sample.external.dialect import SLOW_SECONDS, Dialect, Refused
+from atoll.sample.external.dialect import SLOW_SECONDS, EngineApi, Refused
 from atoll.sample.external.process import log_tail, started
 from atoll.sample.external.sglang import Sglang
 from atoll.sample.external.vllm import Vllm
-from atoll.sample.server import Replica, Server
+from atoll.sample.server import ReplicaSpec, Server
 
-DIALECTS: dict[str, type[Dialect]] = {"vllm": Vllm, "sglang": Sglang}
+DIALECTS: dict[str, type[EngineApi]] = {"vllm": Vllm, "sglang": Sglang}
 # How long a server given by URL has to answer: at first, and after it was lost.
 FIND_SECONDS, RETURN_SECONDS = 10.0, 600.0
 _found: set[str] = set()
 
 
 @asynccontextmanager
-async def connect(replica: Replica) -> AsyncIterator[Server]:
+async def connect(replica: ReplicaSpec) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
         folder = _scratch(replica.settings.folder)
         await stack.enter_async_context(afterwards("rm", "-rf", str(folder)))
@@ -57,7 +57,7 @@ def _scratch(parent: str | None) -> Path:
     return folder
 
 
-async def _find(kind: type[Dialect], replica: Replica, stack: AsyncExitStack) -> Dialect:
+async def _find(kind: type[EngineApi], replica: ReplicaSpec, stack: AsyncExitStack) -> EngineApi:
     assert replica.url
     engine = await stack.enter_async_context(kind(replica, replica.url, os.environ))
     again = replica.url in _found
@@ -70,7 +70,7 @@ async def _find(kind: type[Dialect], replica: Replica, stack: AsyncExitStack) ->
     return engine
 
 
-async def _start(kind: type[Dialect], replica: Replica, stack: AsyncExitStack) -> Dialect:
+async def _start(kind: type[EngineApi], replica: ReplicaSpec, stack: AsyncExitStack) -> EngineApi:
     port, settings = free_port(replica.host), replica.settings
     environment = {**os.environ, **kind.environment, kind.admin_key: secrets.token_urlsafe()}
     host = f"[{replica.host}]" if ":" in replica.host else replica.host

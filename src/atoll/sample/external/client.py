@@ -21,7 +21,7 @@ from atoll.core.errors import EpisodeFailure, Lost, RunError, describe
 from atoll.core.sampling import Completion, Request, derive_seed
 from atoll.core.vocabulary import vocabulary_of
 from atoll.model.weights import PROBE, Receiver, Weights
-from atoll.sample.external.dialect import QUICK_SECONDS, SLOW_SECONDS, Dialect, Refused
+from atoll.sample.external.dialect import QUICK_SECONDS, SLOW_SECONDS, EngineApi, Refused
 from atoll.sample.external.proof import Proof
 from atoll.sample.external.transfer import Broadcast, Files, leave
 from atoll.sample.sequence import Sequence
@@ -32,7 +32,7 @@ MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 
 
 class Client:
-    def __init__(self, engine: Dialect, folder: Path) -> None:
+    def __init__(self, engine: EngineApi, folder: Path) -> None:
         self.engine, self._folder, self._name = engine, folder, f"atoll-{uuid.uuid4().hex[:12]}"
         self._proof = Proof(engine.replica.hardware.precision)
         self._version = self._publications = self._sampled = 0

@@ -14,7 +14,7 @@ from atoll.core.images import Image
 from atoll.core.sampling import Request
 from atoll.core.vision import Layout
 from atoll.model.weights import PROBE
-from atoll.sample.server import Replica
+from atoll.sample.server import ReplicaSpec
 
 if TYPE_CHECKING:
     from atoll.sample.external.transfer import Broadcast
@@ -37,7 +37,7 @@ class Refused(RunError):
     """The server is alive, and did not do what it was asked."""
 
 
-class Dialect(ABC):
+class EngineApi(ABC):
     """One engine's flags and routes. Once the server is lost, every call raises `Lost`, those under way too."""
 
     title: ClassVar[str]
@@ -46,7 +46,7 @@ class Dialect(ABC):
     needs: ClassVar[str]  # the likely cure for a route that is refused
     health: ClassVar[str]  # a route that never touches the model
 
-    def __init__(self, replica: Replica, url: str, variables: Mapping[str, str]) -> None:
+    def __init__(self, replica: ReplicaSpec, url: str, variables: Mapping[str, str]) -> None:
         self.replica, self.url, self._variables = replica, url, variables
         self.dtype = DTYPES[replica.hardware.precision]
         self.context = max(replica.context, len(PROBE) + 1)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from atoll.core.errors import UserError
 from atoll.core.processes import afterwards
-from atoll.sample.server import Replica
+from atoll.sample.server import ReplicaSpec
 
 GRACE_SECONDS = 5
 
 
 @asynccontextmanager
 async def started(
-    command: list[str], environment: dict[str, str], replica: Replica
+    command: list[str], environment: dict[str, str], replica: ReplicaSpec
 ) -> AsyncIterator[subprocess.Popen[bytes]]:
     if replica.devices is not None:
         visible = environment.get("CUDA_VISIBLE_DEVICES")

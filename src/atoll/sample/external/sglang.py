@@ -11,14 +11,14 @@ from torch import Tensor, distributed
 
 from atoll.core.sampling import Request
 from atoll.model.weights import PROBE
-from atoll.sample.external.dialect import QUICK_SECONDS, SLOW_SECONDS, Dialect
+from atoll.sample.external.dialect import QUICK_SECONDS, SLOW_SECONDS, EngineApi
 from atoll.sample.external.transfer import Broadcast, Link
 
 # SGLang keeps back a few tokens of its context.
 MARGIN = 8
 
 
-class Sglang(Dialect):
+class Sglang(EngineApi):
     # Its /health runs the model, which must not happen while it sleeps or is half updated.
     title, admin_key, health = "SGLang", "SGLANG_ADMIN_API_KEY", "/model_info"
     needs = "--admin-api-key, and that key as SGLANG_ADMIN_API_KEY here"

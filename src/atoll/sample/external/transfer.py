@@ -20,7 +20,7 @@ from torch import Tensor
 from atoll.core.errors import RunError, describe
 from atoll.core.threads import in_thread
 from atoll.model.weights import Part
-from atoll.sample.external.dialect import QUICK_SECONDS, Dialect
+from atoll.sample.external.dialect import QUICK_SECONDS, EngineApi
 
 
 class Link(NamedTuple):
@@ -76,7 +76,7 @@ class Broadcast(ABC):
     closes: ClassVar[str]
     leaves: ClassVar[str]
 
-    def __init__(self, engine: Dialect, group: str) -> None:
+    def __init__(self, engine: EngineApi, group: str) -> None:
         self.url, self.health, self.headers = engine.url, engine.health, engine.headers(self.opens)
         self.group, self.ranks, self.device = group, engine.ranks, engine.replica.hardware.device
         self._opened = False

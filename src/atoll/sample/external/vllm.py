@@ -10,7 +10,7 @@ import torch
 from atoll.core.errors import RunError
 from atoll.core.processes import free_port
 from atoll.core.sampling import Request
-from atoll.sample.external.dialect import SLOW_SECONDS, Dialect, Refused
+from atoll.sample.external.dialect import SLOW_SECONDS, EngineApi, Refused
 from atoll.sample.external.transfer import Broadcast, Link
 
 GENERATE = "/inference/v1/generate"
@@ -21,7 +21,7 @@ TRANSFER = ("--weight-transfer-config", '{"backend": "nccl"}')
 GUIDANCE = ("--structured-outputs-config", '{"backend": "guidance"}')
 
 
-class Vllm(Dialect):
+class Vllm(EngineApi):
     title, admin_key, health = "vLLM", "VLLM_API_KEY", "/health"
     needs = "VLLM_SERVER_DEV_MODE=1 in its environment and --enable-scale-out"
     environment: ClassVar = {

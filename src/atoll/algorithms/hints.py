@@ -1,0 +1,123 @@
+"""Hints: a group in which every rollout failed gets a few more rollouts, whose sampler sees a hint.
+
+Those are trained under the prompt without the hint, with `A = reward − the mean reward of the unhinted rollouts`.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from atoll.algorithms.credit import Advantages, Credit, Groups, reward
+from atoll.algorithms.endpoints import EndpointSettings, Models, Unanswered
+from atoll.algorithms.followups import Work
+from atoll.algorithms.transcript import DATA, transcript
+from atoll.core.hints import MAX_HINT
+from atoll.core.records import Episode, Task
+from atoll.core.settings import Settings
+from atoll.tasks.columns import find
+
+INSTRUCTIONS = "Write a hint of one or two sentences that would help the agent to succeed. Reply with the hint alone."
+
+
+class HintSettings(Settings):
+    sources: list[Literal["task", "feedback", "model"]] = Field(default=["task", "feedback"], min_length=1)
+    """Where a hint comes from: the task's `hint`, the verifier's feedback, or `models`. The first that has one."""
+    threshold: float = 0.0
+    """A group is hinted if its best reward is at or under this."""
+    rollouts: int = Field(default=2, ge=1, le=1024)
+    """Hinted rollouts added to such a group."""
+    models: list[EndpointSettings] | None = None
+    """The writers of hints. Each is asked only if those before it fail."""
+    instructions: str = Field(default=INSTRUCTIONS, pattern=r"\S", max_length=20_000)
+    """What a writer is asked for."""
+
+    @model_validator(mode="after")
+    def _every_key_counts(self) -> Self:
+        if len(set(self.sources)) < len(self.sources):
+            raise ValueError("sources names one twice")
+        if "model" in self.sources and not self.models:
+            raise ValueError('the source "model" needs [[hints.models]]')
+        if "model" not in self.sources and (self.models is not None or self.instructions != INSTRUCTIONS):
+            raise ValueError('models and instructions have no effect unless sources has "model"')
+        return self
+
+
+def as_hint(value: object) -> str:
+    """A table may give a number where the hint is one. Anything else that is not text is no hint."""
+    usable = isinstance(value, str | int | float) and not isinstance(value, bool) and value == value
+    return str(value).strip()[:MAX_HINT] if usable else ""
+
+
+@dataclass(frozen=True)
+class Hints:
+    settings: HintSettings
+    writers: Models
+    task_of: Callable[[Episode], Task]
+    hinted_rollouts: Callable[[list[Episode], list[str]], Work]  # one more for the group, for each hint
+
+    def __call__(self, group: list[Episode]) -> Iterator[Work]:
+        graded = sorted((e for e in group if e.reward is not None), key=lambda episode: -(episode.reward or 0))
+        if not graded or (graded[0].reward or 0) > self.settings.threshold:
+            return
+        task = self.task_of(graded[0])
+        hints: list[str] = []
+        causes: list[str] = []
+        for source in self.settings.sources:
+            if source == "model":
+                yield [(None, partial(self._write, graded[0], hints, causes))]
+            else:
+                hints += _given(source, task, graded)
+                causes.append("the task has no `hint`" if source == "task" else "the verifier gave no feedback")
+            if hints:
+                yield self.hinted_rollouts(group, [hints[n % len(hints)] for n in range(self.settings.rollouts)])
+                return
+        for episode in graded:
+            episode.unrevised["hints"] = "; ".join(causes)
+
+    async def _write(self, best: Episode, hints: list[str], causes: list[str]) -> None:
+        system = f"An agent has failed at a task. {DATA} `feedback` is the verifier's.\n\n{self.settings.instructions}"
+        try:
+            hints.append(await self.writers.ask(system, transcript(best, feedback=as_hint(best.info.get("feedback")))))
+        except Unanswered as error:
+            causes.append(str(error))
+
+
+def _given(source: str, task: Task, graded: list[Episode]) -> list[str]:
+    values = [find(task.data, "hint")] if source == "task" else [episode.info.get("feedback") for episode in graded]
+    return [*dict.fromkeys(filter(None, map(as_hint, values)))]
+
+
+def unhinted(groups: Groups) -> Groups:
+    """Return the groups without their hinted rollouts, and without any group that this leaves empty."""
+    plain = [[episode for episode in group if episode.hint is None] for group in groups]
+    return [group for group in plain if group]
+
+
+def with_hinted(groups: Groups, credit: Credit) -> Advantages:
+    """Give hinted rollouts their advantage, and leave the others to `credit`, which sees only those."""
+    plain = unhinted(groups)
+    advantages = dict(credit(plain)) if plain else {}
+    for group in groups:
+        for episode in group:
+            if episode.hint is not None:
+                # A group hook may have rejected every unhinted rollout, and left nothing to compare with.
+                baseline = [reward(other) for other in group if other.hint is None]
+                advantages[episode.id] = reward(episode) - statistics.mean(baseline) if baseline else 0.0
+    return advantages
+
+
+def as_trained(root: Episode) -> Episode:
+    """Drop the sampler's log-probabilities from a hinted rollout, since they were computed under the hint.
+
+    A loss then takes the learner's own, so the rollout's ratio is 1, and the sampler's gap leaves it out.
+    """
+    if root.hint is None:
+        return root
+    root, *descendants = (
+        replace(node, turns=[replace(turn, logprobs=[], versions=[]) for turn in node.turns]) for node in root.tree
+    )
+    return replace(root, descendants=descendants)

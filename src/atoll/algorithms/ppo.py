@@ -1,0 +1,64 @@
+"""PPO (Schulman et al. 2017): advantages come from a critic, by GAE. The loss is the one in `surrogate.py`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+from pydantic import Field
+
+from atoll.algorithms.base import Algorithm
+from atoll.algorithms.credit import Advantages, Credit, Groups, token_rewards
+from atoll.learn.settings import CriticSettings
+
+
+def gae(values: Sequence[float], rewards: Sequence[float], lam: float, gamma: float = 1.0) -> list[float]:
+    """Generalised advantage estimation (Schulman et al. 2016)."""
+    advantages, running, ahead = [], 0.0, 0.0
+    for value, earned in zip(reversed(values), reversed(rewards), strict=True):
+        running = earned + ahead - value + gamma * lam * running
+        advantages.append(running)
+        ahead = gamma * value
+    return advantages[::-1]
+
+
+def from_critic(groups: Groups, lam: float | None = None, gamma: float = 1.0) -> Advantages:
+    """Run one GAE over each episode's sampled tokens, across observations and compactions.
+
+    Without `lam`, λ is SAO's length-adaptive `1 − 1 / (1.5 · L)`, for `L` sampled tokens.
+    """
+    advantages = {}
+    for episode in (episode for group in groups for episode in group):
+        values = [value for turn in episode.turns if turn.used for value in turn.values or ()]
+        adaptive = 1 - 1 / (1.5 * max(1, len(values)))
+        advantages[episode.id] = gae(values, token_rewards(episode), adaptive if lam is None else lam, gamma)
+    return advantages
+
+
+class CriticMethod(Algorithm):
+    """The settings of every method that trains a critic."""
+
+    tasks_per_step: int = Field(default=32, ge=1)
+    """Tasks trained in each step."""
+    gae_lambda: float | None = Field(default=None, ge=0, le=1)
+    """GAE's λ. By default `1 − 1/(1.5 L)`, for an episode of `L` sampled tokens."""
+    gamma: float = Field(default=1.0, gt=0, le=1)
+    """The discount for each sampled token."""
+    critic: CriticSettings = CriticSettings()
+
+    def unused_keys(self) -> dict[str, str]:
+        return super().unused_keys() | self.credit_keys("gae_lambda")
+
+    def crash_reward(self, threshold: float) -> float:
+        usual = super().crash_reward(threshold)
+        low, high = self.critic.reward_range or (0.0, 1.0)
+        if self.critic.head == "hl_gauss" and not low <= usual < high:
+            return low  # this head refuses a return outside its range
+        return usual
+
+    def preset_credit(self, max_tokens: int) -> Credit:
+        return partial(from_critic, lam=self.gae_lambda, gamma=self.gamma)
+
+
+class Ppo(CriticMethod):
+    name: Literal["ppo"] = "ppo"
+    """The preset."""

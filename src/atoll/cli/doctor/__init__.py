@@ -1,0 +1,1 @@
+"""`atoll doctor`: check a machine and a recipe before a run."""

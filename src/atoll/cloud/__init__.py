@@ -1,1 +1,0 @@
-"""Clouds, through SkyPilot."""

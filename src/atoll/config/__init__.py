@@ -1,0 +1,1 @@
+"""The recipe: loading it, checking it, and planning a run from it."""

@@ -1,0 +1,124 @@
+"""What makes a run, or an evaluation, the same as an earlier one. The traits of each key decide what counts."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from atoll.config.kinds import VARIANTS
+from atoll.config.recipe import Recipe
+from atoll.core import credentials, plugins
+from atoll.core.errors import UserError
+from atoll.core.fingerprint import fingerprint
+from atoll.core.settings import REFERENCE, Settings, Trait
+from atoll.store.files import file_hash
+from atoll.store.folder import RunFolder
+
+PACKAGE = Path(__file__).parents[1]
+GRADING_CODE = ("envs", "recipes/shop")  # another version of these packages may grade otherwise
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def training_identity(recipe: Recipe, task_hashes: list[str]) -> dict[str, Any]:
+    """Return the recipe as it is stored, with each environment's training tasks as the hash of their content."""
+    values = recipe.stored()
+    for env, task_hash in zip(values["envs"], task_hashes, strict=True):
+        env["tasks"] = task_hash
+    _replace_code(Recipe, values, os.path.basename)  # so that a project may move
+    return values
+
+
+def fixed_keys(identity: dict[str, Any]) -> dict[str, Any]:
+    """Return by dotted key the values of a training identity that a resume may not change."""
+    return dict(_fixed(Recipe, identity, ""))
+
+
+def refuse_changes(folder: RunFolder, identity: dict[str, Any], made_for: dict[str, Any]) -> None:
+    """Raise `UserError` if the folder has trained with another recipe, other tasks or another model."""
+    start = folder.last("start")
+    if not start or not folder.has_trained:
+        return
+    stored, _ = credentials.hide(start["identity"])
+    old, new = fixed_keys(stored), fixed_keys(identity)
+    changes = [
+        f"{key} has other tasks" if key.endswith(".tasks") else f"{key} was {old.get(key)!r}, now {new.get(key)!r}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+    if not changes:
+        changed = [key for key in made_for if made_for[key] != start["made_for"][key]]
+        changes = [f"its {key.replace('_', ' ')} has changed" for key in changed]
+    if changes:
+        raise UserError(
+            f"{folder.name} was made by another recipe ({'; '.join(changes[:5])}). "
+            "Undo that to resume, or choose another `out`"
+        )
+
+
+def evaluation_settings(recipe: Recipe) -> list[Any]:
+    """Return all that the recipe and the code contribute to an evaluation. The user's code counts by its content."""
+    stored = recipe.stored()
+    values = {key: value for key, value in stored.items() if key in ("seed", "chat", "vision", "agent", "envs")}
+    for settings, table in _tables(Recipe, values):
+        for key in settings.keys_with(Trait.UNSCORED):
+            table.pop(key, None)
+    _replace_code(Recipe, values, _code_content)
+    values["eval"] = recipe.eval.model_dump(exclude={"every", "sampler"})
+    files = [Path(script) for table in recipe.tables() if table.program for script in table.program.scripts]
+    files += [file for package in GRADING_CODE for file in sorted((PACKAGE / package).rglob("*.py"))]
+    return [values, [file_hash(file) for file in files]]
+
+
+def _code_content(reference: str) -> list[Any]:
+    file = plugins.source(reference)
+    on_disk = file_hash(file) if file and file.is_file() else None
+    return [reference.rsplit(":")[-1], on_disk, fingerprint(plugins.load(reference))]
+
+
+def _replace_code(settings: type[Settings], values: dict[str, Any], replacement: Callable[[str], Any]) -> None:
+    for inner, table in list(_tables(settings, values)):
+        for key in inner.keys_with(Trait.CODE):
+            if REFERENCE.fullmatch(table.get(key, "")):
+                table[key] = replacement(table[key])
+
+
+def _tables(settings: type[Settings], values: dict[str, Any]) -> Iterator[tuple[type[Settings], dict[str, Any]]]:
+    """Yield these stored values and each table inside them, with the class that describes it."""
+    yield settings, values
+    for key in list(values):
+        for _, inner, table in _inner_tables(settings, key, values.get(key)):
+            yield from _tables(inner, table)
+
+
+def _inner_tables(settings: type[Settings], key: str, value: Any) -> list[tuple[str, type[Settings], dict[str, Any]]]:
+    """Return the dotted name, the class and the values of each table that `value` holds."""
+    declared = settings.subtable(key) if key in settings.model_fields else None
+    if not declared or value is None:
+        return []
+    named = {f"{key}.{index}": each for index, each in enumerate(value)} if isinstance(value, list) else {key: value}
+    variants = VARIANTS.get(key) if settings is Recipe else None
+    return [(name, (variants and variants.choose(table)) or declared, table) for name, table in named.items()]
+
+
+def _fixed(settings: type[Settings], values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if key in settings.model_fields and Trait.FREE in settings.traits(key):
+            continue
+        tables = _inner_tables(settings, key, value)
+        for name, inner, table in tables:
+            yield from _fixed(inner, table, f"{prefix}{name}.")
+        if not tables:
+            yield from _flattened(prefix + key, value)
+
+
+def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flattened(f"{key}.{name}", item)
+    else:
+        yield key, value

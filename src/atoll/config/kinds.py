@@ -1,0 +1,75 @@
+"""The registry of agents, environments and methods. To add one, add the line that names its settings class."""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from atoll.core.settings import REFERENCE, Settings
+
+
+def _by(key: str, *classes: str) -> dict[str, type[Settings]]:
+    """Import each class, and list it under its default for `key`."""
+    return {settings.model_fields[key].default: settings for settings in map(resolve_name, classes)}
+
+
+AGENTS = _by(
+    "kind",
+    "atoll.agents.builtin:BuiltinSettings",
+    "atoll.agents.command:CommandSettings",
+    "atoll.agents.function:FunctionSettings",
+    "atoll.agents.codex:CodexSettings",
+    "atoll.agents.claude_code:ClaudeCodeSettings",
+)
+ENVS = _by(
+    "kind",
+    "atoll.envs.shell:ShellSettings",
+    "atoll.envs.answer:AnswerSettings",
+    "atoll.envs.harbor:HarborSettings",
+    "atoll.envs.harness:HarnessSettings",
+    "atoll.envs.taskgen:TaskgenSettings",
+    "atoll.envs.taskgen:GeneratedSettings",
+    "atoll.envs.servers.settings:OpenEnvSettings",
+    "atoll.envs.servers.settings:McpSettings",
+    "atoll.recipes.shop.text:ShopSettings",
+    "atoll.envs.browser.settings:BrowserSettings",
+    "atoll.envs.file.settings:FileSettings",
+)
+PRESETS = _by(
+    "name",
+    "atoll.algorithms.grpo:Grpo",
+    "atoll.algorithms.dapo:Dapo",
+    "atoll.algorithms.dr_grpo:DrGrpo",
+    "atoll.algorithms.rloo:Rloo",
+    "atoll.algorithms.reinforce_pp:ReinforcePp",
+    "atoll.algorithms.gspo:Gspo",
+    "atoll.algorithms.cispo:Cispo",
+    "atoll.algorithms.gigpo:Gigpo",
+    "atoll.algorithms.ppo:Ppo",
+    "atoll.algorithms.sao:Sao",
+    "atoll.algorithms.rao:Rao",
+    "atoll.algorithms.sft:Sft",
+    "atoll.algorithms.dpo:Dpo",
+    "atoll.algorithms.distill:Distill",
+)
+
+
+class Variants(NamedTuple):
+    """A table of the recipe whose keys depend on the value of one of them."""
+
+    selector: str  # that key
+    default: str | None
+    choices: Mapping[str, type[Settings]]
+    custom: type[Settings] | None = None  # for a value that names the user's own class
+
+    def choose(self, values: Mapping[str, Any]) -> type[Settings] | None:
+        chosen = values.get(self.selector, self.default)
+        if not isinstance(chosen, str):
+            return None
+        return self.custom if REFERENCE.fullmatch(chosen) else self.choices.get(chosen)
+
+
+VARIANTS = {
+    "agent": Variants("kind", "builtin", AGENTS, resolve_name("atoll.agents.custom:CustomAgentSettings")),
+    "algorithm": Variants("name", "grpo", PRESETS),
+    "envs": Variants("kind", None, ENVS, resolve_name("atoll.envs.custom:CustomSettings")),
+}

@@ -1,0 +1,178 @@
+"""The recipe: the settings of every part of a run. `rules.py` checks that they fit together."""
+
+import os
+from typing import Annotated, Any, Self
+
+import tomli_w
+from pydantic import Field, SerializeAsAny, model_validator
+
+from atoll.agents.base import AgentSettings
+from atoll.agents.builtin import BuiltinSettings
+from atoll.algorithms.base import Algorithm
+from atoll.algorithms.distill import Distill
+from atoll.algorithms.endpoints import EndpointSettings
+from atoll.algorithms.grpo import Grpo
+from atoll.algorithms.hints import HintSettings
+from atoll.algorithms.ppo import CriticMethod
+from atoll.algorithms.taste import TasteSettings
+from atoll.config.cloud import CloudSettings
+from atoll.config.cluster import ClusterSettings
+from atoll.config.tinker import TinkerSettings
+from atoll.core import credentials
+from atoll.core.records import Split
+from atoll.core.settings import Free, Location, NotCopied, Settings
+from atoll.core.vision import VisionSettings
+from atoll.envs.base import EnvSettings
+from atoll.gateway.gateway import GatewaySettings
+from atoll.gateway.render import ChatSettings
+from atoll.islands.settings import IslandSettings
+from atoll.learn.settings import LearnerSettings
+from atoll.model.settings import LoraSettings, ModelSettings
+from atoll.report.trackers import TrackSettings
+from atoll.sample.settings import ENGINE_KEYS, SamplerSettings, SamplingSettings
+from atoll.store.checkpoints import CheckpointSettings
+
+
+class EvalSettings(Settings):
+    every: int | None = Field(default=None, ge=1)
+    """Steps between evaluations. By default, there is one before training and one after."""
+    samples: int = Field(default=4, ge=1)
+    """Rollouts for each held-out task."""
+    temperature: float | None = Field(default=None, ge=0)
+    """By default, the training temperature. 0 is greedy."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """Sample from the likeliest tokens that hold this share."""
+    top_k: int | None = Field(default=None, ge=1)
+    """Sample from this many of the likeliest tokens."""
+    max_tokens: int | None = Field(default=None, ge=1)
+    """Tokens of one turn. By default, as in training."""
+    episode_tokens: int | None = Field(default=None, ge=1)
+    """Tokens sampled in one episode. By default, as in training."""
+    sampler: SamplerSettings | None = None
+
+    @model_validator(mode="after")
+    def _greedy_has_no_choice(self) -> Self:
+        if self.temperature == 0 and (self.top_p or self.top_k):
+            raise ValueError("top_p and top_k have no effect at temperature 0")
+        return self
+
+
+class Recipe(Settings):
+    out: Free[NotCopied[Location]]
+    """The run folder. By default, `runs/` and the recipe's name."""
+    steps: Free[int] = Field(default=100, ge=0)
+    """Training steps."""
+    seed: int = 0
+    """Decides the order of tasks and every sampled token."""
+    max_lag: int = Field(default=0, ge=0)
+    """How many steps old a trained token may be. With 0, rollouts and the learner take turns."""
+    publish_every: int = Field(default=1, ge=1)
+    """Steps between publications of the weights to the training sampler. At most `max_lag + 1`."""
+    concurrency: Free[int] = Field(default=64, ge=1)
+    """Episodes under way at once, at most."""
+    repeatable: bool = False
+    """Batch requests in lockstep, so that a run, broken or not, always ends with the same weights."""
+    secrets: Free[list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] | None] = None
+    """Names of environment variables to pass on to other machines. Their values are never stored."""
+    model: ModelSettings
+    lora: LoraSettings | None = None
+    vision: VisionSettings | None = None
+    sampling: SamplingSettings = SamplingSettings()
+    sampler: Free[SamplerSettings] = SamplerSettings()
+    chat: ChatSettings = ChatSettings()
+    agent: SerializeAsAny[AgentSettings] = BuiltinSettings()
+    algorithm: SerializeAsAny[Algorithm] = Grpo()
+    hints: HintSettings | None = None
+    taste: TasteSettings | None = None
+    learner: Free[LearnerSettings] = LearnerSettings()
+    checkpoint: Free[CheckpointSettings] = CheckpointSettings()
+    eval: Free[EvalSettings] = EvalSettings()
+    track: Free[TrackSettings | None] = None
+    gateway: Free[GatewaySettings] = GatewaySettings()
+    cluster: Free[ClusterSettings | None] = None
+    cloud: Free[CloudSettings | None] = None
+    tinker: TinkerSettings | None = None
+    islands: IslandSettings | None = None
+    envs: list[SerializeAsAny[EnvSettings]] = Field(min_length=1)
+
+    def unused_tables(self) -> dict[str, str]:
+        """Return the tables that have no effect with the rest of the recipe, each with the reason."""
+        unused = {}
+        if not any(env.eval_tasks for env in self.envs):
+            unused["eval"] = "no [[envs]] has eval_tasks"
+        if not self.agent.uses_gateway:
+            unused["gateway"] = "the built-in agent calls the model in process"
+        return unused
+
+    @property
+    def env_names(self) -> list[str]:
+        kinds = [env.kind.rsplit(":", 1)[-1] for env in self.envs]
+        return [
+            env.name or (kind if kinds.count(kind) == 1 else f"{kind}-{index}")
+            for index, (env, kind) in enumerate(zip(self.envs, kinds, strict=True))
+        ]
+
+    @property
+    def with_critic(self) -> CriticMethod | None:
+        return self.algorithm if isinstance(self.algorithm, CriticMethod) else None
+
+    @property
+    def distills(self) -> Distill | None:
+        return self.algorithm if isinstance(self.algorithm, Distill) else None
+
+    @property
+    def samplers(self) -> dict[Split, SamplerSettings]:
+        return {"train": self.sampler, "eval": self.eval.sampler} if self.eval.sampler else {"train": self.sampler}
+
+    @property
+    def outside_models(self) -> dict[str, list[EndpointSettings]]:
+        tables = {"hints": self.hints, "taste": self.taste}
+        return {name: table.models for name, table in tables.items() if table and table.models}
+
+    @property
+    def learner_ranks(self) -> int:
+        return self.cluster.learner_ranks if self.cluster else 1
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """This island's index, and how many there are."""
+        return (self.islands.index or 0, self.islands.count) if self.islands else (0, 1)
+
+    @property
+    def gpus_needed(self) -> int:
+        """If it runs on GPUs. Outside a cluster, an embedded sampler is on the learner's."""
+        own = [each for each in self.samplers.values() if not each.shares_gpu]
+        embedded = sum(each.replicas for each in own if each.kind == "embedded")
+        return sum(each.gpus_needed for each in own) + (self.cluster.learner_ranks + embedded if self.cluster else 1)
+
+    @property
+    def passed_on(self) -> list[str]:
+        """The environment variables that other machines need."""
+        keys = [*ENGINE_KEYS] if any(each.urls for each in self.samplers.values()) else []
+        keys += [model.variable for models in self.outside_models.values() for model in models if model.variable]
+        keys += self.variables
+        return [*(self.secrets or ()), *filter(os.environ.__contains__, keys)]
+
+    def know_credentials(self) -> None:
+        """Have this process hide the recipe's credentials wherever an error or a grade quotes them."""
+        credentials.learn(self.hidden().values())
+        credentials.learn_variables(self.passed_on)
+
+    def redacted(self, error: str) -> str:
+        self.know_credentials()
+        return credentials.redact_error(error)
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key that has a value and an effect. It loads again as the same recipe."""
+        return self.model_dump(mode="json", exclude_none=True, exclude=set(self.unused_tables()))
+
+    def stored(self) -> dict[str, Any]:
+        """`resolved`, with a placeholder for each credential. It loads again given the variables of `hidden`."""
+        return dict(credentials.hide(self.resolved())[0])
+
+    def hidden(self) -> dict[str, str]:
+        return credentials.hide(self.resolved())[1]
+
+    def toml(self) -> str:
+        values = self.stored()
+        return tomli_w.dumps(values, multiline_strings="\\r" not in repr(values))  # which such a string would lose

@@ -1,1 +1,0 @@
-"""Episodes in, samples out: pure functions."""

@@ -1,1 +1,0 @@
-"""Tinker: a hosted learner and sampler."""

@@ -1,0 +1,1 @@
+"""Where the learners, samplers and rollout workers run: this process, Ray, Tinker or a cloud."""

@@ -1,0 +1,89 @@
+"""A sampler replica on some node. The proxy is what the run, the rollout workers and the learner hold."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from atoll.config.recipe import Recipe
+from atoll.core.sampling import Completion, Request
+from atoll.placement.cluster.host import Remote
+from atoll.store.events import EVENT_LOG
+from atoll.store.objects import cache
+
+if TYPE_CHECKING:  # a rollout worker imports this file, and no torch
+    from atoll.model.weights import Part, Receiver, Weights
+    from atoll.sample.server import ReplicaSpec, Server
+
+
+@dataclass(frozen=True)
+class RemoteServer:
+    remote: Remote
+
+    async def generate(self, request: Request) -> Completion:
+        return await self.remote.call("generate", request)
+
+    async def begin(self) -> "Receiver":
+        direct, as_saved = await self.remote.call("begin")
+        return direct or _Relay(self.remote.handle, as_saved)
+
+    async def commit(self, weights: "Weights") -> str:
+        return await self.remote.call("commit", weights)
+
+    async def forget(self) -> None:
+        await self.remote.call("forget")
+
+    async def sleep(self) -> None:
+        await self.remote.call("sleep")
+
+    async def run(self) -> NoReturn:
+        await self.remote.call("run")
+        raise AssertionError("a server runs until it is cancelled")
+
+
+@dataclass
+class _Relay:
+    """Takes each part from the learner's first rank to the replica's node, through Ray's object store."""
+
+    handle: Any
+    as_saved: bool
+
+    def __call__(self, part: "Part") -> None:
+        copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.items()}
+        try:
+            with suppress(RayActorError):  # the commit finds that out, and the other replicas go on
+                ray.get(self.handle.call.remote("receive", copies))
+        except RayTaskError as error:
+            raise error.cause from None
+
+
+class _Served:
+    def __init__(self, server: "Server", collective: bool) -> None:
+        self.server, self.collective = server, collective
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self.server, method)
+
+    async def begin(self) -> tuple["Receiver | None", bool]:
+        self.receiver = await self.server.begin()
+        return self.receiver if self.collective else None, self.receiver.as_saved
+
+    async def receive(self, part: "Part") -> None:
+        await asyncio.to_thread(self.receiver, part)
+
+
+@asynccontextmanager
+async def open_replica(recipe: Recipe, replica: "ReplicaSpec", threads: int) -> AsyncIterator[_Served]:
+    import torch
+
+    from atoll.placement.serving import open_server
+
+    torch.set_num_threads(threads)
+    if not (replica.log.parents[1] / EVENT_LOG).exists():  # this node does not see the run folder
+        replica = replace(replica, log=cache("logs", recipe.out) / replica.log.name)
+    async with open_server(recipe, replica) as server:
+        yield _Served(server, replica.settings.transfer == "collective")

@@ -1,0 +1,90 @@
+"""Which of the user's files another machine needs, and the recipe as it reads there."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from atoll.config.recipe import Recipe
+from atoll.core.errors import UserError
+from atoll.core.records import Task
+from atoll.core.settings import REFERENCE, Trait
+
+T = TypeVar("T")
+MAX_FILES = 100_000  # that are copied to each node of a cluster
+
+
+def worker_files(recipe: Recipe, tasks: Iterable[tuple[int, Task]] = ()) -> set[Path]:
+    """Return what a node of a cluster needs. Task files are left out, since a worker gets one task at a time.
+
+    `tasks` has the index of each one's environment.
+    """
+    places = recipe.values_with(Trait.PATH, unless=(Trait.INPUT, Trait.NOT_COPIED))
+    for index, task in tasks:
+        column = recipe.envs[index].path_column
+        if column and column in task.data:  # a task that cannot be read has none
+            places.append(task.data[column])
+    paths: set[Path] = set()
+    for table in recipe.tables():
+        if table.program and table.program.whole_folder:
+            places.append(table.program.folder)
+        elif table.program:
+            places += table.program.scripts
+            paths.update(_python_files(Path(table.program.folder)))
+    for place in dict.fromkeys(places):
+        for path in _files_of(place):
+            paths.add(path)
+            if len(paths) > MAX_FILES:
+                raise UserError(f"with {place}, over {MAX_FILES:,} files would be copied to each node")
+    return {path for path in paths if path.exists()}
+
+
+def input_files(recipe: Recipe) -> set[Path]:
+    """Return what only the run's main process reads, such as task files and a local model."""
+    return {path for place in recipe.values_with(Trait.INPUT) for path in _files_of(place)}
+
+
+def _files_of(place: str) -> Iterator[Path]:
+    """Yield a file, a folder with all that is in it, or for `file.py:name`, the Python files beside that file."""
+    if not os.path.isabs(place):  # a built-in name, a module, a hub name or a URL
+        return
+    code = None if os.path.exists(place) else REFERENCE.fullmatch(place)
+    root = Path(code["where"] if code else place)
+    if not root.exists():
+        raise UserError(f"{root}: no such file or folder")
+    yield root
+    yield from _python_files(root.parent) if code else root.rglob("*")
+
+
+def _python_files(folder: Path) -> Iterator[Path]:
+    yield from (folder, *folder.glob("*.py"))
+    for package in folder.glob("*/__init__.py"):
+        yield from _python_files(package.parent)
+
+
+def moved(value: T, paths: set[Path], root: Path) -> T:
+    """Return settings or a path, with each mention of one of `paths` put under `root`."""
+
+    def move(item: Any) -> Any:
+        if isinstance(item, BaseModel):
+            values = {key: move(old) for key, old in item}
+            return item.model_copy(update={key: new for key, new in values.items() if new != getattr(item, key)})
+        if isinstance(item, list):
+            return [move(each) for each in item]
+        if isinstance(item, str) and item.startswith("/"):
+            code = REFERENCE.fullmatch(item)
+            if Path(code["where"] if code else item) in paths:
+                return f"{root}{item}"
+        return item
+
+    return value if root == Path("/") else move(value)
+
+
+def moved_task(recipe: Recipe, env: int, task: Task, paths: set[Path], root: Path) -> Task:
+    column = recipe.envs[env].path_column
+    if not column or column not in task.data:
+        return task
+    return replace(task, data={**task.data, column: moved(task.data[column], paths, root)})

@@ -1,0 +1,65 @@
+"""Build a recipe's models in this process: alone, or as one rank of several."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from atoll.config.recipe import Recipe
+from atoll.learn.actor import Actor
+from atoll.learn.critic import Critic
+from atoll.learn.settings import LearnerSettings
+from atoll.model import kernels
+from atoll.model.hardware import Hardware
+from atoll.model.lora import Adapter
+from atoll.model.network import Network
+
+
+def make_actor(recipe: Recipe, folder: Path, hardware: Hardware, trains: bool = True) -> Actor:
+    """One that never trains is a reference, or a policy to evaluate."""
+    algorithm = recipe.algorithm
+    return Actor(
+        _network(recipe, folder, hardware),
+        _settings(recipe),
+        loss=algorithm.build_loss(),
+        lr=algorithm.lr,
+        schedule=algorithm.schedule,
+        clip=algorithm.max_grad_norm,
+        temperature=1.0 if algorithm.offline else recipe.sampling.temperature,
+        skips_idle_rows=algorithm.skips_idle_rows,
+        trains=trains,
+        entropy=bool(algorithm.entropy) and trains,
+        top_temperature=recipe.distills.temperature if recipe.distills else 1.0,
+    )
+
+
+def make_teacher(recipe: Recipe, folder: Path, hardware: Hardware) -> Actor:
+    return make_actor(recipe.model_copy(update={"lora": None}), folder, hardware, trains=False)
+
+
+def make_critic(recipe: Recipe, folder: Path, hardware: Hardware) -> Critic:
+    assert recipe.with_critic
+    frozen = recipe.vision and recipe.vision.model_copy(update={"frozen": True})  # a critic never trains its tower
+    network = _network(recipe.model_copy(update={"vision": frozen}), folder, hardware)
+    return Critic(network, _settings(recipe), recipe.with_critic.critic, recipe.algorithm.max_grad_norm)
+
+
+def make_sampling_network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:
+    """For an embedded sampler that does not share the actor's."""
+    return Network.for_sampling(folder, hardware, _adapt(recipe), recipe.vision)
+
+
+def _network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:
+    network = Network(folder, hardware, recipe.model.attention, _adapt(recipe), recipe.vision)
+    if network.kernel != "auto":
+        kernels.verify(network)
+    return network
+
+
+def _adapt(recipe: Recipe) -> Callable[[Any], Adapter] | None:
+    return partial(Adapter, settings=recipe.lora, seed=recipe.seed, base=recipe.model.name) if recipe.lora else None
+
+
+def _settings(recipe: Recipe) -> LearnerSettings:
+    shares = any(sampler.shares_gpu for sampler in recipe.samplers.values())
+    return recipe.learner.model_copy(update={"offload_optimizer": True}) if shares else recipe.learner

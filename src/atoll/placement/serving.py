@@ -1,0 +1,23 @@
+"""Start one replica of a recipe's sampler in this process, or beside it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from atoll.config.recipe import Recipe
+from atoll.model.compute import Compute
+from atoll.placement.models import make_sampling_network
+from atoll.sample.engine import Engine
+from atoll.sample.server import ReplicaSpec, Server
+
+
+@asynccontextmanager
+async def open_server(recipe: Recipe, replica: ReplicaSpec) -> AsyncIterator[Server]:
+    if replica.settings.kind == "embedded":
+        with Compute() as compute:
+            network = await compute(make_sampling_network, recipe, replica.model, replica.hardware)
+            yield Engine(network, compute, recipe.sampling.cache_mb)
+    else:
+        from atoll.sample.external import connect
+
+        async with connect(replica) as server:
+            yield server

@@ -1,0 +1,1 @@
+"""The learner and the sampler on the Tinker service."""

@@ -1,0 +1,30 @@
+"""Build the follow-ups that a recipe asks for: hints, and the taste judge."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx
+
+from atoll.algorithms.endpoints import Models
+from atoll.algorithms.followups import Followup
+from atoll.algorithms.hints import Hints, as_hint
+from atoll.algorithms.taste import Taste, read_score
+from atoll.rollout.groups import Rollouts
+
+
+@asynccontextmanager
+async def open_followups(rollouts: Rollouts, folder: Path) -> AsyncIterator[list[Followup]]:
+    """Hints come first, so that the judge scores hinted rollouts too."""
+    hints, taste = rollouts.plan.recipe.hints, rollouts.plan.recipe.taste
+    followups: list[Followup] = []
+    if not (hints or taste):
+        yield followups
+        return
+    async with httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=None)) as http:
+        if hints:
+            writers = Models(hints.models or [], http, as_hint, folder / "hints.cache")
+            followups.append(Hints(hints, writers, rollouts.task_of, rollouts.hinted))
+        if taste:
+            followups.append(Taste(taste, Models(taste.models, http, read_score, folder / "taste.cache")))
+        yield followups

@@ -1,1 +1,0 @@
-"""The recipe: its tables, presets and rules, and how it is read."""

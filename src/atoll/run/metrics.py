@@ -1,0 +1,43 @@
+"""What the learners report of one training step. The names of the fields are their keys in the `step` event."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class CriticMetrics:
+    loss: float | None  # of the step's first update
+    skipped: str | None  # why an update left the weights as they were, if one did
+    explained_variance: float | None  # of the returns, by the values from before the critic saw this batch
+
+
+@dataclass(frozen=True)
+class ActorMetrics:
+    """Means and totals over the step's updates."""
+
+    loss: float | None
+    grad_norm: float | None  # before clipping
+    masked: float | None  # the share of tokens with an advantage that the loss gave no gradient
+    tokens: int  # trained
+    flat_tokens: int  # that separate rows would have cost
+    computed_tokens: int  # with shared prefixes computed once
+    updates: int  # that moved the weights
+
+
+@dataclass
+class StepMetrics:
+    actor: ActorMetrics | None = None  # None during a critic's warm-up
+    critic: CriticMetrics | None = None
+    skipped: str | None = None  # why the policy did not move, if it did not
+    gap: dict[str, dict] = field(default_factory=dict)  # between the learner's and sampler's log-probabilities, by lag
+    sync: dict[str, Any] | None = None  # what the islands' sync returned
+
+    def as_event(self) -> dict[str, Any]:
+        event: dict[str, Any] = {"skipped": self.skipped, "gap": self.gap}
+        if self.actor:
+            event |= asdict(self.actor)
+        if self.critic:
+            event["critic"] = asdict(self.critic)
+        if self.sync is not None:
+            event["sync"] = self.sync
+        return event

@@ -1,1 +1,0 @@
-"""Start a run's models, samplers and other islands, and keep them alive."""

@@ -1,1 +1,0 @@
-"""From a task to its episodes: played by an agent, or read from a file."""

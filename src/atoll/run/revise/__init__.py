@@ -1,1 +1,0 @@
-"""The stage in which a finished group is revised before it is reviewed: hints, then the taste judge."""

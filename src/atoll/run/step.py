@@ -1,0 +1,169 @@
+"""One training step: `assign_credit` turns episodes into samples, and `train` updates the actor on them.
+
+Both block, so they run on the learner's thread.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from atoll.algorithms.base import Algorithm
+from atoll.algorithms.credit import Credit, Groups
+from atoll.algorithms.hints import as_trained, unhinted, with_hinted
+from atoll.algorithms.samples import (
+    attach_advantages,
+    attach_values,
+    by_episode,
+    to_samples,
+    value_samples,
+    with_each,
+    without_gain_for_bad_calls,
+    without_summaries,
+)
+from atoll.algorithms.trees import inherited, nodes
+from atoll.core.errors import RunError, describe
+from atoll.core.records import Episode, Sample
+from atoll.learn.actor import gap_by_lag
+from atoll.learn.losses import masked_share
+from atoll.learn.protocol import Update
+from atoll.report.statistics import explained_variance
+from atoll.run.learners import Learners, as_run_error
+from atoll.run.metrics import ActorMetrics, CriticMetrics, StepMetrics
+
+
+@dataclass(frozen=True)
+class StepSamples:
+    """A step's episodes after credit assignment."""
+
+    mini_batches: list[list[Sample]] = field(default_factory=list)
+    critic: CriticMetrics | None = None  # the critic is fitted first, since its values give the advantages
+    has_hints: bool = False
+    sampled_tokens: int = 0
+    seconds: float = 0.0  # that credit assignment took
+
+
+@as_run_error()
+def assign_credit(learners: Learners, groups: Groups, credit: Credit) -> StepSamples:
+    """Also keeps each episode's advantages and values on it, to be stored with it."""
+    algorithm, started = learners.algorithm, time.monotonic()
+    trained = [[_trained_part(algorithm, root) for root in group] for group in groups]
+    critic = _fit_critic(learners, nodes(unhinted(trained))) if learners.critic else None
+
+    samples_of: dict[str, list[Sample]] = {}
+    try:
+        advantages = inherited(with_hinted(trained, credit), trained)
+        for episode, part in zip(nodes(groups), nodes(trained), strict=True):
+            samples = to_samples(part, advantages[part.id])
+            if algorithm.needs_rewards:
+                samples = without_gain_for_bad_calls(part, samples)
+            attach_advantages(episode, part, samples)
+            samples_of[part.id] = samples
+    except Exception as error:
+        raise RunError(f"the credit function failed: {describe(error)}") from error
+
+    count = algorithm.mini_batches
+    return StepSamples(
+        mini_batches=[_mini_batch(learners, trained[start::count], samples_of) for start in range(count)],
+        critic=critic,
+        has_hints=any(episode.hint is not None for episode in nodes(groups)),
+        sampled_tokens=sum(len(turn.completion_ids) for episode in nodes(groups) for turn in episode.turns),
+        seconds=time.monotonic() - started,
+    )
+
+
+@as_run_error()
+def train(learners: Learners, samples: StepSamples, version: int) -> StepMetrics:
+    """Train the actor from `version` to the next."""
+    first_batch = samples.mini_batches[0]
+    if version < learners.warmup_steps:
+        gap = _gap_of_first_row(learners, first_batch, version)
+        return StepMetrics(critic=samples.critic, skipped="critic warm-up", gap=gap)
+    # An update scores only the rows that have a gradient. If those are all hinted, they say nothing of the sampler.
+    fallback_gap = _gap_of_first_row(learners, first_batch, version) if samples.has_hints else {}
+
+    batches, updates = _update_actor(learners, [_with_targets(learners, batch) for batch in samples.mini_batches])
+    return StepMetrics(
+        actor=_actor_metrics(learners.algorithm, batches, updates),
+        critic=samples.critic,
+        skipped=updates[0].skipped if all(update.skipped for update in updates) else None,
+        gap=gap_by_lag(first_batch, updates[0].scores, version) or fallback_gap,
+    )
+
+
+def _trained_part(algorithm: Algorithm, root: Episode) -> Episode:
+    episode = as_trained(root)
+    return episode if algorithm.train_summaries else without_summaries(episode)
+
+
+def _fit_critic(learners: Learners, episodes: Sequence[Episode]) -> CriticMetrics:
+    """Train the critic on the episodes' returns, and then store its values on their turns."""
+    assert learners.critic and learners.critic_method
+    samples = value_samples(episodes, learners.critic_method.gamma)
+    updates = [learners.update(learners.critic, samples) for _ in range(learners.critic_method.critic.updates)]
+    # The first update's values were computed before the critic had seen this batch.
+    predictions = [(samples[index].targets, values) for index, values in updates[0].scores.items()]
+    attach_values(episodes, learners.critic.score(samples))
+    return CriticMetrics(
+        loss=updates[0].loss,
+        skipped=next((update.skipped for update in updates if update.skipped), None),
+        explained_variance=explained_variance(predictions, by_episode=False),
+    )
+
+
+def _mini_batch(learners: Learners, groups: Groups, samples_of: dict[str, list[Sample]]) -> list[Sample]:
+    algorithm = learners.algorithm
+    episodes = []
+    for number, group in enumerate(groups):
+        for episode in nodes([group]):
+            samples = samples_of[episode.id]
+            episodes.append([replace(sample, pair=number) for sample in samples] if algorithm.paired else samples)
+    if algorithm.mean == "token":
+        return [sample for samples in episodes for sample in samples]
+    return by_episode(episodes, learners.max_tokens if algorithm.mean == "constant" else None)
+
+
+def _with_targets(learners: Learners, samples: list[Sample]) -> list[Sample]:
+    """Add what the loss needs from the reference model and the teacher."""
+    if learners.algorithm.needs_reference:
+        samples = with_each(samples, "reference", learners.score_reference(samples))
+    return learners.teacher.with_targets(samples) if learners.teacher else samples
+
+
+def _update_actor(learners: Learners, mini_batches: list[list[Sample]]) -> tuple[list[list[Sample]], list[Update]]:
+    """Make every update of the step. Return the batch and the result of each."""
+    actor, algorithm = learners.actor, learners.algorithm
+    first, *others = mini_batches
+    # Later updates need the log-probabilities from before the first. The first update gives those of its own batch.
+    others = [_with_old(algorithm, batch, actor.score(batch)) for batch in others]
+    updates = [learners.update(actor, first)]
+    first = _with_old(algorithm, first, [updates[0].scores.get(index) for index in range(len(first))])
+
+    batches = [first, *others] * algorithm.epochs
+    updates += [learners.update(actor, batch) for batch in batches[1:]]
+    return batches, updates
+
+
+def _with_old(algorithm: Algorithm, samples: list[Sample], scores: Sequence[list[float] | None]) -> list[Sample]:
+    """Add the old log-probabilities. A hinted row gets none, so that its ratio stays 1."""
+    pairs = zip(samples, scores, strict=True)
+    return [replace(sample, old=old) if sample.logprobs or algorithm.offline else sample for sample, old in pairs]
+
+
+def _gap_of_first_row(learners: Learners, samples: list[Sample], version: int) -> dict[str, dict]:
+    return gap_by_lag(samples, dict(enumerate(learners.actor.score(samples[:1]))), version)
+
+
+def _actor_metrics(algorithm: Algorithm, batches: list[list[Sample]], updates: list[Update]) -> ActorMetrics:
+    losses = [update.loss for update in updates if update.loss is not None]
+    norms = [update.grad_norm for update in updates if update.grad_norm is not None]
+    known_to_mask = algorithm.masks_tokens and not algorithm.loss
+    return ActorMetrics(
+        loss=fmean(losses) if losses else None,
+        grad_norm=fmean(norms) if norms else None,
+        masked=masked_share(algorithm.preset_loss(), batches, updates) if known_to_mask else None,
+        tokens=sum(update.tokens for update in updates),
+        flat_tokens=sum(update.flat_tokens for update in updates),
+        computed_tokens=sum(update.computed_tokens for update in updates),
+        updates=sum(not update.skipped for update in updates),
+    )

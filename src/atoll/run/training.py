@@ -1,0 +1,120 @@
+"""A training run: what comes before the loop, the loop's stages, and what comes after it."""
+
+import time
+from contextlib import closing
+from functools import partial
+
+from atoll.algorithms.followups import Followup
+from atoll.report.statistics import summarise
+from atoll.rollout.followups import open_followups
+from atoll.rollout.scheduler import Batch, Mastered, Scheduler
+from atoll.run import step
+from atoll.run.evaluation import Evaluator
+from atoll.run.islands import open_optimizer
+from atoll.run.loop import Stages, loop
+from atoll.run.metrics import StepMetrics
+from atoll.run.optimizer import Optimizer
+from atoll.run.run import Run
+from atoll.run.saving import Saver
+from atoll.run.step import StepSamples
+from atoll.store.checkpoints import Checkpoint
+
+
+class Training(Stages):
+    def __init__(
+        self, run: Run, scheduler: Scheduler, optimizer: Optimizer, saver: Saver, evaluator: Evaluator
+    ) -> None:
+        self.run = run
+        self.scheduler = scheduler
+        self.optimizer = optimizer
+        self.saver = saver
+        self.evaluator = evaluator
+        self.step = saver.step  # how many are done, which is the version of the learner's weights
+        self._started = self._collected = 0.0
+
+    async def collect(self) -> Batch | None:
+        if self.step >= self.run.plan.recipe.steps or self.optimizer.should_stop(self.step):
+            return None
+        self._started = time.monotonic()
+        try:
+            batch = await self.run.unless_stopped(self.scheduler.take(self.step))
+        except Mastered as end:
+            name, account = f"train-{self.step:08d}-mastered", self.scheduler.tally()
+            self.run.record("mastered", end.episodes, name, step=self.step, message=str(end), account=account)
+            return None
+        self._collected = time.monotonic()
+        return batch
+
+    async def assign_credit(self, batch: Batch) -> StepSamples:
+        learners = self.run.learners
+        return await self.run.publisher.use(partial(step.assign_credit, learners, batch.groups, learners.credit))
+
+    async def train(self, samples: StepSamples) -> StepMetrics:
+        metrics = await self.run.publisher.change(self.step + 1, partial(self.optimizer.step, samples, self.step))
+        self.step += 1
+        return metrics
+
+    async def publish(self) -> None:
+        await self.run.publisher.publish_if_due()
+
+    def record(self, batch: Batch, metrics: StepMetrics) -> None:
+        self.saver.reached(self.step, batch.state)
+        self.run.record(
+            "step",
+            batch.episodes,
+            f"train-{self.step:08d}",
+            step=self.step,
+            account=batch.account,
+            **metrics.as_event(),
+            seconds=time.monotonic() - self._started,
+            rollout_seconds=self._collected - self._started,
+            **summarise(batch.episodes, self.run.plan.budget("train", 0)),
+        )
+
+    async def save(self) -> None:
+        await self.saver.save_if_due()
+
+    async def evaluate(self) -> None:
+        await self.evaluator.if_due(self.step)
+
+
+async def run_training(run: Run, resume: Checkpoint | None) -> None:
+    publisher, evaluator = run.publisher, Evaluator(run)
+    first_step = resume.step if resume else 0
+    async with open_optimizer(run, resume) as optimizer, open_followups(run.rollouts, run.folder.path) as followups:
+        await evaluator.of_base(resumes=bool(resume))
+        if resume:
+            await publisher.change(first_step, partial(run.learners.load, resume.path))
+        await publisher.publish("train")
+        await optimizer.start(first_step, resume)
+        await evaluator.if_due(first_step)
+
+        saver = Saver(run, optimizer.save, resume)
+        async with saver.however_it_ends():
+            with closing(_scheduler(run, followups, resume)) as scheduler:
+                training = Training(run, scheduler, optimizer, saver, evaluator)
+                await loop(training)
+            weights_changed = await optimizer.finish(training.step)
+            await publisher.publish("train")
+
+        await saver.save(again=weights_changed)
+        await saver.export()
+        await evaluator.now()
+
+
+def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -> Scheduler:
+    recipe = run.plan.recipe
+    return Scheduler(
+        run.rollouts.drawn,
+        run.pools["train"],
+        size=recipe.algorithm.tasks_per_step,
+        max_lag=recipe.max_lag,
+        publish_every=recipe.publish_every,
+        steps=recipe.steps,
+        followups=followups,
+        review=recipe.algorithm.build_review(),
+        repeatable=recipe.repeatable,
+        mixture=run.rollouts.mixture,
+        child_weight=recipe.algorithm.weight_of_children,
+        state=resume.state["tasks"] if resume else None,
+    )

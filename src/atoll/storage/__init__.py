@@ -1,1 +1,0 @@
-"""Object storage: any fsspec URL in place of a path."""
