@@ -59,9 +59,11 @@ async def test_a_bad_class_is_refused(tmp_path, code, options, message, doctor_s
 
 @pytest.mark.slow
 def test_the_page_on_your_own_environment_trains_as_written(tmp_path, models, monkeypatch):
-    page = (EXAMPLE.parents[1] / "docs/own-environment.md").read_text()
-    assert len(page.splitlines()) < 30
-    for text, name in re.findall(r"```\w+\n(# (\S+)\n.*?)```", page, re.DOTALL):
+    page = (EXAMPLE.parents[1] / "docs/environments.md").read_text()
+    files = re.findall(r"```\w+\n(# (\S+)\n.*?)```", page, re.DOTALL)
+    assert [name for _, name in files] == ["backwards.py", "recipe.toml"]
+    assert sum(len(text.splitlines()) for text, _ in files) < 30
+    for text, name in files:
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
     report = atoll.train("recipe.toml", {"model.name": str(models())})
