@@ -1,4 +1,4 @@
-"""The graders on public data: `python -m benchmarks.graders FOLDER`. docs/graders.md names the files."""
+"""The graders on public data: `python -m benchmarks.graders FOLDER`. docs/benchmarks.md names the files."""
 
 import asyncio
 import json

@@ -1,6 +1,6 @@
 """The `math` grader on Minerva and MATH-500: `python -m benchmarks.maths FOLDER`.
 
-docs/answer-graders.md names the files.
+docs/benchmarks.md names the files.
 """
 
 import asyncio

@@ -22,6 +22,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 # These need a server, a service, a second machine or a value of the reader's. Their own parts' tests run their like.
 ELSEWHERE = re.compile(
     r"RECIPE|HOST|MODEL|RUN\d|://|path/to|terminal-bench|islands|gsm8k --|atoll (serve|view|gate|data check)"
+    r"|tinker|taskgen"  # a service; a model that can write a task
 )
 
 
@@ -108,7 +109,7 @@ def test_the_commands_run_with_a_tiny_model(models, tmp_path, monkeypatch):
     Path("recipe.toml").write_text(recipes.path("quickstart").read_text())
     run("atoll", "train", "quickstart")
     ran = 0
-    for page in PAGES.keys() - {"tinker.md", "taskgen.md"}:  # a service; a model that can write a task
+    for page in PAGES:
         for words in (words for words in commands(page) if not ELSEWHERE.search(shlex.join(words))):
             monkeypatch.chdir(tmp_path / page if (tmp_path / page).exists() else shutil.copytree(home, tmp_path / page))
             run(*words)

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The whole pipeline, at small size: bash run.sh FOLDER [key=value ...]. Run again, it resumes. See docs/pipeline.md.
+# The whole pipeline, at small size: bash run.sh FOLDER [key=value ...]. Run again, it resumes. See docs/islands.md.
 set -euo pipefail
 : "${ATOLL_SECRET:?set it to a long random text: it signs the rewards and the tapes}"
 here=$(dirname "$0") work=${1:?give a folder to work in}
