@@ -35,14 +35,26 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in lines if line.startswith(("atoll ", "echo "))]
 
 
+def anchors(file):
+    titles = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+    return [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [file for folder in ("src", "examples") for file in (ROOT / folder).rglob("*")]
+    texts = [file.read_text() for file in files if file.suffix in (".py", ".toml")]
+    named = {found for text in texts for found in re.findall(r"(docs/[\w-]+\.md)#?([\w-]*)", text)}
+    assert named
+    for page, anchor in named:
+        assert (ROOT / page).exists() and (not anchor or anchor in anchors(ROOT / page)), f"{page}#{anchor}"
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", PAGES[page].read_text()):
         file = PAGES[page].parent / target if target else PAGES[page]
         assert file.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", file.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles]
+        assert not anchor or anchor in anchors(file), f"{target}#{anchor}"
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -94,7 +94,6 @@ def test_group_losses_and_gradients_are_trls(project, models, words, options, sp
 
     rng, ours = random.Random(0), learners(project, f"sampling.temperature=0.7 sampling.max_tokens=9 {words}")
     groups = episodes(rng, [[1, 0, 0, 0.5], [0, 1, 1, 0.2]])
-    advantages = ours.credit(groups)
     (samples,) = step.assign_credit(ours, groups, ours.credit).mini_batches
     # As after earlier updates: `spread` puts some ratios inside the bounds, and some outside.
     samples = [

@@ -18,8 +18,8 @@ from atoll.envs.taskgen.export import funnel, task_set
 from atoll.envs.taskgen.gate import Proposal, static_faults
 from atoll.envs.taskgen.proposer import worth
 from atoll.envs.taskgen.workspace import read_database, read_folder
-from atoll.placement.cluster.workers import open_worker
-from atoll.placement.files import needed_files
+from atoll.placement.cluster.workers import open_remote_worker
+from atoll.placement.files import worker_files
 from atoll.recipes import depot
 from tests.support.outside import renderer, tool_call
 from tests.support.sandboxes import usable
@@ -55,7 +55,7 @@ async def propose(tmp_path, replies, solve=lambda prompt: "No.", agent=(), **env
     usable("bubblewrap")
     sampler = ScriptedSampler(renderer(tmp_path / "model"), script)
     played = recipe(tmp_path, {"max_turns": len(replies), **dict(agent)}, **env)
-    async with open_worker(played, tmp_path / "model", 16_000, Context(1)) as worker:
+    async with open_remote_worker(played, tmp_path / "model", 16_000, Context(1)) as worker:
         return await worker.play(0, Task("brief", "Write a task."), Episode("e", "brief", "g"), sampler), sampler
 
 
@@ -200,7 +200,7 @@ async def test_tools_a_folder_and_a_verifier_with_no_feedback(tmp_path):
     assert (sorted(episode.info["bare"]), episode.info["hinted"]) == ([0, 1], [])
     assert episode.reward == pytest.approx(0.1 + 2 * 0.25)
     assert not any("Hint" in sampler.renderer.decode(request.prompt_ids) for request in sampler.requests)
-    assert tmp_path / "notes/a.txt" in needed_files(recipe(tmp_path, **keys), [])
+    assert tmp_path / "notes/a.txt" in worker_files(recipe(tmp_path, **keys))
 
 
 async def test_a_task_that_cannot_be_solved_earns_only_its_acceptance(tmp_path):

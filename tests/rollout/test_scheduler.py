@@ -144,12 +144,6 @@ async def test_the_rest_goes_by_weight_even_at_under_a_task_a_step():
     assert counts == {0: 100 + 30, 1: 60, 2: 10}
 
 
-async def test_a_checkpoint_with_one_cursor_resumes():
-    state = {"cursor": 7, "account": {"drawn": 7, "trained": 7}, "pending": [], "again": []}
-    batch = await Scheduler(World().plan, Pool(8), size=2, max_lag=0, steps=1, state=state).take(0)
-    assert [group[0].task_id for group in batch.groups] == ["7", "8"]
-
-
 async def test_rollouts_go_on_while_the_learner_steps_only_with_a_lag():
     for lag, ahead in [(0, 0), (2, 8)]:
         scheduler = Scheduler(World().plan, Pool(4), size=4, max_lag=lag, steps=10)

@@ -1,4 +1,4 @@
-"""Hosted sandboxes, through Harbor's Docker class. tests/envs/harbor/test_episodes.py runs these in Harbor's own Python."""
+"""Hosted sandboxes, through Harbor's Docker class. envs/harbor/test_episodes.py runs these in Harbor's Python."""
 
 import pytest
 

@@ -12,7 +12,6 @@ from atoll.cli.critic import app as critic_app
 from atoll.cli.export import export
 from atoll.cli.shared import interrupt_on_sigterm, read_run
 from atoll.core.errors import UserError
-from atoll.report.verdict import report_on
 
 app = App(
     name="atoll",
@@ -84,6 +83,8 @@ def report(run: str, /, *, json: bool = False, html: bool = False, out: Path | N
 
     if out and not html:
         raise UserError("--out names the file that --html writes: add --html")
+    from atoll.report.verdict import report_on
+
     folder = read_run(run)
     result = report_on(folder)
     print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))

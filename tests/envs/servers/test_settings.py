@@ -4,7 +4,7 @@ from atoll.config.load import load
 from atoll.core.errors import UserError
 from atoll.envs.base import Context
 from atoll.envs.servers.settings import McpSettings, OpenEnvSettings, arguments
-from atoll.placement.files import needed_files
+from atoll.placement.files import worker_files
 from tests.support.outside import ROOT
 from tests.support.servers import task
 
@@ -63,7 +63,7 @@ def test_what_stops_a_run_before_it_starts(keys, message):
 
 def test_the_recipe_travels_with_its_server():
     recipe = load(EXAMPLE / "recipe.toml")
-    assert EXAMPLE / "server.py" in needed_files(recipe, [])
+    assert EXAMPLE / "server.py" in worker_files(recipe)
     with pytest.raises(UserError, match="repeatable"):
         load(EXAMPLE / "recipe.toml", {"repeatable": True})
 

@@ -94,7 +94,7 @@ def test_a_job_has_what_its_environments_and_judges_need(project, monkeypatch):
     judges = [{"name": "m", "key_variable": name} for name in ("JUDGE_KEY", "UNSET")]
     job = make_job(str(project.path), {"out": "s3://bucket/a", "envs": envs, "taste.models": judges})
     assert job.secrets.keys() == {*SECRETS, "HF_TOKEN", "SERVER_KEY"}
-    assert "[s3,mcp,math,reasoning-gym,hub]" in job.task["setup"] and "install -y bubblewrap" in job.task["setup"]
+    assert "[hub,math,mcp,reasoning-gym,s3]" in job.task["setup"] and "install -y bubblewrap" in job.task["setup"]
     subprocess.run(["bash", "-n"], input=job.task["setup"], text=True, check=True)
     for name in ("shop.sql", "server.py"):
         assert Path(job.task["workdir"], f"files{project.folder}", name).is_file()
