@@ -1,4 +1,4 @@
-"""The agent's protocol, and what an agent is handed."""
+"""The protocols of an agent, and of the policy that it calls."""
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -15,12 +15,12 @@ class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
-    error: str | None = None  # why it could not be read; such a call is answered, never run
+    error: str | None = None  # why it could not be parsed; such a call is answered with the error, and never run
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A completion, parsed. To go on from it, append `message` to the history."""
+    """A parsed completion. To continue the conversation, append `message` to the history."""
 
     message: Message
     content: str  # without reasoning and tool calls
@@ -62,7 +62,7 @@ class Policy(Protocol):
         """Sample the next reply, of at most `max_tokens` (the budget's by default). Raises `LimitReached`."""
 
     def count(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int:
-        """The number of prompt tokens that `chat` would use."""
+        """Return the number of prompt tokens that `chat` would use."""
 
     def serve(self, session: Session) -> AbstractAsyncContextManager[Endpoint]:
         """Offer this policy, and the session's tools and sandbox, over HTTP until the block ends."""

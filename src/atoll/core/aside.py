@@ -2,7 +2,7 @@
 
 All of that code shares one event loop, so that its own clients and locks can outlive an episode. While one episode
 blocks that loop, the others' time limits stand still. If it stays blocked for a whole time limit, it is given up for a
-new one, on which the other episodes are played again.
+new one, on which the other episodes start again.
 """
 
 import asyncio
@@ -24,9 +24,9 @@ from atoll.core.clock import WAITS, Waits
 from atoll.core.errors import Lost
 from atoll.core.threads import USER_CODE, Stopped, in_thread, in_user_thread, interrupt
 
-PATIENCE = 600.0  # seconds that the loop may be blocked, where no time limit says
-GRACE = 2.0  # seconds for a cancelled call to end by itself
-BEAT = 0.25
+DEFAULT_TIME_LIMIT = 600.0  # seconds that the loop may be blocked, where no other time limit applies
+GRACE_SECONDS = 2.0  # how long a cancelled call has to end by itself
+HEARTBEAT_SECONDS = 0.25
 
 
 class Blocked(Exception):
@@ -40,10 +40,11 @@ class Loop:
         self.loop = asyncio.new_event_loop()
         self.given_up = False
         self.calls: WeakKeyDictionary[asyncio.Task[Any], Call] = WeakKeyDictionary()
-        self._beats = 0
-        self._seen: tuple[object, float] = None, 0.0  # what the thread was last seen doing, and since when
+        self._heartbeats = 0
+        self._activity: object = None  # what the thread was last seen doing
+        self._activity_since = 0.0
         self.loop.set_task_factory(self._new_task)
-        self.loop.set_default_executor(_Threads())
+        self.loop.set_default_executor(_ThreadPerJob())
         self.thread = threading.Thread(target=self._run, name=USER_CODE, daemon=True)
         self.thread.start()
         in_thread(self._interrupt_cancelled)
@@ -56,33 +57,36 @@ class Loop:
 
     @property
     def blocked_for(self) -> float:
-        """For how long the thread has been seen in the same step of the same task."""
-        doing = self._beats, id(asyncio.current_task(self.loop))
-        if doing != self._seen[0]:
-            self._seen = doing, time.monotonic()
-        return max(0.0, time.monotonic() - self._seen[1] - BEAT)
+        """The seconds for which the thread has been seen in the same step of the same task."""
+        activity = self._heartbeats, id(asyncio.current_task(self.loop))
+        if activity != self._activity:
+            self._activity_since = time.monotonic()
+            self._activity = activity
+        return max(0.0, time.monotonic() - self._activity_since - HEARTBEAT_SECONDS)
 
     def close(self) -> None:
         self.loop.call_soon_threadsafe(self.loop.stop)
 
     def _run(self) -> None:
-        self._keep_beating()
+        self._heartbeat()
         while True:
-            with suppress(Stopped):  # meant for a call that had just ended
+            with suppress(Stopped):  # it was meant for a call that had just ended
                 self.loop.run_forever()
-                return self.loop.close()
+                self.loop.close()
+                return
 
     def _interrupt_cancelled(self) -> None:
-        """Python code that runs on after it was cancelled would hold the loop, and slow every other thread."""
+        """Interrupt Python code that runs on after it was cancelled. It would block the loop, and slow all threads."""
         while not self.loop.is_closed():
-            time.sleep(GRACE / 4)
+            time.sleep(GRACE_SECONDS / 4)
             call = self.running
-            if call and call.cancelled_at and time.monotonic() - call.cancelled_at > GRACE and self.blocked_for > BEAT:
+            is_overdue = call and call.cancelled_at and time.monotonic() - call.cancelled_at > GRACE_SECONDS
+            if is_overdue and self.blocked_for > HEARTBEAT_SECONDS:
                 interrupt(self.thread.ident or 0)
 
-    def _keep_beating(self) -> None:
-        self._beats += 1
-        self.loop.call_later(BEAT, self._keep_beating)
+    def _heartbeat(self) -> None:
+        self._heartbeats += 1
+        self.loop.call_later(HEARTBEAT_SECONDS, self._heartbeat)
 
     def _new_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(coroutine, loop=loop, **options)
@@ -91,8 +95,8 @@ class Loop:
         return task
 
 
-class _Threads(ThreadPoolExecutor):
-    """A thread for each job, so that no episode queues behind another's."""
+class _ThreadPerJob(ThreadPoolExecutor):
+    """Starts a thread for each job, so that no episode queues behind another's."""
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
         if call := _CALL.get(None):
@@ -100,25 +104,28 @@ class _Threads(ThreadPoolExecutor):
         return in_user_thread(function, *arguments, **keywords)
 
 
-_shared: list[Loop] = []
+_shared_loop: Loop | None = None
 
 
 def shared_loop() -> Loop:
-    if not _shared or _shared[0].given_up:
-        _shared[:] = [Loop()]
-    return _shared[0]
+    global _shared_loop
+    if _shared_loop is None or _shared_loop.given_up:
+        _shared_loop = Loop()
+    return _shared_loop
 
 
 def renew() -> None:
     """Keep a new run off a loop that an earlier run left blocked."""
-    shared_loop().given_up = shared_loop().blocked_for > GRACE
+    loop = shared_loop()
+    loop.given_up = loop.blocked_for > GRACE_SECONDS
 
 
 class Owner:
     """An episode, or a run, on whose behalf the user's code is called."""
 
-    def __init__(self, patience: float = PATIENCE) -> None:
-        self.patience, self.waits = patience, Waits()
+    def __init__(self, patience: float = DEFAULT_TIME_LIMIT) -> None:
+        self.patience = patience  # seconds for which its calls wait on a blocked loop
+        self.waits = Waits()
         self.lost: Lost | None = None  # set if another episode blocked its loop for good
 
     @cached_property
@@ -133,17 +140,18 @@ _CALL: "ContextVar[Call]" = ContextVar("call")
 
 @asynccontextmanager
 async def episode(patience: float) -> AsyncIterator[Owner]:
-    """Play one episode inside this. Raises `Lost` if it must be played again."""
+    """Run one episode inside this block. Raises `Lost` if the episode must be run again."""
     owner = Owner(patience)
-    tokens = OWNER.set(owner), WAITS.set(owner.waits)
+    owner_token = OWNER.set(owner)
+    waits_token = WAITS.set(owner.waits)
     try:
         yield owner
     except Exception:
         if not owner.lost:
             raise
     finally:
-        OWNER.reset(tokens[0])
-        WAITS.reset(tokens[1])
+        OWNER.reset(owner_token)
+        WAITS.reset(waits_token)
     if owner.lost:
         raise owner.lost
 
@@ -158,7 +166,8 @@ class Call:
         """The function sees the variables of `context`. `patience` is its time limit, if that is not the owner's."""
         self.owner = owner or OWNER.get(None) or Owner()
         self.loop = self.owner.loop
-        self._context, self._patience = context or copy_context(), patience or self.owner.patience
+        self._context = context or copy_context()
+        self._patience = patience or self.owner.patience
         self.cancelled_at: float | None = None
         self._threads: set[int] = set()
         self._ended: Future[Any] = Future()
@@ -186,13 +195,16 @@ class Call:
         self.loop.loop.call_soon_threadsafe(begin, context=self._context.copy())
 
     async def wait(self, early: Future[Any] | None = None) -> Any:
-        """The call's result, or that of `early` if it comes first."""
+        """Return the call's result, or that of `early` if it comes first."""
         futures = [early, self._ended] if early else [self._ended]
-        ending = _first_of(futures)
+        first = _first_of(futures)
         try:
-            with self.owner.waits.waiting(self._held_up):
-                while not (await asyncio.wait([ending], timeout=BEAT))[0]:
-                    others_gave_up = self.loop.given_up and self._held_up()
+            with self.owner.waits.waiting(self._is_blocked_by_others):
+                while True:
+                    done, _ = await asyncio.wait([first], timeout=HEARTBEAT_SECONDS)
+                    if done:
+                        break
+                    others_gave_up = self.loop.given_up and self._is_blocked_by_others()
                     if self.loop.blocked_for > (0 if others_gave_up else self._patience):
                         self._give_up()
         except BaseException:
@@ -208,11 +220,13 @@ class Call:
             self._threads.discard(threading.get_ident())
 
     def stack(self) -> Iterator[FrameType]:
-        """The frames of its threads, and of what its tasks await."""
+        """Yield the frames of its threads, and of what its tasks await."""
         tasks = [reference() for reference in self.loop.calls.keyrefs()]
         tasks = [task for task in tasks if task and self.loop.calls.get(task) is self]
         for thread, top in sys._current_frames().items():
-            for frame, _ in traceback.walk_stack(top) if thread in self._busy_threads() else ():
+            if thread not in self._busy_threads():
+                continue
+            for frame, _ in traceback.walk_stack(top):
                 yield frame
                 if frame.f_code is asyncio.BaseEventLoop.run_until_complete.__code__:  # it called `asyncio.run`
                     tasks += asyncio.all_tasks(frame.f_locals["self"])
@@ -226,22 +240,22 @@ class Call:
         on_loop = {self.loop.thread.ident or 0} if self.loop.running is self else set()
         return self._threads | on_loop
 
-    def _held_up(self) -> bool:
-        """Whether other episodes' code has the loop."""
+    def _is_blocked_by_others(self) -> bool:
         running = self.loop.running
         return running.owner is not self.owner if running else self.loop.blocked_for > 0
 
     def _give_up(self) -> None:
-        """The call that blocks the loop is left to its own time limit. The others cannot go on."""
-        self.loop.given_up, running = True, self.loop.running
+        """Give up the blocked loop. The call that blocks it is left to its own time limit, and any other raises."""
+        running = self.loop.running
+        self.loop.given_up = True
         if running is self:
             return
         top = sys._current_frames().get(self.loop.thread.ident or 0)
         where = f" at {top.f_code.co_filename}, line {top.f_lineno}" if top else ""
-        told = f"blocked its event loop past the time limit{where}"
+        cause = f"blocked its event loop past the time limit{where}"
         if running and running.owner is self.owner:
-            raise Blocked(f"your code {told}")
-        self.owner.lost = Lost("timeout", f"another episode's code {told}")
+            raise Blocked(f"your code {cause}")
+        self.owner.lost = Lost("timeout", f"another episode's code {cause}")
         raise self.owner.lost
 
     def _end(self, task: asyncio.Task[Any]) -> None:
@@ -255,20 +269,27 @@ class Call:
     async def _stop(self) -> None:
         """Cancel the call, and give it a moment to end."""
         self.cancelled_at = time.monotonic()
-        self.loop.loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+        self.loop.loop.call_soon_threadsafe(self._cancel_task)
         if self._threads:
             in_thread(self._interrupt_threads)
-        if self.loop.blocked_for < GRACE:
-            await asyncio.wait([_first_of([self._ended])], timeout=GRACE)
+        if self.loop.blocked_for < GRACE_SECONDS:
+            await asyncio.wait([_first_of([self._ended])], timeout=GRACE_SECONDS)
+
+    def _cancel_task(self) -> None:
+        if self._task:
+            self._task.cancel()
 
     def _interrupt_threads(self) -> None:
-        time.sleep(GRACE)
+        time.sleep(GRACE_SECONDS)
         for thread in self._threads.copy():
             interrupt(thread)
 
 
 def _first_of(futures: list[Future[Any]]) -> asyncio.Future[None]:
-    """Done once any of them is. Unlike `asyncio.wrap_future`, it takes neither their errors nor their cancellation."""
+    """Return a future that is done once any of these is.
+
+    Unlike `asyncio.wrap_future`, it passes on neither their errors nor their cancellation.
+    """
     loop = asyncio.get_running_loop()
     first: asyncio.Future[None] = loop.create_future()
 
@@ -276,10 +297,10 @@ def _first_of(futures: list[Future[Any]]) -> asyncio.Future[None]:
         if not first.done():
             first.set_result(None)
 
-    def tell(_: object) -> None:
+    def on_done(_: object) -> None:
         with suppress(RuntimeError):  # the run has ended
             loop.call_soon_threadsafe(finish)
 
     for future in futures:
-        future.add_done_callback(tell)
+        future.add_done_callback(on_done)
     return first

@@ -31,21 +31,22 @@ _UNAVAILABLE = (408, 429, 502, 503, 504, 529)
 _MACHINE_ERRORS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
 _OTHER_LOOP = re.compile("(bound|attached) to a different (event )?loop")
 _OURS = ("atoll", "asyncio", "contextlib")  # packages whose frames are not the user's code
-MAX_FRAMES = 12  # of each exception in a traceback, from either end
+MAX_FRAMES = 12  # a traceback keeps this many frames from either end of each exception
 
 
 def blame(kind: FailureClass, error: BaseException) -> EpisodeFailure:
-    """What the exception means for its episode: a `Crash`, unless it is an outage or is classified already."""
+    """Return what an exception means for its episode: a `Crash`, unless it is an outage or is classified already."""
     if isinstance(error, EpisodeFailure):
         return error
-    quoted = [*_credentials_at(error)]
-    failure = (EpisodeFailure if is_outage(error) else Crash)(kind, credentials.redact_error(describe(error), quoted))
-    failure.traceback = credentials.redact_error(format_traceback(error), quoted)
+    secrets = list(_credentials_in_frames(error))
+    failure_type = EpisodeFailure if is_outage(error) else Crash
+    failure = failure_type(kind, credentials.redact_error(describe(error), secrets))
+    failure.traceback = credentials.redact_error(format_traceback(error), secrets)
     return failure
 
 
-def _credentials_at(error: BaseException) -> Iterator[str]:
-    """The credentials in the variables of the code that raised the error, which its message may quote."""
+def _credentials_in_frames(error: BaseException) -> Iterator[str]:
+    """Yield the credentials in the variables of the code that raised the error, which its message may quote."""
     frames = [frame for cause in _causes(error) for frame, _ in traceback.walk_tb(cause.__traceback__)]
     for frame in frames[: 4 * MAX_FRAMES]:
         if _package_of(frame) not in _OURS:
@@ -54,23 +55,23 @@ def _credentials_at(error: BaseException) -> Iterator[str]:
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether the exception, or one that it was raised `from`, says that a service is down."""
-    return any(map(_says_outage, _causes(error)))
+    """Return whether the exception, or one that it was raised `from`, says that a service is down."""
+    return any(_says_outage(cause) for cause in _causes(error))
 
 
 def is_timeout(error: BaseException) -> bool:
-    """Whether the exception, or one that it was raised `from`, says that its code stopped waiting."""
+    """Return whether the exception, or one that it was raised `from`, says that its code stopped waiting."""
     return any("Timeout" in kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
 
 
 def in_a_client(stack: Iterable[FrameType]) -> bool:
-    """Whether code with these frames is waiting for a service."""
+    """Return whether code with these frames is inside a network client, and so is waiting for a service."""
     return any(_package_of(frame) in (*_UNREACHABLE, "http", "socket", "ssl") for frame in stack)
 
 
 def _says_outage(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
-        return all(map(is_outage, error.exceptions))
+        return all(is_outage(inner) for inner in error.exceptions)
     for kind in type(error).__mro__:
         if kind.__name__ in _UNREACHABLE.get(_package(kind.__module__), ()):
             return True
@@ -103,14 +104,17 @@ def _database_is_down(error: BaseException) -> bool:
 
 
 def format_traceback(error: BaseException) -> str:
-    """Python's traceback without atoll's frames, and without source lines, since one of those may hold a key."""
+    """Format a traceback without atoll's frames, and without source lines, since one of those may have a key."""
     parts = []
     for cause in _causes(error):
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
-        frames = [*traceback.walk_tb(cause.__traceback__)]
-        theirs = [each for each in frames if _package_of(each[0]) not in _OURS]
-        lines = [f'  File "{f.f_code.co_filename}", line {line}, in {f.f_code.co_name}' for f, line in theirs or frames]
+        frames = list(traceback.walk_tb(cause.__traceback__))
+        user_frames = [(frame, line) for frame, line in frames if _package_of(frame) not in _OURS]
+        lines = [
+            f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+            for frame, line in user_frames or frames
+        ]
         if len(lines) > 2 * MAX_FRAMES:
             lines[MAX_FRAMES:-MAX_FRAMES] = ["  ..."]
         parts.append("\n".join(["Traceback (most recent call last):", *lines, describe(cause)]))

@@ -1,7 +1,7 @@
 """Time limits that do not count the time spent waiting for a busy machine.
 
-A limit on the wall clock would make a reward depend on what else is running. Here a limit looks at the work about forty
-times, and counts each interval in proportion to how fast the work could run during it.
+A limit on the wall clock would make a reward depend on what else is running. Here a limit measures the work about forty
+times, and counts each interval in proportion to its share: how fast the work could run during that interval.
 """
 
 import asyncio
@@ -12,23 +12,24 @@ from contextvars import ContextVar
 
 from atoll.core.load import own_share
 
-# Says how fast some work has run since it was last asked: 1 as on an idle machine, and 0 not at all.
+# A share returns how fast some work has run since the last call: 1 is as on an idle machine, and 0 is not at all.
 Share = Callable[[], Awaitable[float]]
 
-LOOKS = 40
-MIN_INTERVAL, MAX_INTERVAL = 0.05, 10.0
+MEASUREMENTS = 40
+MIN_INTERVAL = 0.05
+MAX_INTERVAL = 10.0
 MIN_SHARE = 1 / 500  # so that a limit ends even for work that never gets a core
 
 
 class Waits:
-    """The times at which an episode is held up by something that it shares with others, such as the sampler."""
+    """Tracks when an episode is waiting for something that it shares with others, such as the sampler."""
 
     def __init__(self) -> None:
         self._conditions: list[Callable[[], bool]] = []
 
     @contextmanager
     def waiting(self, condition: Callable[[], bool] = lambda: True) -> Iterator[None]:
-        """Inside this block the episode's limits stand still, whenever `condition` holds."""
+        """Pause the episode's time limits inside this block, whenever `condition` is true."""
         self._conditions.append(condition)
         try:
             yield
@@ -39,23 +40,25 @@ class Waits:
         return 0.0 if any(condition() for condition in self._conditions) else 1.0
 
 
-WAITS: ContextVar[Waits] = ContextVar("waits")  # of the episode that is being played
+WAITS: ContextVar[Waits] = ContextVar("waits")  # those of the current episode
 
 
 @asynccontextmanager
 async def time_limit(seconds: float | None, *others: Share) -> AsyncIterator[asyncio.Timeout]:
-    """Like `asyncio.timeout`, for work in this process or in programs that it started.
+    """Limit the time of work in this process, or in programs that it started, as `asyncio.timeout` does.
 
-    `others` are further parts that may hold the work up.
+    `others` are the shares of anything else that may delay the work.
     """
-    waits = WAITS.get(None)
-    async with limit_by(seconds, own_share, *([waits.share] if waits else []), *others) as deadline:
+    shares: list[Share] = [own_share]
+    if waits := WAITS.get(None):
+        shares.append(waits.share)
+    async with limit_by(seconds, *shares, *others) as deadline:
         yield deadline
 
 
 @asynccontextmanager
 async def limit_by(seconds: float | None, *shares: Share) -> AsyncIterator[asyncio.Timeout]:
-    """Like `asyncio.timeout`, with a clock that runs as fast as the slowest of `shares`."""
+    """Do what `asyncio.timeout` does, with a clock that runs as fast as the slowest of `shares`."""
 
     async def expire(seconds: float) -> None:
         await sleep(seconds, *shares)
@@ -72,15 +75,15 @@ async def limit_by(seconds: float | None, *shares: Share) -> AsyncIterator[async
 
 async def sleep(seconds: float, *shares: Share) -> None:
     """Return once `seconds` have been counted."""
-    interval = min(max(seconds / LOOKS, MIN_INTERVAL), MAX_INTERVAL)
+    interval = min(max(seconds / MEASUREMENTS, MIN_INTERVAL), MAX_INTERVAL)
     while seconds > 0:
         started = time.monotonic()
         await asyncio.sleep(min(interval, max(seconds, MIN_INTERVAL)))
         woken = time.monotonic()
         share = 1.0
-        for each in shares:
+        for measure in shares:
             with suppress(Exception):  # a part that cannot be measured must not turn the limit off
-                share = min(share, await each())
+                share = min(share, await measure())
         # Waking much too late means that this process was itself kept waiting, or was suspended.
         elapsed = min(woken - started, 2 * interval) + time.monotonic() - woken
         seconds -= elapsed * max(share, MIN_SHARE)

@@ -1,6 +1,6 @@
 """Find credentials, and keep them out of what a run stores.
 
-One is known by its place (a URL's password), by its form (`sk-...`), or by the name that it is kept under (`api_key`).
+A credential is recognised by its place (a URL's password), its form (`sk-...`), or its variable's name (`api_key`).
 """
 
 import os
@@ -13,10 +13,12 @@ from urllib.parse import quote, unquote
 from atoll.core.errors import UserError
 
 MASK = "<hidden>"
-SHORTEST = 6  # characters. A shorter value is a placeholder, which any text may hold by chance
-# In a stored recipe, each credential gives way to the name of an environment variable that can bring it back.
+# Shorter values are dummies, such as "x", which any text may contain by chance.
+MIN_LENGTH = 6
+MIN_KEY_LENGTH = 8  # for the value of an environment variable
+# In a stored recipe, each credential is replaced by the name of an environment variable that can restore it.
 PLACEHOLDER = re.compile(r"\$\{(ATOLL_HIDDEN_\w+)\}")
-_INTEGER = "_AS_INTEGER"  # ends the name of one that was a number
+_INTEGER = "_AS_INTEGER"  # this ends the variable's name if the credential was a number
 
 _PASSWORD_NAME = re.compile(
     r"(?i)(pass(word|wd|phrase)|(^|[^a-z])(pass|pwd|pw)|(client|app).?secret|credential|authorization|cookie"
@@ -25,7 +27,7 @@ _PASSWORD_NAME = re.compile(
 # These also name things such as a column or an end token, so the value must look like a key too.
 _KEY_NAME = re.compile(r"(?i)(key|token|secret|auth|sig|signature)s?$")
 _KEY_VALUE = re.compile(r"(?=.*[0-9]|.{16})(?![0-9]{1,11}$)[^\s/$<\[]\S{7,}")
-# Also as Go's MySQL driver has it, with no scheme. After a port, an `@` is part of the path.
+# This also matches the form of Go's MySQL driver, which has no scheme. After a port, an `@` is part of the path.
 _URL_PASSWORD = re.compile(
     r"(?:://[^\s/:@'\"]{0,200}|(?<![\w:/])\w{1,64}(?=:[^\s/]{1,200}@(?:tcp|unix)\())"
     r":(?![0-9]{1,5}/)([^\s'\"]{1,500}?)@(?![^\s/'\"]{0,200}@)"
@@ -36,23 +38,23 @@ _KNOWN_FORMS = re.compile(
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
 )
 _BEARER = re.compile(r"\b(?:Bearer|Basic) ((?=[\w.~+/=-]{0,200}[0-9=])[\w.~+/=-]{8,})")
-# As in `password=x`, `"api_key": "x"`, `Incorrect API key provided: x` and `--token x`.
+# This matches `password=x`, `"api_key": "x"`, `Incorrect API key provided: x` and `--token x`.
 _NAMED = re.compile(
     r"""(?<![\w$-])(?=(?:(?P<name>(?:(?i:api) )?[\w-]{2,60})(?: provided)?["']?(?: ?=|:) ?|--(?P<flag>[\w-]{2,60}) )"""
     r"""["']?(?P<value>[^\s"'&;,)}]+))"""
 )
-_STAND_IN = re.compile(rf"{MASK}|\$\{{?[A-Z_][A-Z0-9_]*\}}?")
+_ALREADY_HIDDEN = re.compile(rf"{MASK}|\$\{{?[A-Z_][A-Z0-9_]*\}}?")
 _URL_USER = re.compile(r"://[^\s/]*@")
 _URL_QUERY = re.compile(r"(/[^\s/?]*)\?[\w.-]+=[^\s'\"]*")  # requests quotes the path without its host
 # Below these keys of a recipe, the names are the user's own.
 _USERS_OWN = re.compile(r"(^|\.)(options|args|command|env|headers)(\.|$)")
 _PROSE = re.compile(r"(^|\.)(system|instructions|prompt|rubric|template)$")
 
-_learned: dict[str, str] = {}  # credentials of this process's recipes and user code, and what stands in for each
+_learned: dict[str, str] = {}  # the credentials in this process's recipes and user code, and what replaces each
 
 
 def is_credential(name: str, value: str) -> bool:
-    """Whether `value`, held by a variable or setting called `name`, is a credential."""
+    """Return whether `value` is a credential, given the `name` of its variable or setting."""
     if not value or PLACEHOLDER.search(value) or value == MASK:
         return False
     if value.startswith("/") and re.search("(?i)(pwd|credentials|key)$", name):  # the name of a file
@@ -61,29 +63,31 @@ def is_credential(name: str, value: str) -> bool:
 
 
 def _spans(text: str, named: bool) -> list[tuple[int, int]]:
-    """Where the credentials are, in order and without overlaps."""
+    """Return where the credentials are, in order and without overlaps. With `named`, look for `name=value` too."""
     found = [match.span(1) for pattern in (_URL_PASSWORD, _BEARER) for match in pattern.finditer(text)]
     found += [match.span() for match in _KNOWN_FORMS.finditer(text)]
-    for match in _NAMED.finditer(text) if named else ():
-        if is_credential(match["name"] or match["flag"], match["value"]):
-            found.append(match.span("value"))
+    if named:
+        for match in _NAMED.finditer(text):
+            if is_credential(match["name"] or match["flag"], match["value"]):
+                found.append(match.span("value"))
     spans: list[tuple[int, int]] = []
     for start, end in sorted(found):
-        if (not spans or start >= spans[-1][1]) and not _STAND_IN.fullmatch(text, start, end):
+        if (not spans or start >= spans[-1][1]) and not _ALREADY_HIDDEN.fullmatch(text, start, end):
             spans.append((start, end))
     return spans
 
 
-def _replaced(text: str, spans: list[tuple[int, int]], stand_in: Callable[[str], str]) -> str:
-    parts, at = [], 0
+def _replaced(text: str, spans: list[tuple[int, int]], replacement: Callable[[str], str]) -> str:
+    parts = []
+    position = 0
     for start, end in spans:
-        parts += [text[at:start], stand_in(text[start:end])]
-        at = end
-    return "".join([*parts, text[at:]])
+        parts += [text[position:start], replacement(text[start:end])]
+        position = end
+    return "".join([*parts, text[position:]])
 
 
 def hide(values: Any) -> tuple[Any, dict[str, str]]:
-    """A recipe's values with a placeholder for each credential, and the environment variables that restore them."""
+    """Return a recipe's values with a placeholder for each credential, and the variables that restore them."""
     variables: dict[str, str] = {}
 
     def placeholder(path: str, secret: str) -> str:
@@ -96,16 +100,20 @@ def hide(values: Any) -> tuple[Any, dict[str, str]]:
     def walk(value: Any, path: str, name: str) -> Any:
         if isinstance(value, dict):
             return {key: walk(item, f"{path}.{key}".lstrip("."), str(key)) for key, item in value.items()}
-        if isinstance(value, list):  # in a command, a value is named by the flag before it
-            flags = [each if isinstance(each, str) and re.fullmatch(r"--[\w-]+", each) else "" for each in value]
-            return [walk(item, f"{path}.{n}", (flags[n - 1] if n else "") or name) for n, item in enumerate(value)]
-        own = bool(_USERS_OWN.search(path)) and not _PROSE.search(path)
-        if own and type(value) is int and value >= 1000 and _PASSWORD_NAME.search(name):
+        if isinstance(value, list):
+            items = []
+            flag = ""  # in a command, a value is named by the flag before it
+            for index, item in enumerate(value):
+                items.append(walk(item, f"{path}.{index}", flag or name))
+                flag = item if isinstance(item, str) and re.fullmatch(r"--[\w-]+", item) else ""
+            return items
+        user_named = bool(_USERS_OWN.search(path)) and not _PROSE.search(path)
+        if user_named and type(value) is int and value >= 1000 and _PASSWORD_NAME.search(name):
             return placeholder(f"{path}{_INTEGER}", str(value))
         if not isinstance(value, str):
             return value
-        spans = [(0, len(value))] if own and is_credential(name, value) else _spans(value, named=own)
-        if not spans and value in _in_environment() and own:
+        spans = [(0, len(value))] if user_named and is_credential(name, value) else _spans(value, named=user_named)
+        if not spans and user_named and value in _in_environment():
             spans = [(0, len(value))]
         return _replaced(value, spans, lambda secret: placeholder(path, secret))
 
@@ -113,7 +121,7 @@ def hide(values: Any) -> tuple[Any, dict[str, str]]:
 
 
 def restore(values: Any) -> Any:
-    """The reverse of `hide`, from the environment. Raises `UserError`."""
+    """Undo `hide`, with the values in the environment. Raises `UserError`."""
 
     def secret(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
@@ -122,7 +130,7 @@ def restore(values: Any) -> Any:
 
     def restored(text: str) -> Any:
         if not PLACEHOLDER.search(text):
-            return text  # itself, since its class may say where it was written
+            return text  # a copy would lose its class, which may say where it was written
         value = PLACEHOLDER.sub(secret, text)
         return int(value) if text.endswith(f"{_INTEGER}}}") and value.isdecimal() else value
 
@@ -130,7 +138,7 @@ def restore(values: Any) -> Any:
 
 
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:
-    """A copy of JSON-like values with each string changed."""
+    """Return a copy of a JSON-like value with each string changed."""
     if isinstance(value, dict):
         return {key: map_text(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -139,12 +147,15 @@ def map_text(value: Any, change: Callable[[str], Any]) -> Any:
 
 
 def among(variables: Mapping[Any, Any], depth: int = 2) -> Iterator[str]:
-    """The credentials among Python's variables, and in the tables and objects that those hold."""
+    """Yield the credentials among Python's variables, and in the dicts and objects that those refer to."""
     for name, value in list(variables.items())[:500]:
         if not isinstance(name, str) or name.startswith("__"):
             continue
         if type(value) is str and len(value) < 4096:
-            yield from [value] if is_credential(name, value) else _URL_PASSWORD.findall(value)
+            if is_credential(name, value):
+                yield value
+            else:
+                yield from _URL_PASSWORD.findall(value)
         elif depth and type(value) is dict:
             yield from among(value, depth - 1)
         elif depth and not callable(value) and type(value).__name__ != "module":
@@ -160,10 +171,12 @@ def learn(secrets: Iterable[str]) -> None:
 
 
 def learn_variables(names: Iterable[str]) -> None:
+    """From now on, `redact` replaces the values of these environment variables by their names."""
     _learned.update({os.environ[name].strip(): f"${name}" for name in names if name in os.environ})
 
 
 def _in_environment() -> dict[str, str]:
+    """Return the credentials in the environment, and what replaces each."""
     return _of_environment(tuple(os.environ.items()))
 
 
@@ -172,7 +185,7 @@ def _of_environment(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, value in variables:
         named = name.endswith(("KEY", "TOKEN", "SECRET")) or is_credential(name, value)
-        if named and len(value.strip()) >= 8:
+        if named and len(value.strip()) >= MIN_KEY_LENGTH:
             found[value.strip()] = f"${name}"
         found |= dict.fromkeys(_URL_PASSWORD.findall(value), MASK)
     return found
@@ -183,20 +196,31 @@ def redact(text: str, also: Iterable[str] = ()) -> str:
     known = dict.fromkeys(also, MASK) | _learned | _in_environment()
     for secret in sorted(known, key=len, reverse=True):
         for spelling in {secret, quote(secret, safe="", errors="replace"), unquote(secret)}:
-            if len(spelling) >= SHORTEST:
+            if len(spelling) >= MIN_LENGTH:
                 text = text.replace(spelling, known[secret])
     return _replaced(text, _spans(text, named=False), lambda _: MASK)
 
 
+def redact_variables(text: str, names: Iterable[str]) -> str:
+    """Replace the values of these environment variables by their names, and change nothing else."""
+    for name in names:
+        value = os.environ.get(name, "").strip()
+        if len(value) >= MIN_KEY_LENGTH:
+            text = text.replace(value, f"${name}")
+    return text
+
+
 def redact_error(text: str, also: Iterable[str] = ()) -> str:
-    """An error may quote anything, so it also loses URLs' queries, and values that are named like credentials."""
+    """Redact an error. It may quote anything, so it also loses URLs' queries, and values named like credentials."""
     text = _URL_QUERY.sub(r"\1", _URL_USER.sub("://", redact(text, also)))
     return _replaced(text, _spans(text, named=True), lambda _: MASK)
 
 
 def redact_observation(text: str) -> str:
-    """A task may be about a password, so the model loses only known URL passwords, the environment's keys, and
-    the variables that the recipe lists as secrets.
+    """Redact what the model is shown.
+
+    A task may be about a password, so this hides only known URL passwords, the environment's keys, and the variables
+    that the recipe lists as secrets.
     """
     if "://" in text:
         spans = [match.span(1) for match in _URL_PASSWORD.finditer(text) if match[1] in _learned | _in_environment()]
@@ -204,7 +228,7 @@ def redact_observation(text: str) -> str:
     for secret, name in _in_environment().items():
         if secret in text and _KEY_VALUE.fullmatch(secret):
             text = text.replace(secret, name)
-    for secret, stand_in in _learned.items():
-        if stand_in != MASK and len(secret) >= SHORTEST:
-            text = text.replace(secret, stand_in)
+    for secret, replacement in _learned.items():
+        if replacement != MASK and len(secret) >= MIN_LENGTH:
+            text = text.replace(secret, replacement)
     return text

@@ -12,17 +12,17 @@ from atoll.core.images import content, images_of
 from atoll.core.records import Episode
 from atoll.core.settings import Settings
 
-# The child whose action a session is answering, or None for the root. A session may keep state for each.
+# This is the child whose action a session is answering, or None for the root. A session may keep state for each.
 ACTING_CHILD: ContextVar["Subtask | None"] = ContextVar("acting_child", default=None)
 
 
 class DelegationSettings(Settings):
     max_depth: int = Field(default=2, ge=1, le=8)
-    """Levels of children below the root, at most."""
+    """The most levels of children below the root."""
     max_children: int = Field(default=4, ge=1, le=64)
-    """Children that one episode may open, at most."""
+    """The most children that one episode may open."""
     max_tokens: int | None = Field(default=None, ge=1)
-    """Tokens sampled by all the children of one rollout together, at most. By default only their own limits hold."""
+    """The most tokens that all the children of one rollout may sample together. By default there is no such limit."""
 
 
 class CannotDelegate(Exception):
@@ -33,7 +33,10 @@ class Subtask(Session):
     """A child works in its root's session, with its tools and sandbox. The sub-task stands in for the task."""
 
     def __init__(self, root: Session, prompt: str) -> None:
-        self.root, self.prompt, self.tools, self.sandbox = root, prompt, root.tools, root.sandbox
+        self.root = root
+        self.prompt = prompt
+        self.tools = root.tools
+        self.sandbox = root.sandbox
         self.calls_only = getattr(root, "calls_only", False)
         last = max((index for index, message in enumerate(root.messages) if message["role"] == "user"), default=None)
         # A parent can put the task's words in a sub-task, but not its images.

@@ -14,8 +14,10 @@ from atoll.core.sandbox import Sandbox
 @dataclass(frozen=True)
 class Observation:
     text: str
+    """An environment's answer to an action."""
+
     done: bool = False
-    reward: float = 0.0  # for the turn that it answers, on top of the episode's; never shown over HTTP
+    reward: float = 0.0  # it goes to the turn that this answers, on top of the episode's, and is never shown over HTTP
     images: Sequence[Image] = ()
 
     @property
@@ -29,16 +31,16 @@ class Grade:
     info: dict[str, Any] = field(default_factory=dict)  # JSON values, stored with the episode. Hints use "feedback"
 
 
-# Has the policy attempt each of the tasks in an environment, and returns the graded episodes. None of them is trained.
+# This has the policy attempt each task in an environment, and returns the graded episodes. None of them is trained.
 Play = Callable[["Environment", Sequence[Task]], Awaitable[list[Episode]]]
 
 
 class Session(ABC):
     """One episode's side of an environment. Set `messages`, write `grade`, and override the rest as needed."""
 
-    messages: list[Message]  # what the agent is told at the start
+    messages: list[Message]  # the conversation that the agent starts from
     tools: Sequence[Tool] = ()
-    calls_only = False  # only tool calls act, so they are offered even if the chat template has no place for them
+    calls_only = False  # if only tool calls can act, tools are offered even if the chat template has no place for them
     sandbox: Sandbox | None = None
     timeout: float | None = None  # the task's own limit on the agent's seconds
     max_turns: int | None = None  # the task's own limit on turns
@@ -56,7 +58,7 @@ class Session(ABC):
         return None
 
     async def trials(self, reply: str, play: Play) -> None:
-        """Called before `grade`, for a reward that depends on further rollouts. If one fails, so does the episode."""
+        """Run any further rollouts that the reward depends on, before `grade`. If one fails, so does the episode."""
         return None
 
     @abstractmethod

@@ -39,7 +39,7 @@ class Crash(EpisodeFailure):
 
 
 class Lost(EpisodeFailure):
-    """A sampler or a rollout worker died. It is replaced, and the episode is played again."""
+    """A sampler or a rollout worker died. It is replaced, and the episode is run again."""
 
 
 class LearnerLost(RunError):
@@ -59,7 +59,7 @@ class LimitReached(Exception):
 
 
 def describe(error: BaseException) -> str:
-    """One line that names the cause, for an error raised by code that is not ours."""
+    """Return one line that names the cause, for an error raised by code that is not ours."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

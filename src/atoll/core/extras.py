@@ -1,4 +1,4 @@
-"""Libraries that only some recipes need."""
+"""Check for the optional libraries that only some recipes need."""
 
 import importlib.util
 

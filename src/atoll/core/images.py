@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 MAX_BYTES = 20 * 2**20
 MAX_PIXELS = 36_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # others, such as EPS, would run outside programs
-PLACEHOLDER = "<image>"  # in a task's prompt
+PLACEHOLDER = "<image>"  # this marks where an image goes in a task's prompt
 _WEB_FORMATS = re.compile(rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)")
-# The hash and size of the files read lately, by their digests: an agent sends its whole history with each request.
-_known: dict[bytes, tuple[str, int, int]] = {}
+# This has the hash and size of recent files by their digests, since an agent sends its whole history in each request.
+_recent: dict[bytes, tuple[str, int, int]] = {}
 
 Content = str | list[dict[str, Any]]
 
@@ -35,30 +35,33 @@ class Image:
     hash: str
     width: int
     height: int
-    file: bytes | Callable[[], bytes] = field(repr=False, compare=False)  # in any of `FORMATS`, or what reads it
+    file: bytes | Callable[[], bytes] = field(repr=False, compare=False)  # an image file, or a function that reads it
     path: str | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def read(cls, data: bytes) -> "Image":
-        """From the bytes of an image file. Raises `ValueError` with the cause."""
+        """Make an image from the bytes of an image file. Raises `ValueError` with the cause."""
         if len(data) > MAX_BYTES:
             raise ValueError(f"the image file is over {MAX_BYTES // 2**20} MB")
-        if not (facts := _known.get(key := hashlib.sha256(data).digest())):
+        digest = hashlib.sha256(data).digest()
+        hash_and_size = _recent.get(digest)
+        if not hash_and_size:
             picture = _decode(data)
-            if len(_known) >= 10_000:
-                _known.clear()
-            facts = _known[key] = _hash(picture), picture.width, picture.height
-        return cls(*facts, data)
+            hash_and_size = _hash(picture), picture.width, picture.height
+            if len(_recent) >= 10_000:
+                _recent.clear()
+            _recent[digest] = hash_and_size
+        return cls(*hash_and_size, data)
 
     @classmethod
     def of(cls, picture: "PIL.Image.Image") -> "Image":
-        """From a Pillow image."""
-        picture = _as_seen(picture)
+        """Make an image from a Pillow image."""
+        picture = _normalised(picture)
         return cls(_hash(picture), picture.width, picture.height, _png(picture))
 
     @classmethod
     def from_uri(cls, uri: str) -> "Image":
-        """From a `data:` URI. Raises `ValueError`."""
+        """Make an image from a `data:` URI. Raises `ValueError`."""
         head, _, body = uri.partition(",")
         if not (head[:5].lower() == "data:" and head.lower().endswith(";base64")):
             raise ValueError("it is not a data: URI in base64")
@@ -68,11 +71,12 @@ class Image:
             raise ValueError("its base64 is damaged") from None
 
     def pixels(self) -> "PIL.Image.Image":
-        """Raises `ValueError` if its file has changed."""
+        """Return it as a Pillow image. Raises `ValueError` if its file has changed."""
         if not callable(self.file):
             return _decode(self.file)
         with suppress(ValueError, OSError):
-            if _hash(picture := _decode(self.file())) == self.hash:
+            picture = _decode(self.file())
+            if _hash(picture) == self.hash:
                 return picture
         raise ValueError(f"the image {self.path} has changed or gone since it was read")
 
@@ -82,13 +86,14 @@ class Image:
 
     @property
     def uri(self) -> str:
-        """As a `data:` URI, which every model API takes. As a PNG, a photograph could be too large to send."""
-        kind = _WEB_FORMATS.match(data := self.data)
+        """A `data:` URI, which model APIs take. A web format is kept, since a photograph's PNG may be too large."""
+        data = self.data
+        kind = _WEB_FORMATS.match(data)
         return data_uri(data, f"image/{kind.lastgroup}") if kind else data_uri(self.png, "image/png")
 
     @property
     def data(self) -> bytes:
-        """Its file as it came."""
+        """The bytes of its original file."""
         return self.file() if callable(self.file) else self.file
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,34 +113,42 @@ class Shown:
 
 
 def content(parts: Iterable[str | Image]) -> Content:
-    """The content of a message that holds these, in order."""
+    """Return the content of a message that has these parts, in order."""
     parts = list(parts)
     if all(isinstance(part, str) for part in parts):
-        return "\n".join(map(str, parts))
-    return [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts if p]
+        return "\n".join(str(part) for part in parts)
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+        for part in parts
+        if part
+    ]
 
 
 def followed(given: Content, note: str) -> Content:
-    """With a paragraph at its end."""
+    """Return the content with `note` as a last paragraph."""
     return f"{given}\n\n{note}" if isinstance(given, str) else content([*parts_of(given), f"\n{note}"])
 
 
 def placed(text: str, images: Sequence[Image]) -> Content:
-    """Each image at its placeholder. Those that have none come first."""
-    pieces = text.split(PLACEHOLDER, len(images))
-    loose = len(images) - len(pieces) + 1
-    pairs = zip(images[loose:], pieces[1:], strict=True)
-    return content([*images[:loose], pieces[0], *(part for pair in pairs for part in pair)])
+    """Put each image at its placeholder in `text`. With too few placeholders, the first images go before the text."""
+    first_piece, *pieces = text.split(PLACEHOLDER, len(images))
+    unplaced = len(images) - len(pieces)
+    parts: list[str | Image] = [*images[:unplaced], first_piece]
+    for image, piece in zip(images[unplaced:], pieces, strict=True):
+        parts += [image, piece]
+    return content(parts)
 
 
 def parts_of(given: Content | None) -> list[str | Image]:
-    """It takes any API's blocks, if their images are in them. Raises `ValueError`."""
-    return [*map(_part, given)] if isinstance(given, list) else [given or ""]
+    """Split content into texts and images. It takes any API's blocks whose images are inline. Raises `ValueError`."""
+    return [_part(block) for block in given] if isinstance(given, list) else [given or ""]
 
 
 def _part(block: Any) -> str | Image:
+    if not isinstance(block, dict):
+        return str(block)
     if not is_image_block(block):
-        return str(block.get("text") or "" if isinstance(block, dict) else block)
+        return str(block.get("text") or "")
     return block["image"] if isinstance(block.get("image"), Image) else Image.from_uri(location(block) or "")
 
 
@@ -144,9 +157,10 @@ def is_image_block(block: Any) -> bool:
 
 
 def location(block: dict[str, Any]) -> str | None:
-    """The URI or path in a block of OpenAI's, Anthropic's or transformers', or in a cell of a hub data set."""
+    """Return the URI or path in an image block of OpenAI, Anthropic or transformers, or in a hub data set's cell."""
     for key in ("bytes", "image", "image_url", "source", "url", "data", "base64", "path"):
-        if isinstance(value := block.get(key), dict):
+        value = block.get(key)
+        if isinstance(value, dict):
             return location(value)
         if value and isinstance(value, str):
             encoded = key in ("bytes", "data", "base64") and not value.startswith("data:")
@@ -159,7 +173,7 @@ def data_uri(data: bytes, kind: str = "") -> str:
 
 
 def for_openai(given: Content) -> Content:
-    """The content as Chat Completions takes it."""
+    """Return the content as Chat Completions takes it."""
     if isinstance(given, str) or not images_of(given):
         return given
     return [
@@ -175,7 +189,7 @@ def images_of(given: Content | None) -> list[Image]:
 
 
 def text_of(given: Content | None) -> str:
-    """What a reader who cannot see gets."""
+    """Return the content as text, with `[image]` for each image."""
     return "\n".join(part if isinstance(part, str) else "[image]" for part in parts_of(given))
 
 
@@ -186,7 +200,7 @@ def _decode(data: bytes) -> "PIL.Image.Image":
         with Pillow.open(io.BytesIO(data), formats=FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise Pillow.DecompressionBombError
-            return _as_seen(opened)
+            return _normalised(opened)
     except Pillow.DecompressionBombError:
         raise ValueError(f"the image has over {MAX_PIXELS // 10**6} million pixels") from None
     except Pillow.UnidentifiedImageError:
@@ -200,11 +214,13 @@ def _hash(picture: "PIL.Image.Image") -> str:
 
 
 def _png(picture: "PIL.Image.Image") -> bytes:
-    picture.save(file := io.BytesIO(), "PNG", compress_level=3)
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=3)
     return file.getvalue()
 
 
-def _as_seen(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+def _normalised(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Return the picture upright, in RGB, on white, and without metadata."""
     from PIL import Image as Pillow
     from PIL import ImageOps
 

@@ -13,19 +13,19 @@ from atoll.core.threads import USER_CODE, in_thread
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 TICKS_A_SECOND = 100  # the unit of CPU times in /proc
-REFRESH_SECONDS = 0.25  # between two readings of this process's own load
+REFRESH_SECONDS = 0.25  # how long a reading of this process's own load is reused
 
 
 @dataclass
 class Load:
-    """What some processes are doing at one moment."""
+    """A snapshot of the CPU use of some processes."""
 
     cpu: float = 0.0  # the seconds that they, and their children that have ended, have used so far
     runnable: int = 0  # threads that are on a core or waiting for one
     time: float = field(default_factory=time.monotonic)
 
     def share_since(self, before: "Load | None", cores: float) -> float:
-        """How fast they have run since `before`, where 1 is their speed with `cores` to themselves.
+        """Return how fast they have run since `before`, where 1 is their speed with `cores` to themselves.
 
         Processes that sleep or wait for input would be no faster on an idle machine, so their share is 1.
         """
@@ -38,25 +38,27 @@ class Load:
 
 
 class CoreShare:
-    """Each call gives the share of the processes that `read` looks at, since the last call."""
+    """Each call returns the share of a core that the processes measured by `read` have had since the last call."""
 
     def __init__(self, read: Callable[[], Awaitable[Load]], cores: float = CORES) -> None:
-        self._read, self._cores = read, cores
+        self._read = read
+        self._cores = cores
         self._last: Load | None = None
 
     async def __call__(self) -> float:
-        before, self._last = self._last, await self._read()
+        before = self._last
+        self._last = await self._read()
         return self._last.share_since(before, self._cores)
 
 
 def load_of(pid: int, ignored: tuple[int, ...] = ()) -> Load:
-    """The load of a process and its descendants, less the `ignored` threads. Without /proc it is empty."""
+    """Measure a process and its descendants, less the `ignored` threads. Without /proc the load is empty."""
     load = Load()
     for process, threads in _tree(pid):
-        load.cpu += sum(map(int, _stat(f"/proc/{process}")[11:15])) / TICKS_A_SECOND
+        load.cpu += _seconds(_stat(f"/proc/{process}")[11:15])
         for thread in threads:
-            if int(thread) not in ignored:
-                load.runnable += _stat(f"/proc/{process}/task/{thread}")[:1] == ["R"]
+            if int(thread) not in ignored and _stat(f"/proc/{process}/task/{thread}")[:1] == ["R"]:
+                load.runnable += 1
     return load
 
 
@@ -72,19 +74,21 @@ class _OwnShare:
         self._reading: Future[float] | None = None
 
     async def __call__(self) -> float:
-        old = not self._last or time.monotonic() - self._last.time > REFRESH_SECONDS
-        if not self._reading or (self._reading.done() and old):
+        is_stale = not self._last or time.monotonic() - self._last.time > REFRESH_SECONDS
+        if not self._reading or (self._reading.done() and is_stale):
             self._reading = in_thread(self._measure, threading.get_native_id())
         return await asyncio.shield(asyncio.wrap_future(self._reading))
 
-    def _measure(self, asker: int) -> float:
+    def _measure(self, calling_thread: int) -> float:
         # These two threads are busy only because of this reading.
-        now = load_of(os.getpid(), ignored=(asker, threading.get_native_id()))
-        before, self._last = self._last, now
+        now = load_of(os.getpid(), ignored=(calling_thread, threading.get_native_id()))
+        before = self._last
+        self._last = now
         share = now.share_since(before, float("inf"))
 
-        earlier, self._user_cpu = self._user_cpu, _user_threads()
-        used = [cpu - earlier.get(thread, 0.0) for thread, cpu in self._user_cpu.items()]
+        cpu_before = self._user_cpu
+        self._user_cpu = _user_threads()
+        used = [cpu - cpu_before.get(thread, 0.0) for thread, cpu in self._user_cpu.items()]
         # Threads that wait for Python's global lock look asleep. If they keep it busy, they share one core.
         if before and sum(used) > 0.5 * share * (now.time - before.time):
             share /= sum(seconds > 0 for seconds in used)
@@ -95,26 +99,29 @@ own_share = _OwnShare()
 
 
 def _user_threads() -> dict[int, float]:
-    """The CPU seconds of each thread that runs the user's code."""
+    """Return the CPU seconds of each thread that runs the user's code."""
     ids = [thread.native_id for thread in threading.enumerate() if thread.name == USER_CODE and thread.native_id]
-    stats = {id: _stat(f"/proc/self/task/{id}") for id in ids}
-    return {id: sum(map(int, fields[11:13])) / TICKS_A_SECOND for id, fields in stats.items()}
+    return {id: _seconds(_stat(f"/proc/self/task/{id}")[11:13]) for id in ids}
+
+
+def _seconds(ticks: list[str]) -> float:
+    return sum(int(count) for count in ticks) / TICKS_A_SECOND
 
 
 def _tree(pid: int) -> Iterator[tuple[int, list[str]]]:
-    """A process and its descendants, each with its threads."""
-    left = [pid]
-    while left:
-        process = left.pop()
+    """Yield a process and its descendants, each with its threads."""
+    pending = [pid]
+    while pending:
+        process = pending.pop()
         with suppress(OSError):  # it has ended
             threads = os.listdir(f"/proc/{process}/task")
             for thread in threads:
-                left += map(int, _read(f"/proc/{process}/task/{thread}/children").split())
+                pending += [int(child) for child in _read(f"/proc/{process}/task/{thread}/children").split()]
             yield process, threads
 
 
 def _stat(folder: str) -> list[str]:
-    """The fields of `stat` from the state on. 11 and 12 are its own CPU ticks, and 13 and 14 its ended children's."""
+    """Return `stat`'s fields from the state on. 11 and 12 are its own CPU ticks, 13 and 14 its ended children's."""
     return _read(f"{folder}/stat").rpartition(") ")[2].split()
 
 

@@ -1,14 +1,16 @@
-"""How deep a JSON or TOML value goes, found without recursion."""
+"""Measure how deeply a JSON or TOML value is nested, without recursion."""
 
 from typing import Any
 
 
 def deeper(value: Any, limit: int) -> bool:
-    """Whether it has more than `limit` levels of lists and tables. One that holds itself has."""
+    """Return whether `value` has more than `limit` levels of lists and tables. One that contains itself always has."""
     level = [value]
     for _ in range(limit + 1):
-        holders = {id(each): each for each in level if isinstance(each, dict | list | tuple)}.values()
-        if not holders:
+        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
+        if not containers:
             return False
-        level = [item for each in holders for item in (each.values() if isinstance(each, dict) else each)]
+        level = []
+        for container in containers.values():
+            level.extend(container.values() if isinstance(container, dict) else container)
     return True

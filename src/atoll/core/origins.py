@@ -7,13 +7,15 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def is_local(headers: Mapping[str, str], names: tuple[str, ...] = ()) -> bool:
-    """Whether a request names this machine, as loopback or in `names`, and comes from no other site's page.
+    """Return whether a request names this machine, as loopback or in `names`, and comes from no other site's page.
 
     A browser lets any page send a request here, and gives that page as `Origin`. A site whose name was made to point
     here may also read the answers, and then `Host` has that name.
     """
-    origin = headers.get("origin")
-    return all(_host(url) in (*LOOPBACK, *names) for url in filter(None, [f"//{headers.get('host', '')}", origin]))
+    urls = [f"//{headers.get('host', '')}"]
+    if origin := headers.get("origin"):
+        urls.append(origin)
+    return all(_host(url) in (*LOOPBACK, *names) for url in urls)
 
 
 def _host(url: str) -> str | None:

@@ -15,10 +15,12 @@ from atoll.core.settings import REFERENCE
 
 
 def load(reference: str) -> Any:
+    """Import and return the function or class that `reference` names. Raises `UserError`."""
     match = REFERENCE.fullmatch(reference)
     if not match:
         raise UserError(f"{reference!r} does not name code: write file.py:name or package.module:name")
-    where, name = match["where"], match["name"]
+    where = match["where"]
+    name = match["name"]
     if where.endswith(".py") and not Path(where).is_file():
         raise UserError(f"{where}: no such file")
     try:
@@ -32,7 +34,7 @@ def load(reference: str) -> Any:
 
 
 def misfit(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> str | None:
-    """Why it cannot be called with these, if it cannot."""
+    """Return the reason why `function` cannot be called with these arguments, or None if it can."""
     try:
         inspect.signature(function).bind(*arguments, **keywords)
     except (TypeError, ValueError) as error:
@@ -41,8 +43,9 @@ def misfit(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) ->
 
 
 def source(reference: str) -> Path | None:
-    """The file that holds the code, if `reference` names any."""
-    if not (match := REFERENCE.fullmatch(reference)):
+    """Return the file that has the code, or None if `reference` names no code in a file."""
+    match = REFERENCE.fullmatch(reference)
+    if not match:
         return None
     if match["where"].endswith(".py"):
         return Path(match["where"])
@@ -55,7 +58,7 @@ def _import_file(path: Path) -> ModuleType:
     code = path.read_bytes()
     name = f"atoll_user_{path.stem}_{hashlib.sha256(bytes(path) + code).hexdigest()[:12]}"
     if name not in sys.modules:
-        # So that the file can import its neighbours, as it could when run as a script.
+        # The file can then import the files beside it, as it could when run as a script.
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
         module = sys.modules[name] = ModuleType(name)

@@ -1,4 +1,4 @@
-"""How far two sequences agree."""
+"""Find the common prefix of two sequences."""
 
 from collections.abc import Sequence
 from itertools import compress, count
@@ -7,5 +7,6 @@ from typing import Any
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the start that they share."""
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
+    """Return the length of the longest prefix that they share."""
+    mismatches = compress(count(), map(ne, first, second))  # this runs in C, which matters for long prompts
+    return next(mismatches, min(len(first), len(second)))

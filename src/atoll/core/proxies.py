@@ -1,4 +1,4 @@
-"""Stand-ins through which the run's event loop and the user's objects, which live on another loop, call each other."""
+"""Proxies through which the run and the user's objects, which live on another event loop, call each other."""
 
 import asyncio
 import inspect
@@ -14,15 +14,15 @@ from atoll.core.clock import limit_by
 from atoll.core.errors import Lost
 from atoll.core.load import own_share
 
-# Awaits `function(*arguments)` on the event loop that the function belongs to.
+# A caller awaits `function(*arguments)` on the event loop that the function belongs to.
 Caller = Callable[..., Awaitable[Any]]
 # These methods are awaited, so they may also be plain functions that return something to await.
 _AWAITED = ("call", "act", "grade", "run", "write", "read", "close")
-LEAVE_SECONDS = 30
+EXIT_SECONDS = 30
 
 
 class Proxy:
-    """Has the attributes of `target`, and runs its async methods through `caller`."""
+    """A proxy has the attributes of `target`, and runs its async methods through `caller`."""
 
     def __init__(self, target: Any, caller: Caller) -> None:
         vars(self).update(_target=target, _caller=caller)
@@ -34,11 +34,11 @@ class Proxy:
         if not (inspect.iscoroutinefunction(value) or (name in _AWAITED and callable(value))):
             return value
 
-        async def call_there(*arguments: Any, **keywords: Any) -> Any:
+        async def call_target(*arguments: Any, **keywords: Any) -> Any:
             return await value(*arguments, **keywords)
 
         async def method(*arguments: Any, **keywords: Any) -> Any:
-            result = await self._caller(call_there, *arguments, **keywords)
+            result = await self._caller(call_target, *arguments, **keywords)
             return Proxy(result, self._caller) if name == "spawn" else result
 
         return method
@@ -48,13 +48,13 @@ class Proxy:
 
 
 def to_the_user(context: Context | None = None) -> Caller:
-    """For the run to call the user's code, on behalf of the episode that is being played."""
+    """Return a caller with which the run calls the user's code, on behalf of the current episode."""
     owner = OWNER.get(None) or Owner()
     return lambda function, /, *arguments, **keywords: Call(owner, context)(function, *arguments, **keywords)
 
 
 def to_this_loop() -> Caller:
-    """For the user's code to call back."""
+    """Return a caller with which the user's code calls back into the running event loop."""
     loop = asyncio.get_running_loop()
 
     async def caller(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -65,39 +65,41 @@ def to_this_loop() -> Caller:
 
 @asynccontextmanager
 async def entered(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AsyncIterator[tuple[Any, Caller]]:
-    """Enter the user's context manager on the user's loop. Yields its value, and what calls that value's methods.
+    """Enter the user's context manager on the user's loop, and yield its value and a caller for that value's methods.
 
-    One task enters and leaves it, as task groups and cancel scopes require.
+    One task enters and exits it, as task groups and cancel scopes require.
     """
-    stack, ready, leave = AsyncExitStack(), Future[Any](), Future[None]()
+    stack = AsyncExitStack()
+    ready = Future[Any]()
+    should_exit = Future[None]()
 
-    async def hold() -> None:
+    async def keep_open() -> None:
         async with stack:
             value = await stack.enter_async_context(make())
             ready.set_result((value, copy_context()))
-            await asyncio.wrap_future(leave)
+            await asyncio.wrap_future(should_exit)
 
-    holder = Call()
-    holder.start(hold)
-    value, context = await holder.wait(early=ready)
+    call = Call()
+    call.start(keep_open)
+    value, context = await call.wait(early=ready)
     try:
         yield value, to_the_user(context)
     finally:
-        if not leave.cancelled():
-            leave.set_result(None)
+        if not should_exit.cancelled():
+            should_exit.set_result(None)
         try:
-            await holder.wait()
-        except (Blocked, Lost):  # the holder may never run again, and what it set up must not be left behind
-            await _leave_elsewhere(stack, context)
+            await call.wait()
+        except (Blocked, Lost):  # that call may never run again, and what it set up must not be left behind
+            await _exit_on_new_loop(stack, context)
 
 
-async def _leave_elsewhere(stack: AsyncExitStack, context: Context) -> None:
-    """Exit the context on a new loop. Errors are ignored, since its code may need the loop that it began on."""
+async def _exit_on_new_loop(stack: AsyncExitStack, context: Context) -> None:
+    """Errors are ignored, since the user's code may need the loop that it began on."""
     owner = Owner()
     owner.loop = Loop()
     try:
         with suppress(Exception):
-            async with limit_by(LEAVE_SECONDS, own_share):
+            async with limit_by(EXIT_SECONDS, own_share):
                 await Call(owner, context)(stack.aclose)
     finally:
         owner.loop.close()

@@ -1,4 +1,4 @@
-"""Keep several replicas of a part alive: lend them out, and start another when one dies."""
+"""Keep several replicas of a sampler or a rollout worker alive: lease them out, and replace those that die."""
 
 import asyncio
 from collections import Counter
@@ -11,32 +11,33 @@ from typing import Any, Generic, Protocol, TypeVar
 from atoll.core.errors import FailureClass, Lost, RunError
 from atoll.core.restarts import MAX_DEATHS, Death, keep_alive
 
-Record = Callable[..., None]
+Record = Callable[..., None]  # this writes an event, given its type and its fields
 
 
-class Runs(Protocol):
+class Runnable(Protocol):
     def run(self) -> Awaitable[Any]:
-        """Lasts as long as the part does, and raises `Lost` if it dies."""
+        """Run for as long as the part lives, and raise `Lost` if it dies."""
 
 
-P = TypeVar("P", bound=Runs)
+P = TypeVar("P", bound=Runnable)
 
 
 @dataclass(eq=False)
 class Replica(Generic[P]):
     part: P
     usable: bool = False
-    worked: bool = False
-    lent: Counter[str] = field(default_factory=Counter)
-    death: asyncio.Future[str] = field(default_factory=asyncio.Future)
+    made_progress: bool = False
+    leases: Counter[str] = field(default_factory=Counter)  # by user
+    death: asyncio.Future[str] = field(default_factory=asyncio.Future)  # its result is the cause
 
     def lose(self, cause: str) -> None:
+        """Declare it dead, so that the pool replaces it."""
         if not self.death.done():
             self.death.set_result(cause)
 
 
 class ReplicaPool(Generic[P]):
-    """`start(n)` gives replica `n`, and `run` must be running. A replica is lent at most `limit` times at once."""
+    """A pool works while `run` is running. `start(n)` starts replica `n`, which has at most `limit` leases at once."""
 
     def __init__(
         self,
@@ -46,10 +47,14 @@ class ReplicaPool(Generic[P]):
         record: Record,
         limit: float = float("inf"),
     ) -> None:
-        self.kind, self.count, self.record, self._start, self._limit = kind, count, record, start, limit
+        self.kind = kind
+        self.count = count
+        self.record = record
+        self._start = start
+        self._limit = limit
         self._replicas: dict[int, Replica[P]] = {}
         self._changed = asyncio.Event()
-        self.has_room = asyncio.Event()  # no replica is started without it
+        self.has_room = asyncio.Event()  # no replica is started while this is clear
         self.has_room.set()
 
     @property
@@ -59,36 +64,37 @@ class ReplicaPool(Generic[P]):
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             for index in range(self.count):
-                self._tasks.create_task(self._keep(index))
+                self._tasks.create_task(self._supervise(index))
 
     async def ready(self) -> None:
         await self._until(lambda: len(self.alive) == self.count)
 
     @asynccontextmanager
     async def lease(self, user: str) -> AsyncIterator[P]:
-        """The replica that `user` has already, or else the least busy."""
+        """Yield a replica that `user` is using already, or else the least busy one."""
 
         def free() -> list[Replica[P]]:
-            return [replica for replica in self.alive if replica.usable and replica.lent.total() < self._limit]
+            return [replica for replica in self.alive if replica.usable and replica.leases.total() < self._limit]
 
         await self._until(free)
-        replica = min(free(), key=lambda replica: (not replica.lent[user], replica.lent.total()))
-        replica.lent[user] += 1
+        replica = min(free(), key=lambda replica: (not replica.leases[user], replica.leases.total()))
+        replica.leases[user] += 1
         try:
             yield replica.part
-            replica.worked = True
+            replica.made_progress = True
         except Lost as lost:
             if lost.kind == self.kind:
                 replica.lose(lost.detail)
             raise
         finally:
-            replica.lent -= Counter([user])
+            replica.leases -= Counter([user])
             self._changed.set()
 
     def _arrived(self, replica: Replica[P]) -> None:
+        """Take a replica that has just started into use. A subclass may first have to prepare it."""
         replica.usable = True
 
-    async def _keep(self, index: int) -> None:
+    async def _supervise(self, index: int) -> None:
         def replaced(cause: str) -> None:
             self.record("replaced", part=self.kind, index=index, cause=cause)
 
@@ -106,9 +112,9 @@ class ReplicaPool(Generic[P]):
                 self._changed.set()
                 cause = await replica.death
                 watch.cancel()
-        except Lost as lost:  # as it started
+        except Lost as lost:  # it died as it started
             return Death(lost.detail)
-        return Death(cause, made_progress=replica.worked)
+        return Death(cause, made_progress=replica.made_progress)
 
     async def _watch(self, replica: Replica[P]) -> None:
         try:

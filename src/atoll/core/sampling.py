@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from atoll.core.images import Shown
 
-# Whether a reply starts inside its reasoning, may begin with some, or has none.
+# A reply starts inside its reasoning ("open"), may begin with some ("optional"), or has none.
 Reasoning = Literal["open", "optional", "none"]
 
 
@@ -18,15 +18,16 @@ class Stops:
     reasoning: Reasoning = "none"
 
     def find(self, text: str) -> tuple[int, str] | None:
-        """The place in a reply of its first stop string, and that string."""
-        start, stripped = 0, text.lstrip()
-        if self.reasoning == "open" or (self.reasoning == "optional" and "<think>".startswith(stripped[:7])):
+        """Return the position in a reply of its first stop string, and that string."""
+        start = 0
+        may_be_reasoning = self.reasoning == "optional" and "<think>".startswith(text.lstrip()[: len("<think>")])
+        if self.reasoning == "open" or may_be_reasoning:
             _, closed, rest = text.partition("</think>")
             if not closed:
                 return None
             start = len(text) - len(rest.lstrip())
-        places = ((text.find(string, start), string) for string in self.strings)
-        return min((found for found in places if found[0] >= 0), default=None)
+        matches = ((text.find(string, start), string) for string in self.strings)
+        return min((match for match in matches if match[0] >= 0), default=None)
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Request:
     top_k: int = 0  # 0 is no limit
     stop_ids: tuple[int, ...] = ()
     images: tuple[Shown, ...] = ()
-    stops: Stops | None = None  # a sampler may go on past one, and the ledger then drops the rest
-    grammar: str | None = None  # that the reply must follow: see `core.vocabulary`
+    stops: Stops | None = None  # a sampler may go on past one, and the gateway then drops the rest
+    grammar: str | None = None  # the reply must follow it: see `core.vocabulary`
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,9 @@ class Budget:
     """How one episode samples, and how much. These win over whatever an agent asks for."""
 
     seed: int
-    max_tokens: int  # of one turn
-    context: int  # prompt and completion of one turn
-    max_turns: int | None = None  # calls of kind "act"
+    max_tokens: int  # sampled in one turn
+    context: int  # the tokens of one turn's prompt and completion together
+    max_turns: int | None = None  # only calls of kind "act" count
     episode_tokens: int | None = None  # sampled over all turns
     temperature: float = 1.0
     top_p: float = 1.0
@@ -71,5 +72,5 @@ class Budget:
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that depends on `parts` alone, in any process. 53 bits, so that JSON readers keep it exact."""
+    """Return a seed that depends only on `parts`, in any process. It has 53 bits, which JSON readers keep exact."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 11

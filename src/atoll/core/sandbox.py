@@ -8,6 +8,8 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Result:
+    """How a command in a sandbox ended."""
+
     exit_code: int
     output: str  # stdout and stderr, cut to the sandbox's limit
     timed_out: bool = False
@@ -18,8 +20,8 @@ class Result:
 class Needs:
     """What an agent asks of every sandbox, beyond commands and files."""
 
-    processes: bool = False  # `spawn` and `relay`
-    mounts: Mapping[str, Path] = field(default_factory=dict)  # path inside: host file or folder, read-only
+    processes: bool = False  # whether it calls `spawn` and `relay`
+    mounts: Mapping[str, Path] = field(default_factory=dict)  # read-only host files or folders, by their path inside
 
 
 class Process(Protocol):
@@ -31,7 +33,7 @@ class Process(Protocol):
 class Sandbox(Protocol):
     """One episode's private machine. It sees none of the host's files or environment variables.
 
-    `run` starts each command in a new shell in `workdir`, with no input; files last. Relative paths start there too.
+    `run` starts each command in a new shell in `workdir`, with no input. Files persist, and relative paths start there.
     What a command does to the sandbox, even destroying it, comes back as a `Result`. A fault of the sandbox's own
     raises an exception, and fails the episode.
 
@@ -47,7 +49,7 @@ class Sandbox(Protocol):
         """Write files by path, making their folders."""
 
     async def read(self, path: str) -> bytes:
-        """Raises `FileNotFoundError` if there is no such file."""
+        """Return a file's content. Raises `FileNotFoundError` if there is no such file."""
 
     async def spawn(self, command: str, *, env: Mapping[str, str] | None = None) -> Process:
         """Start a command that may run until the sandbox closes."""
@@ -56,4 +58,4 @@ class Sandbox(Protocol):
         """Return a loopback port inside the sandbox that leads to the host's `127.0.0.1:port`."""
 
     async def close(self) -> None:
-        """End every process and remove every file. Safe to call twice."""
+        """End every process and remove every file. This is safe to call twice."""

@@ -82,7 +82,7 @@ class Settings(BaseModel):
 
     @property
     def variables(self) -> list[str]:
-        """The names of the environment variables that hold its secrets."""
+        """The names of the environment variables that have its secrets."""
         return self.values_with(Trait.SECRET)
 
     @property
@@ -93,7 +93,9 @@ class Settings(BaseModel):
 
 @dataclass(frozen=True)
 class ProgramFiles:
-    folder: str  # where it starts. Other machines get the Python files here.
+    """The files that another machine needs to run the user's program."""
+
+    folder: str  # its working folder, whose Python files are copied
     scripts: list[str]  # the files that its command names
     whole_folder: bool = False  # whether it needs every file in its folder
 
@@ -125,7 +127,10 @@ def is_gym(value: object) -> bool:
 
 
 def refuse_credentials(url: str) -> str:
-    """A URL is written to the tape and to `recipe.toml`. Not a `ValueError`, whose report would repeat it."""
+    """Refuse a URL with credentials, since URLs are written to the event log and to `recipe.toml`.
+
+    The error is not a `ValueError`, because pydantic's report of one would repeat the URL.
+    """
     if re.search(r"://[^/@]*:[^@]*@|https?://[^/]*@|\?", url):
         raise UserError(
             f"a {url.split(':')[0]} URL holds a password, a token or a query, which would be stored with the run: "
@@ -135,7 +140,7 @@ def refuse_credentials(url: str) -> str:
 
 
 def locate(value: str, info: ValidationInfo) -> str:
-    """The absolute path that `value` means, given where it was written."""
+    """Return the absolute path that `value` means, given where it was written."""
     base = Path.cwd() if isinstance(value, Override) else (info.context or {}).get("base", Path.cwd())
     return os.path.abspath(base / os.path.expanduser(value))
 
@@ -162,12 +167,14 @@ def _reference(value: Any, info: ValidationInfo) -> Any:
 def _source(value: Any, info: ValidationInfo) -> Any:
     if is_hub(value) or is_gym(value):
         return value
-    return (_reference if isinstance(value, str) and REFERENCE.fullmatch(value) else _location)(value, info)
+    if isinstance(value, str) and REFERENCE.fullmatch(value):
+        return _reference(value, info)
+    return _location(value, info)
 
 
 def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", name):
-        # Not a `ValueError`, whose report would repeat what may be a key.
+        # This is not a `ValueError`, because pydantic's report of one would repeat what may be a key.
         raise UserError("key_variable and secrets take a variable's name, such as MY_KEY, and not its value")
     return name
 

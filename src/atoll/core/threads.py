@@ -1,4 +1,4 @@
-"""Work in a thread of its own."""
+"""Run functions in threads of their own, and interrupt them."""
 
 import asyncio
 import ctypes
@@ -18,7 +18,7 @@ class Stopped(BaseException):
 
 
 def in_thread(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
-    """A daemon thread of its own, so that a call that hangs holds up neither other calls nor the exit."""
+    """Call `function` in a new daemon thread, so that a call that hangs delays neither other calls nor the exit."""
     future: Future[T] = Future()
 
     def work() -> None:
@@ -35,6 +35,8 @@ def in_thread(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -
 
 
 def in_user_thread(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+    """Do what `in_thread` does, in a thread whose name tells `core.load` that it runs the user's code."""
+
     def named() -> T:
         threading.current_thread().name = USER_CODE
         return function(*arguments, **keywords)
@@ -48,6 +50,6 @@ def interrupt(thread: int) -> None:
 
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run` for plain code, whose caller may be inside an event loop."""
+    """Run a coroutine from plain code. Unlike `asyncio.run`, this also works inside a running event loop."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(asyncio.run, work).result()

@@ -1,6 +1,6 @@
 """A model's tokens, and which of them a grammar allows next.
 
-A grammar is text in llguidance's dialect of Lark. The sampler and the learner each work out the allowed tokens from
+A grammar is text in llguidance's variant of Lark. The sampler and the learner each work out the allowed tokens from
 it, so a turn stores its grammar and no masks. A grammar names the tokens that end a reply, so its masks do not depend
 on which token an engine takes for the end of a text.
 """
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 64
 
-# One bit for each token, lowest bit first, which is set if the token is allowed.
+# A mask has one bit for each token, lowest bit first, which is set if the token is allowed.
 Mask = bytes
 
 
@@ -54,12 +54,13 @@ class Vocabulary:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
     def matcher(self, grammar: str) -> "LLMatcher":
-        """A new matcher at the start of a reply. Raises `ValueError` if the grammar cannot be compiled."""
+        """Return a new matcher for the start of a reply. Raises `ValueError` if the grammar cannot be compiled."""
         return self._compiled(grammar).deep_copy()
 
     def masks(self, grammar: str, ids: Sequence[int]) -> list[Mask]:
-        """The tokens that were allowed in the place of each of a reply's `ids`."""
-        matcher, masks = self.matcher(grammar), []
+        """Return the tokens that were allowed at each position of a reply's `ids`."""
+        matcher = self.matcher(grammar)
+        masks = []
         for token in ids:
             mask = bytearray(matcher.compute_bitmask())
             # An engine with another version of llguidance may allow another split of forced text. That then shows
@@ -80,5 +81,5 @@ class Vocabulary:
 
 @lru_cache(4)
 def vocabulary_of(folder: Path) -> Vocabulary:
-    """The gateway, the sampler and the learner share one, if they are in one process."""
+    """Return the model's vocabulary. The gateway, the sampler and the learner share it if they are in one process."""
     return Vocabulary(folder)
