@@ -95,7 +95,7 @@ async def test_a_frozen_http_server_is_replaced():
             async with environment.open(task()) as session:
                 pids = (await session.call("fault", {"kind": "spawn"})).text.split()
                 short = session.settings.model_copy(update={"call_timeout": 1})
-                session.settings = environment._listener.settings = short
+                session.settings = environment._shared.settings = short
                 await session.call("fault", {"kind": "freeze"})
         async with environment.open(task()) as session:
             assert (await session.call("write", {"word": "a"})).text == "a"

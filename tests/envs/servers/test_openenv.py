@@ -161,7 +161,7 @@ from atoll.envs.servers.settings import OpenEnvSettings
 async def main():
     async with OpenEnvSettings(command={started().command}).start(Context(1)) as environment:
         async with environment.open(Task("t", "Go.")) as session:
-            print(session.program.process.pid, flush=True)
+            print(session.server.child.pid, flush=True)
             await asyncio.sleep(600)
 asyncio.run(main())
 """

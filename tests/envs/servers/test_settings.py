@@ -3,7 +3,8 @@ import pytest
 from atoll.config.load import load
 from atoll.core.errors import UserError
 from atoll.envs.base import Context
-from atoll.envs.servers.settings import McpSettings, OpenEnvSettings, arguments
+from atoll.envs.servers.base import row_arguments
+from atoll.envs.servers.settings import McpSettings, OpenEnvSettings
 from atoll.placement.files import worker_files
 from tests.support.outside import ROOT
 from tests.support.servers import task
@@ -49,7 +50,7 @@ def test_mistakes_in_a_row(keys, row, message):
 
 
 def test_a_cell_holds_arguments_as_json():
-    assert [arguments(task(reset=cell), "reset") for cell in ('{"a": 1}', " ")] == [{"a": 1}, {}]
+    assert [row_arguments(task(reset=cell), "reset") for cell in ('{"a": 1}', " ")] == [{"a": 1}, {}]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_the_recipe_travels_with_its_server():
 def test_a_rows_keys_may_be_in_any_case():
     with pytest.raises(ValueError, match="`verify` has no effect"):
         OpenEnvSettings(url=URL).check_task(task(Verify='{"a": 1}'))
-    assert arguments(task(RESET='{"seed": 1}'), "reset") == {"seed": 1}
+    assert row_arguments(task(RESET='{"seed": 1}'), "reset") == {"seed": 1}
 
 
 def test_a_placeholder_for_a_key_garbles_nothing(monkeypatch):

@@ -12,52 +12,56 @@ from mcp.shared.message import SessionMessage
 
 from atoll.core.errors import EpisodeFailure
 
-MAX_PAGES = 100  # of the list of tools
-# What goes wrong is told on the episode, without secrets. The client would also print it, with a traceback.
+MAX_PAGES = 100  # in the list of tools
+# An error is stored with the episode, without secrets. The client would also print it, with a traceback.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
 @asynccontextmanager
-async def connected(transport: Callable[[], Any], patience: Callable[[], float]) -> AsyncIterator[Client]:
-    """Yield a client, or raise what kept it from connecting. `patience` gives the seconds that it may take to close."""
-    over = asyncio.Event()
+async def connected(transport: Callable[[], Any], close_seconds: Callable[[], float]) -> AsyncIterator[Client]:
+    """Yield a client, or raise what kept it from connecting. `close_seconds` says how long it may take to close."""
+    finished = asyncio.Event()
     ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
 
-    async def hold() -> None:
-        """A task of its own, since the client cancels the one that opened it when its transport fails."""
-        for mode in ("legacy", "auto"):  # the handshake first: only the revisions that have one have sessions
+    async def keep_open() -> None:
+        # The handshake is tried first, since only the protocol revisions that have one have sessions.
+        for mode in ("legacy", "auto"):
             try:
                 async with Client(transport(), mode=mode, cache=None, validate_tool_results=False) as client:
                     ready.set_result(client)
-                    await over.wait()
+                    await finished.wait()
                 return
             except* MCPError as errors:
-                newer = (types.METHOD_NOT_FOUND, types.UNSUPPORTED_PROTOCOL_VERSION)
-                if mode == "auto" or ready.done() or not errors.subgroup(lambda e: getattr(e, "code", 0) in newer):  # noqa: B023
+                if mode == "auto" or ready.done() or not errors.subgroup(_needs_newer_protocol):
                     raise
 
-    holder = asyncio.create_task(hold())
+    # It needs a task of its own, since the client cancels the task that opened it when its transport fails.
+    connection = asyncio.create_task(keep_open())
     try:
-        either: list[asyncio.Future[Any]] = [ready, holder]
+        either: list[asyncio.Future[Any]] = [ready, connection]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not ready.done():
-            holder.result()
+            connection.result()
         yield ready.result()
     finally:
-        over.set()
+        finished.set()
         try:
-            if ready.done():  # the client ends its session, which frees its place on the server
-                await asyncio.wait([holder], timeout=patience())
+            if ready.done():  # the client ends its session, which frees its slot on the server
+                await asyncio.wait([connection], timeout=close_seconds())
         finally:
-            holder.cancel()
-            await asyncio.gather(holder, return_exceptions=True)
+            connection.cancel()
+            await asyncio.gather(connection, return_exceptions=True)
+
+
+def _needs_newer_protocol(error: BaseException) -> bool:
+    return getattr(error, "code", 0) in (types.METHOD_NOT_FOUND, types.UNSUPPORTED_PROTOCOL_VERSION)
 
 
 @asynccontextmanager
 async def line_streams(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, too_large: Callable[[], None] = lambda: None
 ) -> AsyncIterator[Any]:
-    """The stdio transport, with a message on each line. A line over the reader's limit ends it, after `too_large`."""
+    """Yield the stdio transport, with a message on each line. A line over the reader's limit calls `too_large`."""
     incoming, received = anyio.create_memory_object_stream[SessionMessage | Exception]()
     sent, outgoing = anyio.create_memory_object_stream[SessionMessage]()
 
@@ -71,8 +75,8 @@ async def line_streams(
                 too_large()
 
     async def write() -> None:
-        async for each in outgoing:
-            writer.write(each.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+        async for item in outgoing:
+            writer.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
 
     with received, sent, outgoing:
         async with anyio.create_task_group() as group:
@@ -95,6 +99,6 @@ async def list_tools(client: Client) -> list[types.Tool]:
 
 
 def shown_of(result: types.CallToolResult) -> Any:
-    """The part of a tool's result that the model is shown, as JSON."""
+    """Return the part of a tool's result that the model is shown, as JSON."""
     blocks = [block.model_dump(mode="json", by_alias=True) for block in result.content]
     return blocks or (None if result.structured_content == {"result": None} else result.structured_content)

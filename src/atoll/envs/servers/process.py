@@ -1,8 +1,8 @@
-"""A server that atoll starts. It and its children end with the run, however that ends."""
+"""Start a tool server. It and its children end with the run, however that ends."""
 
 import asyncio
 import os
-import signal
+import subprocess
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -11,10 +11,9 @@ import psutil
 
 from atoll.core.clock import time_limit
 from atoll.core.errors import EpisodeFailure
-from atoll.core.processes import afterwards, free_port, search_path
+from atoll.core.processes import Child, free_port, search_path
+from atoll.envs.servers.base import PORT, ServerSettings
 from atoll.envs.servers.content import MAX_MESSAGE
-from atoll.envs.servers.settings import PORT, ServerSettings
-from atoll.sandbox.limits import Capture
 
 GRACE_SECONDS = 3
 HOST = "127.0.0.1"
@@ -22,117 +21,121 @@ HOST = "127.0.0.1"
 _INHERITED = ("HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_ALL", "TMPDIR", "TZ")
 
 
-@dataclass(frozen=True)
-class Program:
-    process: asyncio.subprocess.Process
-    log: Capture
+@dataclass
+class ServerProcess:
+    child: Child
+    stdio: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None  # None if it listens on a port
 
-    async def ended(self, seconds: float = 0) -> bool:
-        # Not `wait`, which also waits for any child that holds one of the pipes.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self.process.returncode is None:
-                    await asyncio.sleep(0.01)
-        return self.process.returncode is not None
-
-    async def last_words(self) -> str:
-        how = f"\nThe server exited with status {self.process.returncode}." if await self.ended(0.2) else ""
-        await asyncio.sleep(0.02)  # for the rest of its output
-        printed = self.log.result(0).output.strip()[-1500:]
-        return how + f"\nIts output ends:\n{printed}" * bool(printed)
+    async def diagnosis(self) -> str:
+        """Return lines for the end of an error message: how the server exited, and what it last printed."""
+        text = ""
+        status = await self.child.wait(0.2)
+        if status is not None:
+            text += f"\nThe server exited with status {status}."
+        await asyncio.sleep(0.02)  # the rest of its output may still be on its way
+        if output := self.child.output_tail():
+            text += f"\nIts output ends:\n{output}"
+        return text
 
 
 @asynccontextmanager
-async def running(settings: ServerSettings, port: int | None = None) -> AsyncIterator[Program]:
-    """Without a port, its standard input and output are the caller's to use."""
+async def running(settings: ServerSettings, port: int | None = None) -> AsyncIterator[ServerProcess]:
+    """Run the server until the block ends. Without a port, it is reached through its standard input and output."""
+    command = [word.replace(PORT, str(port)) for word in settings.command or ()]
     env = {name: os.environ[name] for name in (*_INHERITED, *settings.variables) if name in os.environ}
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        *(word.replace(PORT, str(port)) for word in settings.command or ()),
-        stdin=asyncio.subprocess.DEVNULL if port else pipe,
-        stdout=pipe,
-        stderr=asyncio.subprocess.STDOUT if port else pipe,
-        cwd=settings.folder,
-        env=env | {"PATH": search_path()},
-        start_new_session=True,
-        limit=MAX_MESSAGE,
-    )
-    program = Program(process, Capture(8000))
+    env["PATH"] = search_path()
+    if port:
+        child = Child(command, keep_output=True, cwd=settings.folder, env=env)
+    else:
+        pipe = subprocess.PIPE
+        child = Child(command, keep_output=True, cwd=settings.folder, env=env, stdin=pipe, stdout=pipe)
+    server = ServerProcess(child)
+    async with AsyncExitStack() as stack:
+        try:
+            if not port:
+                server.stdio = await stack.enter_async_context(child.streams(MAX_MESSAGE))
+            yield server
+        finally:
+            await _stop(server)
 
-    async def collect(output: asyncio.StreamReader | None) -> None:
-        while output and (chunk := await output.read(1 << 16)):
-            program.log.add(chunk)
 
-    collector = asyncio.create_task(collect(process.stdout if port else process.stderr))
-    children: list[psutil.Process] = []
+async def _stop(server: ServerProcess) -> None:
+    descendants = server.child.descendants()  # some may have left its group
     try:
-        async with afterwards("kill", "-s", "KILL", "--", f"-{process.pid}"):
-            try:
-                yield program
-            finally:
-                with suppress(psutil.Error):
-                    children = psutil.Process(process.pid).children(recursive=True)  # some may have left its group
-                if process.stdin:
-                    process.stdin.close()
-                    await program.ended(GRACE_SECONDS)
-                with suppress(OSError):
-                    os.killpg(process.pid, signal.SIGTERM)
-                await program.ended(GRACE_SECONDS)
+        if server.stdio:  # MCP asks a server to exit by closing its input
+            _, writer = server.stdio
+            writer.close()
+            await server.child.wait(GRACE_SECONDS)
+        await server.child.terminate(GRACE_SECONDS)
     finally:
-        for child in children:
+        server.child.kill()
+        for process in descendants:
             with suppress(psutil.Error):
-                child.kill()
-        collector.cancel()
-        await program.ended(GRACE_SECONDS)
-        process._transport.close()  # type: ignore[attr-defined]
+                process.kill()
+        await server.child.wait(GRACE_SECONDS)
 
 
-class Listener:
-    """One process for all episodes: started when the first needs it, and again if it dies or stops answering."""
+class SharedServer:
+    """One server for all episodes. It starts when the first needs it, and again if it dies or stops answering.
+
+    It does not use `core.restarts`: nothing watches it between episodes, and a start that fails costs only the
+    episodes that were waiting for it.
+    """
 
     def __init__(self, settings: ServerSettings) -> None:
-        self.settings, self.port = settings, 0
-        self.program: Program | None = None
-        self.suspect = False  # it left a call unanswered
-        self.clogged = False  # hung sessions hold all of its places
+        self.settings = settings
+        self.port = 0
+        self.process: ServerProcess | None = None
+        self.needs_health_check = False  # it left a call unanswered
+        self.needs_restart = False  # hung sessions fill all of its slots
         self._stack = AsyncExitStack()
-        self._revival: asyncio.Task[None] | None = None
+        self._starting: asyncio.Task[None] | None = None
 
     async def url(self) -> str:
-        """Episodes that ask together share one start, and its failure."""
-        if not self._revival or self._revival.done():
-            self._revival = asyncio.create_task(self._revive())
-        await asyncio.shield(self._revival)
+        """Return the URL of a server that works. Episodes that ask together share one start, and its failure."""
+        if not self._starting or self._starting.done():
+            self._starting = asyncio.create_task(self._ensure_running())
+        await asyncio.shield(self._starting)
         return f"http://{HOST}:{self.port}"
 
     async def close(self) -> None:
-        if self._revival:
-            self._revival.cancel()
-            await asyncio.gather(self._revival, return_exceptions=True)
+        if self._starting:
+            self._starting.cancel()
+            await asyncio.gather(self._starting, return_exceptions=True)
         await self._stack.aclose()
 
-    async def _revive(self) -> None:
-        alive = self.program and not self.clogged and not await self.program.ended()
-        if alive and (not self.suspect or await self._answers(self.settings.call_timeout)):
-            self.suspect = False
-            return
-        self.program, self.suspect, self.clogged = None, False, False
-        await self._stack.aclose()
+    async def _ensure_running(self) -> None:
+        is_healthy = await self._is_healthy()
+        self.needs_health_check = False
+        if not is_healthy:
+            self.process = None
+            self.needs_restart = False
+            await self._stack.aclose()
+            self.process = await self._start()
+
+    async def _is_healthy(self) -> bool:
+        if not self.process or self.needs_restart or self.process.child.status is not None:
+            return False
+        return not self.needs_health_check or await self._answers(self.settings.call_timeout)
+
+    async def _start(self) -> ServerProcess:
         self.port = free_port(HOST)
-        program = await self._stack.enter_async_context(running(self.settings, self.port))
+        server = await self._stack.enter_async_context(running(self.settings, self.port))
+        seconds = self.settings.start_timeout
         with suppress(TimeoutError):
-            async with time_limit(seconds := self.settings.start_timeout):
-                while not await program.ended(0.05):
+            async with time_limit(seconds):
+                while await server.child.wait(0.05) is None:
                     if await self._answers(seconds):
-                        self.program = program
-                        return
-        late = "" if await program.ended() else f" to listen on its port in {seconds:g} s (start_timeout)"
-        words = await program.last_words()
+                        return server
+        message = "the server did not start"
+        if server.child.status is None:
+            message += f" to listen on its port in {seconds:g} s (start_timeout)"
+        message += await server.diagnosis()
         await self._stack.aclose()
-        raise EpisodeFailure("environment", f"the server did not start{late}{words}")
+        raise EpisodeFailure("environment", message)
 
     async def _answers(self, seconds: float) -> bool:
-        """Any reply will do. An open port will not: a container's is open before its server is there."""
+        """Return whether it sends any reply. An open port is not enough: a container's opens before its server does."""
         with suppress(OSError):
             async with time_limit(seconds):
                 reader, writer = await asyncio.open_connection(HOST, self.port)
