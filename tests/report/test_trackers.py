@@ -83,7 +83,7 @@ def test_a_service_that_never_answers_does_not_hold_up_the_run(project, monkeypa
             told.append({"type": "asked", "connection": silent.accept()[0]})
         told.append(event)
 
-    monkeypatch.setattr(trackers, "PATIENCE", 0.5)
+    monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0.5)
     told = []
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.settimeout(120)

@@ -22,9 +22,9 @@ class AgentSettings(Settings):
     kind: str
     """Which agent."""
     max_turns: int = Field(default=8, ge=1)
-    """Model calls in an episode, at most. Summaries do not count."""
+    """The most model calls in an episode. Summaries do not count."""
     timeout: float | None = Field(default=None, gt=0)
-    """Seconds that the agent may work, less waits for the sampler or a core. By default the task's limit, or 600."""
+    """Seconds that the agent may work, not counting waits for the sampler or a core. By default the task's, or 600."""
     delegation: DelegationSettings | None = None
     """With this table, even an empty one, the agent may hand sub-tasks to child episodes."""
 
@@ -35,17 +35,18 @@ class AgentSettings(Settings):
 
     @property
     def may_summarise(self) -> bool:
-        """Whether its episodes may have summaries, without which `algorithm.train_summaries` has no effect."""
+        """False if no episode can have a summary, so that `algorithm.train_summaries` has no effect."""
         return True
 
     def check_delegation(self) -> None:
         """Raise `ValueError` if the agent could not use its `delegation` table."""
 
     def needs(self) -> Needs:
+        """Return what the agent needs of each sandbox."""
         return Needs()
 
     def doctor(self) -> list[Check]:
-        """Whether this machine can run the agent. A run starts only if all are ok."""
+        """Check whether this machine can run the agent. A run starts only if every check passes."""
         return []
 
     def check_tasks(self, tasks: Sequence[Task], split: str) -> None:
@@ -57,4 +58,4 @@ class AgentSettings(Settings):
 
     @abstractmethod
     def build(self) -> Agent:
-        """Raises `UserError`."""
+        """Return the agent. Raises `UserError`."""

@@ -16,7 +16,7 @@ from atoll.core.delegation import Subtask
 from atoll.core.environment import Observation, Session
 from atoll.core.errors import EpisodeFailure, LimitReached
 from atoll.core.images import Content, content, parts_of, text_of
-from atoll.core.records import Message
+from atoll.core.records import Message, Tool
 
 
 class BuiltinSettings(AgentSettings):
@@ -59,70 +59,88 @@ class BuiltinAgent:
 
     async def __call__(self, policy: Policy, session: Session) -> str | None:
         settings = self.settings
-        usual = policy.native_tools or getattr(session, "calls_only", False)
-        in_text = not (usual if settings.tools is None else settings.tools)
-        tools, history = [] if in_text else list(session.tools), History(list(session.messages))
+        offers_tools = settings.tools
+        if offers_tools is None:
+            offers_tools = policy.native_tools or getattr(session, "calls_only", False)
+        tools = list(session.tools) if offers_tools else []
+        history = History(list(session.messages))
         if settings.delegation and any(tool["function"]["name"] == "delegate" for tool in tools):
             raise EpisodeFailure("environment", "it has a tool named 'delegate', which [agent.delegation] would hide")
-        if policy.may_delegate and in_text:
-            history.opening = delegation.told_how(history.opening)
-        elif policy.may_delegate:
+        if policy.may_delegate and offers_tools:
             tools.append(delegation.DELEGATE)
+        elif policy.may_delegate:
+            history.opening = delegation.with_instructions(history.opening)
         for turn in range(policy.budget.max_turns or settings.max_turns):
             if turn and settings.compaction:
                 await compact_if_due(history, policy, tools, settings.compaction)
             if turn and (settings.show_context or settings.context_warning):
-                left = policy.budget.context - policy.count(history.messages(), tools)
-                if history.turns and (note := self._context_note(left)):
-                    last = history.turns[-1][-1]
-                    last["content"] = content([*parts_of(last["content"]), note])
+                self._add_context_note(history, policy, tools)
             reply = await policy.chat(history.messages(), tools)
-            answers = await self._act(policy, session, reply, in_text)
+            answers = await self._answer(policy, session, reply, offers_tools)
             if answers is None:
                 # In a shell without tools any other reply is a command, so a child answers with its last output.
-                left_shell = isinstance(session, Subtask) and reply.content.strip() == "exit" and history.turns
-                return text_of(history.turns[-1][-1]["content"]) if left_shell else None
+                if isinstance(session, Subtask) and reply.content.strip() == "exit" and history.turns:
+                    return text_of(history.turns[-1][-1]["content"])
+                return None
             history.turns.append([reply.message, *answers])
         raise LimitReached("turns", "the episode used all of its turns")
 
-    def _context_note(self, left: int) -> str:
+    def _add_context_note(self, history: History, policy: Policy, tools: list[Tool]) -> None:
+        """Tell the model, at the end of the last observation, how much of its context is left."""
+        left = policy.budget.context - policy.count(history.messages(), tools)
         if left < (self.settings.context_warning or 0):
-            return f"[Warning: only {max(0, left)} tokens of context are left.]"
-        return f"[{left} tokens of context are left.]" if self.settings.show_context else ""
+            note = f"[Warning: only {max(0, left)} tokens of context are left.]"
+        elif self.settings.show_context:
+            note = f"[{left} tokens of context are left.]"
+        else:
+            return
+        if history.turns:
+            last = history.turns[-1][-1]
+            last["content"] = content([*parts_of(last["content"]), note])
 
-    async def _act(self, policy: Policy, session: Session, reply: Reply, in_text: bool) -> list[Message] | None:
-        """The messages that answer a reply, or None when the episode is over."""
-        if in_text and self.settings.delegation and (tasks := delegation.written(reply.content)):
-            return [{"role": "user", "content": await delegation.hand_out(self, policy, session, tasks)}]
-        if not reply.tool_calls:
-            with _environment():
-                seen = await session.act(reply.content)
-                return None if seen is None or seen.done else [{"role": "user", "content": seen.content}]
-        texts: list[Content] = []
-        # Calls run in order, but those of `delegate` that follow one another run together.
-        for delegates, calls in groupby(reply.tool_calls, self._delegates):
-            if delegates:
-                texts += await delegation.together(delegation.answer_call(self, policy, session, c) for c in calls)
+    async def _answer(self, policy: Policy, session: Session, reply: Reply, offers_tools: bool) -> list[Message] | None:
+        """Act on a reply. Return the messages that answer it, or None when the episode is over."""
+        if self.settings.delegation and not offers_tools:  # it then delegates in plain text
+            subtasks = delegation.written(reply.content)
+            if subtasks:
+                return [{"role": "user", "content": await delegation.run_subtasks(self, policy, session, subtasks)}]
+        if reply.tool_calls:
+            return await self._run_tool_calls(policy, session, reply.tool_calls)
+        with _blame_environment():
+            observation = await session.act(reply.content)
+            if observation is None or observation.done:
+                return None
+            return [{"role": "user", "content": observation.content}]
+
+    async def _run_tool_calls(self, policy: Policy, session: Session, calls: list[ToolCall]) -> list[Message] | None:
+        """Return a message with each call's result, or None when the episode is over."""
+        results: list[Content] = []
+        # Calls run in order, but consecutive calls of `delegate` run at the same time.
+        for is_delegation, group in groupby(calls, self._is_delegation):
+            if is_delegation:
+                work = [delegation.answer_call(self, policy, session, call) for call in group]
+                results += await delegation.together(work)
                 continue
-            for call in calls:
-                with _environment():
-                    seen = (
-                        Observation(f"error: {call.error}")
-                        if call.error
-                        else await session.call(call.name, call.arguments)
-                    )
-                    if seen.done:
+            for call in group:
+                with _blame_environment():
+                    if call.error:
+                        observation = Observation(f"error: {call.error}")
+                    else:
+                        observation = await session.call(call.name, call.arguments)
+                    if observation.done:
                         return None
-                    texts.append(seen.content)
-        pairs = zip(reply.tool_calls, texts, strict=True)
-        return [{"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text} for call, text in pairs]
+                    results.append(observation.content)
+        return [
+            {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": result}
+            for call, result in zip(calls, results, strict=True)
+        ]
 
-    def _delegates(self, call: ToolCall) -> bool:
+    def _is_delegation(self, call: ToolCall) -> bool:
         return bool(self.settings.delegation) and call.name == "delegate" and not call.error
 
 
 @contextmanager
-def _environment() -> Iterator[None]:
+def _blame_environment() -> Iterator[None]:
     try:
         yield
     except EpisodeFailure:

@@ -8,15 +8,15 @@ from atoll.agents.outside import Assignment
 from atoll.agents.packaged import INSTRUCTIONS, Launch, Package, PackagedSettings, one_prompt, system_text
 from atoll.envs.harbor.config import McpServer
 
-HOME = "/tmp/.claude"
+CONFIG_DIR = "/tmp/.claude"
 # Claude Code compacts when its history comes within a reply and a margin of the window that it is told.
 COMPACTION_MARGIN = 13_000
 LONGEST_RESERVED_REPLY = 20_000
-SUMMARY_REQUEST_TOKENS = 1_500  # of the message that asks for the summary
+SUMMARY_REQUEST_TOKENS = 1_500  # in the message that asks for the summary
 DAY_MS = "86400000"
 _FIXED_VARIABLES = {
     "ANTHROPIC_MODEL": "policy",
-    "CLAUDE_CONFIG_DIR": HOME,
+    "CLAUDE_CONFIG_DIR": CONFIG_DIR,
     "IS_SANDBOX": "1",  # or it would not run commands unasked as root
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # telemetry, error reports and updates
     "CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS": "1",
@@ -37,7 +37,7 @@ class ClaudeCodeSettings(PackagedSettings):
         command="claude",
         npm_name="@anthropic-ai/claude-code",
         binaries=("claude-code/node_modules/@anthropic-ai/claude-code-linux-*/claude", "claude-code-linux-*/claude"),
-        cut_off="output token maximum",
+        truncation_message="output token maximum",
     )
 
     kind: Literal["claude-code"] = "claude-code"
@@ -48,24 +48,26 @@ class ClaudeCodeSettings(PackagedSettings):
     """Offer only `Bash`, `Edit` and `Read`, with short descriptions. All of its tools take over 10,000 tokens."""
 
     def launch(self, assignment: Assignment, servers: Sequence[McpServer]) -> Launch:
-        prompt, system = one_prompt(assignment.messages), system_text(assignment.messages)
+        prompt = one_prompt(assignment.messages)
+        system = system_text(assignment.messages)
         if prompt.startswith("/"):  # it would be taken for one of Claude Code's own commands
             prompt = f" {prompt}"
-        files = {f"{HOME}/prompt.md": prompt}
+        files = {f"{CONFIG_DIR}/prompt.md": prompt}
         arguments = ["--print --permission-mode bypassPermissions --no-session-persistence --disable-slash-commands"]
         arguments.append("--bare" if self.bare else "--disallowedTools WebSearch,WebFetch")
         if self.instructions.strip():
-            files[f"{HOME}/instructions.md"] = self.instructions
-            arguments.append(f"--system-prompt-file {HOME}/instructions.md")
+            files[f"{CONFIG_DIR}/instructions.md"] = self.instructions
+            arguments.append(f"--system-prompt-file {CONFIG_DIR}/instructions.md")
         if system:
-            files[f"{HOME}/system.md"] = system
-            arguments.append(f"--append-system-prompt-file {HOME}/system.md")
+            files[f"{CONFIG_DIR}/system.md"] = system
+            arguments.append(f"--append-system-prompt-file {CONFIG_DIR}/system.md")
         if servers:
-            files[f"{HOME}/mcp.json"] = json.dumps({"mcpServers": {each.name: _mcp_entry(each) for each in servers}})
-            arguments.append(f"--mcp-config={HOME}/mcp.json")
+            entries = {server.name: _mcp_entry(server) for server in servers}
+            files[f"{CONFIG_DIR}/mcp.json"] = json.dumps({"mcpServers": entries})
+            arguments.append(f"--mcp-config={CONFIG_DIR}/mcp.json")
         variables = {"ANTHROPIC_BASE_URL": assignment.anthropic_base_url, "ANTHROPIC_API_KEY": assignment.api_key}
-        variables |= _FIXED_VARIABLES | _sizes(assignment.limits["context"], assignment.limits["max_tokens"])
-        return Launch(files, f"{' '.join(arguments)} <{HOME}/prompt.md", variables)
+        variables |= _FIXED_VARIABLES | _size_variables(assignment.limits["context"], assignment.limits["max_tokens"])
+        return Launch(files, f"{' '.join(arguments)} <{CONFIG_DIR}/prompt.md", variables)
 
 
 def _mcp_entry(server: McpServer) -> dict[str, Any]:
@@ -74,8 +76,8 @@ def _mcp_entry(server: McpServer) -> dict[str, Any]:
     return {"type": "sse" if server.transport == "sse" else "http", "url": server.url, "headers": server.headers}
 
 
-def _sizes(context: int, reply: int) -> dict[str, str]:
-    """Its margin is wider than a small model's context, so it is told the window at which it compacts in time."""
+def _size_variables(context: int, reply: int) -> dict[str, str]:
+    """Claude Code's margin is wider than a small model's context, so give it a window at which it compacts in time."""
     compact_at = max(context - reply - SUMMARY_REQUEST_TOKENS, context // 2)
     window = compact_at + min(reply, LONGEST_RESERVED_REPLY) + COMPACTION_MARGIN
     return {

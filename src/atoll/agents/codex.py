@@ -10,7 +10,7 @@ from atoll.agents.outside import Assignment
 from atoll.agents.packaged import INSTRUCTIONS, Launch, Package, PackagedSettings, one_prompt, system_text
 from atoll.envs.harbor.config import START_SECONDS, McpServer
 
-HOME = "/tmp/.codex"
+CONFIG_DIR = "/tmp/.codex"
 # npm puts the platform's package inside the wrapper's, or beside it.
 _PACKAGES = ("codex/node_modules/@openai/codex-linux-*", "codex-linux-*", "codex")
 
@@ -21,7 +21,7 @@ class CodexSettings(PackagedSettings):
         command="codex",
         npm_name="@openai/codex",
         binaries=tuple(f"{package}/vendor/*-linux-*/*/codex" for package in _PACKAGES),
-        cut_off="reason: max_output_tokens",
+        truncation_message="reason: max_output_tokens",
     )
 
     kind: Literal["codex"] = "codex"
@@ -31,20 +31,23 @@ class CodexSettings(PackagedSettings):
 
     def launch(self, assignment: Assignment, servers: Sequence[McpServer]) -> Launch:
         files = {
-            f"{HOME}/config.toml": tomli_w.dumps(self._config(assignment) | {"mcp_servers": _mcp_config(servers)}),
-            f"{HOME}/instructions.md": self.instructions,
-            f"{HOME}/scratch/prompt.md": one_prompt(assignment.messages),
+            f"{CONFIG_DIR}/config.toml": tomli_w.dumps(
+                self._config(assignment) | {"mcp_servers": _mcp_config(servers)}
+            ),
+            f"{CONFIG_DIR}/instructions.md": self.instructions,
+            f"{CONFIG_DIR}/scratch/prompt.md": one_prompt(assignment.messages),
         }
         variables = {
-            "CODEX_HOME": HOME,
+            "CODEX_HOME": CONFIG_DIR,
             "ATOLL_API_KEY": assignment.api_key,
-            "TMPDIR": f"{HOME}/scratch",  # Codex will not put `apply_patch` in a home under its temporary folder
+            "TMPDIR": f"{CONFIG_DIR}/scratch",  # Codex will not put `apply_patch` in a home under its temporary folder
             "TOKIO_WORKER_THREADS": "2",  # not one for each core: threads count against the limit on processes
         }
         return Launch(files, "exec --skip-git-repo-check --ephemeral --color never - <$TMPDIR/prompt.md", variables)
 
     def _config(self, assignment: Assignment) -> dict[str, Any]:
-        context, reply = assignment.limits["context"], assignment.limits["max_tokens"]
+        context = assignment.limits["context"]
+        reply = assignment.limits["max_tokens"]
         unused = ("goals", "view_image", "plugins", "apps", "model_catalog_lookup", "unbounded_connection_retries")
         config: dict[str, Any] = {
             "model": "policy",
@@ -53,7 +56,7 @@ class CodexSettings(PackagedSettings):
             "model_auto_compact_token_limit": max(context - 2 * reply, context // 2),
             "tool_output_token_limit": min(context // 4, 10_000),
             "approval_policy": "never",
-            "sandbox_mode": "danger-full-access",  # it is inside ours
+            "sandbox_mode": "danger-full-access",  # it already runs inside atoll's sandbox
             "check_for_update_on_startup": False,
             "web_search": "disabled",
             "analytics": {"enabled": False},
@@ -79,7 +82,7 @@ class CodexSettings(PackagedSettings):
             },
         }
         if self.instructions.strip():
-            config["model_instructions_file"] = f"{HOME}/instructions.md"
+            config["model_instructions_file"] = f"{CONFIG_DIR}/instructions.md"
         system = system_text(assignment.messages)
         if system:
             config["developer_instructions"] = system

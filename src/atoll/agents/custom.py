@@ -1,4 +1,4 @@
-"""The user's own agent class, which is handed the policy in process."""
+"""The user's own agent class, which calls the policy directly and not over HTTP."""
 
 import copy
 import inspect
@@ -39,32 +39,37 @@ class CustomAgentSettings(AgentSettings):
 
 
 class UserAgent:
-    """Runs the user's agent away from the run's event loop. Its calls to the policy and the session come back."""
+    """Runs the user's agent on the user's event loop. Its calls to the policy and the session run on the run's loop."""
 
     def __init__(self, make: Callable[[], Agent]) -> None:
-        self._make, self._agent = make, make()
+        self._make = make
+        self._agent = make()
         self._loop: Loop | None = None
 
     async def __call__(self, policy: Policy, session: Session, /) -> str | None:
-        back, call = to_this_loop(), Call()
+        run_caller = to_this_loop()
+        call = Call()
         if self._loop and self._loop.given_up and call.loop is not self._loop:
             self._agent = self._make()  # its clients and locks belong to the loop that was given up
-        self._loop, agent = call.loop, self._agent
+        self._loop = call.loop
+        agent = self._agent
 
         async def work() -> str | None:
-            return await agent(cast(Policy, _Policy(policy, back)), cast(Session, Proxy(session, back)))
+            policy_proxy = cast(Policy, _PolicyProxy(policy, run_caller))
+            return await agent(policy_proxy, cast(Session, Proxy(session, run_caller)))
 
         return cast(str | None, await call(work))
 
 
-class _Policy(Proxy):
+class _PolicyProxy(Proxy):
     def serve(self, session: Session) -> AbstractAsyncContextManager[Endpoint]:
-        return entered_there(self._target.serve(self._on_the_run(session)), self._caller)
+        return entered_there(self._target.serve(_for_run_loop(session)), self._caller)
 
     async def delegate(self, agent: Agent, session: Session, prompt: str) -> str:
         child = UserAgent(lambda: agent)
-        return cast(str, await self._caller(self._target.delegate, child, self._on_the_run(session), prompt))
+        return cast(str, await self._caller(self._target.delegate, child, _for_run_loop(session), prompt))
 
-    def _on_the_run(self, session: Session) -> Session:
-        """The agent may pass on the session that it was given, or one of its own."""
-        return cast(Session, session._target if isinstance(session, Proxy) else Proxy(session, to_the_user()))
+
+def _for_run_loop(session: Session) -> Session:
+    """Return a session that the run can call. The agent may pass on the proxy that it was given, or its own session."""
+    return cast(Session, session._target if isinstance(session, Proxy) else Proxy(session, to_the_user()))

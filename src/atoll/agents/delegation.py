@@ -28,7 +28,8 @@ T = TypeVar("T")
 NOTE = "To hand sub-tasks to copies of yourself, write a line for each: delegate: the sub-task"
 
 
-def told_how(messages: list[Message]) -> list[Message]:
+def with_instructions(messages: list[Message]) -> list[Message]:
+    """Add to the system prompt how to delegate in plain text."""
     first = messages[0]
     if first["role"] == "system" and isinstance(first["content"], str):
         return [{**first, "content": f"{first['content']}\n{NOTE}"}, *messages[1:]]
@@ -36,35 +37,36 @@ def told_how(messages: list[Message]) -> list[Message]:
 
 
 def written(reply: str) -> list[str]:
-    """The sub-tasks of a reply: its fences labelled `delegate`, or else its lines that start with `delegate:`."""
+    """Return a reply's sub-tasks: its code fences labelled `delegate`, or else its lines that start `delegate:`."""
     fenced = [text for label, text in fences(reply) if label == "delegate"]
     return fenced or [line.strip() for line in re.findall(r"(?im)^[ \t]*delegate:(.*)", reply)]
 
 
 async def answer_call(agent: Agent, policy: Policy, session: Session, call: ToolCall) -> str:
+    """Run a call of the `delegate` tool, and return its result."""
     tasks = call.arguments.get("tasks")
     tasks = [tasks] if isinstance(tasks, str) else tasks
     if not tasks or not isinstance(tasks, list) or not all(isinstance(task, str) for task in tasks):
         return "error: 'delegate' takes one argument, 'tasks', which is a list of strings"
-    return await hand_out(agent, policy, session, tasks)
+    return await run_subtasks(agent, policy, session, tasks)
 
 
-async def hand_out(agent: Agent, policy: Policy, session: Session, tasks: list[str]) -> str:
-    """The children's answers, numbered if there are several."""
+async def run_subtasks(agent: Agent, policy: Policy, session: Session, tasks: list[str]) -> str:
+    """Run a child episode for each sub-task, and return their answers, numbered if there are several."""
 
-    async def one(task: str) -> str:
+    async def run_child(task: str) -> str:
         try:
             return (await policy.delegate(agent, session, task)).strip() or "(no answer)"
         except CannotDelegate as refusal:
             return f"error: {refusal}"
 
-    answers = await together(map(one, tasks))
+    answers = await together(run_child(task) for task in tasks)
     return answers[0] if len(answers) == 1 else "\n".join(f"{n}. {answer}" for n, answer in enumerate(answers, 1))
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:
-    """If one fails, the others are stopped, and its own error is raised."""
-    tasks = [asyncio.ensure_future(each) for each in work]
+    """Await all at once. If one fails, cancel the others and raise its own error, not an exception group."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:
         return await asyncio.gather(*tasks)
     finally:

@@ -18,12 +18,12 @@ class FunctionSettings(OwnAgentSettings):
     kind: Literal["function"] = "function"
     """Your own Python function, called once for each episode."""
     function: Reference
-    """`file.py:name` or `package.module:name` of `agent(assignment)`, plain or async."""
+    """The function, as `file.py:name` or `package.module:name`. It takes the assignment, and may be async."""
 
     def build(self) -> Agent:
         function = plugins.load(self.function)
-        if why := plugins.misfit(function, "assignment"):
-            raise UserError(f"{self.function} must take one argument, the assignment: {why}")
+        if problem := plugins.misfit(function, "assignment"):
+            raise UserError(f"{self.function} must take one argument, the assignment: {problem}")
 
         async def agent(policy: Policy, session: Session) -> str | None:
             async with policy.serve(session) as endpoint:
@@ -33,11 +33,11 @@ class FunctionSettings(OwnAgentSettings):
                     raise blame("agent", error) from error
             scorecard = scorecard_of(session)
             if scorecard:
-                scorecard.report = reward.returned(answer)
+                scorecard.report = reward.from_value(answer)
                 return None
             if answer is None or isinstance(answer, str):
                 return answer
-            only = 'only an environment of kind "harness" takes a reward from the agent'
-            raise Crash("agent", f"it returned {answer!r:.80}, not text or None ({only})")
+            advice = 'only an environment of kind "harness" takes a reward from the agent'
+            raise Crash("agent", f"it returned {answer!r:.80}, not text or None ({advice})")
 
         return agent

@@ -1,4 +1,4 @@
-"""What the outside agents share: what they are told, and how one runs inside a sandbox."""
+"""What the agents that call the gateway over HTTP share: their assignment, and how one runs inside a sandbox."""
 
 import copy
 import json
@@ -14,12 +14,13 @@ from atoll.core.agent import Endpoint, Policy
 from atoll.core.environment import Session
 from atoll.core.errors import Crash, EpisodeFailure, UserError
 from atoll.core.images import for_openai, parts_of
+from atoll.core.processes import describe_exit
 from atoll.core.records import Message, Task, Tool
 from atoll.core.sampling import Budget
 from atoll.core.sandbox import Result, Sandbox
 from atoll.tasks.columns import find
 
-# SIGHUP, SIGINT, SIGKILL and SIGTERM. In a sandbox they come from the policy's own commands, or from its limits.
+# These mean SIGHUP, SIGINT, SIGKILL and SIGTERM, which in a sandbox come from the policy's commands or its limits.
 _ENDED_BY_POLICY = (129, 130, 137, 143)
 OUTAGE_STATUS = 75  # EX_TEMPFAIL in sysexits.h
 
@@ -52,20 +53,24 @@ class Assignment:
     tools: list[Tool]
     openai_base_url: str
     anthropic_base_url: str
-    api_key: str = field(repr=False)  # for both APIs; dead when the episode ends
+    api_key: str = field(repr=False)  # it works for both APIs, until the episode ends
     fields: dict[str, Any] = field(default_factory=dict)  # the columns that `agent.task_fields` names, or all
     limits: dict[str, Any] = field(default_factory=dict)  # `context`, `max_tokens` and `max_turns`
 
     @classmethod
     def of(cls, session: Session, endpoint: Endpoint, budget: Budget) -> "Assignment":
         prompt = next((text(message) for message in reversed(session.messages) if message["role"] == "user"), "")
-        messages, tools = copy.deepcopy((session.messages, list(session.tools)))
-        messages = [each | {"content": for_openai(each["content"])} if "content" in each else each for each in messages]
+        messages = [copy.deepcopy(message) for message in session.messages]
+        for message in messages:
+            if "content" in message:
+                message["content"] = for_openai(message["content"])
+        tools = copy.deepcopy(list(session.tools))
         fields = copy.deepcopy(getattr(session, "task_fields", {}))
         limits = {"context": budget.context, "max_tokens": budget.max_tokens, "max_turns": budget.max_turns}
         return cls(prompt, messages, tools, f"{endpoint.url}/v1", endpoint.url, endpoint.key, fields, limits)
 
     def file(self) -> bytes:
+        """Return the content of the file that `ATOLL_TASK` names."""
         task = {name: getattr(self, name) for name in ("prompt", "messages", "tools", "fields", "limits")}
         return json.dumps(task).encode()
 
@@ -81,6 +86,7 @@ class Assignment:
 
 
 def text(message: Message) -> str:
+    """Return a message's text, without its images."""
     return "\n".join(part for part in parts_of(message.get("content")) if isinstance(part, str))
 
 
@@ -104,9 +110,12 @@ async def run_inside(sandbox: Sandbox, command: str, env: Mapping[str, str]) -> 
 
 
 def require_success(name: str, result: Result, *, inside: bool) -> None:
-    if (code := result.exit_code) and not (inside and code in _ENDED_BY_POLICY):
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        tail = result.output.strip()[-1500:]
-        # A sandbox reaches no service, and there the policy could choose the status.
-        ending = EpisodeFailure if code == OUTAGE_STATUS and not inside else Crash
-        raise ending("agent", f"{name} {how}" + (f":\n{tail}" if tail else ""))
+    """Raise if the agent's program failed. `inside` says that it ran in the sandbox."""
+    status = result.exit_code
+    if not status or (inside and status in _ENDED_BY_POLICY):
+        return
+    message = describe_exit(name, status, result.output.strip()[-1500:])
+    # A program in a sandbox cannot report an outage: it reaches no service, and the policy could choose its status.
+    if status == OUTAGE_STATUS and not inside:
+        raise EpisodeFailure("agent", message)
+    raise Crash("agent", message)

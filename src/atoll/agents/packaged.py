@@ -28,10 +28,10 @@ class Package:
     command: str
     npm_name: str
     binaries: tuple[str, ...]  # patterns for where the Linux binary lies, from the folder that holds the package
-    cut_off: str  # what it prints when it gives up on a reply that the token limit cut off
+    truncation_message: str  # what it prints when it gives up on a reply that the token limit cut off
 
     @property
-    def inside(self) -> str:
+    def sandbox_path(self) -> str:
         """The path at which a sandbox has the binary."""
         return f"/atoll-{self.command}/{self.command}"
 
@@ -74,20 +74,21 @@ class PackagedSettings(AgentSettings):
 
     def needs(self) -> Needs:
         try:
-            return Needs(processes=True, mounts={self.package.inside: self.package.find()})
-        except UserError:  # `build` says so
+            return Needs(processes=True, mounts={self.package.sandbox_path: self.package.find()})
+        except UserError:  # `build` reports it
             return Needs(processes=True)
 
     def build(self) -> Agent:
         self.package.find()
-        return self._act
+        return self._run
 
-    async def _act(self, policy: Policy, session: Session) -> None:
+    async def _run(self, policy: Policy, session: Session) -> None:
         async with relayed(policy, session) as (sandbox, assignment):
             launch = self.launch(assignment, getattr(session, "mcp_servers", ()))
             await sandbox.write({path: content.encode() for path, content in launch.files.items()})
-            result = await run_inside(sandbox, f"exec {self.package.inside} {launch.arguments}", launch.variables)
-        if self.package.cut_off not in result.output:
+            command = f"exec {self.package.sandbox_path} {launch.arguments}"
+            result = await run_inside(sandbox, command, launch.variables)
+        if self.package.truncation_message not in result.output:
             require_success(self.package.command, result, inside=True)
 
 
@@ -96,8 +97,8 @@ def system_text(messages: Iterable[Message]) -> str:
 
 
 def one_prompt(messages: Iterable[Message]) -> str:
-    """These programs take one prompt, so a conversation is written out."""
-    said = [message for message in messages if message["role"] not in _SYSTEM_ROLES]
-    if len(said) == 1:
-        return text(said[0])
-    return "\n\n".join(f"{message['role']}: {text(message)}" for message in said)
+    """Write a conversation out as one prompt, which is all that these programs take."""
+    conversation = [message for message in messages if message["role"] not in _SYSTEM_ROLES]
+    if len(conversation) == 1:
+        return text(conversation[0])
+    return "\n\n".join(f"{message['role']}: {text(message)}" for message in conversation)

@@ -11,8 +11,8 @@ from atoll.gateway.parse import load_json
 MAX_BYTES = 2**20
 
 
-def returned(result: Any) -> Grade | Crash | None:
-    """Take a number or a `Grade`. None is no report, and anything else is a crash."""
+def from_value(result: Any) -> Grade | Crash | None:
+    """Read a number or a `Grade`. None means that no reward was reported, and anything else is a crash."""
     if result is None:
         return None
     grade = result if isinstance(result, Grade) else Grade(result)
@@ -25,8 +25,8 @@ def returned(result: Any) -> Grade | Crash | None:
     return Grade(float(grade.reward), grade.info)
 
 
-def written(path: Path) -> Grade | Crash | None:
-    """The file holds a number, or a JSON object whose other keys than `reward` are kept with the episode."""
+def from_file(path: Path) -> Grade | Crash | None:
+    """Read a number, or a JSON object with a `reward`, whose other keys are kept with the episode."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -40,9 +40,9 @@ def written(path: Path) -> Grade | Crash | None:
     except ValueError:
         value = None
     if isinstance(value, dict) and "reward" in value:
-        return returned(Grade(value.pop("reward"), value))
+        return from_value(Grade(value.pop("reward"), value))
     if isinstance(value, int | float):
-        return returned(value)
+        return from_value(value)
     text = data.decode(errors="replace").strip()
     wanted = 'a finite number, or a JSON object with one as "reward"'
     return Crash("agent", f"the file ATOLL_REWARD must hold {wanted}, not {text!r:.200}")

@@ -1,10 +1,9 @@
-"""Ask a model outside the run, over OpenAI's or Anthropic's API: in order of preference, patiently, and only once."""
+"""Ask models outside the run, such as a judge, over OpenAI's or Anthropic's API, with retries and a cache."""
 
 import asyncio
 import hashlib
 import json
 import os
-import random
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -17,15 +16,19 @@ from weakref import WeakValueDictionary
 import httpx
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from atoll.core.backoff import back_off
+from atoll.core.credentials import redact_variables
+from atoll.core.downloads import TooLarge, read_limited
 from atoll.core.errors import describe
 from atoll.core.settings import Free, Settings, Variable, refuse_credentials
 
 PROVIDERS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
-BACKOFF = 0.5  # seconds before the first retry; each later one waits twice as long
-MAX_WAIT = 120.0  # an endpoint that asks for more is passed over until then
-REST = 30.0  # how long one that is down is passed over, so that it does not cost each call its retries
-MAX_BYTES = 2**20  # of a response
-# These come with a 429, like a rate limit, but waiting does not mend them.
+BACKOFF = 0.5  # seconds before the first retry
+MAX_WAIT = 120.0  # an endpoint that asks for a longer wait is skipped until then
+DOWN_SECONDS = 30.0  # how long an endpoint that is down is skipped, so that it does not cost each call its retries
+MAX_BYTES = 2**20  # in a response
+DAY_SECONDS = 86_400
+# These come with a 429, like a rate limit, but waiting does not fix them.
 OUT_OF_CREDIT = re.compile("insufficient_quota|credit_balance_exhausted|spend_limit")
 
 
@@ -33,7 +36,7 @@ class EndpointSettings(Settings):
     name: str = Field(min_length=1)
     """The model's name at its endpoint."""
     api: Literal["openai", "anthropic"] = "openai"
-    """Chat Completions, or Messages."""
+    """The API that the endpoint speaks: OpenAI's Chat Completions, or Anthropic's Messages."""
     url: Free[str | None] = None
     """The base URL, as the API's own client takes it. By default, the provider's."""
     key_variable: Free[Variable | None] = None
@@ -43,7 +46,7 @@ class EndpointSettings(Settings):
     retries: Free[int] = Field(default=2, ge=0, le=10)
     """Further tries after a rate limit, a server's error or a timeout, before the next model is asked."""
     concurrency: Free[int] = Field(default=8, ge=1)
-    """Requests under way at once, at most."""
+    """The most requests that may be in flight at once."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """More fields for each request, such as `temperature = 0`."""
 
@@ -62,7 +65,7 @@ class EndpointSettings(Settings):
 
     @property
     def variable(self) -> str | None:
-        """A provider's key goes to no other URL unasked."""
+        """The name of the key's variable. A provider's key is not sent to another URL unless the recipe names it."""
         return self.key_variable or (None if self.url else f"{self.api.upper()}_API_KEY")
 
     @property
@@ -90,88 +93,119 @@ class _Busy(Unanswered):
 
 class _Endpoint:
     def __init__(self, settings: EndpointSettings, http: httpx.AsyncClient) -> None:
-        self.settings, self._http, self._slots = settings, http, asyncio.Semaphore(settings.concurrency)
-        self._free_at = 0.0  # a rate limit holds back every call, and not only the one that met it
-        self._down_until, self._cause = 0.0, ""
+        self.settings = settings
+        self._http = http
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._rate_limited_until = 0.0  # a rate limit delays every call, and not only the one that met it
+        self._down_until = 0.0
+        self._last_error = ""
+
+    @property
+    def _is_down(self) -> bool:
+        return time.monotonic() < self._down_until
+
+    @property
+    def _seconds_to_wait(self) -> float:
+        return self._rate_limited_until - time.monotonic()
 
     async def ask(self, system: str, text: str) -> str:
+        attempts = self.settings.retries + 1
         async with self._slots:
-            for attempt in range(self.settings.retries + 1):
-                while time.monotonic() >= self._down_until and (wait := self._free_at - time.monotonic()) > 0:
-                    await asyncio.sleep(min(wait, 1.0))
-                if time.monotonic() < self._down_until:
+            for attempt in range(1, attempts + 1):
+                while not self._is_down and self._seconds_to_wait > 0:
+                    await asyncio.sleep(min(self._seconds_to_wait, 1.0))
+                if self._is_down:
                     break
                 try:
                     return await self._request(system, text)
                 except _Refused:
                     raise
                 except Unanswered as error:
-                    self._cause, late = str(error), self._free_at - time.monotonic() > MAX_WAIT
-                    if late or attempt == self.settings.retries or not isinstance(error, _Busy):
-                        self._down_until = max(time.monotonic() + REST, self._free_at)
+                    self._last_error = str(error)
+                    if not isinstance(error, _Busy) or attempt == attempts or self._seconds_to_wait > MAX_WAIT:
+                        self._down_until = max(time.monotonic() + DOWN_SECONDS, self._rate_limited_until)
                         break
-                await asyncio.sleep(min(16.0, BACKOFF * 2**attempt) * random.uniform(0.75, 1))
-        raise Unanswered(self._cause)
+                await back_off(attempt, BACKOFF)
+        raise Unanswered(self._last_error)
 
     async def _request(self, system: str, text: str) -> str:
-        settings, key, asked = self.settings, self.settings.key, {"role": "user", "content": text}
+        settings = self.settings
         if problem := settings.key_problem:
             raise Unanswered(problem)
-        url = (settings.url or PROVIDERS[settings.api]).rstrip("/")
-        body: dict[str, Any]
-        if settings.api == "openai":  # its reasoning models refuse `max_tokens` and `temperature`
-            url, headers = f"{url}/chat/completions", {"authorization": f"Bearer {key}"} if key else {}
-            body = {"messages": [{"role": "system", "content": system}, asked]}
-        else:
-            url = f"{url.removesuffix('/v1')}/v1/messages"
-            headers = {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
-            body = {"system": system, "messages": [asked], "max_tokens": 2048}
-        body, data = body | {"model": settings.name} | settings.options, b""
+        url, headers, body = _build_request(settings, system, text)
         try:
             async with (
                 asyncio.timeout(settings.timeout),
-                self._http.stream("POST", url, headers=headers, json=body) as r,
+                self._http.stream("POST", url, headers=headers, json=body) as response,
             ):
-                async for chunk in r.aiter_bytes():
-                    if len(data := data + chunk) > MAX_BYTES:
-                        raise _Refused("its response is over 1 MB")
+                data = await read_limited(response.aiter_bytes(), MAX_BYTES)
+        except TooLarge:
+            raise _Refused("its response is over 1 MB") from None
         except TimeoutError:
             raise _Busy(f"no reply in {settings.timeout:g} s") from None
         except (httpx.HTTPError, httpx.InvalidURL, OverflowError, ExceptionGroup) as error:
             raise _Busy(describe(error)) from None
-        said = data.decode(errors="replace")
-        said = _reply(settings.api, said) if r.is_success else said
-        # A short key is a placeholder, such as "x", which a reply may hold by chance.
-        said = said.replace(key, f"${settings.variable}") if len(key) >= 8 else said
-        if r.is_success:
-            return said
-        cause, status = f"HTTP {r.status_code}: {' '.join(said.split())[:200]}", r.status_code
+        content = data.decode(errors="replace")
+        if not response.is_success:
+            self._raise_for_status(response, self._redacted(content))
+        return self._redacted(_parse_reply(settings.api, content))
+
+    def _raise_for_status(self, response: httpx.Response, content: str) -> None:
+        status = response.status_code
+        cause = f"HTTP {status}: {' '.join(content.split())[:200]}"
         if status in (400, 413, 422):
             raise _Refused(cause)
-        final = r.headers.get("x-should-retry") == "false" or OUT_OF_CREDIT.search(said)
-        if final or not (status in (408, 409, 429) or status >= 500):
+        is_temporary = status in (408, 409, 429) or status >= 500
+        if not is_temporary or response.headers.get("x-should-retry") == "false" or OUT_OF_CREDIT.search(content):
             raise Unanswered(cause)
-        self._free_at = max(self._free_at, time.monotonic() + retry_after(r.headers))
+        self._rate_limited_until = max(self._rate_limited_until, time.monotonic() + retry_after(response.headers))
         raise _Busy(cause)
+
+    def _redacted(self, text: str) -> str:
+        return redact_variables(text, [self.settings.variable]) if self.settings.variable else text
+
+
+def _build_request(settings: EndpointSettings, system: str, text: str) -> tuple[str, dict[str, str], dict[str, Any]]:
+    """Return the URL, the headers and the body."""
+    base_url = (settings.url or PROVIDERS[settings.api]).rstrip("/")
+    question = {"role": "user", "content": text}
+    body: dict[str, Any]
+    if settings.api == "openai":  # its reasoning models refuse `max_tokens` and `temperature`
+        url = f"{base_url}/chat/completions"
+        headers = {"authorization": f"Bearer {settings.key}"} if settings.key else {}
+        body = {"messages": [{"role": "system", "content": system}, question]}
+    else:
+        url = f"{base_url.removesuffix('/v1')}/v1/messages"
+        headers = {"anthropic-version": "2023-06-01"}
+        if settings.key:
+            headers["x-api-key"] = settings.key
+        body = {"system": system, "messages": [question], "max_tokens": 2048}
+    return url, headers, body | {"model": settings.name} | settings.options
 
 
 def retry_after(headers: httpx.Headers) -> float:
-    """The seconds that a response asks to be left alone for, up to a day."""
-    for name, scale in (("retry-after-ms", 1000), ("retry-after", 1)):
-        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value := headers.get(name, "")):
-            return min(float(value) / scale, 86_400)
+    """Return the seconds that a response asks its client to wait, up to a day."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        value = headers.get(name, "")
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+            return min(float(value) / per_second, DAY_SECONDS)
     with suppress(ValueError, OverflowError):
-        return min(max(0.0, parsedate_to_datetime(value).timestamp() - time.time()), 86_400)
+        date = parsedate_to_datetime(headers.get("retry-after", ""))
+        return min(max(0.0, date.timestamp() - time.time()), DAY_SECONDS)
     return 0.0
 
 
-def _reply(api: str, said: str) -> str:
+def _parse_reply(api: str, content: str) -> str:
+    """Return the text of the model's reply, without its reasoning."""
     try:
-        body = json.loads(said)
+        body = json.loads(content)
         if api == "openai":
-            text, stop = body["choices"][0]["message"]["content"], body["choices"][0].get("finish_reason")
+            choice = body["choices"][0]
+            text = choice["message"]["content"]
+            stop = choice.get("finish_reason")
         else:
-            text, stop = "".join(b["text"] for b in body["content"] if b["type"] == "text"), body.get("stop_reason")
+            text = "".join(block["text"] for block in body["content"] if block["type"] == "text")
+            stop = body.get("stop_reason")
         text = (text or "").rpartition("</think>")[2].strip()
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise _Refused(f"its response is not in the format of api = {api!r}") from None
@@ -183,14 +217,20 @@ def _reply(api: str, said: str) -> str:
 
 
 class Models:
-    """`read` makes the answer of a reply, or raises `ValueError`. Answers are kept in `cache`, for a resume too."""
+    """Models in order of preference. Each is asked only if those before it gave no answer that can be used.
+
+    `read` turns a reply into an answer, or raises `ValueError`. Answers are kept in the file `cache`, so that no
+    question is asked twice, even after a resume.
+    """
 
     def __init__(
         self, models: Sequence[EndpointSettings], http: httpx.AsyncClient, read: Callable[[str], str], cache: Path
     ) -> None:
-        self._endpoints, self._read, self._cache = [_Endpoint(each, http) for each in models], read, cache
-        self._who = [(each.name, each.api, each.options) for each in models]
-        self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._endpoints = [_Endpoint(model, http) for model in models]
+        self._read = read
+        self._cache = cache
+        self._identity = [(model.name, model.api, model.options) for model in models]
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._answers: dict[str, str] = {}
         for line in cache.read_bytes().splitlines() if cache.exists() else ():
             with suppress(ValueError, TypeError):  # a kill may have cut one short
@@ -198,16 +238,16 @@ class Models:
                 self._answers[key] = read(str(answer))
 
     async def ask(self, system: str, text: str) -> str:
-        """Raises `Unanswered`, with each model's cause."""
-        key = hashlib.sha256(json.dumps([self._who, system, text]).encode()).hexdigest()[:32]
-        async with self._asking.setdefault(key, asyncio.Lock()):
+        """Return the first answer that can be used. Raises `Unanswered`, with each model's cause."""
+        key = hashlib.sha256(json.dumps([self._identity, system, text]).encode()).hexdigest()[:32]
+        async with self._locks.setdefault(key, asyncio.Lock()):
             if key not in self._answers:
-                self._answers[key] = await self._first(system, text)
+                self._answers[key] = await self._first_answer(system, text)
                 with self._cache.open("a") as file:
                     file.write(f"\n{json.dumps([key, self._answers[key]])}")
         return self._answers[key]
 
-    async def _first(self, system: str, text: str) -> str:
+    async def _first_answer(self, system: str, text: str) -> str:
         causes = []
         for endpoint in self._endpoints:
             try:

@@ -1,15 +1,13 @@
 """The run's side of the gateway: a policy for each episode, and the worker processes that offer it over HTTP."""
 
 import asyncio
-import os
 import secrets
 import socket
 import sys
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from pydantic import Field
 
@@ -19,6 +17,7 @@ from atoll.core.delegation import CannotDelegate, DelegationSettings, Subtask
 from atoll.core.environment import Session
 from atoll.core.errors import EpisodeFailure, FailureClass, LimitReached, RunError, UserError, describe
 from atoll.core.load import CORES
+from atoll.core.processes import Child, describe_exit
 from atoll.core.records import Episode
 from atoll.core.sampling import Budget, Sampler
 from atoll.core.settings import Settings
@@ -29,7 +28,8 @@ from atoll.gateway.render import Renderer
 from atoll.gateway.tree import Tree
 
 START_SECONDS = 300
-_BLAME: dict[str, FailureClass] = {"sample": "sampler", "tools": "environment", "call": "environment"}
+# This says which part failed when a worker's request raises. All other requests are for the sandbox.
+_FAILURE_CLASSES: dict[str, FailureClass] = {"sample": "sampler", "tools": "environment", "call": "environment"}
 
 
 class GatewaySettings(Settings):
@@ -40,11 +40,11 @@ class GatewaySettings(Settings):
     port: int | None = Field(default=None, ge=1, le=65535)
     """The first worker's port; the others take the next ones. By default, free ports."""
     max_request_mb: float = Field(default=8, gt=0, le=1024)
-    """The size of a request's body, at most."""
+    """The largest request body that is accepted, in MB."""
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """A listening socket. Raises `UserError`."""
+    """Return a listening socket. Raises `UserError`."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if port > 65535:
@@ -57,22 +57,23 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def address(listener: socket.socket) -> tuple[str, int]:
-    """Where a client on this machine reaches `listener`."""
+    """Return the host and port at which a client on this machine reaches `listener`."""
     host, port = listener.getsockname()[:2]
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
 
 
 @dataclass
 class _Worker:
-    process: asyncio.subprocess.Process
+    child: Child
     link: Link
     address: tuple[str, int]
-    log: IO[bytes]
     episodes: int = 0
 
 
 @dataclass
 class _Served:
+    """An episode that is being served over HTTP, under its own API key."""
+
     policy: RecordedPolicy
     session: Session
     worker: _Worker
@@ -80,15 +81,16 @@ class _Served:
     children: list["_Served"] = field(default_factory=list)
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
 
-    def tree(self) -> list["_Served"]:
-        return [self, *(each for child in self.children for each in child.tree())]
+    def with_descendants(self) -> list["_Served"]:
+        return [self, *(served for child in self.children for served in child.with_descendants())]
 
 
 class Gateway:
     """Use it as an async context manager. With `settings` None there are no workers, and no `serve`."""
 
     def __init__(self, renderer: Renderer, settings: GatewaySettings | None) -> None:
-        self.renderer, self._settings = renderer, settings
+        self.renderer = renderer
+        self._settings = settings
         self._workers: list[_Worker] = []
         self._links: list[asyncio.Task[None]] = []
         self._served: dict[str, _Served] = {}
@@ -96,10 +98,11 @@ class Gateway:
         self._cause = ""
 
     async def __aenter__(self) -> Self:
-        if not (settings := self._settings):
+        settings = self._settings
+        if not settings:
             return self
         chat = self.renderer.settings.model_dump(exclude_none=True)
-        vision = self.renderer.vision and self.renderer.vision.model_dump()
+        vision = self.renderer.vision.model_dump() if self.renderer.vision else None
         setup = str(self.renderer.folder), self.renderer.source, chat, vision, settings.max_request_mb
         try:
             for number in range(settings.workers or min(max(CORES // 4, 1), 8)):
@@ -115,15 +118,13 @@ class Gateway:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        workers, self._workers = self._workers, []
+        workers = self._workers
+        self._workers = []
         for task in self._links:
             task.cancel()
-        for worker in workers:  # a worker holds nothing that the run needs
-            if worker.process.returncode is None:
-                worker.process.kill()
-        await asyncio.gather(*self._links, *(worker.process.wait() for worker in workers), return_exceptions=True)
-        for worker in workers:
-            worker.log.close()
+        for worker in workers:  # a worker has nothing to save
+            worker.child.kill()
+        await asyncio.gather(*self._links, *(worker.child.wait() for worker in workers), return_exceptions=True)
 
     def policy(
         self,
@@ -135,37 +136,31 @@ class Gateway:
     ) -> RecordedPolicy:
         if episode.hint is not None:
             sampler = Hinted(sampler, self.renderer, episode.hint, budget.context)
-        return RecordedPolicy(self, Tree(episode, sampler, delegation, in_turn), episode, budget)
+        tree = Tree(episode, sampler, delegation, in_turn)
+        return RecordedPolicy(self.renderer, self._serve, tree, episode, budget)
 
     async def watch(self) -> NoReturn:
-        """Raises `RunError` as soon as a worker dies."""
+        """Raise `RunError` as soon as a worker dies, or the sampler reports that the run cannot go on."""
         await self._broken.wait()
         raise RunError(self._cause)
 
     async def _spawn(self, listener: socket.socket) -> None:
         ours, theirs = socket.socketpair()
-        log = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             descriptors = theirs.fileno(), listener.fileno()
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "atoll.gateway.worker", *map(str, descriptors)),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the run, which may still need its workers
-            )
+            command = [sys.executable, "-P", "-m", "atoll.gateway.worker", *(str(fd) for fd in descriptors)]
+            child = Child(command, keep_output=True, pass_fds=descriptors)
         link = Link(*await asyncio.open_unix_connection(sock=ours), self._handle)
-        self._workers.append(_Worker(process, link, address(listener), log))
-        self._links.append(asyncio.create_task(self._carry(self._workers[-1])))
+        worker = _Worker(child, link, address(listener))
+        self._workers.append(worker)
+        self._links.append(asyncio.create_task(self._run_link(worker)))
 
-    async def _carry(self, worker: _Worker) -> None:
+    async def _run_link(self, worker: _Worker) -> None:
+        """Answer the worker's requests. The link closes only if the worker dies, which ends the run."""
         await worker.link.run()
-        status = await worker.process.wait()
-        worker.log.seek(max(worker.log.seek(0, os.SEEK_END) - 2000, 0))
-        output = worker.log.read().decode(errors="replace").strip()
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        self._fail(f"a gateway worker {how}" + (f":\n{output}" if output else ""))
+        status = await worker.child.wait()
+        assert status is not None
+        self._fail(describe_exit("a gateway worker", status, worker.child.output_tail(2000)))
 
     def _fail(self, cause: str) -> None:
         self._cause = self._cause or cause
@@ -200,12 +195,13 @@ class Gateway:
         await self._call(served.worker, "open", served.key, not sandboxed)
 
     async def _close(self, served: _Served) -> None:
-        """Kill the key and those of its descendants, and abort their calls."""
-        calls = {task for each in served.tree() for task in each.calls} - {asyncio.current_task()}
-        for each in served.tree():
-            if self._served.pop(each.key, None):
-                each.worker.episodes -= 1
-                each.worker.link.tell("close", each.key)
+        """Revoke the episode's key and those of its descendants, and abort their calls."""
+        episodes = served.with_descendants()
+        calls = {task for episode in episodes for task in episode.calls} - {asyncio.current_task()}
+        for episode in episodes:
+            if self._served.pop(episode.key, None):
+                episode.worker.episodes -= 1
+                episode.worker.link.tell("close", episode.key)
         for task in calls:
             task.cancel()
         if calls:  # so that nothing touches the episode or its sandbox while it is graded
@@ -213,10 +209,11 @@ class Gateway:
 
     async def _open_child(self, parent: _Served, prompt: str) -> dict[str, Any]:
         try:
-            # On its parent's worker, so that the agent keeps its base URL.
-            child = _Served(*parent.policy._open(parent.session, prompt), parent.worker)
+            policy, subtask = parent.policy._open_child(parent.session, prompt)
         except CannotDelegate as refusal:
             raise Refusal(400, "delegation_refused", str(refusal)) from None
+        # It is served by its parent's worker, so that the agent keeps its base URL.
+        child = _Served(policy, subtask, parent.worker)
         parent.children.append(child)
         await self._open(child)
         episode = child.policy._episode
@@ -241,13 +238,13 @@ class Gateway:
                 return await self._open_child(served, arguments["prompt"])
             if verb == "finish":
                 return await self._finish_child(served)
-            return await served.policy._act(served.session, verb, arguments)
+            return await served.policy._handle_request(served.session, verb, arguments)
         except (Refusal, LimitReached):
             raise
         except Exception as error:
             if isinstance(error, RunError):
                 self._fail(str(error))
-            kind = _BLAME.get(verb, "sandbox")
+            kind = _FAILURE_CLASSES.get(verb, "sandbox")
             fault = blame(kind, error) if kind == "environment" else EpisodeFailure(kind, describe(error))
             served.policy._ledger.fail(error if isinstance(error, EpisodeFailure) else fault)
             raise

@@ -1,12 +1,12 @@
-"""The policy that an agent is handed, and what each route of the gateway does with it."""
+"""The policy object that an agent calls, and what each route of the gateway does with it."""
 
 import asyncio
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from atoll.core.agent import Agent, Endpoint, Reply
 from atoll.core.delegation import Subtask
@@ -19,32 +19,39 @@ from atoll.gateway.ledger import Draft, Ledger, Limit
 from atoll.gateway.link import Refusal
 from atoll.gateway.observed import Observed
 from atoll.gateway.recorder import Recorder
+from atoll.gateway.render import Renderer
 from atoll.gateway.tree import Tree, judge
 
-if TYPE_CHECKING:
-    from atoll.gateway.gateway import Gateway
-
-MAX_METADATA_BYTES = 16_384  # of one episode, as JSON
+MAX_METADATA_BYTES = 16_384  # for one episode, as JSON
+# The gateway's function that offers a policy and a session over HTTP.
+Serve = Callable[["RecordedPolicy", Session], AbstractAsyncContextManager[Endpoint]]
 
 
 class RecordedPolicy:
-    """The model as one episode sees it. Each turn is in `episode.turns` as soon as it is sampled."""
+    """The model as one episode sees it. Each turn is in `episode.turns` as soon as it is sampled.
 
-    def __init__(self, gateway: "Gateway", tree: Tree, episode: Episode, budget: Budget) -> None:
-        self.budget, self.native_tools = budget, gateway.renderer.native_tools
+    The user's agent gets this object, so the methods that only the gateway may call start with an underscore too.
+    """
+
+    def __init__(self, renderer: Renderer, serve: Serve, tree: Tree, episode: Episode, budget: Budget) -> None:
+        self.budget = budget
+        self.native_tools = renderer.native_tools
         self.may_delegate = tree.may_delegate(episode)
-        self._gateway, self._tree, self._episode = gateway, tree, episode
-        self._ledger = Ledger(gateway.renderer, tree if episode.depth else tree.sampler, episode, budget)
-        self._recorder = Recorder(gateway.renderer)
+        self._renderer = renderer
+        self._serve = serve
+        self._tree = tree
+        self._episode = episode
+        self._ledger = Ledger(renderer, tree if episode.depth else tree.sampler, episode, budget)
+        self._recorder = Recorder(renderer)
         self._submitted: str | None = None
         self._cut_off = False
         self._children: list[RecordedPolicy] = []
         self._unjudged: Subtask | None = None  # a child's session, until it has ended
-        self._turn = asyncio.Lock() if tree.in_turn else nullcontext()
+        self._delegation_lock = asyncio.Lock() if tree.in_turn else nullcontext()
 
     @property
     def answer(self) -> str:
-        """What the agent submitted, or else the content of its last reply."""
+        """The answer that the agent submitted, or else the content of its last reply."""
         return self._ledger.answer if self._submitted is None else self._submitted
 
     @property
@@ -59,7 +66,7 @@ class RecordedPolicy:
 
     @property
     def cut_off(self) -> bool:
-        """Whether the agent went away while its last call was being sampled, here or in a child."""
+        """True if the agent disconnected while its last call was being sampled, here or in a child."""
         return self._cut_off or any(child.cut_off for child in self._children)
 
     async def chat(
@@ -80,29 +87,31 @@ class RecordedPolicy:
         self._tree.out_of_time = True
 
     def serve(self, session: Session) -> AbstractAsyncContextManager[Endpoint]:
-        return self._gateway._serve(self, session)
+        return self._serve(self, session)
 
     async def delegate(self, agent: Agent, session: Session, prompt: str) -> str:
-        async with self._turn:
-            child, subtask = self._open(session, prompt)
+        async with self._delegation_lock:
+            child, subtask = self._open_child(session, prompt)
             try:
-                if (answer := await agent(child, subtask)) is not None:
+                answer = await agent(child, subtask)
+                if answer is not None:
                     child._submitted = answer
             except LimitReached as reached:
                 child._ledger.limit = reached.limit
             await child.end()
         return f"{child.answer}\n(stopped: out of {child.limit})".strip() if child.limit else child.answer
 
-    def _open(self, session: Session, prompt: str) -> tuple["RecordedPolicy", Subtask]:
+    def _open_child(self, session: Session, prompt: str) -> tuple["RecordedPolicy", Subtask]:
         episode = self._tree.open(self._episode, prompt)
-        child = RecordedPolicy(self._gateway, self._tree, episode, replace(self.budget, seed=episode.seed))
+        budget = replace(self.budget, seed=episode.seed)
+        child = RecordedPolicy(self._renderer, self._serve, self._tree, episode, budget)
         shared = Observed(session.root if isinstance(session, Subtask) else session, episode)
         child._unjudged = Subtask(cast(Session, shared), prompt)
         self._children.append(child)
         return child, child._unjudged
 
     async def end(self, out_of_time: bool = False) -> None:
-        """Judge the children that are still open, and this episode if it is one. Raises `EpisodeFailure`."""
+        """Judge the children that are still open, and this episode if it is a child. Raises `EpisodeFailure`."""
         for child in self._children:
             await child.end(out_of_time)
         if self._unjudged:
@@ -114,16 +123,18 @@ class RecordedPolicy:
             self._unjudged = None
 
     def _annotate(self, success: float | None, metadata: dict[str, Any]) -> None:
-        episode, merged = self._episode, self._episode.metadata | metadata
+        episode = self._episode
+        merged = episode.metadata | metadata
         if success is not None and not episode.depth:
             raise Refusal(400, None, "only a child takes 'success': the root is graded by its environment")
         if len(json.dumps(merged)) > MAX_METADATA_BYTES:
             raise Refusal(413, "request_too_large", f"an episode's metadata may be {MAX_METADATA_BYTES} bytes of JSON")
         episode.metadata = merged
         if success is not None:
-            episode.reward, episode.info = success, {"judge": "agent"}
+            episode.reward = success
+            episode.info = {"judge": "agent"}
 
-    async def _act(self, session: Session, verb: str, arguments: dict[str, Any]) -> Any:
+    async def _handle_request(self, session: Session, verb: str, arguments: dict[str, Any]) -> Any:
         match verb:
             case "sample":
                 if self._tree.out_of_time:
@@ -137,9 +148,11 @@ class RecordedPolicy:
             case "tools":
                 return {"tools": list(session.tools)}
             case "call":
-                seen = await session.call(arguments["name"], arguments["arguments"])
-                uris = [await asyncio.to_thread(getattr, image, "uri") for image in seen.images]
-                return {"text": seen.text, "done": seen.done} | ({"images": uris} if uris else {})
+                observation = await session.call(arguments["name"], arguments["arguments"])
+                result: dict[str, Any] = {"text": observation.text, "done": observation.done}
+                if observation.images:  # encoding them would block the event loop
+                    result["images"] = await asyncio.to_thread(lambda: [image.uri for image in observation.images])
+                return result
             case "submit":
                 self._submitted = arguments["answer"]
                 return {}

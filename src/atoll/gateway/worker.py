@@ -1,4 +1,4 @@
-"""A worker process. It speaks HTTP, renders and tokenises, and asks the run for everything else over its link."""
+"""A gateway worker process. It speaks HTTP, renders and tokenises, and asks the run for all else over its link."""
 
 import asyncio
 import os
@@ -20,7 +20,9 @@ from atoll.gateway.server import App, Client, Server
 
 class _Episode:
     def __init__(self, renderer: Renderer, link: Link, key: str, may_fetch: bool) -> None:
-        self._link, self._key, self.may_fetch = link, key, may_fetch
+        self._link = link
+        self._key = key
+        self.may_fetch = may_fetch
         self._recorder = Recorder(renderer)
 
     def open(self, body: dict[str, Any]) -> tuple[Recorder, Sample]:
@@ -41,11 +43,13 @@ async def main(channel: socket.socket, listener: socket.socket) -> None:
         nonlocal renderer
         if verb == "start":
             folder, source, chat, vision, max_request_mb = arguments
-            renderer = Renderer(Path(folder), source, ChatSettings(**chat), vision and VisionSettings(**vision))
+            vision_settings = VisionSettings(**vision) if vision else None
+            renderer = Renderer(Path(folder), source, ChatSettings(**chat), vision_settings)
             group.create_task(Server(App(episodes.get, max_request_mb)).run_on(listener))
         elif verb == "open":
-            episodes[arguments[0]] = _Episode(renderer, link, *arguments)
-        else:
+            key, may_fetch = arguments
+            episodes[key] = _Episode(renderer, link, key, may_fetch)
+        else:  # "close"
             episodes.pop(arguments[0], None)
 
     link = Link(*await asyncio.open_unix_connection(sock=channel), handle)
@@ -56,7 +60,9 @@ async def main(channel: socket.socket, listener: socket.socket) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with suppress(ValueError, OSError):  # a connection for each episode, where the default may be 256 files
+    with suppress(ValueError, OSError):  # each episode needs a connection, and the default limit may be 256 files
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard < 0 else min(hard, 65_536)), hard))
-    asyncio.run(main(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])))
+        wanted = 10_240 if hard < 0 else min(hard, 65_536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    channel_fd, listener_fd = sys.argv[1:]
+    asyncio.run(main(socket.socket(fileno=int(channel_fd)), socket.socket(fileno=int(listener_fd))))

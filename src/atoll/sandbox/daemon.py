@@ -7,7 +7,6 @@ import itertools
 import os
 import shutil
 import socket
-import subprocess
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -17,16 +16,19 @@ import psutil
 from filelock import FileLock, Timeout
 
 from atoll.core.errors import UserError
+from atoll.core.processes import Child, file_tail
 from atoll.sandbox.machine import finish
 from atoll.store.objects import cache_home
 
 PRIVATE = ("podman", "dockerd")
 _DOCKER = "/var/run/docker.sock"
+START_SECONDS = 60
+POLL_SECONDS = 0.05
 
 
 class Daemon(NamedTuple):
     address: str
-    options: tuple[str, ...] = ()  # that tell a private daemon where its store is
+    options: tuple[str, ...] = ()  # the flags that tell a private daemon where its store is
 
 
 def cache_folder(*parts: str) -> Path:
@@ -36,13 +38,13 @@ def cache_folder(*parts: str) -> Path:
 
 
 def local_name(text: str) -> str:
-    """A short name for `text` on this machine, since machines may share a home folder."""
+    """Return a short name for `text` that is unique to this machine, since machines may share a home folder."""
     return hashlib.sha256(f"{socket.gethostname()} {text}".encode()).hexdigest()[:10]
 
 
 @contextlib.asynccontextmanager
 async def daemon(engine: str | None) -> AsyncIterator[Daemon]:
-    """The engine that a recipe's `engine` key means."""
+    """Yield the engine that a recipe's `engine` key means, starting a private daemon if it names one."""
     if engine not in PRIVATE:
         yield Daemon(engine or os.environ.get("DOCKER_HOST") or _find())
         return
@@ -68,26 +70,25 @@ async def daemon(engine: str | None) -> AsyncIterator[Daemon]:
         path = runtime / "api.sock"
         await asyncio.to_thread(_stop, engine, runtime)  # the daemon of a run that was killed
         path.unlink(missing_ok=True)
-        log = stack.enter_context((store / "daemon.log").open("w+", errors="replace"))
-        address, options = f"unix://{path}", _options(engine, store, runtime)
+        address = f"unix://{path}"
+        options = _options(engine, store, runtime)
         serve = [f"--host={address}"] if engine == "dockerd" else ["system", "service", "--time=0", address]
-        command = [engine, *options, *serve]
-        # In a session of its own: Ctrl-C must leave it up for the cleanup.
+        log = store / "daemon.log"
+        log.write_bytes(b"")
+        # It has no guard, since a daemon that is killed leaves its containers running. The next run stops it properly.
         # Podman's monitor leaves a file named `oom` in its working folder when a container runs out of memory.
-        process = subprocess.Popen(
-            command, cwd=runtime, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )
+        child = Child([engine, *options, *serve], guard=None, log=log, cwd=runtime)
         try:
-            for waited in itertools.count():
-                if _listens(str(path)):
-                    break
-                if process.poll() is not None or waited > 1200:
-                    raise UserError(f"{engine} did not start: {Path(log.name).read_text()[-1000:].strip()}")
-                await asyncio.sleep(0.05)
+            waited = 0.0
+            while not _listens(str(path)):
+                if child.status is not None or waited > START_SECONDS:
+                    raise UserError(f"{engine} did not start: {file_tail(log, 1000).strip()}")
+                await asyncio.sleep(POLL_SECONDS)
+                waited += POLL_SECONDS
             yield Daemon(address, options)
         finally:
             await finish(asyncio.to_thread(_stop, engine, runtime))
-            process.poll()
+            child.process.poll()  # this reaps it
 
 
 def _options(engine: str, store: Path, runtime: Path) -> tuple[str, ...]:
@@ -98,17 +99,22 @@ def _options(engine: str, store: Path, runtime: Path) -> tuple[str, ...]:
 
 
 def _stop(engine: str, runtime: Path) -> None:
-    """End the daemon that uses `runtime`, and the monitors that Podman keeps for minutes after each command."""
-    own = [
-        process
-        for process in psutil.process_iter(["name", "cmdline"])
-        if process.info["name"] in (engine, "conmon")
-        and any(f"{runtime}/" in word for word in process.info["cmdline"] or ())
-    ]
-    for process in own:
+    """End the daemon that uses `runtime`, and the monitors that Podman keeps for minutes after each command.
+
+    They are found by their command lines, since they may be those of a run that was killed.
+    """
+    daemons = []
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if not any(f"{runtime}/" in word for word in process.info["cmdline"] or ()):
+            continue
         with contextlib.suppress(psutil.NoSuchProcess):
-            (process.kill if process.info["name"] == "conmon" else process.terminate)()
-    for process in psutil.wait_procs([each for each in own if each.info["name"] == engine], timeout=30)[1]:
+            if process.info["name"] == "conmon":
+                process.kill()
+            elif process.info["name"] == engine:
+                process.terminate()
+                daemons.append(process)
+    _, still_running = psutil.wait_procs(daemons, timeout=30)
+    for process in still_running:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
 

@@ -1,4 +1,4 @@
-"""One run's use of a container engine, over the Docker API: what it makes is labelled, and none of it outlives it."""
+"""A run's client for a container engine's Docker API. It labels all that it makes, so that none outlives the run."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import json
 import os
 import re
 import secrets
-import signal
+import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,15 @@ import psutil
 from filelock import FileLock, Timeout
 
 from atoll.core.errors import EpisodeFailure, RunError, UserError, describe
+from atoll.core.processes import Child
+from atoll.core.threads import in_thread
 from atoll.sandbox.daemon import cache_folder, daemon, local_name
 from atoll.sandbox.machine import finish
 
-RUN, SANDBOX = "atoll.run", "atoll.sandbox"
+# These labels say which run, and which of its sandboxes, a container, a network or a volume belongs to.
+RUN = "atoll.run"
+SANDBOX = "atoll.sandbox"
+BUILD_CLEANUP_SECONDS = 20
 
 
 class Engine:
@@ -27,11 +32,12 @@ class Engine:
         scheme, _, where = address.partition("://")
         if scheme not in ("unix", "tcp") or not where:
             raise UserError(f"the container engine's address must start with unix:// or tcp://, unlike {address!r}")
-        if scheme == "tcp" and not (
-            (port := re.fullmatch(r"[\w.:\[\]-]+:(\d+)/?", where)) and 0 < int(port[1]) < 65536
-        ):
-            raise UserError(f"the container engine's address must be tcp://HOST:PORT, unlike {address!r}")
-        self.address, self.options = address, options
+        if scheme == "tcp":
+            port = re.fullmatch(r"[\w.:\[\]-]+:(\d+)/?", where)
+            if not port or not 0 < int(port[1]) < 65536:
+                raise UserError(f"the container engine's address must be tcp://HOST:PORT, unlike {address!r}")
+        self.address = address
+        self.options = options
         self.run_id = secrets.token_hex(8)
         self.info: dict[str, Any] = {}
         self.podman = False
@@ -45,7 +51,7 @@ class Engine:
     async def stream(
         self, method: str, path: str, *, allow: Sequence[int] = (), **options: Any
     ) -> AsyncIterator[httpx.Response]:
-        """An error status that is not in `allow` is the sandbox's fault, and so is no answer."""
+        """Send a request. No answer, or an error status that is not in `allow`, fails the episode."""
         try:
             async with self.client.stream(method, path, **options) as response:
                 if response.is_error and response.status_code not in allow:
@@ -67,15 +73,15 @@ class Engine:
         return container
 
     async def find(self, kind: str, *labels: str) -> list[str]:
-        """The ids of the containers, networks or volumes that have all of the labels."""
+        """Return the ids of the containers, networks or volumes that have all of the labels."""
         query = {"all": "1", "filters": json.dumps({"label": labels})}
         found = (await self.ask("GET", "/containers/json" if kind == "containers" else f"/{kind}", params=query)).json()
         if kind == "volumes":
             return [volume["Name"] for volume in found["Volumes"] or ()]
-        return [each["Id"] for each in found]
+        return [item["Id"] for item in found]
 
     async def sweep(self, label: str, kinds: Sequence[str] = ("containers", "networks", "volumes")) -> list[str]:
-        """Remove everything with the label. Returns what is still there, as the engine lists it."""
+        """Remove everything with the label, and return what the engine still lists."""
         left = []
         for kind in kinds:
             found = await self.find(kind, label)
@@ -92,22 +98,25 @@ class Engine:
 
 @contextlib.asynccontextmanager
 async def connect(choice: str | None) -> AsyncIterator[Engine]:
-    """Reap what killed runs left, serve this run, then prove that nothing of its own is left.
+    """Remove what killed runs left, yield the engine, and at the end prove that this run has left nothing.
 
     A run holds a lock for as long as it lives, beside a file named after its label. Only a label found that way, with
-    its lock free, is ever reaped: so never another user's, and never a live run's.
+    its lock free, is ever removed: so never another user's, and never a live run's.
     """
-    async with daemon(choice) as found, contextlib.aclosing((engine := Engine(*found)).client):
-        ledger = cache_folder("runs", local_name(engine.address))
+    async with contextlib.AsyncExitStack() as stack:
+        found = await stack.enter_async_context(daemon(choice))
+        engine = Engine(found.address, found.options)
+        stack.push_async_callback(engine.client.aclose)
+        records = cache_folder("runs", local_name(engine.address))
         try:
             engine.podman = "Podman" in (await engine.ask("GET", "/version", timeout=60)).text
             engine.info = (await engine.ask("GET", "/info")).json()
-            for record in ledger.glob("*.run"):
+            for record in records.glob("*.run"):
                 with contextlib.suppress(Timeout), FileLock(record.with_suffix(".lock"), timeout=0):
                     await _clear(engine, record)
         except (EpisodeFailure, ValueError) as error:
             raise UserError(f"the container engine does not work: {getattr(error, 'detail', error)}") from error
-        record = ledger / f"{engine.run_id}.run"
+        record = records / f"{engine.run_id}.run"
         with FileLock(record.with_suffix(".lock")):
             record.touch()
             try:
@@ -122,7 +131,9 @@ async def connect(choice: str | None) -> AsyncIterator[Engine]:
 
 
 async def _clear(engine: Engine, record: Path) -> list[str]:
-    if not (left := await engine.sweep(f"{RUN}={record.stem}")):
+    """Remove what the run of `record` made, and return what could not be removed."""
+    left = await engine.sweep(f"{RUN}={record.stem}")
+    if not left:
         record.unlink(missing_ok=True)
         record.with_suffix(".lock").unlink(missing_ok=True)
     return left
@@ -137,37 +148,33 @@ async def call(
     text: str = "",
     folder: Path | None = None,
 ) -> str:
-    """The output of one of the engine's programs, given `text` as its input."""
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        *command, env=env, cwd=folder, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-    )
+    """Run one of the engine's programs with `text` as its input, and return its output."""
+    pipe = subprocess.PIPE
+    # A guard would kill a build without its current step, which would then run on in a container that nobody removes.
+    child = Child(command, guard=None, env=env, cwd=folder, stdin=pipe, stdout=pipe, stderr=pipe)
     try:
-        output, errors = await asyncio.wait_for(process.communicate(text.encode()), timeout)
+        async with asyncio.timeout(timeout):
+            output, errors = await asyncio.wrap_future(in_thread(child.process.communicate, text.encode()))
     except TimeoutError:
         raise EpisodeFailure("sandbox", f"{what} took more than {timeout:g} s") from None
     finally:
-        if process.returncode is None:
-            await finish(_end(process))
-    if process.returncode:
+        if child.status is None:
+            await finish(_abort(child))
+    if child.status:
         ending = (output[-1000:] + errors[-1000:]).decode(errors="replace").strip()
         raise EpisodeFailure("sandbox", f"{what} failed: {ending}")
     return output.decode(errors="replace")
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
+async def _abort(child: Child) -> None:
     """A build's step has a session of its own. With that killed first, the build fails, and removes its container."""
-    apart = False
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error, OSError):
-                if os.getsid(child.pid) != process.pid:
-                    child.kill()
-                    apart = True
-    if apart:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(process.wait(), 20)
-    if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+    killed_step = False
+    for descendant in child.descendants():
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getsid(descendant.pid) != child.pid:
+                descendant.kill()
+                killed_step = True
+    if killed_step:
+        await child.wait(BUILD_CLEANUP_SECONDS)
+    if child.status is None:
+        await child.stop()

@@ -1,4 +1,4 @@
-"""A port inside a network namespace that leads to a port of the host."""
+"""Relay a port inside a sandbox's network namespace to a port of the host."""
 
 import asyncio
 import socket
@@ -21,16 +21,18 @@ _MAX_CONNECTIONS = 32
 
 
 async def listen_inside(pid: int) -> socket.socket:
-    """A socket that listens on the loopback of process `pid`'s namespace."""
+    """Return a socket that listens on the loopback of process `pid`'s namespace."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
+        # The helper waits for nothing and ends at once, so it needs none of what `core.processes.Child` does.
         helper = await asyncio.create_subprocess_exec(
             sys.executable, "-IS", "-c", _LISTEN, str(pid), stdin=theirs.fileno(), stderr=asyncio.subprocess.PIPE
         )
-        _, said = await helper.communicate()
+        _, errors = await helper.communicate()
         if helper.returncode:
-            raise EpisodeFailure("sandbox", f"no relay into the sandbox: {said.decode(errors='replace')[-300:]}")
-        return socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
+            raise EpisodeFailure("sandbox", f"no relay into the sandbox: {errors.decode(errors='replace')[-300:]}")
+        _, fds, _, _ = socket.recv_fds(ours, 1, 1)
+        return socket.socket(fileno=fds[0])
 
 
 class Relay:
@@ -40,7 +42,7 @@ class Relay:
         self._clients: set[asyncio.StreamWriter] = set()
 
     async def serve(self, listener: socket.socket) -> int:
-        """Pass its connections on to the host's port, and return its own."""
+        """Forward the listener's connections to the host's port, and return the listener's port."""
         listener.set_inheritable(False)
         self._server = await asyncio.start_server(self._forward, sock=listener)
         return int(listener.getsockname()[1])

@@ -6,25 +6,29 @@ import time
 
 import httpx
 
+from atoll.core.downloads import TooLarge, limited
+
 SECONDS = 30
 REDIRECTS = 5
 _GLOBAL_V6 = ipaddress.ip_network("2000::/3")
 
 
 def download(url: str, limit: int, trusted: bool) -> bytes:
-    """A URL that is not `trusted` reaches only public addresses. Raises `ValueError` with the cause."""
+    """Return at most `limit` bytes, or raise `ValueError`. A URL that is not `trusted` must be on a public address."""
     deadline = time.monotonic() + SECONDS
     try:
-        place = httpx.URL(url)
+        target = httpx.URL(url)
         for _ in range(REDIRECTS + 1):
-            if place.scheme not in ("http", "https") or not place.host:
+            if target.scheme not in ("http", "https") or not target.host:
                 raise ValueError("it is not an http or https URL")
-            # A client for each hop: a connection to a pinned address was made for one host's certificate.
+            # Each hop has its own client, since a connection to a pinned address was made for one host's certificate.
             with httpx.Client(timeout=SECONDS, trust_env=trusted) as client:
-                response = client.send(_request(client, place, trusted), stream=True)
+                response = client.send(_request(client, target, trusted), stream=True)
                 if not response.has_redirect_location:
                     return _body(response, limit, deadline)
-                place = place.join(response.headers["location"])
+                target = target.join(response.headers["location"])
+    except TooLarge:
+        raise ValueError(f"it is over {limit >> 20} MB") from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
         raise ValueError(f"it cannot be fetched: {str(error) or type(error).__name__}") from None
     raise ValueError(f"it redirects more than {REDIRECTS} times")
@@ -38,16 +42,16 @@ def is_public(text: str) -> bool:
     return address.is_global and not address.is_multicast
 
 
-def _request(client: httpx.Client, place: httpx.URL, trusted: bool) -> httpx.Request:
-    headers = {"host": place.netloc.decode(), "accept-encoding": "identity", "user-agent": "atoll"}
+def _request(client: httpx.Client, url: httpx.URL, trusted: bool) -> httpx.Request:
+    headers = {"host": url.netloc.decode(), "accept-encoding": "identity", "user-agent": "atoll"}
     if trusted:
-        return client.build_request("GET", place, headers=headers)
-    host = place.raw_host.decode()
-    addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
-    if not all(map(is_public, addresses)):
+        return client.build_request("GET", url, headers=headers)
+    host = url.raw_host.decode()
+    addresses = [str(address[0]) for *_, address in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    if not all(is_public(address) for address in addresses):
         raise ValueError("it leads to an address that is not public")
-    # To the address that was checked, since a second look-up could give another.
-    pinned = place.copy_with(host=addresses[0])
+    # The request goes to the address that was checked, since a second look-up could give another.
+    pinned = url.copy_with(host=addresses[0])
     return client.build_request("GET", pinned, headers=headers, extensions={"sni_hostname": host})
 
 
@@ -55,10 +59,8 @@ def _body(response: httpx.Response, limit: int, deadline: float) -> bytes:
     if response.status_code != 200:
         raise ValueError(f"its server answers {response.status_code}")
     data = bytearray()
-    for chunk in response.iter_raw():
+    for chunk in limited(response.iter_raw(), limit):
         data += chunk
-        if len(data) > limit:
-            raise ValueError(f"it is over {limit >> 20} MB")
         if time.monotonic() > deadline:
             raise ValueError(f"it takes over {SECONDS} s to fetch")
     return bytes(data)

@@ -19,7 +19,7 @@ from tests.support.judges import endpoint
 @pytest.fixture
 async def judges(tmp_path, monkeypatch):
     monkeypatch.setattr(endpoints, "BACKOFF", 0.001)
-    monkeypatch.setattr(endpoints, "REST", 3600)
+    monkeypatch.setattr(endpoints, "DOWN_SECONDS", 3600)
     async with httpx.AsyncClient(timeout=None, verify=False) as http:
 
         def make(*servers, read=read_score, **keys):
@@ -79,7 +79,7 @@ async def test_a_fault_is_retried_if_that_can_help_and_then_the_next_model_is_as
 async def test_an_endpoint_that_hangs_or_is_gone_is_given_up_and_later_tried_again(judges, monkeypatch):
     with endpoint(None) as server, pytest.raises(Unanswered, match=r"no reply in 0\.05 s"):
         await judges(server, timeout=0.05).ask("s", "a")
-    monkeypatch.setattr(endpoints, "REST", 0)
+    monkeypatch.setattr(endpoints, "DOWN_SECONDS", 0)
     with endpoint((500, {}, ""), "3") as server:
         models = judges(server, retries=0)
         with pytest.raises(Unanswered):
@@ -95,7 +95,7 @@ async def test_a_rate_limit_holds_back_every_call_for_as_long_as_it_asks(judges)
     with endpoint((429, {"retry-after": "0.3"}, ""), "5") as limited, endpoint("1") as spare:
         models = judges(limited, spare)
         first = asyncio.create_task(models.ask("s", "a"))
-        while not models._endpoints[0]._free_at:
+        while not models._endpoints[0]._rate_limited_until:
             await asyncio.sleep(0.001)
         assert [await models.ask("s", "b"), await first] == ["5", "5"]
     assert not spare.calls and all(call.at >= limited.calls[0].at + 0.3 for call in limited.calls[1:])

@@ -1,8 +1,8 @@
-"""Processes that score replies, for libraries that a reply can keep computing for ever.
+"""Worker processes that score replies, for libraries that a reply can keep computing for ever.
 
-A job is a function `(spec) -> (reply) -> result`. The first call is the task's doing, and the second the reply's: only
-that one has the time limit. The limit is on CPU time, so a busy machine turns no right answer wrong, and the kernel
-enforces it, so it holds inside C code and after the run itself was killed.
+A job is a function `(spec) -> (reply) -> result`. The first call depends only on the task, and the second on the
+reply, so only the second has the time limit. The limit is on CPU time, so a busy machine turns no right answer wrong.
+The kernel enforces it, so it holds inside C code too.
 """
 
 import asyncio
@@ -23,14 +23,16 @@ from typing import Any
 from atoll.core import plugins
 from atoll.core.environment import Grade
 from atoll.core.errors import EpisodeFailure, describe
+from atoll.core.load import CORES
+from atoll.core.processes import Child
 
-CORES = min(8, os.cpu_count() or 1)
-MEMORY = 4 << 30
+MAX_WORKERS = min(8, CORES)
+MAX_MEMORY = 4 << 30  # bytes for each worker
 PATIENCE = 600.0  # seconds to wait for a worker that is not using its CPU time
 Job = Callable[[Any], Callable[[str], Any]]
 
-_idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-_threads = ThreadPoolExecutor(CORES, "atoll-grader")
+_free_workers: queue.SimpleQueue[Child] = queue.SimpleQueue()
+_threads = ThreadPoolExecutor(MAX_WORKERS, "atoll-grader")
 
 
 class Overrun(ValueError):
@@ -38,34 +40,39 @@ class Overrun(ValueError):
 
 
 async def grade(job: Job, spec: Any, reply: str, seconds: float) -> Grade:
-    """For a job that gives a reward and its feedback."""
+    """Run a job that returns a reward and its feedback. A reply that runs out of time gets 0."""
     try:
         reward, feedback = await asyncio.wrap_future(_threads.submit(ask, job, spec, reply, seconds))
     except Overrun:
-        reward, feedback = 0.0, f"The answer could not be checked within {seconds:g} s. Give it in its simplest form."
+        reward = 0.0
+        feedback = f"The answer could not be checked within {seconds:g} s. Give it in its simplest form."
     except ValueError as error:
         raise EpisodeFailure("grader", str(error)) from None
     return Grade(reward, {"feedback": feedback} if feedback else {})
 
 
 def ask(job: Job, spec: Any, reply: str, seconds: float) -> Any:
-    """Raises `ValueError` if the job or its worker fails."""
-    worker = _take()
-    assert worker.stdin and worker.stdout
+    """Run a job in a worker, and return its result. Raises `ValueError` if the job or its worker fails."""
+    worker = _take_worker()
+    process = worker.process
+    assert process.stdin and process.stdout
     try:
+        request = json.dumps([f"{job.__module__}:{job.__name__}", spec, reply, seconds])
         with suppress(BrokenPipeError):
-            worker.stdin.write(json.dumps([f"{job.__module__}:{job.__name__}", spec, reply, seconds]).encode() + b"\n")
-            worker.stdin.flush()
-        if not select.select([worker.stdout], [], [], PATIENCE + seconds)[0]:
+            process.stdin.write(request.encode() + b"\n")
+            process.stdin.flush()
+        readable, _, _ = select.select([process.stdout], [], [], PATIENCE + seconds)
+        if not readable:
             raise ValueError("the grader's process stopped answering")
-        if not (line := worker.stdout.readline()).endswith(b"\n"):
-            if worker.wait() == -signal.SIGPROF:
+        line = process.stdout.readline()
+        if not line.endswith(b"\n"):
+            if process.wait() == -signal.SIGPROF:
                 raise Overrun(f"it takes over {seconds:g} s to check")
-            raise ValueError(f"the grader's process ended with status {worker.returncode}")
+            raise ValueError(f"the grader's process ended with status {process.returncode}")
     except BaseException:
-        _end(worker)
+        worker.close()
         raise
-    _idle.put(worker)
+    _free_workers.put(worker)
     result, error = json.loads(line)
     if error:
         raise ValueError(error)
@@ -74,35 +81,33 @@ def ask(job: Job, spec: Any, reply: str, seconds: float) -> Any:
 
 @atexit.register
 def close() -> None:
-    """End the idle workers. The next call starts new ones."""
+    """End the workers that are not in use. The next call starts new ones."""
     with suppress(queue.Empty):
         while True:
-            _end(_idle.get_nowait())
+            _free_workers.get_nowait().close()
 
 
-def _take() -> subprocess.Popen[bytes]:
+def _take_worker() -> Child:
+    """Return a free worker that is still alive, or else start one."""
     with suppress(queue.Empty):
-        while (worker := _idle.get_nowait()).poll() is not None:
-            _end(worker)
-        return worker
+        while True:
+            worker = _free_workers.get_nowait()
+            if worker.status is None:
+                return worker
+            worker.close()
     # With one hash seed, a generator that walks a set makes the same task in every worker.
     env = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
     env |= {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH") if name in os.environ}
-    command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=env, process_group=0)
-
-
-def _end(worker: subprocess.Popen[bytes]) -> None:
-    worker.kill()
-    with suppress(BrokenPipeError), worker:
-        pass
+    command = [sys.executable, "-P", "-m", __name__]
+    return Child(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env)
 
 
 def _serve() -> None:
+    """Answer one job for each line of input. This is the worker's side."""
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # libraries print
+    os.dup2(2, 1)  # what a library prints must not get among the answers
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
     for line in sys.stdin:
         job, spec, reply, seconds = json.loads(line)
         try:

@@ -1,4 +1,4 @@
-"""Send the tape's figures to trackers. Each has a process of its own, so none can stop or slow training."""
+"""Send the event log's metrics to trackers. Each has a process of its own, so none can stop or slow training."""
 
 import hashlib
 import json
@@ -9,20 +9,19 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field
 
 from atoll.core import extras
+from atoll.core.processes import Child
 from atoll.core.records import Episode, Event
 from atoll.core.settings import Settings
 from atoll.report.figures import figures
 from atoll.report.verdict import report_on
+from atoll.store.folder import RunFolder
 
-if TYPE_CHECKING:
-    from atoll.store.folder import RunFolder
-
-PATIENCE = 60.0  # how long a run that has ended waits for a tracker
+CLOSE_SECONDS = 60.0  # how long a run that has ended waits for a tracker
 
 
 class TrackSettings(Settings):
@@ -41,86 +40,96 @@ class TrackSettings(Settings):
 
 
 class Trackers:
-    """A watcher. Once any rollback is marked, it sends what the tape holds, and then each new event."""
+    """Watches a run's events. It first sends the history that no rollback has undone, and then each new event."""
 
     def __init__(
-        self, settings: TrackSettings, config: dict[str, Any], folder: "RunFolder", tell: Callable[[str], None]
+        self, settings: TrackSettings, config: dict[str, Any], folder: RunFolder, warn: Callable[[str], None]
     ) -> None:
-        self._settings, self._config, self._folder, self._tell = settings, config, folder, tell
-        self._children: list[_Child] = []
-        self._sent = 0
+        self._settings = settings
+        self._config = config
+        self._folder = folder
+        self._warn = warn
+        self._trackers: list[_Tracker] = []
+        self._events_sent = 0
 
     def __call__(self, event: Event, episodes: Sequence[Episode]) -> None:
-        tape = self._folder.log
+        # By the time of any of these events, a resumed run has marked its rollback.
         if event["type"] not in ("publish", "step", "eval", "held_out"):
             return
-        if not self._sent:
-            opening = {
-                "project": self._settings.wandb,
-                "name": _name(self._folder.name),
-                "id": hashlib.sha256(json.dumps(tape.events[0]).encode()).hexdigest()[:16],
-                "config": self._config,
-            }
-            self._children = [_Child(name, self._folder, opening, self._tell) for name in self._settings.names]
-        standing = {*map(id, tape.live())} if not self._sent else None
-        for line, each in enumerate(tape.events[self._sent :], self._sent):
-            if (standing is None or id(each) in standing) and (values := figures(each)):
-                self._send({"line": line, "step": each["step"], "time": each["time"], "values": values})
-        self._sent = len(tape.events)
+        log = self._folder.log
+        unsent = list(enumerate(log.events[self._events_sent :], self._events_sent))
+        if not self._events_sent:
+            self._start()
+            live = {id(logged) for logged in log.live()}
+            unsent = [(line, logged) for line, logged in unsent if id(logged) in live]
+        for line, logged in unsent:
+            if values := figures(logged):
+                self._send({"line": line, "step": logged["step"], "time": logged["time"], "values": values})
+        self._events_sent = len(log.events)
 
     def close(self) -> None:
-        if self._children:
+        if self._trackers:
             report = vars(report_on(self._folder))
             summary = {key: report[key] for key in ("verdict", "before", "after", "gain", "gain_ci95")}
             self._send({"summary": summary, "failed": self._folder.log.events[-1].get("reason") != "finished"})
-        for child in self._children:
-            child.close()
+        for tracker in self._trackers:
+            tracker.close()
+
+    def _start(self) -> None:
+        header = {
+            "project": self._settings.wandb,
+            "name": _name(self._folder.name),
+            "id": hashlib.sha256(json.dumps(self._folder.log.events[0]).encode()).hexdigest()[:16],
+            "config": self._config,
+        }
+        self._trackers = [_Tracker(name, self._folder, self._warn) for name in self._settings.names]
+        self._send(header)
 
     def _send(self, message: dict[str, Any]) -> None:
-        for child in self._children:
-            child.waiting.put(message)
+        for tracker in self._trackers:
+            tracker.messages.put(message)
 
 
 def _name(out: str) -> str:
-    """Its folder's, which for an island or a later evaluation is only a number."""
+    """Name a run after its folder. An island's or a later evaluation's is only a number, so it keeps its parents."""
     return re.sub(r"^.*?([^/]+(/(islands|evals)/\d+)*)/*$", r"\1", out)
 
 
-class _Child:
-    def __init__(self, name: str, folder: "RunFolder", opening: dict[str, Any], tell: Callable[[str], None]) -> None:
-        self._name, self._folder, self._tell = name, folder.path, tell
-        self.waiting = queue.SimpleQueue[dict[str, Any] | None]()
-        self.waiting.put(opening)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._thread = threading.Thread(target=self._feed, name=f"atoll-{name}", daemon=True)
+class _Tracker:
+    """One tracker's process, and a thread that writes the queued messages to it."""
+
+    def __init__(self, name: str, folder: RunFolder, warn: Callable[[str], None]) -> None:
+        self._name = name
+        self._folder = folder.path
+        self._warn = warn
+        self.messages = queue.SimpleQueue[dict[str, Any] | None]()  # None marks the end
+        self._child: Child | None = None
+        self._thread = threading.Thread(target=self._write_messages, name=f"atoll-{name}", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self.waiting.put(None)
+        self.messages.put(None)
         try:
-            self._thread.join(PATIENCE)
+            self._thread.join(CLOSE_SECONDS)
         finally:
-            if self._process and self._process.poll() is None:
-                self._process.kill()
+            if self._child and self._child.status is None:
+                self._child.kill()
                 self._thread.join()
 
-    def _feed(self) -> None:
+    def _write_messages(self) -> None:
         log = self._folder / "logs" / f"{self._name}.log"
         command = [sys.executable, "-P", "-m", "atoll.report.trackers.worker", self._name, str(self._folder)]
         with suppress(OSError):
             log.parent.mkdir(exist_ok=True)
-            with log.open("ab") as output:
-                # Ctrl-C is for the run, which has more to send. If that is killed, the pipe closes.
-                process = self._process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
-                )
-            assert process.stdin
-            with process.stdin as pipe:
-                while message := self.waiting.get():
+            # It has no guard: if the run is killed, its input ends, and it uploads what it has and reports a failure.
+            self._child = Child(command, guard=None, log=log, stdin=subprocess.PIPE)
+            assert self._child.process.stdin
+            with self._child.process.stdin as pipe:
+                while message := self.messages.get():
                     pipe.write(json.dumps(message).encode() + b"\n")
                     pipe.flush()
-        if not self._process or self._process.wait():
-            self._tell(
+        if not self._child or self._child.process.wait():
+            self._warn(
                 f"The tracker {self._name} failed, or did not answer: see {log}. The run is not affected, "
                 "and the same command sends what is missing."
             )

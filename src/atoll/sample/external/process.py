@@ -1,15 +1,12 @@
-"""A server's processes, which end with the run however that ends."""
+"""Start a vLLM or SGLang server, whose processes end with the run however that ends."""
 
-import asyncio
-import os
-import signal
 import subprocess
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from atoll.core.errors import UserError
-from atoll.core.processes import afterwards
+from atoll.core.processes import Child, file_tail
 from atoll.sample.server import ReplicaSpec
 
 GRACE_SECONDS = 5
@@ -19,31 +16,22 @@ GRACE_SECONDS = 5
 async def started(
     command: list[str], environment: dict[str, str], replica: ReplicaSpec
 ) -> AsyncIterator[subprocess.Popen[bytes]]:
+    """Run the server on the replica's GPUs until the block ends."""
     if replica.devices is not None:
         visible = environment.get("CUDA_VISIBLE_DEVICES")
-        devices = [visible.split(",")[place] if visible else str(place) for place in replica.devices]
+        devices = [visible.split(",")[index] if visible else str(index) for index in replica.devices]
         environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
     replica.log.parent.mkdir(parents=True, exist_ok=True)
-    with replica.log.open("ab") as log:
-        try:
-            process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-            )
-        except (OSError, ValueError) as error:
-            raise UserError(f"{command[0]} does not start ({error}): install it, or set sampler.command") from error
+    replica.log.touch()  # so that a log that cannot be written is not reported as a missing program
     try:
-        async with afterwards("kill", "-s", "KILL", "--", f"-{process.pid}"):
-            try:
-                yield process
-            finally:
-                with suppress(OSError, subprocess.TimeoutExpired):
-                    os.killpg(process.pid, signal.SIGTERM)
-                    await asyncio.to_thread(process.wait, GRACE_SECONDS)
+        child = Child(command, log=replica.log, env=environment)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{command[0]} does not start ({error}): install it, or set sampler.command") from error
+    try:
+        yield child.process
     finally:
-        await asyncio.to_thread(process.wait)
+        await child.stop(GRACE_SECONDS)
 
 
 def log_tail(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - 4000))
-        return "\n".join([f"The end of {log}:", *file.read().decode(errors="replace").splitlines()[-25:]])
+    return "\n".join([f"The end of {log}:", *file_tail(log, 4000).splitlines()[-25:]])
