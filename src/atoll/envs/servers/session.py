@@ -206,4 +206,6 @@ def _why_unsendable(arguments: Mapping[str, Any]) -> str | None:
         size = len(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode())
     except (ValueError, RecursionError):
         return "the arguments are not valid JSON"
-    return "the arguments are over 1 MB, or nested too deeply" if size > 1 << 20 or deeper(arguments, 32) else None
+    if size > 1 << 20 or deeper(arguments, 32):
+        return "the arguments are over 1 MB, or nested too deeply"
+    return None
