@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from atoll.core.errors import UserError
 from atoll.core.vision import VisionSettings
-from atoll.learn.pack import deal, pack_rows, pack_trees
+from atoll.learn.pack import pack_rounds, pack_rows, pack_trees
 from atoll.model.settings import LoraSettings
 from tests.support import ranks
 from tests.support.losses import actor_options, dressed
@@ -156,14 +156,16 @@ def test_what_cannot_be_split_is_refused(two, models, tmp_path):
 
 
 @given(st.lists(st.integers(2, 60), min_size=1, max_size=30), st.integers(1, 200), st.integers(2, 5), st.booleans())
-def test_every_sample_is_dealt_once_and_balance_adds_no_round(lengths, budget, teams, trees):
+def test_every_sample_is_packed_once_and_balance_adds_no_round(lengths, budget, teams, trees):
     samples = [sample([index % 3] + [index] * (length - 1), [length - 1]) for index, length in enumerate(lengths)]
     pack = pack_trees if trees else pack_rows
-    rounds = deal(pack, samples, budget, teams)
+    rounds = pack_rounds(pack, samples, budget, teams)
     assert sorted(index for packs in rounds for each in packs for index in each.samples) == list(range(len(samples)))
     assert len(rounds) <= -(-len(list(pack(samples, budget))) // teams)
 
 
 def test_teams_get_like_numbers_of_tokens():
     samples = [sample([index] * length, [length - 1]) for index, length in enumerate([301] + [21] * 30)]
-    assert [[pack.ids.size for pack in packs] for packs in deal(pack_trees, samples, 8192, 3)] == [[300, 300, 300]]
+    assert [[pack.ids.size for pack in packs] for packs in pack_rounds(pack_trees, samples, 8192, 3)] == [
+        [300, 300, 300]
+    ]

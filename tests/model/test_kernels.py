@@ -12,7 +12,7 @@ from atoll.core.sampling import Request
 from atoll.learn.pack import pack_trees
 from atoll.model import branches
 from atoll.model.hardware import Hardware
-from atoll.model.kernels import check, for_tree
+from atoll.model.kernels import check, make_attention
 from atoll.model.network import Network
 from atoll.model.settings import LoraSettings, ModelSettings
 from tests.sample.test_engine import running
@@ -66,9 +66,9 @@ def test_branches_see_their_ancestors_alone_on_any_tree_and_any_part_of_it(rows,
     query, key, value = torch.randn(8, size, 8, generator=torch.Generator().manual_seed(0)).split([4, 2, 2])
     spans = [range(max(1, size // 3)), range(size - size // 2, size)]
     own = [*spans[0], *spans[1]]
-    expected = for_tree(ends, positions, "unfused")(0, query, key, value, 0.3, window)[:, own]
+    expected = make_attention(ends, positions, "unfused")(0, query, key, value, 0.3, window)[:, own]
     torch.testing.assert_close(
-        for_tree(ends, positions, "flash", spans)(0, query[:, own], key, value, 0.3, window), expected
+        make_attention(ends, positions, "flash", spans)(0, query[:, own], key, value, 0.3, window), expected
     )
 
 
@@ -81,7 +81,7 @@ def test_the_mask_of_flex_attention_is_the_trees():
     query, key, value = torch.randn(8, len(ends), 16, generator=torch.Generator().manual_seed(0)).split([4, 2, 2])
     inputs = 0, query[:, :25], key, value, 0.3, 7
     torch.testing.assert_close(
-        *(for_tree(ends, positions, each, spans)(*inputs) for each in ("flex_attention", "unfused"))
+        *(make_attention(ends, positions, each, spans)(*inputs) for each in ("flex_attention", "unfused"))
     )
 
 

@@ -89,7 +89,7 @@ def test_the_base_has_no_masters_and_is_not_saved(models, tmp_path):
     served = actor(models(), "bf16", lora=LORA, trains=False)
     served.load(tmp_path, weights_only=True)
     assert served.publish(1).hash == learner.publish(1).hash
-    assert not served.held.masters and not any(w.requires_grad for w in served.network.parameters().values())
+    assert not served.weights.masters and not any(w.requires_grad for w in served.network.parameters().values())
     for other in (None, LoraSettings(rank=8)):
         with pytest.raises(UserError, match="of another model or adapter"):
             actor(models(), lora=other).load(tmp_path)

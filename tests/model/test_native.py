@@ -24,8 +24,8 @@ from atoll.model.native.modules import tree_attention
 from atoll.model.settings import LoraSettings
 from atoll.model.tower import ImageInputs
 from atoll.sample.engine import Engine
-from atoll.sample.kernel import Kernel
-from atoll.sample.store import Span, Store
+from atoll.sample.kv_cache import KVCache, Span
+from atoll.sample.native import NativeForward
 from tests.support.models import ARCHITECTURES, tiny_model
 from tests.support.tensors import actor, flat_logprobs, forest, gradients, network, reference, sample, shake
 
@@ -168,17 +168,17 @@ def test_a_weight_that_is_not_finite_stops_the_update(tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 7, 9, 17, 50, 64, 161])
 def test_the_sampler_gives_the_logits_of_flat_rows(variant, count):
-    net, flat, store = network(*variant), reference(variant[0]), Store(8)
+    net, flat, store = network(*variant), reference(variant[0]), KVCache(8)
     ids, slots = torch.randint(1000, (count + 3,)), torch.randperm(count + 3).numpy()
-    sight = ImageInputs(
-        where=torch.arange(count + 3) < 2, features=torch.randn(2, 1, net.config.hidden_size), positions=None
+    images = ImageInputs(
+        is_image=torch.arange(count + 3) < 2, features=torch.randn(2, 1, net.config.hidden_size), positions=None
     )
     with torch.inference_mode():
-        inputs = net.inputs(ids[None], torch.arange(count + 3)[None], sight)
+        inputs = net.inputs(ids[None], torch.arange(count + 3)[None], images)
         expected, found = flat(inputs_embeds=inputs["inputs_embeds"].float()).logits[0], []
         for start, stop in (0, count), (count, count + 3):
             part, spans = {name: each[:, start:stop] for name, each in inputs.items()}, [Span(slots[:stop], start)]
-            found.append(Kernel.build(net).logits(part, store, spans, stop + 3, [*range(stop - start)]))
+            found.append(NativeForward.build(net).logits(part, store, spans, stop + 3, [*range(stop - start)]))
     torch.testing.assert_close(torch.cat(found), expected, atol=1e-4 if variant[1] == "fp32" else 0.15, rtol=0)
 
 
@@ -198,7 +198,7 @@ async def test_the_sampler_follows_each_update(tmp_path, name, lora):
     prompts = [[*range(3, rng.randrange(4, 80)), rng.randrange(1000)] for _ in range(20)]
     with Compute() as compute:
         sampling = asyncio.create_task((engine := Engine(learner.network, compute, cache_mb=1)).run())
-        assert engine.decoder.kernel
+        assert engine.decoder.native
         for version in (1, 2):
             replies = await asyncio.gather(*(engine.generate(Request(ids, 3 + n, n)) for n, ids in enumerate(prompts)))
             for ids, reply in zip(prompts, replies, strict=True):
@@ -215,7 +215,7 @@ async def test_a_kernel_that_keeps_an_old_adapter_does_not_acknowledge_the_new_o
     with Compute() as compute:
         sampling = asyncio.create_task((engine := Engine(learner.network, compute, cache_mb=1)).run())
         await engine.generate(Request([3, 4], 1, 0))
-        monkeypatch.setattr(Kernel, "clear", lambda self: None)
+        monkeypatch.setattr(NativeForward, "clear", lambda self: None)
         learner.step(forest())
         weights = learner.publish(1, [await engine.begin()])
         assert await engine.commit(weights) != weights.hash
@@ -235,12 +235,12 @@ async def test_a_kernel_that_keeps_an_old_adapter_does_not_acknowledge_the_new_o
 )
 def test_other_models_are_left_to_transformers(tmp_path, name, config, cause):
     net = network(model(tmp_path, name, **config))
-    assert not net.native and not Kernel.build(net)
+    assert not net.native and not NativeForward.build(net)
     assert cause in why_not_native(tmp_path, net.hardware)
 
 
 def test_doctor_says_which_parts_use_them_and_why_not(tmp_path, monkeypatch):
-    def told(**changes):
+    def detail(**changes):
         values = {"model.name": tmp_path / "model", "out": tmp_path / "run", "envs.0": {"kind": "answer"}}
         checks = examine(load("quickstart", values | {"model.device": "cpu", "eval": None} | changes))
         [found] = [check for check in checks if check.name == "CPU kernels"]
@@ -248,7 +248,7 @@ def test_doctor_says_which_parts_use_them_and_why_not(tmp_path, monkeypatch):
         return found.detail
 
     model(tmp_path / "model", "granite4")
-    assert told(**{"lora.rank": 4}).endswith("with the adapter and under any constraint; the learner uses them")
-    assert "except for attention" in told(**{"model.attention": "unfused"})
+    assert detail(**{"lora.rank": 4}).endswith("with the adapter and under any constraint; the learner uses them")
+    assert "except for attention" in detail(**{"model.attention": "unfused"})
     without_kernels(monkeypatch)
-    assert told().startswith("not used, so steps are slower: they need gcc")
+    assert detail().startswith("not used, so steps are slower: they need gcc")

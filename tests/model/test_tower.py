@@ -114,7 +114,7 @@ def test_a_full_cache_changes_no_score(seers, monkeypatch):
     samples, learner = gallery(seeing(seers())), actor(seers(), budget=4096)
     monkeypatch.setattr(tower, "CACHE_BYTES", 1)
     scores = learner.score(samples)
-    assert learner.network.tower.encoded == 3 and len(learner.network.tower.cache()._held) == 1
+    assert learner.network.tower.encoded == 3 and len(learner.network.tower.cache()._features) == 1
     assert learner.score(samples) == scores
 
 

@@ -13,9 +13,10 @@ from atoll.core.errors import EpisodeFailure, RunError
 from atoll.core.sampling import Request
 from atoll.model import packed
 from atoll.model.compute import Compute
-from atoll.sample import store, tree
+from atoll.sample import kv_cache, tree
 from atoll.sample.engine import Engine
-from atoll.sample.sequence import Sequence, _search, draw
+from atoll.sample.next_token import _inverse_cdf, sample_next_tokens
+from atoll.sample.sequence import Sequence
 from tests.support.models import ARCHITECTURES
 from tests.support.tensors import actor, flat_logprobs, forest, network, reference, sample
 
@@ -42,7 +43,7 @@ async def test_logprobs_are_transformers_own_whatever_the_traffic(models, monkey
     """Episodes of several turns come and go at random, some cancelled; cramped adds eviction and chunked prompts."""
     if cramped:
         monkeypatch.setattr(tree, "PREFILL_TOKENS", 9)
-        monkeypatch.setitem(store.CALL_COST, "cpu", 0)
+        monkeypatch.setitem(kv_cache.CALL_COST, "cpu", 0)
     model, rng, done = reference(models(arch)), random.Random(0), []
 
     async def episode(seed):
@@ -126,7 +127,7 @@ async def test_a_bad_request_fails_alone_and_a_broken_model_stops_the_run(models
 
 def draws(count, **settings):
     sequences = [Sequence(Request([1], 1, seed, **settings)) for seed in range(count)]
-    draw([sequences], torch.tensor([[2.0, 1.0, 0.0]]), 0)
+    sample_next_tokens([sequences], torch.tensor([[2.0, 1.0, 0.0]]), 0)
     return sequences
 
 
@@ -136,7 +137,7 @@ def test_the_search_by_stretches_finds_the_token_of_a_plain_running_sum(size, se
     weights = (torch.randint(-20, 4, (2, size), generator=torch.Generator().manual_seed(seed))).clamp(min=0).float()
     weights[:, seed % size] = 1
     shares, ends = torch.tensor([shares] * 2), weights.cumsum(-1)
-    found, targets = _search(weights, shares), shares * ends[:, -1:]
+    found, targets = _inverse_cdf(weights, shares), shares * ends[:, -1:]
     assert (weights.gather(1, found) > 0).all()
     assert (ends.gather(1, found) >= targets - 1e-3).all() and (
         (ends - weights).gather(1, found) <= targets + 1e-3

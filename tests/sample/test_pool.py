@@ -100,9 +100,9 @@ def test_full_weights_are_not_sent_to_a_quantised_server(project, models):
         project.train(f"model.name={model}", "sampler.kind=vllm")
 
 
-@pytest.mark.parametrize(("key", "told"), [("tensor", "2 key-value heads"), ("context", "a hybrid")])
-def test_a_split_that_the_model_does_not_allow_is_refused_before_a_cluster_starts(project, models, key, told):
-    with pytest.raises(UserError, match=told):
+@pytest.mark.parametrize(("key", "message"), [("tensor", "2 key-value heads"), ("context", "a hybrid")])
+def test_a_split_that_the_model_does_not_allow_is_refused_before_a_cluster_starts(project, models, key, message):
+    with pytest.raises(UserError, match=message):
         project.train(f"model.name={models('qwen3_5')}", "cluster.learner_ranks=4", f"learner.{key}_parallel=4")
 
 

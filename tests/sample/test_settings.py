@@ -6,7 +6,7 @@ URLS = {"kind": "vllm", "urls": ["http://localhost:8000"], "folder": "/shared"}
 
 
 @pytest.mark.parametrize(
-    ("keys", "told"),
+    ("keys", "message"),
     [
         ({"gpus": 2}, "gpus has no effect"),
         ({"shares_gpu": True}, "shares_gpu has no effect"),
@@ -23,8 +23,8 @@ URLS = {"kind": "vllm", "urls": ["http://localhost:8000"], "folder": "/shared"}
         ({"kind": "sglang", "shares_gpu": True, "transfer": "collective"}, "one GPU"),
     ],
 )
-def test_keys_that_do_not_go_together(keys, told):
-    with pytest.raises(ValueError, match=told):
+def test_keys_that_do_not_go_together(keys, message):
+    with pytest.raises(ValueError, match=message):
         SamplerSettings(**keys)
 
 

@@ -1,1 +1,1 @@
-"""The learner: prefix-tree packing, losses and the optimizer."""
+"""The learner, which packs samples into prefix trees, computes a loss on them, and updates a model's weights."""

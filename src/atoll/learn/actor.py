@@ -1,10 +1,9 @@
-"""The policy's learner."""
+"""The policy's learner, whose outputs are the log-probabilities of tokens. It also publishes and exports weights."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,24 +18,32 @@ from atoll.learn.optimizer import Schedule
 from atoll.learn.settings import LearnerSettings
 from atoll.model import saving
 from atoll.model.loading import by_layer
-from atoll.model.masks import forbid
+from atoll.model.masks import apply_masks
 from atoll.model.native.functions import Logprobs
 from atoll.model.network import Network
-from atoll.model.weights import PROBE, Digest, Part, Receiver, Weights
+from atoll.model.weight_probe import probe_sample
+from atoll.model.weights import Digest, Part, Receiver, Weights
 
-# Logits held at once: 128 MB in fp32.
+# Logits are computed in chunks of this many values, which is 128 MB in fp32.
 LOGIT_CHUNK = 2**25
 # With the CPU kernels, this many chunks are kept for the backward pass. Any others are computed again.
 KEPT_CHUNKS = 4
-# The most that a receiver is handed at once, unless one tensor is larger.
+# A receiver is sent at most this much at once, unless a single tensor is larger.
 PART_BYTES = 2**29
 
 
-class Actor(Learner):
-    """`skips_idle_rows` promises that `loss` has no gradient on a row whose advantages are all zero.
+class _TopQuery(NamedTuple):
+    k: int
+    vocabulary: int
 
-    Unless it `trains`, it keeps no masters, gradients or optimizer state. With `entropy`, the loss is given that too.
-    A teacher's top tokens are compared at `top_temperature`.
+
+class Actor(Learner):
+    """Implements `ActorProtocol`. An actor that never `trains` is a reference model, a teacher or a policy to evaluate.
+
+    Such an actor keeps no master weights, gradients or optimizer state.
+    `skips_idle_rows` promises that `loss` has no gradient on a row whose advantages are all zero.
+    With `entropy`, the loss is also given each token's entropy.
+    `top_temperature` is the temperature at which a teacher's likeliest tokens are scored.
     """
 
     def __init__(
@@ -54,160 +61,206 @@ class Actor(Learner):
         entropy: bool = False,
         top_temperature: float = 1.0,
     ) -> None:
-        super().__init__(network, settings, dict.fromkeys(network.published(), lr), clip, schedule, trains)
-        self.loss, self.temperature, self.skips_idle_rows = loss, temperature, skips_idle_rows
-        self.shares_prefixes, self.entropy, self.top_temperature = network.shares_prefixes, entropy, top_temperature
-        self._top: tuple[int, int] | None = None  # the arguments of `score_top`, while it runs
+        rates = dict.fromkeys(network.trainable_parameters(), lr)
+        super().__init__(network, settings, rates, clip, schedule, trains)
+        self.loss = loss
+        self.temperature = temperature
+        self.skips_idle_rows = skips_idle_rows
+        self.entropy = entropy
+        self.top_temperature = top_temperature
+        self.shares_prefixes = network.shares_prefixes
+        self._top_query: _TopQuery | None = None  # is set only while `score_top` runs
 
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
         if not self.network.adapter:
             raise RunError("the model has no adapter to turn off")
-        with self.network.adapter.off():
+        with self.network.adapter.disabled():
             return self.score(samples)
 
     def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[Top]:
-        self._top = k, vocabulary
+        self._top_query = _TopQuery(k, vocabulary)
         try:
-            rows: list[Any] = self.score(samples)
+            rows: list[Any] = self.score(samples)  # each token now has k ids, and then their k log-probabilities
         finally:
-            self._top = None
-        return [Top([[*map(int, each[:k])] for each in row], [each[k:] for each in row]) for row in rows]
+            self._top_query = None
+        tops = []
+        for row in rows:
+            ids = [[int(value) for value in columns[:k]] for columns in row]
+            logprobs = [columns[k:] for columns in row]
+            tops.append(Top(ids, logprobs))
+        return tops
 
     def publish(self, version: int, receivers: Sequence[Receiver] = ()) -> Weights:
-        adapter, digest = self.network.adapter, Digest()
-        probed = self.ranks.collect(any(receiver.as_saved for receiver in receivers))[0]
-        probe = self._probe() if probed else []
-        buffers = {} if adapter else self.network.buffers()
-        tower = sorted(self.network.frozen) if probed and not adapter else []  # a server reloads the whole model
-        with self._layers([*self.held.shapes, *buffers, *tower], exact=False) as layers:
+        adapter = self.network.adapter
+        # Only the first rank has the receivers. One that is `as_saved` is a server, which is checked with the probe.
+        for_server = self.ranks.all_gather(any(receiver.as_saved for receiver in receivers))[0]
+        probe = self._score_probe() if for_server else []
+        names = list(self.weights.shapes)
+        if not adapter:
+            names += self.network.saved_buffers()
+            if for_server:
+                names += sorted(self.network.frozen)  # a server reloads the whole model, even a frozen vision tower
+        digest = Digest()
+        with self._gather_layers(names, master=False) as layers:
             for layer in layers:
-                weights = {name: tensor for name, tensor in layer.items() if name in self.held.shapes}
-                digest.add(weights)
-                saved = saving.as_saved(self.network, layer) if probed else {}
+                trainable = {name: tensor for name, tensor in layer.items() if name in self.weights.shapes}
+                digest.add(trainable)
+                as_saved = saving.as_saved(self.network, layer) if for_server else {}
                 for receiver in receivers:
-                    for part in saving.bounded((saved if receiver.as_saved else weights).items(), PART_BYTES):
+                    tensors = as_saved if receiver.as_saved else trainable
+                    for part in saving.split_by_size(tensors.items(), PART_BYTES):
                         receiver(part)
         return Weights(version, digest.hex(), probe, adapter.config if adapter else None)
 
-    def _probe(self) -> list[float]:
-        temperature, self.temperature = self.temperature, 1.0
+    def _score_probe(self) -> list[float]:
+        temperature = self.temperature
+        self.temperature = 1.0
         try:
-            return self.score([Sample(PROBE, list(range(1, len(PROBE))), [], [], [])])[0]
+            return self.score([probe_sample()])[0]
         finally:
             self.temperature = temperature
 
     def export(self, folder: Path, merged: bool = False) -> None:
         network, adapter = self.network, self.network.adapter
-        alone = adapter and not merged
-        names = self.held.shapes if alone else [*self.held.parameters, *network.buffers()]
-        with self._layers(names, exact=True) as layers:
-            if self.ranks.rank == 0 and alone:
+        adapter_only = adapter is not None and not merged
+        names = self.weights.shapes if adapter_only else [*self.weights.parameters, *network.saved_buffers()]
+        with self._gather_layers(names, master=True) as layers:
+            if self.ranks.rank != 0:
+                return
+            if adapter_only:
                 saving.write_adapter(network, layers, folder)
-            elif self.ranks.rank == 0:
-                saving.write_model(network, map(adapter.merged, layers) if adapter else layers, folder)
+            elif adapter:
+                saving.write_model(network, (adapter.merged(layer) for layer in layers), folder)
+            else:
+                saving.write_model(network, layers, folder)
 
     @contextmanager
-    def _layers(self, names: Iterable[str], exact: bool) -> Iterator[Iterator[Part]]:
-        """Whole weights, a layer at a time, for the first rank. The others help to gather them, and are given none."""
-        buffers = self.network.buffers()
+    def _gather_layers(self, names: Iterable[str], master: bool) -> Iterator[Iterator[Part]]:
+        """Give the first rank unsharded weights, a layer at a time. The others help to gather them, and get none."""
+        buffers = self.network.saved_buffers()
         layers = (
-            {name: buffers[name] if name in buffers else self.held.whole(name, exact) for name in layer}
+            {name: buffers[name] if name in buffers else self.weights.full(name, master) for name in layer}
             for layer in by_layer(names)
         )
         try:
-            yield iter(()) if self.ranks.rank else layers
+            yield layers if self.ranks.rank == 0 else iter(())
         finally:
-            deque(layers, maxlen=0)  # even if the first rank fails, so that none waits for it
+            # Every rank gathers every layer, even if the first rank has failed, so that none is left waiting.
+            for _ in layers:
+                pass
 
     def _has_gradient(self, sample: Sample) -> bool:
         return any(sample.targets) or not self.skips_idle_rows
 
-    def _given(self, samples: list[Sample]) -> Tensor:
-        """Each trained token, and then any tokens that a teacher finds likely in its place."""
-        tokens = self._tensor([[sample.ids[position]] for sample in samples for position in sample.positions])
-        tops = [ids for sample in samples if sample.top for ids in sample.top.ids]
-        return torch.cat([tokens, self._tensor(tops)], dim=1) if tops else tokens
+    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], selected: Tensor) -> Tensor:
+        """Return the columns that `_chunk_outputs` describes. Only one chunk of the logits is computed at a time."""
+        ids = self._ids_to_score(samples)[selected]
+        mask_numbers, distinct_masks = self._grammar_masks(samples)
+        # Tokens share a row of logits if they have the same node and the same mask.
+        row_keys, rows = (nodes * len(distinct_masks) + mask_numbers[selected]).unique(return_inverse=True)
+        hidden = hidden.index_select(0, row_keys // len(distinct_masks))
+        masks = [distinct_masks[number] for number in (row_keys % len(distinct_masks)).tolist()]
+        chunk_rows = max(1, LOGIT_CHUNK // self.network.config.vocab_size)
+        if len(row_keys) <= chunk_rows:
+            return self._chunk_outputs(hidden, masks, rows, ids)
 
-    def _masks(self, samples: list[Sample]) -> tuple[Tensor, list[Mask | None]]:
-        """For each trained token the number of its mask, and the different masks. Number 0 is no mask."""
+        outputs, order = [], []
+        for number, chunk in enumerate(hidden.split(chunk_rows)):
+            (tokens,) = torch.where(rows // chunk_rows == number)
+            chunk_masks = masks[number * chunk_rows : (number + 1) * chunk_rows]
+            arguments = (chunk, chunk_masks, rows[tokens] % chunk_rows, ids[tokens])
+            if self.network.native and number < KEPT_CHUNKS:
+                outputs.append(self._chunk_outputs(*arguments))
+            else:
+                outputs.append(checkpoint(self._chunk_outputs, *arguments, use_reentrant=False))
+            order.append(tokens)
+        return torch.cat(outputs).index_select(0, torch.cat(order).argsort())
+
+    def _ids_to_score(self, samples: list[Sample]) -> Tensor:
+        """Return [trained tokens, 1 + k]: each token's id, and then the `k` likeliest ids of a teacher, if any."""
+        ids = self._tensor([[sample.ids[position]] for sample in samples for position in sample.positions])
+        top_ids = [row for sample in samples if sample.top for row in sample.top.ids]
+        return torch.cat([ids, self._tensor(top_ids)], dim=1) if top_ids else ids
+
+    def _grammar_masks(self, samples: list[Sample]) -> tuple[Tensor, list[Mask | None]]:
+        """Return each trained token's index into a list of the distinct masks, and that list. Index 0 means no mask."""
         vocabulary = vocabulary_of(self.network.folder)
-        numbers: dict[Mask | None, int] = {None: 0}
-        each = []
+        number_of_mask: dict[Mask | None, int] = {None: 0}
+        numbers = []
         for sample in samples:
-            at: dict[int, int] = {}
+            number_at: dict[int, int] = {}
             for start, end, grammar in sample.grammars:
                 for position, mask in enumerate(vocabulary.masks(grammar, sample.ids[start:end]), start):
-                    at[position] = numbers.setdefault(mask, len(numbers))
-            each += [at.get(position, 0) for position in sample.positions]
-        return self._tensor(each), list(numbers)
+                    number_at[position] = number_of_mask.setdefault(mask, len(number_of_mask))
+            numbers += [number_at.get(position, 0) for position in sample.positions]
+        return self._tensor(numbers), list(number_of_mask)
 
-    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], own: Tensor) -> Tensor:
-        given, (numbers, table) = self._given(samples)[own], self._masks(samples)
-        # Tokens share a row of logits if they have the same node and the same mask.
-        unique, rows = (nodes * len(table) + numbers[own]).unique(return_inverse=True)
-        hidden = hidden.index_select(0, unique // len(table))
-        masks = [table[number] for number in (unique % len(table)).tolist()]
-        size = max(1, LOGIT_CHUNK // self.network.config.vocab_size)
-        if len(unique) <= size:
-            return self._columns(hidden, masks, rows, given)
-        order, parts = [], []
-        for n, part in enumerate(hidden.split(size)):
-            (inside,) = torch.where(rows // size == n)
-            arguments = part, masks[n * size : (n + 1) * size], rows[inside] % size, given[inside]
-            if self.network.native and n < KEPT_CHUNKS:
-                parts.append(self._columns(*arguments))
-            else:
-                parts.append(checkpoint(self._columns, *arguments, use_reentrant=False))
-            order.append(inside)
-        return torch.cat(parts).index_select(0, torch.cat(order).argsort())
+    def _chunk_outputs(self, hidden: Tensor, masks: list[Mask | None], rows: Tensor, ids: Tensor) -> Tensor:
+        """Return [tokens, columns]: the log-probability of each of a token's `ids`, and then its entropy if wanted.
 
-    def _columns(self, hidden: Tensor, masks: list[Mask | None], rows: Tensor, given: Tensor) -> Tensor:
-        """The log-probability of each token given, and then any entropy. For `score_top`, ids and log-probabilities."""
-        if (native := self.network.native) and not (self._top or self.entropy) and given.shape[1] == 1:
-            logits = self.network.model.get_output_embeddings()(hidden)
-            forbid(logits, masks)
-            temperature = self.temperature / self.network.logit_scale
-            return Logprobs.apply(native, logits, rows[:, None] * logits.shape[1] + given, temperature)
-        logits = self.network.logits(hidden)
-        forbid(logits, masks)
+        During `score_top`, the columns are instead `k` ids and then their log-probabilities.
+        `hidden` is [rows, width], and `masks` has an entry for each row. `rows` gives the row of each token.
+        """
+        network = self.network
+        has_top_ids = ids.shape[1] > 1
+        if network.native and not (self._top_query or self.entropy or has_top_ids):
+            logits = network.model.get_output_embeddings()(hidden)
+            apply_masks(logits, masks)
+            temperature = self.temperature / network.logit_scale
+            return Logprobs.apply(network.native, logits, rows[:, None] * logits.shape[1] + ids, temperature)
 
-        def at(temperature: float) -> Tensor:
-            return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        logits = network.logits(hidden)  # [rows, vocabulary]
+        apply_masks(logits, masks)
+        if self._top_query:
+            k, vocabulary = self._top_query
+            top_ids = ids[:, 1:] if has_top_ids else logits[:, :vocabulary].topk(k).indices[rows]
+            top_logprobs = _pick(_log_softmax(logits, self.top_temperature), rows, top_ids)
+            return torch.cat([top_ids.float(), top_logprobs], dim=1)
 
-        def pick(logprobs: Tensor, ids: Tensor) -> Tensor:
-            # Not [rows, ids]: on a CPU, that sums repeated entries' gradients in an order that varies.
-            places = rows[:, None] * logits.shape[1] + ids
-            return logprobs.flatten().index_select(0, places.flatten()).view_as(places)
-
-        if self._top:
-            k, vocabulary = self._top
-            ids = given[:, 1:] if given.shape[1] > 1 else logits[:, :vocabulary].topk(k).indices[rows]
-            return torch.cat([ids.float(), pick(at(self.top_temperature), ids)], dim=1)
-        logprobs = at(self.temperature)
-        if given.shape[1] == 1 or self.top_temperature == self.temperature:
-            columns = [pick(logprobs, given)]
+        logprobs = _log_softmax(logits, self.temperature)
+        if has_top_ids and self.top_temperature != self.temperature:
+            columns = [_pick(logprobs, rows, ids[:, :1])]
+            columns.append(_pick(_log_softmax(logits, self.top_temperature), rows, ids[:, 1:]))
         else:
-            columns = [pick(logprobs, given[:, :1]), pick(at(self.top_temperature), given[:, 1:])]
+            columns = [_pick(logprobs, rows, ids)]
         if self.entropy:
             columns.append(-(logprobs.exp() * logprobs).sum(-1, keepdim=True).index_select(0, rows))
         return torch.cat(columns, dim=1)
 
     def _scores(self, outputs: Tensor) -> Tensor:
-        return outputs if self._top else outputs[:, 0]
+        return outputs if self._top_query else outputs[:, 0]
 
     def _loss(self, outputs: Tensor, samples: list[Sample]) -> Tensor:
-        top = outputs[:, 1 : outputs.shape[1] - self.entropy] if samples[0].top else None
-        return total(self.loss, outputs[:, 0], samples, outputs[:, -1] if self.entropy else None, top)
+        top_stop = -1 if self.entropy else None
+        top_logprobs = outputs[:, 1:top_stop] if samples[0].top else None
+        logprobs = outputs[:, 0]
+        entropy = outputs[:, -1] if self.entropy else None
+        return total(self.loss, logprobs, samples, entropy, top_logprobs)
+
+
+def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def _pick(logprobs: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    """Return `logprobs[rows[:, None], ids]`."""
+    # That indexing is avoided because, on a CPU, it sums the gradients of repeated entries in an order that varies.
+    indices = rows[:, None] * logprobs.shape[1] + ids
+    return logprobs.flatten().index_select(0, indices.flatten()).view_as(indices)
 
 
 def gap_by_lag(samples: Sequence[Sample], scores: Mapping[int, list[float]], version: int) -> dict[str, dict]:
-    """|learner − sampler| log-probability, by how many versions old the sampling weights were."""
+    """Summarise the absolute gaps between the learner's and the sampler's log-probabilities, for each lag.
+
+    A token's lag is `version` minus the policy version that sampled it. `scores` has the learner's, by sample index.
+    """
     gaps: dict[int, list[float]] = {}
     for index, logprobs in scores.items():
-        if not (sample := samples[index]).versions:
+        sample = samples[index]
+        if not sample.versions:
             continue
-        for own, sampled, sampled_by in zip(logprobs, sample.logprobs, sample.versions, strict=True):
-            gaps.setdefault(version - sampled_by, []).append(abs(own - sampled))
+        for learner, sampler, sampled_by in zip(logprobs, sample.logprobs, sample.versions, strict=True):
+            gaps.setdefault(version - sampled_by, []).append(abs(learner - sampler))
     return {
         str(lag): {"mean": sum(values) / len(values), "max": max(values), "tokens": len(values)}
         for lag, values in sorted(gaps.items())

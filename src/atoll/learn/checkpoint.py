@@ -1,6 +1,7 @@
-"""A model's checkpoint: safetensors files only, which any number of ranks can read whatever number wrote them.
+"""Read and write one model's checkpoint.
 
-A weight is stored under its name, and Adam's state for it under `name/moment`.
+It consists of safetensors files, which any number of ranks can read, whatever number wrote them. A weight is stored
+under its name, and Adam's state for it under keys such as `name/exp_avg`.
 """
 
 import warnings
@@ -14,8 +15,8 @@ from torch import Tensor
 from atoll.core.errors import UserError, describe
 
 
-def contents(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
-    """What is stored, once it is known to be whole, and to have just the weights in `shapes`."""
+def verified_keys(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
+    """Return the checkpoint's keys, after checking that it is complete and has exactly the weights in `shapes`."""
     from torch.distributed.checkpoint import HuggingFaceStorageReader
 
     try:
@@ -36,28 +37,30 @@ def contents(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
 
 
 def read(folder: Path, into: dict[str, Tensor]) -> None:
-    """Each rank reads its own parts from a whole copy, so it need not talk to the others."""
+    """Fill the tensors of `into`. Each rank reads its shards from a complete copy, without talking to the others."""
     from torch.distributed import checkpoint
 
-    with _plain_errors():
+    with _unwrap_errors():
         checkpoint.load(into, storage_reader=checkpoint.HuggingFaceStorageReader(str(folder)), no_dist=True)
 
 
 def write(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """Each rank writes one file, named for it."""
+    """Write this rank's shards to a file that is named after the rank."""
     from torch.distributed import checkpoint
 
-    with _plain_errors():
+    with _unwrap_errors():
         checkpoint.save(tensors, storage_writer=checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True))
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _unwrap_errors() -> Iterator[None]:
+    """Raise the cause of a `CheckpointException`, which is not an `Exception` and so would pass every handler."""
     from torch.distributed.checkpoint import CheckpointException
 
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
-    except CheckpointException as error:  # no `Exception`, so it would pass every handler
-        raise next(iter(error.failures.values()))[0] from None
+    except CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise cause from None

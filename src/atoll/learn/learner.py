@@ -1,9 +1,13 @@
-"""One named model that learns from samples. It knows nothing of groups, agents or rewards."""
+"""The base class of the actor and the critic: pack samples, run the model on each pack, and update the weights.
+
+A learner sees only samples. It knows nothing of groups, agents or rewards.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,24 +18,38 @@ from torch import Tensor
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Sample
 from atoll.learn import checkpoint
-from atoll.learn.held import Held
 from atoll.learn.optimizer import Optimizer, Schedule
-from atoll.learn.pack import SLACK, Pack, deal, pack_rows, pack_trees
+from atoll.learn.pack import SLACK, Pack, pack_rounds, pack_rows, pack_trees
 from atoll.learn.protocol import Update
 from atoll.learn.ranks import Ranks
 from atoll.learn.settings import LearnerSettings
-from atoll.model.attention import separate_rows
-from atoll.model.kernels import for_network, for_tree
+from atoll.learn.weight_store import WeightStore
+from atoll.model.attention import rows_as_tree
+from atoll.model.kernels import make_attention, make_network_attention
 from atoll.model.network import Network
-from atoll.model.tower import Run
+from atoll.model.tower import ImageInputs, TokenRange
 from atoll.model.weights import Part
 
-# What a team with no pack computes, with no weight, so that it takes part in every collective.
-FILLER = Sample([3, 4, 5], [2], [0.0], [0.0], [0])
+# Ranks that have no pack in a round compute this sample with zero weight, so that they take part in every collective.
+DUMMY_SAMPLE = Sample([3, 4, 5], [2], [0.0], [0.0], [0])
+
+
+@dataclass
+class _Totals:
+    """The results of the forward and backward passes of one update, summed over packs."""
+
+    loss: float = 0.0
+    computed_tokens: int = 0
+    scores: dict[int, list[float]] = field(default_factory=dict)
+    failure: str | None = None  # the error that the loss raised on this rank
 
 
 class Learner(ABC):
-    """Loads `network`, sharded if torch.distributed has several ranks. The weights in `rates` train."""
+    """Implements `LearnerProtocol`. It loads `network`, and shards it if torch.distributed has several ranks.
+
+    `rates` names the trainable weights, and gives the learning rate of each. `clip` is the largest gradient norm.
+    A subclass turns hidden states into outputs, and outputs into a loss.
+    """
 
     def __init__(
         self,
@@ -42,157 +60,221 @@ class Learner(ABC):
         schedule: Schedule | None = None,
         trains: bool = True,
     ) -> None:
-        self.network, self.settings = network, settings
-        self.ranks = ranks = Ranks.find(settings, network.device.type)
-        self.budget = settings.budget(network.device.type) * ranks.context
-        if ranks.context > 1 and not network.shares_prefixes:
+        self.network = network
+        self.settings = settings
+        self.ranks = Ranks.find(settings, network.device.type)
+        self.budget = settings.budget(network.device.type) * self.ranks.context_size  # the tokens in a pack
+        if self.ranks.context_size > 1 and not network.shares_prefixes:
             kind = type(network.model).__name__
             raise UserError(f"learner.context_parallel needs plain attention in every layer, which {kind} lacks")
-        if ranks.size == 1:
-            self.held = Held(network, list(rates), trains, settings.offload_optimizer)
+        if self.ranks.size == 1:
+            self.weights = WeightStore(network, list(rates), trains, settings.offload_optimizer)
         else:
-            from atoll.learn.sharded import Sharded
+            from atoll.learn.sharded import ShardedWeightStore
 
-            self.held = Sharded(network, list(rates), trains, settings.offload_optimizer, ranks)
-        self.optimizer = Optimizer(self.held, rates, clip, schedule) if trains else None
+            self.weights = ShardedWeightStore(network, list(rates), trains, settings.offload_optimizer, self.ranks)
+        self.optimizer = Optimizer(self.weights, rates, clip, schedule) if trains else None
 
     @abstractmethod
-    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], own: Tensor) -> Tensor:
-        """One output for each of the samples' trained tokens that `own` numbers, from the hidden state at its node."""
+    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], selected: Tensor) -> Tensor:
+        """Return the outputs, [selected, columns], for some of the samples' trained tokens.
+
+        `selected` indexes the concatenation of the samples' trained tokens. With a single rank it covers all of them.
+        For each selected token, `nodes` gives the row of `hidden`, [tokens, width], that predicts it.
+        """
 
     @abstractmethod
     def _loss(self, outputs: Tensor, samples: list[Sample]) -> Tensor:
-        """The sum over the tokens."""
+        """Return the sum of the loss over the trained tokens."""
 
+    @abstractmethod
     def _scores(self, outputs: Tensor) -> Tensor:
-        return outputs
+        """Return what `score` reports for each trained token."""
 
     def _has_gradient(self, sample: Sample) -> bool:
         return True
 
     @torch.no_grad()
     def score(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """For each trained token: the actor's log-probability, or the critic's value."""
-        own: dict[int, list[float]] = {}
+        local_scores: dict[int, list[float]] = {}
         for pack, outputs in self._forward(samples):
             if pack:
-                own.update(zip(pack.samples, self._split(pack, outputs), strict=True))
-        scores = {index: row for team in self.ranks.collect(own) for index, row in team.items()}
+                local_scores.update(zip(pack.samples, self._scores_by_sample(pack, outputs), strict=True))
+        scores = {index: row for of_rank in self.ranks.all_gather(local_scores) for index, row in of_rank.items()}
         return [scores[index] for index in range(len(samples))]
 
     def step(self, samples: Sequence[Sample]) -> Update:
-        """One update on the mean loss of all trained tokens, however they are packed."""
+        """Make one optimizer update on the mean loss of all trained tokens. Packing does not change the result."""
         assert self.optimizer, "this model does not train"
-        tokens, flat = sum(len(sample.positions) for sample in samples), sum(len(sample.ids) for sample in samples)
+        tokens = sum(len(sample.positions) for sample in samples)
+        flat_tokens = sum(len(sample.ids) for sample in samples)
+        update = Update(None, None, None, tokens, flat_tokens, computed_tokens=0, scores={})
         active = [index for index, sample in enumerate(samples) if self._has_gradient(sample)]
         if not active:
-            # One row is still scored, so that every step compares the learner with the sampler.
-            return Update(0.0, 0.0, "no gradient", tokens, flat, 0, dict(enumerate(self.score(samples[:1]))))
-        loss, computed, failure = 0.0, 0, None
-        scores: dict[int, list[float]] = {}
+            # One sample is still scored, so that every step compares the learner with the sampler.
+            scores = dict(enumerate(self.score(samples[:1])))
+            return replace(update, loss=0.0, grad_norm=0.0, skipped="no gradient", scores=scores)
+
+        totals = self._sum_over_ranks(self._accumulate_gradients(samples, active, tokens))
+        grad_norm = self.optimizer.step()
+
+        update = replace(update, computed_tokens=totals.computed_tokens)
+        if not math.isfinite(grad_norm):
+            return replace(update, skipped="not finite")
+        loss = totals.loss if math.isfinite(totals.loss) else None
+        return replace(update, loss=loss, grad_norm=grad_norm, scores=totals.scores)
+
+    def _accumulate_gradients(self, samples: Sequence[Sample], active: list[int], tokens: int) -> _Totals:
+        """Run the forward and backward pass on this rank's packs of the `active` samples."""
+        totals = _Totals()
         for pack, outputs in self._forward([samples[index] for index in active]):
-            share = outputs.sum() * 0
+            loss = outputs.sum() * 0  # a rank that has no loss must still join the backward pass
             if pack:
                 members = [active[index] for index in pack.samples]
                 try:
-                    share = self._loss(outputs, [samples[index] for index in members]) / tokens
+                    loss = self._loss(outputs, [samples[index] for index in members]) / tokens
                 except Exception as error:
                     if self.ranks.size == 1:
                         raise
-                    failure = str(error) if isinstance(error, RunError) else describe(error)  # the others wait for us
-                loss, computed = loss + share.item(), computed + pack.ids.size
-                scores.update(zip(members, self._split(pack, outputs), strict=True))
-            (share / self.ranks.team_size).backward()
-        teams = self.ranks.collect((loss, computed, scores, failure))
-        if failure := next((team[3] for team in teams if team[3]), None):
-            self.held.finish_gradients()
-            raise RunError(failure)
-        teams = teams[:: self.ranks.team_size]
-        loss, computed = sum(team[0] for team in teams), sum(team[1] for team in teams)
-        scores = {index: row for team in teams for index, row in team[2].items()}
-        norm = self.optimizer.step()
-        if not math.isfinite(norm):
-            return Update(None, None, "not finite", tokens, flat, computed, {})
-        return Update(loss if math.isfinite(loss) else None, norm, None, tokens, flat, computed, scores)
+                    # The other ranks are waiting for this one, so the error is raised later, on all of them.
+                    totals.failure = str(error) if isinstance(error, RunError) else describe(error)
+                totals.loss += loss.item()
+                totals.computed_tokens += pack.ids.size
+                totals.scores.update(zip(members, self._scores_by_sample(pack, outputs), strict=True))
+            (loss / self.ranks.model_size).backward()
+        return totals
+
+    def _sum_over_ranks(self, local: _Totals) -> _Totals:
+        by_rank = self.ranks.all_gather(local)
+        for totals in by_rank:
+            if totals.failure:
+                self.weights.finish_gradients()  # so that they are not added to those of the next update
+                raise RunError(totals.failure)
+        by_group = by_rank[:: self.ranks.model_size]  # the ranks of a model-parallel group have the same totals
+        return _Totals(
+            loss=sum(totals.loss for totals in by_group),
+            computed_tokens=sum(totals.computed_tokens for totals in by_group),
+            scores={index: row for totals in by_group for index, row in totals.scores.items()},
+        )
 
     def save(self, folder: Path) -> None:
-        self.held.save(folder, self.optimizer.moments() if self.optimizer else {})
+        self.weights.save(folder, self.optimizer.state() if self.optimizer else {})
 
     def load(self, folder: Path, weights_only: bool = False) -> None:
-        stored = checkpoint.contents(folder, self.held.shapes)
-        self.held.restore(folder, self.optimizer.make_room(stored) if self.optimizer and not weights_only else {})
+        stored = checkpoint.verified_keys(folder, self.weights.shapes)
+        optimizer_state = self.optimizer.reset_state(stored) if self.optimizer and not weights_only else {}
+        self.weights.restore(folder, optimizer_state)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return dict(self.held.shapes)
+        return dict(self.weights.shapes)
 
     def read(self, names: Sequence[str]) -> Part:
-        wholes = ((name, self.held.whole(name, exact=True)) for name in names)
-        return {name: whole.to("cpu", torch.float32, copy=True) for name, whole in wholes if self.ranks.rank == 0}
+        copies = {}
+        for name in names:
+            weight = self.weights.full(name, master=True)  # every rank must help to gather it
+            if self.ranks.rank == 0:
+                copies[name] = weight.to("cpu", torch.float32, copy=True)
+        return copies
 
     def write(self, part: Part) -> None:
-        self.held.write(part)
+        self.weights.write(part)
 
     def offload(self) -> None:
-        self.held.offload()
+        self.weights.offload()
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        self.held.wake()
+        self.weights.wake()
 
     def _forward(self, samples: Sequence[Sample]) -> Iterator[tuple[Pack | None, Tensor]]:
-        """This team's pack in each round, with all its outputs."""
-        packer, size = pack_trees if self.network.shares_prefixes else pack_rows, self.ranks.team_size
-        team = self.ranks.rank // size
-        for packs in deal(packer, samples, self.budget, self.ranks.size // size):
-            pack = packs[team] if team < len(packs) else None
-            members = [samples[index] for index in pack.samples] if pack else [FILLER]
-            yield pack, self.held.run(partial(self._compute, pack or next(packer(members, self.budget)), members))
+        """Yield this rank's pack in each round, with its outputs. If it has no pack, the outputs are a dummy's."""
+        packer = pack_trees if self.network.shares_prefixes else pack_rows
+        for packs in pack_rounds(packer, samples, self.budget, self.ranks.data_size):
+            if self.ranks.data_rank < len(packs):
+                pack = packs[self.ranks.data_rank]
+                members = [samples[index] for index in pack.samples]
+                yield pack, self.weights.run(partial(self._forward_pack, pack, members))
+            else:
+                dummy = next(packer([DUMMY_SAMPLE], self.budget))
+                yield None, self.weights.run(partial(self._forward_pack, dummy, [DUMMY_SAMPLE]))
 
-    def _compute(self, pack: Pack, samples: list[Sample]) -> Tensor:
-        settings, ranks, training = self.settings, self.ranks, torch.is_grad_enabled()
-        recompute = settings.gradient_checkpointing
-        if recompute is None:
-            recompute = pack.ids.size > self.budget * (1 + SLACK) or settings.offload_activations
-        offloads = settings.offload_activations and training
-        with (
-            self.network.checkpointing(recompute and training),
-            torch.autograd.graph.save_on_cpu(pin_memory=ranks.device == "cuda") if offloads else nullcontext(),
-        ):
+    def _forward_pack(self, pack: Pack, samples: list[Sample]) -> Tensor:
+        """Return the outputs, [trained tokens, columns], of all the pack's samples."""
+        ranks = self.ranks
+        with self._save_memory(pack):
             hidden, nodes = self._hidden(pack, samples)
-        if ranks.team_size == 1:
+        if ranks.model_size == 1:
             return self._outputs(hidden, nodes, samples, torch.arange(len(nodes), device=nodes.device))
-        # Tensor ranks hold the same hidden states, so they take turns at the nodes.
-        (own,) = torch.where((nodes >= 0) & (nodes < len(hidden)) & (nodes % ranks.tensor == ranks.rank % ranks.tensor))
-        outputs = self._outputs(hidden, nodes[own], samples, own)
-        return ranks.total(outputs.new_zeros(len(nodes), *outputs.shape[1:]).index_copy(0, own, outputs), "team")
+        # A context rank has the hidden states of only some nodes. Its tensor ranks all have those, and divide them.
+        is_local = (nodes >= 0) & (nodes < len(hidden))
+        (selected,) = torch.where(is_local & (nodes % ranks.tensor_size == ranks.tensor_rank))
+        outputs = self._outputs(hidden, nodes[selected], samples, selected)
+        padded = outputs.new_zeros(len(nodes), *outputs.shape[1:]).index_copy(0, selected, outputs)
+        return ranks.all_reduce(padded, "model")
+
+    def _save_memory(self, pack: Pack) -> ExitStack:
+        """Turn on gradient checkpointing and the offloading of activations, where this pack should have them."""
+        stack = ExitStack()
+        if not torch.is_grad_enabled():
+            return stack
+        checkpointing = self.settings.gradient_checkpointing
+        if checkpointing is None:
+            checkpointing = pack.ids.size > self.budget * (1 + SLACK) or self.settings.offload_activations
+        if checkpointing:
+            stack.enter_context(self.network.gradient_checkpointing())
+        if self.settings.offload_activations:
+            stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=self.ranks.device == "cuda"))
+        return stack
 
     def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, Tensor]:
-        """This rank's hidden states, and where each node lies in them. Another context rank's lie outside."""
-        network, ranks = self.network, self.ranks
-        ids, nodes = self._tensor(pack.ids), self._tensor(np.concatenate(pack.nodes))
-        if pack.starts is None:
-            sight = network.sight([Run(each.ids, each.images, 0, ids.shape[1]) for each in samples])
-            attend = for_tree(*separate_rows(ids), network.kernel) if network.takes_kernel else None
-            return network.hidden_rows(ids, attend, sight), nodes
-        pairs = zip(samples, pack.starts, strict=True)
-        sight = network.sight([Run(each.ids, each.images, start, each.positions[-1]) for each, start in pairs])
-        positions, ends = self._tensor(pack.positions), self._tensor(pack.ends)
-        if ranks.context == 1:
-            return network.hidden(ids, positions, for_network(network, ends, positions), sight), nodes
-        # Lone tokens at the end give every rank the same number.
-        extra = torch.arange(-len(ids) % (2 * ranks.context), device=ids.device)
-        ends = torch.cat([ends, len(ids) + extra + 1])
-        ids, positions = torch.cat([ids, extra * 0]), torch.cat([positions, extra * 0])
-        spans, rank = ranks.spans(len(ids)), ranks.rank // ranks.tensor % ranks.context
-        dealt = self._tensor(np.array([np.concatenate(each) for each in spans]))
-        own, order = dealt[rank], dealt.flatten().argsort()
-        attend = ranks.with_all_keys(for_tree(ends, positions, network.kernel, spans[rank]), order)
-        return network.hidden(ids[own], positions[own], attend, sight and sight.part(own)), order[nodes] - rank * len(
-            own
-        )
+        """Return this rank's hidden states, [tokens, width], and the row of them that predicts each trained token.
 
-    def _split(self, pack: Pack, outputs: Tensor) -> list[list[float]]:
-        return [part.tolist() for part in self._scores(outputs.detach()).cpu().split(list(map(len, pack.nodes)))]
+        For a token that another context rank predicts, the row is out of range.
+        """
+        network = self.network
+        ids = self._tensor(pack.ids)
+        nodes = self._tensor(np.concatenate(pack.nodes))
+        if pack.starts is None:  # the pack has separate rows
+            ranges = [TokenRange(sample.ids, sample.images, 0, ids.shape[1]) for sample in samples]
+            images = network.image_inputs(ranges)
+            attend = make_attention(*rows_as_tree(ids), network.kernel) if network.accepts_attend else None
+            return network.hidden_rows(ids, attend, images), nodes
+
+        ranges = [
+            TokenRange(sample.ids, sample.images, start, sample.positions[-1])
+            for sample, start in zip(samples, pack.starts, strict=True)
+        ]
+        images = network.image_inputs(ranges)
+        positions = self._tensor(pack.positions)
+        ends = self._tensor(pack.ends)
+        if self.ranks.context_size == 1:
+            return network.hidden(ids, positions, make_network_attention(network, ends, positions), images), nodes
+        hidden, row_of_token = self._context_parallel_hidden(ids, positions, ends, images)
+        return hidden, row_of_token[nodes]
+
+    def _context_parallel_hidden(
+        self, ids: Tensor, positions: Tensor, ends: Tensor, images: ImageInputs | None
+    ) -> tuple[Tensor, Tensor]:
+        """Compute this context rank's share of a tree. Return its hidden states, and each token's row in them."""
+        ranks, rank = self.ranks, self.ranks.context_rank
+        # The tree is padded with tokens that see only themselves, so that every rank gets the same number.
+        padding = torch.arange(-len(ids) % (2 * ranks.context_size), device=ids.device)
+        ends = torch.cat([ends, len(ids) + padding + 1])
+        ids = torch.cat([ids, torch.zeros_like(padding)])
+        positions = torch.cat([positions, torch.zeros_like(padding)])
+
+        spans_by_rank = ranks.context_spans(len(ids))
+        tokens_by_rank = self._tensor(np.array([np.concatenate(spans) for spans in spans_by_rank]))
+        local = tokens_by_rank[rank]
+        order = tokens_by_rank.flatten().argsort()  # each token's index in the concatenation of the ranks' tokens
+        attend = make_attention(ends, positions, self.network.kernel, spans_by_rank[rank])
+        attend = ranks.with_gathered_keys(attend, order)
+        hidden = self.network.hidden(ids[local], positions[local], attend, images.select(local) if images else None)
+        return hidden, order - rank * len(local)
+
+    def _scores_by_sample(self, pack: Pack, outputs: Tensor) -> list[list[float]]:
+        scores = self._scores(outputs.detach()).cpu()
+        return [row.tolist() for row in scores.split([len(nodes) for nodes in pack.nodes])]
 
     def _tensor(self, values: object, dtype: torch.dtype | None = None) -> Tensor:
         return torch.as_tensor(values, dtype=dtype, device=self.network.device)

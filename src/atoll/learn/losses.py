@@ -1,6 +1,6 @@
-"""What a loss is given, and how it is summed. The losses themselves are in `algorithms/`.
+"""The input of a loss function, and the sum of its result. The loss functions themselves are in `algorithms/`.
 
-A loss gives a value for every token. The learner sums them, and divides by the step's token count.
+A loss gives a value for every token. The learner sums these, and divides by the number of trained tokens.
 """
 
 from collections.abc import Sequence
@@ -15,65 +15,81 @@ from atoll.core.errors import RunError
 from atoll.core.records import Sample
 from atoll.learn.protocol import Update
 
-MASK_ROWS = 64  # that `masked_share` pads to one length at a time
+MASK_ROWS = 64  # `masked_share` pads this many rows to one length at a time
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Whole sequences, as [rows, trained tokens]. Shorter rows are padded with zeros, and what a loss gives there is
-    ignored. Log-probabilities are taken after temperature."""
+    """A batch of whole sequences. Each tensor is [rows, trained tokens], unless its comment says otherwise.
+
+    Shorter rows are padded with zeros, and the loss at the padding is ignored. Log-probabilities are taken after
+    temperature.
+    """
 
     logprobs: Tensor  # the learner's, with gradient
     old_logprobs: Tensor  # the learner's, before this step's update
     sampler_logprobs: Tensor
     advantages: Tensor
     mask: Tensor  # False on padding
-    reference_logprobs: Tensor | None = None  # the reference model's, with `algorithm.kl` and in DPO
-    entropy: Tensor | None = None  # of the learner's whole distribution, with gradient; with `algorithm.entropy`
+    reference_logprobs: Tensor | None = None  # the reference model's; it is set with `algorithm.kl` and in DPO
+    entropy: Tensor | None = None  # the learner's, with gradient; it is set with `algorithm.entropy`
     pairs: Tensor | None = None  # [rows]: in DPO, the same number on all rows of a pair
-    teacher_logprobs: Tensor | None = None  # in on-policy distillation
-    # In offline distillation, as [rows, trained tokens, k]: of the teacher's likeliest tokens.
+    teacher_logprobs: Tensor | None = None  # the teacher's; it is set in on-policy distillation
+    # In offline distillation, these score the teacher's k likeliest tokens. They are [rows, trained tokens, k].
     top_logprobs: Tensor | None = None
     teacher_top_logprobs: Tensor | None = None
 
 
 class Loss(Protocol):
     def __call__(self, rows: Rows, /) -> Tensor:
-        """[rows, trained tokens]"""
+        """Return each token's loss, as [rows, trained tokens]."""
 
 
 def total(
     loss: Loss, logprobs: Tensor, samples: Sequence[Sample], entropy: Tensor | None = None, top: Tensor | None = None
 ) -> Tensor:
-    """The weighted sum of `loss` over the trained tokens of `samples`, whose outputs come one after another."""
-    first, device = samples[0], logprobs.device
+    """Return the sum of `loss` over the trained tokens of `samples`, with each sample multiplied by its weight.
 
-    def table(outputs: Tensor) -> Tensor:
-        return pad_sequence(list(outputs.split([len(sample.positions) for sample in samples])), True)
-
-    def padded(rows: Sequence[list | None]) -> Tensor:
-        """A row that is not given is the learner's own."""
-        own = zip(rows, logprobs.detach().split([len(sample.positions) for sample in samples]), strict=True)
-        return pad_sequence([each.new_tensor(row) if row else each for row, each in own], True)
-
-    mask = table(torch.ones_like(logprobs)).bool()
-    rows = Rows(
-        logprobs=table(logprobs),
-        old_logprobs=padded([sample.old for sample in samples]),
-        sampler_logprobs=padded([sample.logprobs or sample.old for sample in samples]),
-        advantages=padded([sample.targets for sample in samples]),
-        mask=mask,
-        reference_logprobs=padded([sample.reference for sample in samples]) if first.reference else None,
-        entropy=None if entropy is None else table(entropy),
-        pairs=None if first.pair is None else torch.tensor([sample.pair for sample in samples], device=device),
-        teacher_logprobs=padded([sample.teacher for sample in samples]) if first.teacher else None,
-        top_logprobs=None if top is None else table(top),
-        teacher_top_logprobs=padded([each.top.logprobs for each in samples if each.top]) if first.top else None,
-    )
+    The tensors hold the learner's outputs for all those tokens, concatenated. `logprobs` and `entropy` are [tokens],
+    and `top` is [tokens, k].
+    """
+    rows = _to_rows(logprobs, samples, entropy, top)
     losses = loss(rows)
-    if (shape := getattr(losses, "shape", None)) != mask.shape:
-        raise RunError(f"algorithm.loss must give each token's loss, in the shape {mask.shape}, not {shape}")
-    return (torch.where(mask, losses, 0.0).sum(1) * logprobs.new_tensor([each.weight for each in samples])).sum()
+    shape = getattr(losses, "shape", None)
+    if shape != rows.mask.shape:
+        raise RunError(f"algorithm.loss must give each token's loss, in the shape {rows.mask.shape}, not {shape}")
+    weights = logprobs.new_tensor([sample.weight for sample in samples])
+    return (torch.where(rows.mask, losses, 0.0).sum(1) * weights).sum()
+
+
+def _to_rows(logprobs: Tensor, samples: Sequence[Sample], entropy: Tensor | None, top: Tensor | None) -> Rows:
+    lengths = [len(sample.positions) for sample in samples]
+
+    def from_outputs(outputs: Tensor) -> Tensor:
+        return pad_sequence(list(outputs.split(lengths)), batch_first=True)
+
+    def from_lists(rows: Sequence[list | None]) -> Tensor:
+        """Pad the rows. In place of a missing or empty one, use the learner's log-probabilities, without gradient."""
+        defaults = logprobs.detach().split(lengths)
+        tensors = [default.new_tensor(row) if row else default for row, default in zip(rows, defaults, strict=True)]
+        return pad_sequence(tensors, batch_first=True)
+
+    first = samples[0]  # an optional field is set in all samples or in none
+    pairs = [sample.pair for sample in samples]
+    teacher_top = [sample.top.logprobs for sample in samples if sample.top]
+    return Rows(
+        logprobs=from_outputs(logprobs),
+        old_logprobs=from_lists([sample.old for sample in samples]),
+        sampler_logprobs=from_lists([sample.logprobs or sample.old for sample in samples]),
+        advantages=from_lists([sample.targets for sample in samples]),
+        mask=from_outputs(torch.ones_like(logprobs)).bool(),
+        reference_logprobs=from_lists([sample.reference for sample in samples]) if first.reference else None,
+        entropy=None if entropy is None else from_outputs(entropy),
+        pairs=None if first.pair is None else torch.tensor(pairs, device=logprobs.device),
+        teacher_logprobs=from_lists([sample.teacher for sample in samples]) if first.teacher else None,
+        top_logprobs=None if top is None else from_outputs(top),
+        teacher_top_logprobs=from_lists(teacher_top) if first.top else None,
+    )
 
 
 def masked_share(loss: Loss, batches: Sequence[Sequence[Sample]], updates: Sequence[Update]) -> float | None:

@@ -1,22 +1,27 @@
-"""AdamW on fp32 master weights, whatever the model computes in and wherever they are held."""
+"""AdamW on fp32 master weights, whatever precision the model computes in, and whether or not it is sharded."""
 
 from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor
 
-from atoll.learn.held import Held
+from atoll.learn.weight_store import WeightStore
 
-MOMENTS = ("exp_avg", "exp_avg_sq", "step")
-# The share of the learning rate, given the updates so far.
+ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
+# A schedule takes the number of updates so far, and returns the factor for the learning rate.
 Schedule = Callable[[int], float]
 
 
 class Optimizer:
-    """`rates` gives the learning rate of each master."""
+    """`rates` gives the learning rate of each master weight, and `clip` is the largest norm of the gradient."""
 
-    def __init__(self, held: Held, rates: Mapping[str, float], clip: float, schedule: Schedule | None = None) -> None:
-        self.held, self.masters, self.clip, self.schedule = held, held.masters, clip, schedule
+    def __init__(
+        self, weights: WeightStore, rates: Mapping[str, float], clip: float, schedule: Schedule | None = None
+    ) -> None:
+        self.weights = weights
+        self.masters = weights.masters
+        self.clip = clip
+        self.schedule = schedule
         groups = [
             {"params": [self.masters[name] for name in rates if rates[name] == rate], "lr": rate, "full_lr": rate}
             for rate in sorted(set(rates.values()))
@@ -25,32 +30,35 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self) -> float:
-        """Apply the clipped gradient, unless it is not finite. Returns its norm before clipping."""
-        norm = self.held.finish_gradients()
+        """Apply the clipped gradient, unless it is not finite. Return its norm before clipping."""
+        norm = self.weights.finish_gradients()
         if norm.isfinite():
             if norm > self.clip:
                 torch.nn.utils.clip_grads_with_norm_(self.masters.values(), self.clip, norm)
             self._set_rates()
             self.adam.step()
-            self.held.refresh()
+            self.weights.refresh()
         return float(norm)
 
     def _set_rates(self) -> None:
         if not self.schedule:
             return
-        # Adam's own count is in every checkpoint, so the schedule has no state.
+        # Adam's own count of updates is in every checkpoint, so the schedule needs no state.
         updates = max((int(state["step"]) for state in self.adam.state.values()), default=0)
         for group in self.adam.param_groups:
             group["lr"] = group["full_lr"] * self.schedule(updates)
 
-    def moments(self) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Tensor]:
+        """Return Adam's tensors, under the names that they have in a checkpoint."""
         states = {name: self.adam.state.get(master) for name, master in self.masters.items()}
-        return {f"{name}/{moment}": state[moment] for name, state in states.items() if state for moment in MOMENTS}
+        return {f"{name}/{key}": state[key] for name, state in states.items() if state for key in ADAM_STATE}
 
-    def make_room(self, stored: Collection[str]) -> dict[str, Tensor]:
-        """Start the state afresh, with blank moments for a checkpoint that holds `stored` to fill."""
+    def reset_state(self, stored: Collection[str]) -> dict[str, Tensor]:
+        """Replace Adam's state with zeros, and return them to be filled from a checkpoint with the keys `stored`."""
         self.adam.state.clear()
         for name, master in self.masters.items():
             if f"{name}/step" in stored:
-                self.adam.state[master] = {m: master.new_zeros(() if m == "step" else master.shape) for m in MOMENTS}
-        return self.moments()
+                self.adam.state[master] = {
+                    key: master.new_zeros(() if key == "step" else master.shape) for key in ADAM_STATE
+                }
+        return self.state()

@@ -1,4 +1,4 @@
-"""Pack samples into micro-batches, each a prefix tree in which a shared token appears once.
+"""Pack samples into micro-batches. Each is a prefix tree, in which a token that samples share appears only once.
 
 The sequences `a b c d` and `a b e f`, trained on their last two tokens, become:
 
@@ -6,8 +6,11 @@ The sequences `a b c d` and `a b e f`, trained on their last two tokens, become:
     positions  0 1 2 2
     ends       4 4 3 4      one past each token's last descendant
     nodes      [1, 2] and [1, 3]      the tokens whose outputs predict `c d` and `e f`
+
+A model that cannot compute a tree gets separate, padded rows instead.
 """
 
+import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,123 +19,149 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from atoll.core.prefixes import common_length
 from atoll.core.records import Sample
 from atoll.core.vision import keyed
 
-# How far a tree may outgrow its budget, so that replies to a prompt which nearly fills it still share that prompt.
+# A tree may exceed its budget by this share, so that the replies to a prompt which nearly fills it can still share it.
 SLACK = 0.25
-# What one more pass costs, in tokens: it reads every weight, and adds to every gradient.
+# One more forward pass costs as much as this many tokens, since it reads every weight and adds to every gradient.
 PASS_COST = 32
 
 
 @dataclass(frozen=True)
 class Pack:
-    """A tree, or with `ends` None a table of separate rows padded on the right."""
+    """One micro-batch. It is either a tree, or rows padded on the right, for which the last three fields are None."""
 
-    samples: list[int]  # indices into the step's samples
-    nodes: list[np.ndarray]  # for each of them, and each trained token, where in the flattened `ids` it is predicted
-    ids: np.ndarray
-    positions: np.ndarray | None = None
-    ends: np.ndarray | None = None
-    starts: list[int] | None = None  # for each sample, its tokens that are in the tree before it
+    samples: list[int]  # indices into the samples that were packed
+    nodes: list[np.ndarray]  # for each sample, the indices in the flattened `ids` that predict its trained tokens
+    ids: np.ndarray  # [tokens] for a tree, or [rows, length]
+    positions: np.ndarray | None = None  # [tokens]
+    ends: np.ndarray | None = None  # [tokens]
+    starts: list[int] | None = None  # for each sample, how many of its tokens earlier samples have put in the tree
 
 
-def _context(sample: Sample) -> list[int]:
+Packer = Callable[[Sequence[Sample], int], Iterator[Pack]]  # takes the samples, and the budget of tokens for a pack
+Unit = list[int]  # the indices of samples that must be in one pack: those of a DPO pair, or else a single sample
+
+
+def _input_ids(sample: Sample) -> list[int]:
+    """Return the tokens that go through the model, which are all those before the last trained token."""
     return sample.ids[: sample.positions[-1]]
 
 
-def _units(samples: Sequence[Sample]) -> list[list[int]]:
-    """What may not be parted: the samples of a pair, or else one."""
-    units: dict[tuple[bool, int], list[int]] = {}
+def _units(samples: Sequence[Sample]) -> list[Unit]:
+    units: dict[tuple[str, int], Unit] = {}
     for index, sample in enumerate(samples):
-        units.setdefault((False, index) if sample.pair is None else (True, sample.pair), []).append(index)
+        key = ("single", index) if sample.pair is None else ("pair", sample.pair)
+        units.setdefault(key, []).append(index)
     return list(units.values())
 
 
-def _shared(first: list[int], second: list[int]) -> int:
-    common = min(len(first), len(second))
-    different = np.flatnonzero(np.array(first[:common]) != np.array(second[:common]))
-    return int(different[0]) if len(different) else common
-
-
 def pack_trees(samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
-    """In sorted order the neighbours share most, and adding each one's new tokens walks the tree depth first."""
-    contexts = [keyed(_context(sample), sample.images) for sample in samples]
-    units = [sorted(unit, key=contexts.__getitem__) for unit in _units(samples)]
-    units.sort(key=lambda unit: contexts[unit[0]])
+    """Sort the samples by their tokens, and cut that list into trees of about `budget` tokens.
+
+    In sorted order, adjacent samples share the longest prefixes, and appending each sample's new tokens lists a tree's
+    tokens depth first.
+    """
+    inputs = [keyed(_input_ids(sample), sample.images) for sample in samples]
+    units = [sorted(unit, key=lambda index: inputs[index]) for unit in _units(samples)]
+    units.sort(key=lambda unit: inputs[unit[0]])
     order = [index for unit in units for index in unit]
-    shared = dict.fromkeys(order[:1], 0)  # for each sample, the tokens that it shares with the one before
-    shared |= {index: _shared(contexts[before], contexts[index]) for before, index in pairwise(order)}
-    added = [sum(len(contexts[index]) - shared[index] for index in unit) for unit in units]
-    for start, stop in _cuts([shared[unit[0]] for unit in units], added, budget):
-        first, *rest = (index for unit in units[start:stop] for index in unit)
-        members = [(first, 0), *((index, shared[index]) for index in rest)]
-        yield _tree(samples, members, shared[first] + sum(added[start:stop]))
+    shared = dict.fromkeys(order, 0)  # how many tokens each sample shares with the one before it
+    for previous, index in pairwise(order):
+        shared[index] = common_length(inputs[previous], inputs[index])
+    added = [sum(len(inputs[index]) - shared[index] for index in unit) for unit in units]
+    for start, stop in _best_cuts([shared[unit[0]] for unit in units], added, budget):
+        members = [index for unit in units[start:stop] for index in unit]
+        starts = [0, *(shared[index] for index in members[1:])]
+        size = shared[members[0]] + sum(added[start:stop])
+        yield _build_tree(samples, members, starts, size)
 
 
-def _cuts(shared: list[int], added: list[int], budget: int) -> list[tuple[int, int]]:
-    """Divide a list of units into stretches that fit the budget, with the fewest tokens computed in all.
+def _best_cuts(shared: list[int], added: list[int], budget: int) -> list[tuple[int, int]]:
+    """Cut a list of units into packs that fit the budget, and that compute the fewest tokens in all.
 
-    Each unit shares some tokens with the one before, and adds some. A stretch must compute the shared tokens of its
-    first unit again, so the best cuts lie between groups and not inside them.
+    Unit `i` shares `shared[i]` tokens with the one before it, and adds `added[i]` new ones. A pack must compute the
+    shared tokens of its first unit again, so the best cuts lie between groups of rollouts and not inside them. They
+    are found by dynamic programming. Return the start and stop of each pack.
     """
     ends = [0, *accumulate(added)]
-    # The stretch from unit i to unit j has ends[j + 1] - origins[i] tokens.
-    origins = [end - again for end, again in zip(ends, shared, strict=False)]
-    costs, cheapest, starts = np.zeros(len(added)), 0.0, []
-    for last, again in enumerate(shared):
-        costs[last] = cheapest + again + PASS_COST  # of all that comes before a stretch that starts here
-        # Past the budget, a unit may still join if starting afresh would make a pass nearly as large.
-        limit = max(budget, added[last] + (1 + SLACK) * again)
-        first = bisect_left(origins, ends[last + 1] - limit, hi=last)
-        starts.append(last - int(costs[first : last + 1][::-1].argmin()))
-        cheapest = costs[starts[-1]]
+    # The pack from unit i to unit j, inclusive, has ends[j + 1] - origins[i] tokens.
+    origins = [end - repeated for end, repeated in zip(ends, shared, strict=False)]
+    overheads = np.zeros(len(added))  # overheads[i] is the least waste of all packs up to one that starts at unit i
+    best_starts: list[int] = []  # best_starts[j] is where the pack that ends with unit j should start
+    best_overhead = 0.0
+    for last, repeated in enumerate(shared):
+        overheads[last] = best_overhead + repeated + PASS_COST
+        # A unit may join a pack beyond the budget, if a new pack for it alone would be nearly as large.
+        limit = max(budget, added[last] + (1 + SLACK) * repeated)
+        earliest = bisect_left(origins, ends[last + 1] - limit, hi=last)
+        latest_first = overheads[earliest : last + 1][::-1]  # so that a tie goes to the latest start
+        start = last - int(latest_first.argmin())
+        best_starts.append(start)
+        best_overhead = overheads[start]
     cuts = [len(added)]
-    while cuts[-1]:
-        cuts.append(starts[cuts[-1] - 1])
+    while cuts[-1] > 0:
+        cuts.append(best_starts[cuts[-1] - 1])
     return list(pairwise(reversed(cuts)))
 
 
-def _tree(samples: Sequence[Sample], members: list[tuple[int, int]], size: int) -> Pack:
+def _build_tree(samples: Sequence[Sample], members: list[int], starts: list[int], size: int) -> Pack:
     ids, positions = np.empty((2, size), dtype=np.int64)
     ends = np.full(size, size)
-    path, used, nodes = np.empty(0, dtype=np.int64), 0, []
-    for index, shared in members:
-        context = _context(samples[index])
-        new = np.arange(used, used + len(context) - shared)
-        ends[path[shared:]] = used
-        ids[new], positions[new] = context[shared:], np.arange(shared, len(context))
-        path, used = np.concatenate([path[:shared], new]), used + len(new)
+    nodes = []
+    path = np.empty(0, dtype=np.int64)  # where the tokens of the latest sample are in the tree
+    filled = 0
+    for index, shared in zip(members, starts, strict=True):
+        inputs = _input_ids(samples[index])
+        ends[path[shared:]] = filled  # the rest of the previous sample gets no more descendants
+        new = np.arange(filled, filled + len(inputs) - shared)
+        ids[new] = inputs[shared:]
+        positions[new] = np.arange(shared, len(inputs))
+        filled += len(new)
+        path = np.concatenate([path[:shared], new])
         nodes.append(path[np.array(samples[index].positions) - 1])
-    return Pack([index for index, _ in members], nodes, ids, positions, ends, [shared for _, shared in members])
+    return Pack(members, nodes, ids, positions, ends, starts)
 
 
 def pack_rows(samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
-    """Longest first, so that rows of like length are padded together."""
-    units = deque(sorted(_units(samples), key=lambda unit: -max(samples[i].positions[-1] for i in unit)))
+    """Make packs of separate rows. The longest come first, so that rows of similar length are padded together."""
+
+    def length(unit: Unit) -> int:
+        return max(samples[index].positions[-1] for index in unit)
+
+    units = deque(sorted(_units(samples), key=length, reverse=True))
     while units:
         members = units.popleft()
-        width = max(samples[i].positions[-1] for i in members)
+        width = length(members)
         while units and (len(members) + len(units[0])) * width <= budget:
             members += units.popleft()
-        ids = np.array([(_context(samples[i]) + [0] * width)[:width] for i in members])
-        nodes = [row * width + np.array(samples[i].positions) - 1 for row, i in enumerate(members)]
+        rows = [_input_ids(samples[index]) for index in members]
+        ids = np.array([row + [0] * (width - len(row)) for row in rows])
+        nodes = [row * width + np.array(samples[index].positions) - 1 for row, index in enumerate(members)]
         yield Pack(members, nodes, ids)
 
 
-def deal(
-    pack: Callable[[Sequence[Sample], int], Iterator[Pack]], samples: Sequence[Sample], budget: int, teams: int
-) -> list[list[Pack]]:
-    """Rounds of one pack for each team, though the last may lack some. A round lasts as long as its largest pack, so
-    packs are made as small as they can be without adding a round, and those of like size go together."""
-    packs = list(pack(samples, budget))
-    if teams > 1:
-        room, low, high = -(-len(packs) // teams) * teams, 0, min(budget, sum(each.ids.size for each in packs))
+def pack_rounds(packer: Packer, samples: Sequence[Sample], budget: int, data_size: int) -> list[list[Pack]]:
+    """Pack the samples for data parallelism, in rounds of `data_size` packs. The last round may have fewer.
+
+    A round lasts as long as its largest pack. So the packs are made as small as they can be without adding a round, and
+    those of similar size go together.
+    """
+    packs = list(packer(samples, budget))
+    if data_size > 1:
+        max_packs = math.ceil(len(packs) / data_size) * data_size
+        # Search for the smallest budget that gives no more packs than that.
+        low = 0
+        high = min(budget, sum(pack.ids.size for pack in packs))
         while high - low > max(1, high // 32):
             middle = (low + high) // 2
-            if len(smaller := list(pack(samples, middle))) <= room:
-                packs, high = smaller, middle
+            smaller = list(packer(samples, middle))
+            if len(smaller) <= max_packs:
+                packs = smaller
+                high = middle
             else:
                 low = middle
-        packs.sort(key=lambda each: -each.ids.size)
-    return [packs[start : start + teams] for start in range(0, len(packs), teams)]
+        packs.sort(key=lambda pack: pack.ids.size, reverse=True)
+    return [packs[start : start + data_size] for start in range(0, len(packs), data_size)]

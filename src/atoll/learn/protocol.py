@@ -1,4 +1,4 @@
-"""What a run asks of a named model, whether it is in this process, sharded over ranks, or hosted."""
+"""The interface between a run and a model's learner, which may be in this process, sharded over ranks, or hosted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,57 +11,67 @@ from atoll.model.weights import Part, Receiver, Weights
 
 @dataclass(frozen=True)
 class Update:
-    """What one step did. `skipped` says why the weights did not move, if they did not."""
+    """The result of one optimizer update."""
 
     loss: float | None
     grad_norm: float | None
-    skipped: str | None
-    tokens: int  # trained: the loss's denominator
-    flat_tokens: int  # what separate rows would have cost
-    computed_tokens: int
-    scores: dict[int, list[float]]  # `score` of each sample that was computed, before the update
+    skipped: str | None  # the reason why the weights were not changed, if they were not
+    tokens: int  # the trained tokens, by whose number the loss is divided
+    flat_tokens: int  # the tokens of all samples, which is what computing each as a separate row would cost
+    computed_tokens: int  # the tokens that really went through the model
+    scores: dict[int, list[float]]  # by index, the `score` before the update of each sample that was computed
 
 
-class Learning(Protocol):
-    """Calls block. On several ranks, all make each call with the same arguments, and the first one's result counts."""
+class LearnerProtocol(Protocol):
+    """The methods that every model has: actor, critic, reference model and teacher. All of them block.
+
+    With several ranks, every rank makes each call with the same arguments, and the first rank's result is used.
+    """
 
     def score(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """For each trained token: the actor's log-probability, or the critic's value."""
+        """Return a number for each trained token of each sample: an actor's log-probability, or a critic's value."""
 
     def step(self, samples: Sequence[Sample]) -> Update:
-        """One update on the mean loss of all trained tokens."""
+        """Make one optimizer update on the mean loss of all trained tokens."""
 
     def save(self, folder: Path) -> None:
-        """Weights and optimizer, into a folder of this model's own. Each rank writes its own files."""
+        """Write the weights and the optimizer's state to a folder for this model alone. Each rank writes its files."""
 
-    def load(self, folder: Path, weights_only: bool = False) -> None: ...
+    def load(self, folder: Path, weights_only: bool = False) -> None:
+        """Read what `save` wrote."""
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the weights that train."""
+        """Return the shape of each trainable weight."""
 
     def read(self, names: Sequence[str]) -> Part:
-        """Whole fp32 copies on the CPU."""
+        """Return unsharded fp32 copies of these weights, on the CPU."""
 
     def write(self, part: Part) -> None:
-        """Replace these weights. The optimizer's state stays."""
+        """Replace these weights, and leave the optimizer's state as it is."""
 
     def offload(self) -> None:
-        """Leave the GPU to a sampler."""
+        """Free the GPU for a sampler that shares it."""
 
-    def wake(self) -> None: ...
+    def wake(self) -> None:
+        """Undo `offload`."""
 
 
-class Acting(Learning, Protocol):
-    shares_prefixes: bool  # whether it computes a shared prefix once
+class ActorProtocol(LearnerProtocol, Protocol):
+    """The further methods of a model that gives log-probabilities."""
+
+    shares_prefixes: bool  # True if it computes a prefix that samples share only once
 
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """As `score`, with the adapter off."""
+        """Do what `score` does, with the LoRA adapter turned off."""
 
     def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[Top]:
-        """The `k` likeliest of the first `vocabulary` ids, or its own log-probabilities of a sample's `top`."""
+        """At each trained token, return the `k` likeliest of the first `vocabulary` ids, with their log-probabilities.
+
+        If the samples already have a `top`, score its ids instead.
+        """
 
     def publish(self, version: int, receivers: Sequence[Receiver] = ()) -> Weights:
-        """Hand the weights, in the precision that they compute in, to each receiver."""
+        """Send the weights to each receiver, in the precision in which the model computes."""
 
     def export(self, folder: Path, merged: bool = False) -> None:
-        """Write what transformers opens: the model or its adapter, or on request the two merged."""
+        """Write the model for transformers to open. With LoRA, write only the adapter, unless `merged` is set."""

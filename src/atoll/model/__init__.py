@@ -1,1 +1,1 @@
-"""What the sampler and the learner share: loading, attention and hashing."""
+"""The model code that the sampler and the learner share: loading and saving, LoRA, attention, vision and hashing."""

@@ -1,13 +1,21 @@
-"""Keep freed memory for the next tensors. glibc would hand it back, and each step would fault its pages in again."""
+"""Make glibc keep freed memory for the next tensors.
+
+By default it returns that memory to the system, and each step then has to fault its pages in again.
+"""
 
 import ctypes
 import platform
 
-# By their numbers in <malloc.h>. A thread's heaps hold 64 MB each, and padding of that size keeps the empty ones.
-TRIM_THRESHOLD, TOP_PAD, MMAP_MAX = -1, -2, -4
+# These are the numbers of the options in <malloc.h>.
+M_TRIM_THRESHOLD = -1
+M_TOP_PAD = -2
+M_MMAP_MAX = -4
 
 
 def keep_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((TRIM_THRESHOLD, 2**30), (TOP_PAD, 2**26), (MMAP_MAX, 0)):
-            ctypes.CDLL(None).mallopt(option, value)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+    libc.mallopt(M_TOP_PAD, 2**26)  # a thread's heaps hold 64 MB each, and this much padding keeps the empty ones
+    libc.mallopt(M_MMAP_MAX, 0)

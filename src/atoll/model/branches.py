@@ -1,12 +1,14 @@
 """Tree attention for the flash kernels, which take no mask.
 
-A branch is a run of tokens, each the child of the one before. Its keys are its ancestors and then its own, so causal
-attention that is aligned at the bottom right is exact. Many branches go in one call, as sequences of varied length.
+A branch is a stretch of tokens in which each is the child of the one before. Its keys are those of its ancestors and
+then its own, so causal attention that is aligned at the bottom right is exact. Many branches go into one kernel call,
+as sequences of different lengths.
 """
 
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,76 +17,74 @@ from torch.utils.checkpoint import checkpoint
 
 from atoll.model import attention
 
-MODULES = {
+KERNEL_MODULES = {
     "flash_attention_2": "flash_attn",
     "flash_attention_3": "flash_attn_interface",
     "flash_attention_4": "flash_attn.cute",
 }
-# Each branch gets its own copy of its ancestors' keys, so this bounds the memory of a call.
+# Each branch gets its own copy of its ancestors' keys, so this limit bounds the memory of a call.
 KEYS_IN_A_CALL = 2**17
+
+
+class _Branch(NamedTuple):
+    query_count: int
+    keys: np.ndarray  # the indices of its ancestors, and then of its own tokens
 
 
 @dataclass(frozen=True)
 class _Call:
-    queries: int
-    keys: Tensor  # of every branch in turn
-    query_starts: Tensor
-    key_starts: Tensor
-    most_queries: int
-    most_keys: int
+    """The branches that go into one kernel call."""
+
+    query_count: int
+    keys: Tensor  # the key indices of all branches, concatenated
+    query_starts: Tensor  # [branches + 1]: flash attention's `cu_seqlens_q`
+    key_starts: Tensor  # [branches + 1]: its `cu_seqlens_k`
+    max_queries: int  # in one branch
+    max_keys: int
 
 
 class BranchAttention:
+    """An `Attend` with the same arguments and results as `TreeAttention`."""
+
     def __init__(self, ends: Tensor, positions: Tensor, kernel: str, spans: attention.Spans | None = None) -> None:
         self.kernel = kernel
-        last, starts = ends.cpu().numpy(), np.flatnonzero(np.diff(positions.cpu().numpy()) != 1) + 1
-        groups: list[list[tuple[int, np.ndarray]]] = []
-        size = KEYS_IN_A_CALL
-        for span in spans or [range(len(ends))]:
-            cuts = {span.start, span.stop, *starts[(starts > span.start) & (starts < span.stop)].tolist()}
-            if ends.device.type == "cpu":  # where a mask is needed after all
-                cuts |= set(span[:: attention.BLOCK])
-            for start, stop in pairwise(sorted(cuts)):
-                keys = np.flatnonzero(last[:stop] >= stop)
-                if size + len(keys) > KEYS_IN_A_CALL:
-                    groups.append([])
-                    size = 0
-                groups[-1].append((stop - start, keys))
-                size += len(keys)
-        self.calls = [_call(group, ends.device) for group in groups]
+        branches = _find_branches(ends, positions, spans or [range(len(ends))])
+        self.calls = [_make_call(batch, ends.device) for batch in _batch_branches(branches)]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        query, key, value = (each.transpose(0, 1) for each in (query, key, value))
+        query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+        queries = query.split([call.query_count for call in self.calls])
         outputs = [
-            checkpoint(self._attend, call, part, key, value, scale, window, use_reentrant=False)
-            for call, part in zip(self.calls, query.split([call.queries for call in self.calls]), strict=True)
+            checkpoint(self._attend, call, call_query, key, value, scale, window, use_reentrant=False)
+            for call, call_query in zip(self.calls, queries, strict=True)
         ]
         return torch.cat(outputs).transpose(0, 1)
 
     def _attend(self, call: _Call, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        """All are [tokens, heads, size]."""
-        inputs = query.contiguous(), key.index_select(0, call.keys), value.index_select(0, call.keys)
-        if self.kernel in MODULES:
-            output = import_module(MODULES[self.kernel]).flash_attn_varlen_func(
+        """Make one kernel call. All tensors are [tokens, heads, head size]."""
+        inputs = (query.contiguous(), key.index_select(0, call.keys), value.index_select(0, call.keys))
+        if self.kernel in KERNEL_MODULES:
+            window_option = {"window_size": (window - 1, 0)} if window else {}
+            output = import_module(KERNEL_MODULES[self.kernel]).flash_attn_varlen_func(
                 *inputs,
                 cu_seqlens_q=call.query_starts,
                 cu_seqlens_k=call.key_starts,
-                max_seqlen_q=call.most_queries,
-                max_seqlen_k=call.most_keys,
+                max_seqlen_q=call.max_queries,
+                max_seqlen_k=call.max_keys,
                 softmax_scale=scale,
                 causal=True,
-                **({"window_size": (window - 1, 0)} if window else {}),
+                **window_option,
             )
             return output[0] if isinstance(output, tuple) else output
         if query.device.type == "cpu":
-            return _on_cpu(*inputs, call.query_starts, call.key_starts, scale, window)
-        # SDPA's flash kernel. Its public entries either take no window or may pick another backend.
+            return _attend_on_cpu(*inputs, call.query_starts, call.key_starts, scale, window)
+        # This is SDPA's flash kernel. Its public entry points either take no window or may pick another backend.
         return torch.ops.aten._flash_attention_forward(
             *inputs,
             call.query_starts,
             call.key_starts,
-            call.most_queries,
-            call.most_keys,
+            call.max_queries,
+            call.max_keys,
             dropout_p=0.0,
             is_causal=True,
             return_debug_mask=False,
@@ -94,24 +94,58 @@ class BranchAttention:
         )[0]
 
 
-def _call(branches: list[tuple[int, np.ndarray]], device: torch.device) -> _Call:
-    queries, keys = [count for count, _ in branches], [len(each) for _, each in branches]
-    starts = torch.tensor([[0, *accumulate(queries)], [0, *accumulate(keys)]], dtype=torch.int32)
-    index = torch.from_numpy(np.concatenate([each for _, each in branches])).to(device)
-    return _Call(sum(queries), index, starts[0].to(device), starts[1].to(device), max(queries), max(keys))
+def _find_branches(ends: Tensor, positions: Tensor, spans: attention.Spans) -> list[_Branch]:
+    host_ends = ends.cpu().numpy()
+    starts = np.flatnonzero(np.diff(positions.cpu().numpy()) != 1) + 1
+    branches = []
+    for span in spans:
+        starts_inside = starts[(starts > span.start) & (starts < span.stop)]
+        cuts = {span.start, span.stop, *starts_inside.tolist()}
+        if ends.device.type == "cpu":
+            cuts |= set(span[:: attention.BLOCK])  # the CPU's kernel does need a mask, which must stay small
+        for start, stop in pairwise(sorted(cuts)):
+            branches.append(_Branch(stop - start, np.flatnonzero(host_ends[:stop] >= stop)))
+    return branches
 
 
-def _on_cpu(
+def _batch_branches(branches: list[_Branch]) -> list[list[_Branch]]:
+    batches: list[list[_Branch]] = []
+    key_count = 0
+    for branch in branches:
+        if not batches or key_count + len(branch.keys) > KEYS_IN_A_CALL:
+            batches.append([])
+            key_count = 0
+        batches[-1].append(branch)
+        key_count += len(branch.keys)
+    return batches
+
+
+def _make_call(branches: list[_Branch], device: torch.device) -> _Call:
+    query_counts = [branch.query_count for branch in branches]
+    key_counts = [len(branch.keys) for branch in branches]
+    return _Call(
+        query_count=sum(query_counts),
+        keys=torch.from_numpy(np.concatenate([branch.keys for branch in branches])).to(device),
+        query_starts=torch.tensor([0, *accumulate(query_counts)], dtype=torch.int32).to(device),
+        key_starts=torch.tensor([0, *accumulate(key_counts)], dtype=torch.int32).to(device),
+        max_queries=max(query_counts),
+        max_keys=max(key_counts),
+    )
+
+
+def _attend_on_cpu(
     query: Tensor, key: Tensor, value: Tensor, query_starts: Tensor, key_starts: Tensor, scale: float, window: int
 ) -> Tensor:
-    """The CPU's flash kernel takes one sequence, and aligns at the top left unless it is given a mask."""
+    """The CPU's flash kernel takes one sequence at a time, and aligns it at the top left unless it is given a mask."""
+    query_counts = query_starts.diff().tolist()
+    key_counts = key_starts.diff().tolist()
     outputs = []
-    queries, keys = query_starts.diff().tolist(), key_starts.diff().tolist()
-    for branch in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
-        count, seen = len(branch[0]), len(branch[1])
-        behind = torch.arange(seen - count, seen)[:, None] - torch.arange(seen)
-        mask = torch.where((behind >= 0) & (behind < (window or seen)), 0.0, -torch.inf).to(query.dtype)
-        heads = (each.transpose(0, 1)[None] for each in branch)
-        output = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*heads, attn_mask=mask, scale=scale)[0]
+    for branch in zip(query.split(query_counts), key.split(key_counts), value.split(key_counts), strict=True):
+        query_count, key_count = len(branch[0]), len(branch[1])
+        distance = torch.arange(key_count - query_count, key_count)[:, None] - torch.arange(key_count)
+        visible = (distance >= 0) & (distance < (window or key_count))
+        mask = torch.where(visible, 0.0, -torch.inf).to(query.dtype)
+        inputs = (tensor.transpose(0, 1)[None] for tensor in branch)  # [1, heads, tokens, head size]
+        output = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, attn_mask=mask, scale=scale)[0]
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)

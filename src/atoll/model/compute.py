@@ -9,10 +9,10 @@ T = TypeVar("T")
 
 
 class Compute:
-    """Runs one call at a time, always on the same thread.
+    """An executor that runs one call at a time, always on the same thread: `await compute(function, *arguments)`.
 
-    Each thread that calls torch gets its own team of CPU threads, and idle teams slow the busy one. So a synchronous
-    run gives one `Compute` to both learner and sampler, which also keeps them from ever overlapping.
+    Each thread that calls torch gets its own pool of CPU threads, and waiting pools slow down the busy one. So a
+    synchronous run gives the same `Compute` to the learner and the sampler, which also keeps them from overlapping.
     """
 
     def __init__(self) -> None:

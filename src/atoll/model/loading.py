@@ -1,4 +1,4 @@
-"""Read a transformers checkpoint a layer at a time, so that no process needs room for all of it."""
+"""Read a transformers checkpoint a layer at a time, so that no process needs memory for all of it."""
 
 import json
 import re
@@ -18,38 +18,45 @@ from transformers.modeling_utils import LoadStateDictConfig
 from atoll.core.errors import UserError, describe
 from atoll.core.vision import Layout, VisionSettings
 
-SCALE = "_scale_inv"  # ends the name of an FP8 weight's scales
+SCALES_SUFFIX = "_scale_inv"  # an FP8 weight's scales are stored under its name with this suffix
 
 
-def skeleton(folder: Path, vision: VisionSettings | None = None) -> Any:
-    """The model in fp32, from config.json alone: its parameters are on the meta device. Those of a frozen vision tower
-    require no gradient."""
+def empty_model(folder: Path, vision: VisionSettings | None = None) -> Any:
+    """Build the model from its config.json alone, with fp32 parameters on the meta device.
+
+    The parameters of a frozen vision tower require no gradient.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with _explained(folder):
-        _fp8_block(folder)
+    with _as_user_error(folder):
+        _fp8_block_size(folder)  # refuses any other kind of quantisation
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        for each in (config, config.get_text_config()):
-            vars(each).pop("quantization_config", None)
-        sees = Layout.of(folder, vision)
-        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        vars(config).pop("quantization_config", None)
+        vars(config.get_text_config()).pop("quantization_config", None)
+        has_vision = bool(Layout.of(folder, vision))
+        auto_class = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
         with torch.device("meta"):
-            model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        if sees and (vision or VisionSettings()).frozen:
+            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        if has_vision and (vision or VisionSettings()).frozen:
             model.base_model.requires_grad_(False)
             model.get_decoder().requires_grad_(True)
-        # Buffers that no file holds, such as rotary frequencies, are computed by the model's own initialiser.
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-            module._is_hf_initialized = next(module.buffers(recurse=False), None) is None
-        model.initialize_weights()
-    # Never in training mode: with dropout, the learner would not score the policy that sampled.
+        _initialise_buffers(model)
+    # The model is never in training mode. With dropout, the learner would not score the policy that sampled.
     return model.eval()
 
 
+def _initialise_buffers(model: Any) -> None:
+    """Have the model's own initialiser compute the buffers that no file holds, such as rotary frequencies."""
+    for module in model.modules():
+        buffers = dict(module.named_buffers(recurse=False))
+        for name, buffer in buffers.items():
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        module._is_hf_initialized = not buffers
+    model.initialize_weights()
+
+
 def by_layer(names: Iterable[str]) -> list[list[str]]:
-    """The names of each layer together, and all the others together."""
+    """Group the names of weights by their layer. Those that are in no layer form one group."""
     groups: dict[str, list[str]] = {}
     for name in names:
         layer = re.match(r".*?\.\d+\.", name)
@@ -57,77 +64,106 @@ def by_layer(names: Iterable[str]) -> list[list[str]]:
     return list(groups.values())
 
 
-def read(folder: Path, conversions: list[Any], vision: VisionSettings | None = None) -> Iterator[dict[str, Tensor]]:
-    """Weights in fp32, named and laid out as in memory. Adds to `conversions` those that the files needed."""
-    model = skeleton(folder, vision)
-    plan = LoadStateDictConfig(dtype=torch.float32, weight_mapping=get_model_conversion_mapping(model))
-    empty, block = model.state_dict(keep_vars=True), _fp8_block(folder)
-    with _explained(folder), ExitStack() as stack:
-        opened = [stack.enter_context(safe_open(file, "pt")) for file in _files(folder)]
-        stored = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118 (not a dict)
-        for keys in by_layer(key for key in stored if not key.endswith(SCALE)):
-            layer = {key: _dequantised(key, stored, block) for key in keys}
-            report, _ = convert_and_load_state_dict_in_model(model, layer, plan)
-            if wrong := sorted([*report.conversion_errors, *(each[0] for each in report.mismatched_keys)]):
-                raise UserError(f"model {folder}: {wrong[0]} does not have the shape that config.json gives it")
-            part = {
-                name: new.detach() for name, new in model.state_dict(keep_vars=True).items() if new is not empty[name]
-            }
-            for name in part:
-                owner, _, leaf = name.rpartition(".")
-                setattr(model.get_submodule(owner), leaf, empty[name])
-            for alias, name in model.all_tied_weights_keys.items():
-                if alias in part and not part.setdefault(name, part[alias]).equal(part.pop(alias)):
-                    raise UserError(f"model {folder}: config.json ties {alias} to {name}, but they differ")
-            yield part
+def read_layers(
+    folder: Path, conversions: list[Any], vision: VisionSettings | None = None
+) -> Iterator[dict[str, Tensor]]:
+    """Yield each layer's weights in fp32, with the names and layout that they have in memory.
+
+    At the end, add to `conversions` those that transformers applied to the files, so that saving can undo them.
+    """
+    model = empty_model(folder, vision)
+    load_config = LoadStateDictConfig(dtype=torch.float32, weight_mapping=get_model_conversion_mapping(model))
+    placeholders = model.state_dict(keep_vars=True)
+    block_size = _fp8_block_size(folder)
+    with _as_user_error(folder), ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt")) for path in _weight_files(folder)]
+        stored = {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
+        for keys in by_layer(key for key in stored if not key.endswith(SCALES_SUFFIX)):
+            stored_layer = {key: _dequantised(key, stored, block_size) for key in keys}
+            report, _ = convert_and_load_state_dict_in_model(model, stored_layer, load_config)
+            misshapen = [*report.conversion_errors, *(mismatch[0] for mismatch in report.mismatched_keys)]
+            if misshapen:
+                raise UserError(f"model {folder}: {min(misshapen)} does not have the shape that config.json gives it")
+            layer = _take_loaded(model, placeholders)
+            _drop_tied_aliases(layer, model.all_tied_weights_keys, folder)
+            yield layer
     conversions += model._weight_conversions
 
 
+def _take_loaded(model: Any, placeholders: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors that were just loaded into the model, and put their placeholders back."""
+    state = model.state_dict(keep_vars=True)
+    loaded = {name: tensor.detach() for name, tensor in state.items() if tensor is not placeholders[name]}
+    for name in loaded:
+        module_name, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module_name), attribute, placeholders[name])
+    return loaded
+
+
+def _drop_tied_aliases(layer: dict[str, Tensor], ties: Mapping[str, str], folder: Path) -> None:
+    """Keep each tied weight only under its main name, whichever of its names the files use."""
+    for alias, name in ties.items():
+        if alias not in layer:
+            continue
+        tensor = layer.pop(alias)
+        layer.setdefault(name, tensor)
+        if not layer[name].equal(tensor):
+            raise UserError(f"model {folder}: config.json ties {alias} to {name}, but they differ")
+
+
 @contextmanager
-def swapped(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """For a while, `tensors` stand in for the parameters of those names, and for any that are tied to them."""
-    new = {id(model.get_parameter(name)): tensor for name, tensor in tensors.items()}
-    slots: list[Any] = [
-        (m, leaf, old) for m in model.modules() for leaf, old in m._parameters.items() if id(old) in new
+def replaced_parameters(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Temporarily put `tensors` in place of the parameters with those names, and of any that are tied to them."""
+    replacements = {id(model.get_parameter(name)): tensor for name, tensor in tensors.items()}
+    originals: list[Any] = [
+        (module, attribute, parameter)
+        for module in model.modules()
+        for attribute, parameter in module._parameters.items()
+        if id(parameter) in replacements
     ]
-    for module, leaf, old in slots:
-        module._parameters[leaf] = new[id(old)]
+    for module, attribute, parameter in originals:
+        module._parameters[attribute] = replacements[id(parameter)]
     try:
         yield
     finally:
-        for module, leaf, old in slots:
-            module._parameters[leaf] = old
+        for module, attribute, parameter in originals:
+            module._parameters[attribute] = parameter
 
 
-def _files(folder: Path) -> list[Path]:
+def _weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     index = json.loads((folder / "model.safetensors.index.json").read_bytes())
     return [folder / name for name in sorted(set(index["weight_map"].values()))]
 
 
-def _fp8_block(folder: Path) -> list[int] | None:
-    """The rows and columns that share a scale."""
+def _fp8_block_size(folder: Path) -> list[int] | None:
+    """Return how many rows and columns of an FP8 weight share a scale, or None if the model is not quantised."""
     config = json.loads((folder / "config.json").read_bytes())
-    stated = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
-    if stated and not (stated.get("quant_method") == "fp8" and stated.get("weight_block_size")):
-        method = stated.get("quant_method")
+    text_config = config.get("text_config") or {}
+    quantisation = config.get("quantization_config") or text_config.get("quantization_config")
+    if not quantisation:
+        return None
+    method = quantisation.get("quant_method")
+    if method != "fp8" or not quantisation.get("weight_block_size"):
         raise UserError(f"model {folder} is quantised ({method}), and only block-scaled FP8 loads: use its original")
-    return stated.get("weight_block_size")
+    return quantisation["weight_block_size"]
 
 
-def _dequantised(key: str, stored: Mapping[str, Any], block: list[int] | None) -> Any:
+def _dequantised(key: str, stored: Mapping[str, Any], block_size: list[int] | None) -> Any:
     if not stored[key].get_dtype().startswith("F8"):
         return stored[key]
-    if not block or key + SCALE not in stored:
+    if not block_size or key + SCALES_SUFFIX not in stored:
         raise ValueError(f"{key} is in FP8, and has no block scales")
-    weight, scales = stored[key][...].float(), stored[key + SCALE][...].float()
+    weight = stored[key][...].float()
+    block_scales = stored[key + SCALES_SUFFIX][...].float()
+    scales = block_scales.repeat_interleave(block_size[0], -2).repeat_interleave(block_size[1], -1)
     rows, columns = weight.shape[-2:]
-    return weight.mul_(scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :columns])
+    return weight.mul_(scales[..., :rows, :columns])
 
 
 @contextmanager
-def _explained(folder: Path) -> Iterator[None]:
+def _as_user_error(folder: Path) -> Iterator[None]:
     try:
         yield
     except UserError:

@@ -1,4 +1,4 @@
-"""A LoRA adapter (Hu et al. 2021), put into a model by peft."""
+"""A LoRA adapter (Hu et al. 2021), which peft puts into the model."""
 
 import json
 import warnings
@@ -12,24 +12,29 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from atoll.core.errors import UserError
-from atoll.model.loading import swapped
+from atoll.model.loading import replaced_parameters
 from atoll.model.settings import LoraSettings
 
+# A mixture of experts has routers with these names. They are not adapted by default.
 ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
-def plain(name: str) -> str:
-    """What a weight of the base was called before peft wrapped its layer."""
+def original_name(name: str) -> str:
+    """Return the name that a weight of the base model had before peft wrapped its layer."""
     return name.replace(".base_layer", "")
 
 
 class Adapter:
-    """Changes a skeleton in place. `base` is the model's name, for whoever opens the saved adapter."""
+    """An adapter, which the constructor adds in place to a model that has no weights yet.
+
+    `base` is the name of the base model. It is saved with the adapter, for whoever opens it.
+    """
 
     def __init__(self, model: Any, settings: LoraSettings, seed: int = 0, base: str | None = None) -> None:
         import peft
 
-        self.model, self.seed = model, seed
+        self.model = model
+        self.seed = seed
         modules, experts = _targets(model, settings.targets)
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
@@ -41,22 +46,26 @@ class Adapter:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             peft.inject_adapter_in_model(config, model)
         model.eval()
+        # This is the content of adapter_config.json. The trip through JSON turns peft's sets into sorted lists.
         self.config: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=sorted))
         self.config |= {"base_model_name_or_path": base, "inference_mode": True}
         self.shapes = {name: weight.shape for name, weight in model.named_parameters() if ".lora_" in name}
-        self._layers = {n: layer for n, layer in model.named_modules() if isinstance(layer, peft.tuners.lora.LoraLayer)}
+        self._layers = {
+            name: layer for name, layer in model.named_modules() if isinstance(layer, peft.tuners.lora.LoraLayer)
+        }
 
-    def initial(self, name: str) -> Tensor:
-        """As peft starts it, but from the seed and the name alone, so that every rank and island draws the same."""
+    def initial_weight(self, name: str) -> Tensor:
+        """Initialise a weight as peft does, but from only the seed and its name, so all ranks and islands agree."""
         weight = torch.zeros(self.shapes[name])
         if ".lora_A." in name:
             generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{self.seed}/{name}".encode()))
-            weight.uniform_(-(weight.shape[1] ** -0.5), weight.shape[1] ** -0.5, generator=generator)
+            bound = weight.shape[1] ** -0.5
+            weight.uniform_(-bound, bound, generator=generator)
         return weight
 
     @contextmanager
-    def off(self) -> Iterator[None]:
-        # peft's public switch also changes which weights take gradients.
+    def disabled(self) -> Iterator[None]:
+        # peft's public switch would also change which weights take gradients.
         for layer in self._layers.values():
             layer._disable_adapters = True
         try:
@@ -67,40 +76,59 @@ class Adapter:
 
     @torch.no_grad()
     def merged(self, part: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The base's weights in `part`, in fp32 and by their plain names, with its adapters added in."""
-        weights = {plain(name): tensor.float() for name, tensor in part.items() if name not in self.shapes}
-        with swapped(self.model, {name: tensor for name, tensor in part.items() if name in self.shapes}):
-            for name, layer in self._layers.items():
-                if (target := plain(f"{name}.{getattr(layer, 'parameter_name', 'weight')}")) in weights:
-                    weights[target] = weights[target] + layer.get_delta_weight("default").to(weights[target])
+        """Add the adapter weights in `part` to its base weights. Return those in fp32, under their original names."""
+        adapter_weights = {name: tensor for name, tensor in part.items() if name in self.shapes}
+        weights = {original_name(name): tensor.float() for name, tensor in part.items() if name not in self.shapes}
+        with replaced_parameters(self.model, adapter_weights):
+            for layer_name, layer in self._layers.items():
+                attribute = getattr(layer, "parameter_name", "weight")
+                name = original_name(f"{layer_name}.{attribute}")
+                if name in weights:
+                    weights[name] = weights[name] + layer.get_delta_weight("default").to(weights[name])
         return weights
 
 
-def _targets(model: Any, wanted: list[str] | None) -> tuple[list[str], list[str]]:
-    """The linear layers and the fused experts to adapt, by the shortest ends of names that mean only them."""
-    head = model.get_output_embeddings()
-    linear = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
-    linear = [name for name in linear if model.get_submodule(name).weight.requires_grad]  # not a frozen tower's
-    experts = [name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name]
+def _targets(model: Any, requested: list[str] | None) -> tuple[list[str], list[str]]:
+    """Return peft's `target_modules` and `target_parameters`: the linear layers and the fused experts to adapt.
 
-    def ends(name: str) -> list[str]:
+    peft matches names by their suffixes. Each target is given as its shortest suffix that matches nothing unwanted.
+    """
+    linears = _trainable_linear_layers(model)
+    experts = [name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name]
+    candidates = linears + experts
+
+    def suffixes(name: str) -> list[str]:
         words = name.split(".")
-        # In a mixture of experts, peft takes a bare `up_proj` to mean the experts'.
+        # In a mixture of experts, peft takes a bare `up_proj` to mean that of the experts.
         shortest = 2 if experts and "attn" not in name else 1
         return [".".join(words[-count:]) for count in range(shortest, len(words) + 1)]
 
-    def matches(end: str) -> set[str]:
-        return {name for name in linear + experts if f".{name}".endswith(f".{end}")}
-
-    for target in wanted or ():
-        if not matches(target):
-            known = ", ".join(sorted({ends(name)[0] for name in linear + experts}))
+    chosen: set[str] = set()
+    for target in requested or ():
+        matches = {name for name in candidates if f".{name}".endswith(f".{target}")}
+        if not matches:
+            known = ", ".join(sorted({suffixes(name)[0] for name in candidates}))
             raise UserError(f"lora.targets: no layer's name ends in {target!r}; this model has {known}")
-    chosen = set().union(*map(matches, wanted)) if wanted else {n for n in linear if not ROUTERS & {*n.split(".")}}
-    others = {end for name, _ in model.named_modules() if name not in chosen for end in ends(name)}
-    others |= {end for name in experts if name not in chosen for end in ends(name)}
+        chosen |= matches
+    if not requested:
+        chosen = {name for name in linears if ROUTERS.isdisjoint(name.split("."))}
 
-    def named(names: list[str]) -> list[str]:
-        return sorted({next(end for end in ends(name) if end not in others) for name in names if name in chosen})
+    all_names = [name for name, _ in model.named_modules()] + experts
+    unwanted = {suffix for name in all_names if name not in chosen for suffix in suffixes(name)}
 
-    return named(linear), named(experts)
+    def shortest_suffix(name: str) -> str:
+        return next(suffix for suffix in suffixes(name) if suffix not in unwanted)
+
+    target_modules = {shortest_suffix(name) for name in linears if name in chosen}
+    target_parameters = {shortest_suffix(name) for name in experts if name in chosen}
+    return sorted(target_modules), sorted(target_parameters)
+
+
+def _trainable_linear_layers(model: Any) -> list[str]:
+    """Return the names of the linear layers, except for the output layer and those of a frozen vision tower."""
+    head = model.get_output_embeddings()
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and module.weight.requires_grad
+    ]

@@ -1,5 +1,6 @@
 """Apply a grammar's masks to logits, in the same way for the sampler and the learner."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,21 +9,23 @@ from torch import Tensor
 
 from atoll.core.vocabulary import Mask
 
-# Its probability is exactly zero. With minus infinity, an entropy or a divergence would be NaN.
+# This logit gives a probability of exactly zero. With minus infinity, an entropy or a divergence would be NaN.
 FORBIDDEN = -1e30
 
 
-def forbid(logits: Tensor, masks: Sequence[Mask | None]) -> None:
-    """Leave each row that has a mask only its allowed tokens, in place.
+def apply_masks(logits: Tensor, masks: Sequence[Mask | None]) -> None:
+    """Change [rows, vocabulary] logits in place, so that a row with a mask can give only the tokens that it allows.
 
-    Autograd need not know, since a softmax passes no gradient to a logit whose probability is zero.
+    A mask has one bit for each token. Autograd need not see the change, since a softmax passes no gradient to a logit
+    whose probability is zero.
     """
     if not any(masks):
         return
     width = logits.shape[1]
+    row_bytes = math.ceil(width / 8)
+    allow_all = b"\xff" * row_bytes
     # The output layer may be padded beyond the tokenizer's last id, and no grammar allows those ids.
-    size = -(-width // 8)
-    rows = b"".join(mask[:size].ljust(size, b"\0") if mask else b"\xff" * size for mask in masks)
-    bits = ~np.frombuffer(rows, np.uint8).reshape(len(masks), size)
-    forbidden = np.unpackbits(bits, axis=1, count=width, bitorder="little").view(bool)
+    rows = b"".join(mask[:row_bytes].ljust(row_bytes, b"\0") if mask else allow_all for mask in masks)
+    forbidden_bits = ~np.frombuffer(rows, np.uint8).reshape(len(masks), row_bytes)
+    forbidden = np.unpackbits(forbidden_bits, axis=1, count=width, bitorder="little").view(bool)
     logits.detach().masked_fill_(torch.from_numpy(forbidden).to(logits.device), FORBIDDEN)

@@ -20,26 +20,28 @@ PEFT_PREFIX = "base_model.model."
 
 
 def as_saved(network: Network, part: Part) -> dict[str, Tensor]:
-    """A published layer as a server wants it: named like the checkpoint that the server loaded."""
+    """Give a layer's weights the names and layout of the model's files, which is what vLLM and SGLang expect."""
     if not network.adapter:
-        return _reverted(network, part)
+        return _undo_conversions(network, part)
     names = list(part)
     for conversion in reversed(network.model._weight_conversions):
         if isinstance(conversion, WeightRenaming):
             undo = conversion.reverse_transform()
             names = [undo.rename_source_key(name)[0] for name in names]
-    return dict(zip(map(_in_adapter, names), part.values(), strict=True))
+    return {_peft_name(name): tensor for name, tensor in zip(names, part.values(), strict=True)}
 
 
-def bounded(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    """Parts of at most `limit` bytes, or of one tensor."""
+def split_by_size(tensors: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
+    """Yield the tensors in parts of at most `max_bytes`. A tensor that is larger gets a part of its own."""
     part: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        if part and size + tensor.nbytes > limit:
+        if part and size + tensor.nbytes > max_bytes:
             yield part
-            part, size = {}, 0
-        part[name], size = tensor, size + tensor.nbytes
+            part = {}
+            size = 0
+        part[name] = tensor
+        size += tensor.nbytes
     if part:
         yield part
 
@@ -47,20 +49,11 @@ def bounded(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
 def write_model(network: Network, layers: Iterable[Part], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     tensors = (
-        (name, tensor.to("cpu", copy=True)) for part in layers for name, tensor in _reverted(network, part).items()
+        (name, tensor.to("cpu", copy=True))
+        for layer in layers
+        for name, tensor in _undo_conversions(network, layer).items()
     )
-    files: dict[str, str] = {}
-    size = 0
-    for number, part in enumerate(bounded(tensors, FILE_BYTES), 1):
-        file = f"model-{number:05d}.safetensors"
-        save_file(part, folder / file, {"format": "pt"})
-        files, size = files | dict.fromkeys(part, file), size + sum(tensor.nbytes for tensor in part.values())
-        part.clear()
-    if number == 1:
-        (folder / file).rename(folder / "model.safetensors")
-    else:
-        index = {"metadata": {"total_size": size}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+    _write_weight_files(tensors, folder)
     config = copy.deepcopy(network.model.config)
     config.architectures = [type(network.model).__name__.removeprefix("FSDP")]
     config.save_pretrained(folder)
@@ -70,17 +63,34 @@ def write_model(network: Network, layers: Iterable[Part], folder: Path) -> None:
 def write_adapter(network: Network, layers: Iterable[Part], folder: Path) -> None:
     assert network.adapter
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {_in_adapter(name): tensor.cpu() for part in layers for name, tensor in part.items()}
+    tensors = {_peft_name(name): tensor.cpu() for layer in layers for name, tensor in layer.items()}
     _copy_side_files(network, folder)
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     (folder / "adapter_config.json").write_text(json.dumps(network.adapter.config, indent=1))
 
 
-def _reverted(network: Network, part: Part) -> dict[str, Tensor]:
+def _write_weight_files(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for number, part in enumerate(split_by_size(tensors, FILE_BYTES), 1):
+        file = f"model-{number:05d}.safetensors"
+        save_file(part, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(part, file)
+        total_size += sum(tensor.nbytes for tensor in part.values())
+        part.clear()  # frees these tensors before those of the next file are gathered
+    if number == 1:
+        (folder / file).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def _undo_conversions(network: Network, part: Part) -> dict[str, Tensor]:
     return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(network.model, dict(part)).items()}
 
 
-def _in_adapter(name: str) -> str:
+def _peft_name(name: str) -> str:
+    """Return the name that an adapter's weight has in peft's file."""
     return PEFT_PREFIX + name.replace(".default.", ".")
 
 
@@ -90,14 +100,16 @@ def _copy_side_files(network: Network, folder: Path) -> None:
             if file.name != "config.json" and not file.name.endswith(".index.json"):
                 shutil.copyfile(file, folder / file.name)
     if network.tower and network.vision and network.vision.max_size:
-        _resize(folder, network.tower.layout.size)
+        _set_image_size(folder, network.tower.layout.size)
 
 
-def _resize(folder: Path, size: dict[str, int]) -> None:
-    """Have the saved processor scale images as they were scaled in training."""
+def _set_image_size(folder: Path, size: dict[str, int]) -> None:
+    """Make the saved processor scale images as they were scaled in training."""
     for file in (folder / "preprocessor_config.json", folder / "processor_config.json"):
         config = read_json(file)
-        if own := config if file.name.startswith("pre") else config.get("image_processor"):
-            own.pop("min_pixels", None), own.pop("max_pixels", None)
-            own["size"] = size
+        image_config = config if file.name == "preprocessor_config.json" else config.get("image_processor")
+        if image_config:
+            image_config.pop("min_pixels", None)
+            image_config.pop("max_pixels", None)
+            image_config["size"] = size
             file.write_text(json.dumps(config, indent=1))

@@ -1,4 +1,7 @@
-"""The `[model]` table, and the folder that it names. Imports no torch, so mistakes are found at once."""
+"""The `[model]` and `[lora]` tables, and the model folder that a recipe names.
+
+This module does not import torch, so that mistakes in a recipe are reported at once.
+"""
 
 import json
 import os
@@ -12,7 +15,7 @@ from atoll.core.errors import UserError, describe
 from atoll.core.settings import Free, Input, MaybePath, Settings, is_url, locate
 from atoll.store.download import local
 
-# Everything but the weights: configuration, tokenizer and chat template.
+# These match a model's files other than its weights: the configuration, the tokenizer and the chat template.
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 Kernel = Literal[
     "auto", "flash", "fused", "unfused", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4"
@@ -21,13 +24,13 @@ Kernel = Literal[
 
 class ModelSettings(Settings):
     name: Free[Input[MaybePath]] = Field(min_length=1)
-    """A Hugging Face hub name, a folder, or a folder's URL."""
+    """The model: a name on the Hugging Face hub, a folder, or a folder's URL."""
     device: Free[Literal["auto", "cpu", "cuda", "mps"]] = "auto"
-    """Where it runs. `auto` takes CUDA, else MPS if a probe shows it right and faster, else the CPU."""
+    """Where the model runs. `auto` prefers CUDA, then MPS if a short test finds it correct and faster, then the CPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """What it computes in; master weights are always fp32. `auto` takes bf16 only where it is faster."""
+    """The precision of the computation. Master weights are always fp32. `auto` uses bf16 only where it is faster."""
     attention: Free[Kernel] = "auto"
-    """The learner's attention kernel. One that is named is the only one used; `auto` chooses one."""
+    """The learner's attention kernel. `auto` chooses one. If you name a kernel, no other is used in its place."""
     allowed_attention: list[Kernel] | None = Field(default=None, min_length=1)
     """The kernels that this recipe works with. Any other `attention` is refused."""
 
@@ -45,6 +48,7 @@ class ModelSettings(Settings):
 
 
 def folder_or_hub_name(name: Any, info: ValidationInfo) -> Any:
+    """Resolve `name` as a path if it is a folder or looks like a path. Leave a hub name or a URL as it is."""
     if not isinstance(name, str) or not name or is_url(name):
         return name
     path = locate(name, info)
@@ -57,13 +61,13 @@ class LoraSettings(Settings):
     alpha: float | None = Field(default=None, gt=0)
     """The adapter's output is scaled by `alpha / rank`. By default, twice the rank."""
     targets: list[str] | None = Field(default=None, min_length=1)
-    """The layers to adapt, by the ends of their names. By default, every linear layer but the output and routers."""
+    """Suffixes of the names of the layers to adapt. By default, every linear layer but the output layer and routers."""
     merge: Free[bool] = False
     """Also save the model with the adapter merged in, as `merged/` in the run folder."""
 
 
 def fetch(name: str, weights: bool = True) -> Path:
-    """The local folder of a model, downloaded if need be."""
+    """Return the local folder of a model, after downloading it if necessary."""
     folder = local(name) if os.path.isabs(name) or is_url(name) else _download(name, weights)
     if not folder.is_dir():
         raise UserError(f"model {name}: no such folder")
@@ -80,14 +84,13 @@ def fetch(name: str, weights: bool = True) -> Path:
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    files: dict[str, Any] = {
-        "allow_patterns": [*SIDE_FILES, *["*.safetensors"] * weights],
-        "ignore_patterns": ["*/*", "consolidated*"],
-    }
+    patterns = [*SIDE_FILES, "*.safetensors"] if weights else list(SIDE_FILES)
+    files: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*", "consolidated*"]}
     # The cache comes first, so that a resume needs no network and is not upset by a newer revision.
     with suppress(Exception):
-        if _is_whole(folder := Path(snapshot_download(name, local_files_only=True, **files)), weights):
-            return folder
+        cached = Path(snapshot_download(name, local_files_only=True, **files))
+        if _is_complete(cached, weights):
+            return cached
     try:
         return Path(snapshot_download(name, **files))
     except Exception as error:
@@ -95,40 +98,42 @@ def _download(name: str, weights: bool) -> Path:
         raise UserError(f"model {name!r} is not a folder, and the hub did not give it ({cause})") from error
 
 
-def _is_whole(folder: Path, with_weights: bool) -> bool:
+def _is_complete(folder: Path, with_weights: bool) -> bool:
     index = folder / "model.safetensors.index.json"
     weights = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return all(
-        (folder / name).exists()
-        for name in {"config.json", "tokenizer.json", "tokenizer_config.json", *(weights if with_weights else ())}
-    )
+    required = {"config.json", "tokenizer.json", "tokenizer_config.json"}
+    if with_weights:
+        required.update(weights)
+    return all((folder / name).exists() for name in required)
 
 
 def context_length(folder: Path) -> int | None:
-    """The longest sequence that the model was made for, if it says."""
-    return _stated(folder, "max_position_embeddings", "n_positions")
+    """Return the longest sequence that the model was made for, if its configuration says."""
+    return _config_value(folder, "max_position_embeddings", "n_positions")
 
 
 def layer_count(folder: Path) -> int | None:
-    return _stated(folder, "num_hidden_layers", "n_layer")
+    return _config_value(folder, "num_hidden_layers", "n_layer")
 
 
 def key_value_heads(folder: Path) -> int | None:
-    return _stated(folder, "num_key_value_heads", "num_attention_heads")
+    return _config_value(folder, "num_key_value_heads", "num_attention_heads")
 
 
 def is_hybrid(folder: Path) -> bool:
-    return "linear_attention" in (_stated(folder, "layer_types") or ())
+    """Return True if some of the model's layers use linear attention."""
+    return "linear_attention" in (_config_value(folder, "layer_types") or ())
 
 
 def is_quantised(folder: Path) -> bool:
     return "quantization_config" in json.loads((folder / "config.json").read_bytes())
 
 
-def _stated(folder: Path, *names: str) -> Any:
+def _config_value(folder: Path, *names: str) -> Any:
+    """Return the value of the first of these keys that the language model's configuration sets."""
     try:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         config = config.get("text_config") or config
     except (ValueError, AttributeError) as error:
         raise UserError(f"{folder / 'config.json'} is not a JSON object: {error}") from error
-    return next(filter(None, map(config.get, names)), None)
+    return next((config[name] for name in names if config.get(name)), None)

@@ -1,4 +1,4 @@
-"""A version of the weights: its content hash, and how its tensors reach a sampler."""
+"""The types of a weight update, in which the learner publishes a version of its weights to the samplers."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,47 +9,52 @@ import torch
 import xxhash
 from torch import Tensor
 
-Part = Mapping[str, Tensor]
-# A sampler that gives no hash is asked how likely each of these is, from the second on. Any vocabulary has them.
-PROBE = [10 + (37 * n * n + 11 * n) % 241 for n in range(33)]
-HASHERS = 4  # threads, each of which may hold a GPU's tensor in the host's memory
+Part = Mapping[str, Tensor]  # some of a model's weights, by name
+MAX_HASH_THREADS = 4  # each of them may hold a copy of a GPU's tensor in the host's memory
 
 
 class Receiver(Protocol):
-    """Takes a publication part by part, so that nobody holds all of it. It is called where the learner's first rank
-    runs, so it must survive pickling. A part is only lent: what is kept must be copied."""
+    """A sampler's end of a weight update. It takes the weights part by part, so that no process holds all of them.
 
-    as_saved: bool  # whether it wants the names and layout of the model's files, and not those in memory
+    It is called in the process of the learner's first rank, so it must survive pickling. A part is valid only during
+    the call, so the receiver must copy whatever it keeps.
+    """
+
+    as_saved: bool  # True if it wants the names and layout of the model's files, and not those in memory
 
     def __call__(self, part: Part, /) -> None: ...
 
 
 @dataclass(frozen=True)
 class Weights:
-    """What the learner says of a publication. With LoRA, only the adapter is published."""
+    """The learner's description of the weights that it has published. With LoRA, it publishes only the adapter."""
 
     version: int
     hash: str
-    probe: list[float] = field(default_factory=list)  # for `PROBE` at temperature 1, if a receiver is `as_saved`
-    adapter: dict[str, Any] | None = None  # peft's adapter_config.json
+    probe: list[float] = field(default_factory=list)  # see `weight_probe`; it is empty unless a receiver is `as_saved`
+    adapter: dict[str, Any] | None = None  # the content of peft's adapter_config.json
 
 
 class Digest:
-    """XXH3-128 of every name, shape, type and byte, in whatever parts they come. It runs at memory speed."""
+    """A hash of the names, shapes, types and bytes of tensors, which does not depend on how they are split into parts.
+
+    It uses XXH3-128, which runs at the speed of memory.
+    """
 
     def __init__(self) -> None:
-        self._tensors: dict[str, bytes] = {}
+        self._hashes: dict[str, bytes] = {}
 
     def add(self, part: Part) -> "Digest":
-        with ThreadPoolExecutor(min(torch.get_num_threads(), HASHERS)) as pool:
-            self._tensors.update(zip(part, pool.map(_digest, part, part.values()), strict=True))
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_HASH_THREADS)) as pool:
+            hashes = pool.map(_hash_tensor, part.keys(), part.values())
+            self._hashes.update(zip(part, hashes, strict=True))
         return self
 
     def hex(self) -> str:
-        return xxhash.xxh3_128_hexdigest(b"".join(self._tensors[name] for name in sorted(self._tensors)))
+        return xxhash.xxh3_128_hexdigest(b"".join(self._hashes[name] for name in sorted(self._hashes)))
 
 
-def _digest(name: str, tensor: Tensor) -> bytes:
+def _hash_tensor(name: str, tensor: Tensor) -> bytes:
     digest = xxhash.xxh3_128(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
     digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.digest()

@@ -1,1 +1,1 @@
-"""SamplerPool: the embedded engine, vLLM and SGLang."""
+"""The samplers, which generate the policy's tokens: atoll's embedded engine, vLLM and SGLang."""

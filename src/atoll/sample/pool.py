@@ -1,4 +1,4 @@
-"""A pool of sampler replicas. Only one that has proved that it serves the pool's weights is lent out."""
+"""A pool of sampler replicas. A replica is used only after it has proved that it serves the learner's weights."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -12,27 +12,37 @@ from atoll.sample.server import Server
 
 
 class SamplerPool(ReplicaPool[Server]):
-    restore: Callable[[], Coroutine[Any, Any, None]]  # has the learner publish again, for a new replica
+    restore: Callable[[], Coroutine[Any, Any, None]]  # makes the learner publish again, for a replacement replica
 
     def __init__(
         self, name: str, count: int, start: Callable[[int], AbstractAsyncContextManager[Server]], record: Record
     ) -> None:
         super().__init__("sampler", count, start, record)
         self.name = name
-        self.weights: Weights | None = None  # those being served
+        self.weights: Weights | None = None  # describes the weights that are being served
         self._published = False
 
     async def publish(self, send: Callable[[list[Receiver]], Awaitable[Weights]]) -> bool:
-        """`send` has the learner hand its weights to the receivers. One at a time. False if no replica took them."""
+        """Update the weights of every replica. Return False if none of them survived to take the update.
+
+        `send` makes the learner send its weights to the receivers. Calls to this method must not overlap.
+        """
         self._published = True
         await self._until(lambda: self.alive or not self.has_room.is_set())
-        receivers = await self._each(self.alive, lambda server: server.begin())
+        receivers = await self._call_all(self.alive, lambda server: server.begin())
         weights = await send(list(receivers.values()))
-        if not (served := await self._each(list(receivers), lambda server: server.commit(weights))):
+        served = await self._call_all(list(receivers), lambda server: server.commit(weights))
+        if not served:
             return False
-        wrong = next((each for each in served.values() if each != weights.hash), None)
-        facts = {"hash": weights.hash, "acknowledged": wrong or weights.hash, "pool": self.name}
-        self.record("publish", step=weights.version, replicas=len(served), **facts)
+        wrong = next((served_hash for served_hash in served.values() if served_hash != weights.hash), None)
+        self.record(
+            "publish",
+            step=weights.version,
+            replicas=len(served),
+            hash=weights.hash,
+            acknowledged=wrong or weights.hash,
+            pool=self.name,
+        )
         if wrong:
             raise RunError(f"the sampler serves weights {wrong}, but the learner published {weights.hash}")
         self.weights = weights
@@ -42,20 +52,22 @@ class SamplerPool(ReplicaPool[Server]):
         return True
 
     async def forget(self) -> None:
-        await self._each(self.alive, lambda server: server.forget())
+        await self._call_all(self.alive, lambda server: server.forget())
 
     async def sleep(self) -> None:
-        """Leave the GPU to the learner. One that is starting is waited for."""
+        """Free the GPUs for the learner, after waiting for any replica that is still starting."""
         await self.ready()
         self.has_room.clear()
-        await self._each(self.alive, lambda server: server.sleep())
+        await self._call_all(self.alive, lambda server: server.sleep())
 
     def _arrived(self, replica: Replica[Server]) -> None:
         if self._published:
             self._tasks.create_task(self.restore())
 
-    async def _each(self, replicas: list[Replica[Server]], call: Callable[[Server], Awaitable[Any]]) -> dict[Any, Any]:
-        """The answers of those that are still there."""
+    async def _call_all(
+        self, replicas: list[Replica[Server]], call: Callable[[Server], Awaitable[Any]]
+    ) -> dict[Any, Any]:
+        """Make the call on all these replicas at once. Return the results of those that are still alive."""
         results = await asyncio.gather(*(call(replica.part) for replica in replicas), return_exceptions=True)
         for replica, result in zip(replicas, results, strict=True):
             if isinstance(result, Lost):

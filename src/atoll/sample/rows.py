@@ -1,4 +1,7 @@
-"""Decode with the model's own cache, for architectures whose state cannot be shared token by token."""
+"""Decode with the model's own cache, one row for each sequence.
+
+This is for architectures whose state cannot be shared token by token, such as those with linear attention.
+"""
 
 import inspect
 from dataclasses import dataclass
@@ -9,24 +12,25 @@ from torch import Tensor
 
 from atoll.core.vision import keyed
 from atoll.model.network import Network
-from atoll.model.tower import Run
+from atoll.model.tower import TokenRange
 from atoll.sample.sequence import Sequence
 
 
 @dataclass
-class _Cohort:
-    """Sequences that started together, padded on the left. `rows` says where each is in the cache."""
+class _Batch:
+    """Sequences that started in the same pass, and share one cache. They are padded on the left."""
 
-    rows: dict[Sequence, int]
-    mask: Tensor
+    rows: dict[Sequence, int]  # each sequence's row in the cache
+    mask: Tensor  # [rows, length]: 0 on padding
     cache: Any = None
 
 
 class RowDecoder:
-    """New sequences join at any pass, as a cohort of their own. Equal prompts in a cohort are computed once."""
+    """A `Decoder` in which the sequences that join at a pass form a new batch. Its equal prompts are computed once."""
 
     def __init__(self, network: Network, capacity: int) -> None:
-        self.network, self.capacity = network, capacity
+        self.network = network
+        self.capacity = capacity
         self.computed_tokens = 0
         # transformers renamed this argument in 5.27.
         accepted = inspect.signature(network.body.forward).parameters
@@ -34,57 +38,72 @@ class RowDecoder:
         self.clear()
 
     def clear(self) -> None:
-        self.arrivals: list[Sequence] = []
-        self.cohorts: list[_Cohort] = []
-        self.features = self.network.tower.cache() if self.network.tower else None
+        self.arrivals: list[Sequence] = []  # these are admitted, and not yet in a batch
+        self.batches: list[_Batch] = []
+        self.image_cache = self.network.tower.cache() if self.network.tower else None
 
     def admit(self, sequence: Sequence) -> bool:
-        everyone = [sequence, *self.arrivals, *(s for cohort in self.cohorts for s in cohort.rows)]
-        if everyone[1:] and sum(len(s.request.prompt_ids) + s.request.max_tokens for s in everyone) > self.capacity:
+        others = [*self.arrivals, *self._batched_sequences()]
+        requests = [sequence.request, *(other.request for other in others)]
+        if others and sum(len(request.prompt_ids) + request.max_tokens for request in requests) > self.capacity:
             return False
         self.arrivals.append(sequence)
         return True
 
     def release(self, sequence: Sequence) -> None:
-        for cohort in self.cohorts:
-            cohort.rows.pop(sequence, None)
-        self.cohorts = [cohort for cohort in self.cohorts if cohort.rows]
+        for batch in self.batches:
+            batch.rows.pop(sequence, None)
+        self.batches = [batch for batch in self.batches if batch.rows]
 
     def advance(self) -> tuple[list[list[Sequence]], Tensor]:
-        hidden = [self._decode(cohort) for cohort in self.cohorts]
+        hidden = [self._decode(batch) for batch in self.batches]
         if self.arrivals:
             hidden.append(self._prefill())
-        return [[s] for cohort in self.cohorts for s in cohort.rows], self.network.logits(torch.cat(hidden))
+        return [[sequence] for sequence in self._batched_sequences()], self.network.logits(torch.cat(hidden))
+
+    def _batched_sequences(self) -> list[Sequence]:
+        return [sequence for batch in self.batches for sequence in batch.rows]
 
     def _prefill(self) -> Tensor:
-        prompts: dict[tuple[int, ...], int] = {}
-        keys = {s: (*keyed(s.request.prompt_ids, s.request.images), *s.ids) for s in self.arrivals}
-        rows = {s: prompts.setdefault(key, len(prompts)) for s, key in keys.items()}
-        width = max(map(len, prompts))
-        # Any id will do for an image's key, since its embedding is replaced.
-        table = [[-1] * (width - len(prompt)) + [max(id, 0) for id in prompt] for prompt in prompts]
-        padded = torch.tensor(table, device=self.network.device)
+        """Make a batch of the arrivals. Return each one's last hidden state, as [sequences, width]."""
+        row_of_prompt: dict[tuple[int, ...], int] = {}
+        rows = {}
+        for sequence in self.arrivals:
+            prompt = (*keyed(sequence.request.prompt_ids, sequence.request.images), *sequence.ids)
+            rows[sequence] = row_of_prompt.setdefault(prompt, len(row_of_prompt))
         self.arrivals = []
-        self.cohorts.append(_Cohort(rows, (padded >= 0).long()))
-        return self._forward(self.cohorts[-1], padded.clamp(min=0))[list(rows.values())]
+        length = max(len(prompt) for prompt in row_of_prompt)
+        # `keyed` gives an image's first token a negative id. Any id will do there, since its embedding is replaced.
+        table = [[-1] * (length - len(prompt)) + [max(token, 0) for token in prompt] for prompt in row_of_prompt]
+        padded = torch.tensor(table, device=self.network.device)
+        batch = _Batch(rows, mask=(padded >= 0).long())
+        self.batches.append(batch)
+        return self._forward(batch, padded.clamp(min=0))[list(rows.values())]
 
-    def _decode(self, cohort: _Cohort) -> Tensor:
-        kept = list(cohort.rows.values())
-        if kept != list(range(len(cohort.mask))):
-            cohort.cache.reorder_cache(torch.tensor(kept, device=self.network.device))
-            cohort.mask, cohort.rows = cohort.mask[kept], {s: row for row, s in enumerate(cohort.rows)}
-        cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
-        return self._forward(cohort, torch.tensor([s.ids[-1:] for s in cohort.rows], device=self.network.device))
+    def _decode(self, batch: _Batch) -> Tensor:
+        """Compute each sequence's newest token. Return its hidden state, as [sequences, width]."""
+        rows = list(batch.rows.values())
+        if rows != list(range(len(batch.mask))):
+            # Drop the rows of finished sequences, and give each sequence that shared a prompt a row of its own.
+            batch.cache.reorder_cache(torch.tensor(rows, device=self.network.device))
+            batch.mask = batch.mask[rows]
+            batch.rows = {sequence: row for row, sequence in enumerate(batch.rows)}
+        batch.mask = torch.nn.functional.pad(batch.mask, (0, 1), value=1)
+        newest_ids = torch.tensor([sequence.ids[-1:] for sequence in batch.rows], device=self.network.device)
+        return self._forward(batch, newest_ids)
 
-    def _forward(self, cohort: _Cohort, ids: Tensor) -> Tensor:
-        positions = (cohort.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        cache = {self.cache_name: cohort.cache}
-        runs = []
-        for sequence in {row: sequence for sequence, row in cohort.rows.items()}.values():
-            request, stop = sequence.request, len(sequence.request.prompt_ids) + len(sequence.ids)
-            runs.append(Run(request.prompt_ids, request.images, stop - ids.shape[1], stop))
-        inputs = self.network.inputs(ids, positions, self.network.sight(runs, self.features))
-        output = self.network.body(**inputs, attention_mask=cohort.mask, use_cache=True, **cache)
-        cohort.cache = getattr(output, self.cache_name)
+    def _forward(self, batch: _Batch, ids: Tensor) -> Tensor:
+        """Add `ids`, [rows, new tokens], to the batch's cache. Return each row's last hidden state."""
+        new_tokens = ids.shape[1]
+        positions = (batch.mask.cumsum(1) - 1).clamp(min=0)[:, -new_tokens:]
+        sequence_of_row = {row: sequence for sequence, row in batch.rows.items()}
+        ranges = []
+        for sequence in sequence_of_row.values():
+            request = sequence.request
+            ranges.append(TokenRange(request.prompt_ids, request.images, sequence.length - new_tokens, sequence.length))
+        inputs = self.network.inputs(ids, positions, self.network.image_inputs(ranges, self.image_cache))
+        inputs[self.cache_name] = batch.cache
+        output = self.network.body(**inputs, attention_mask=batch.mask, use_cache=True)
+        batch.cache = getattr(output, self.cache_name)
         self.computed_tokens += ids.numel()
         return output.last_hidden_state[:, -1]

@@ -1,4 +1,4 @@
-"""What a run asks of one replica of a sampler, whichever engine it is."""
+"""The interface between a run and one replica of a sampler, whichever engine that is."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,38 +13,43 @@ from atoll.sample.settings import SamplerSettings
 
 
 class Server(Sampler, Protocol):
-    """A publication is `begin`, calls to its receiver, and `commit`. Requests in flight go on across it, and each
-    token knows its version. Once the server is gone, every method raises `Lost`."""
+    """A sampler whose weights can be updated. Once it has died, every method raises `Lost`.
 
-    async def begin(self) -> Receiver: ...
+    A weight update is a call to `begin`, then calls to the receiver, and then `commit`. Requests that are in flight
+    continue afterwards, and each token records the policy version that sampled it.
+    """
+
+    async def begin(self) -> Receiver:
+        """Start a weight update, and return the receiver to which the learner must send the weights."""
 
     async def commit(self, weights: Weights) -> str:
-        """Serve what was received, awake and with no prefix cached before. Returns the hash of what is served.
+        """Wake up, drop the prefix cache, and serve the weights that were received. Return their hash.
 
-        A server that gives no hash is probed: it returns `weights.hash` if it passes, and raises `RunError` if not.
+        A server that cannot compute a hash is checked with the probe instead. It returns `weights.hash` if it passes,
+        and raises `RunError` if it does not.
         """
 
     async def forget(self) -> None:
         """Drop the prefix cache."""
 
     async def sleep(self) -> None:
-        """Leave the GPU to the learner until the next `commit`."""
+        """Free the GPU for the learner, until the next `commit`."""
 
     async def run(self) -> NoReturn:
-        """Must be running for the other methods to return. Raises `Lost` or `RunError` if the server fails."""
+        """Run until cancelled. The other methods need this. Raise `Lost` or `RunError` if the server fails."""
 
 
 @dataclass(frozen=True)
 class ReplicaSpec:
-    """What one vLLM or SGLang replica is started from, or found at."""
+    """All that is needed to start one replica of vLLM or SGLang, or to connect to one that is running."""
 
     settings: SamplerSettings
     model: Path
     hardware: Hardware
     lora: LoraSettings | None
-    context: int
-    log: Path  # for the output of a server that the run starts
-    url: str | None = None
-    devices: tuple[int, ...] | None = None  # its places among the visible GPUs; by default, all
+    context: int  # the most tokens in a prompt and its reply together
+    log: Path  # gets the output of a server that the run starts
+    url: str | None = None  # is set for a server that is already running
+    devices: tuple[int, ...] | None = None  # its indices among the visible GPUs; by default it gets all
     host: str = "127.0.0.1"  # where a started server listens; for a collective transfer, the learner must reach it
-    layout: Layout | None = None  # of a model that sees
+    layout: Layout | None = None  # is set for a vision-language model

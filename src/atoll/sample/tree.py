@@ -1,6 +1,6 @@
-"""Decode over a trie: a token that several sequences share is computed once, in a prompt or in a reply."""
+"""Decode over a trie, so that a token which several sequences share is computed once, in a prompt or in a reply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -8,55 +8,73 @@ from torch import Tensor
 
 from atoll.core.vision import keyed
 from atoll.model.network import Network
-from atoll.model.tower import Run
-from atoll.sample.kernel import Kernel
+from atoll.model.tower import TokenRange
+from atoll.sample.kv_cache import CachedAttention, KVCache, Span
+from atoll.sample.native import NativeForward
 from atoll.sample.sequence import Sequence
-from atoll.sample.store import CachedAttention, Span, Store
 from atoll.sample.trie import Node, Trie
 
-# Prompt tokens in one pass, so that a long prompt neither stalls the others nor needs much memory.
+# A pass computes at most this many prompt tokens, so that a long prompt neither stalls others nor needs much memory.
 PREFILL_TOKENS = 1024
-CPU_CACHE_BYTES = 2**30  # unless `sampling.cache_mb` is set
+CPU_CACHE_BYTES = 2**30  # the default for `sampling.cache_mb`
+MAX_CACHE_TOKENS = 2**21  # the trie itself takes memory too
 
 
 @dataclass
 class _Path:
-    nodes: list[Node]
-    slots: np.ndarray  # with room for the whole reply
+    """The tokens of a running sequence, as a path from the root of the trie."""
 
-    def first_missing(self) -> int:
-        """Where computing must start. The last token is always computed, for its logits."""
+    nodes: list[Node]
+    slots: np.ndarray  # the nodes' slots, followed by room for the rest of the reply
+
+    def first_uncomputed(self) -> int:
+        """Return the position at which computing must start. The last token is always computed, for its logits."""
         start = len(self.nodes) - 1
-        while start and not self.nodes[start - 1].computed:
+        while start > 0 and not self.nodes[start - 1].computed:
             start -= 1
         return start
 
 
+@dataclass
+class _Pass:
+    """The work of one forward pass."""
+
+    rows: dict[Node, int] = field(default_factory=dict)  # the tokens to compute, each with its row in the pass
+    spans: list[Span] = field(default_factory=list)  # the same tokens, by sequence
+    ranges: list[TokenRange] = field(default_factory=list)  # the same again, for the vision tower
+    ending_at: dict[Node, list[Sequence]] = field(default_factory=dict)  # the sequences that need each node's logits
+
+
 class TreeDecoder:
+    """A `Decoder` with a prefix cache of `capacity` tokens."""
+
     def __init__(self, network: Network, capacity: int) -> None:
-        self.network, self.capacity = network, capacity
-        self.store, self.kernel = Store(capacity), Kernel.build(network)
+        self.network = network
+        self.capacity = capacity
+        self.cache = KVCache(capacity)
+        self.native = NativeForward.build(network)
         self.computed_tokens = 0
         self.clear()
 
     def clear(self) -> None:
         self.trie = Trie()
-        if self.kernel:
-            self.kernel.clear()
-        self.features = self.network.tower.cache() if self.network.tower else None
+        if self.native:
+            self.native.clear()
+        self.image_cache = self.network.tower.cache() if self.network.tower else None
         self.paths: dict[Sequence, _Path] = {}
 
     def admit(self, sequence: Sequence) -> bool:
         ids = keyed(sequence.request.prompt_ids + sequence.ids, sequence.request.images)
-        # Room is kept for every reply to reach its limit, so a running sequence is never evicted.
-        room = self.capacity - sequence.remaining - sum(running.remaining for running in self.paths)
+        # Slots are reserved for every reply to reach its limit, so a running sequence is never evicted.
+        reserved = sequence.remaining + sum(running.remaining for running in self.paths)
         path = _Path([], np.empty(len(ids) + sequence.remaining, dtype=np.int64))
-        known = self.trie.match(ids)
-        self.trie.extend(path.nodes, ids[:known])
-        if not self.trie.shrink(room - (len(ids) - known)) and self.paths:
+        cached = self.trie.match(ids)
+        self.trie.extend(path.nodes, ids[:cached])  # protects the cached prefix from the eviction below
+        fits = self.trie.evict_to(self.capacity - reserved - (len(ids) - cached))
+        if not fits and self.paths:
             self.trie.release(path.nodes)
             return False
-        self.trie.extend(path.nodes, ids[known:])
+        self.trie.extend(path.nodes, ids[cached:])
         path.slots[: len(ids)] = [node.slot for node in path.nodes]
         self.paths[sequence] = path
         return True
@@ -65,48 +83,61 @@ class TreeDecoder:
         self.trie.release(self.paths.pop(sequence).nodes)
 
     def advance(self) -> tuple[list[list[Sequence]], Tensor]:
-        spans: list[Span] = []
-        runs: list[Run] = []
-        rows: dict[Node, int] = {}  # the tokens of this pass
-        sharers: dict[Node, list[Sequence]] = {}
-        budget = PREFILL_TOKENS
+        work = self._plan_pass()
+        logits = self._forward(work)
+        self.computed_tokens += len(work.rows)
+        return list(work.ending_at.values()), logits
+
+    def _plan_pass(self) -> _Pass:
+        work = _Pass()
+        prefill_budget = PREFILL_TOKENS
         for sequence, path in self.paths.items():
-            if len(path.nodes) < len(sequence.request.prompt_ids) + len(sequence.ids):
+            if len(path.nodes) < sequence.length:  # the last pass sampled a token for it
                 self.trie.extend(path.nodes, sequence.ids[-1:])
                 path.slots[len(path.nodes) - 1] = path.nodes[-1].slot
-            if path.nodes[-1] not in rows:
-                start = path.first_missing()
-                stop = min(len(path.nodes), start + 1 + budget)
-                budget -= stop - start - 1
-                spans.append(Span(path.slots[:stop], start))
-                runs.append(Run(sequence.request.prompt_ids, sequence.request.images, start, stop))
+            last = path.nodes[-1]
+            if last not in work.rows:
+                # Each sequence gets one token, and any more come out of the budget.
+                start = path.first_uncomputed()
+                stop = min(len(path.nodes), start + 1 + prefill_budget)
+                prefill_budget -= stop - start - 1
+                work.spans.append(Span(path.slots[:stop], start))
+                work.ranges.append(TokenRange(sequence.request.prompt_ids, sequence.request.images, start, stop))
                 for node in path.nodes[start:stop]:
                     node.computed = True
-                    rows[node] = len(rows)
-            if path.nodes[-1] in rows:
-                sharers.setdefault(path.nodes[-1], []).append(sequence)
+                    work.rows[node] = len(work.rows)
+            if last in work.rows:
+                work.ending_at.setdefault(last, []).append(sequence)
+        return work
 
-        device = self.network.device
-        # Any id will do for an image's key, since its embedding is replaced.
-        ids = torch.tensor([max(node.token, 0) for node in rows], device=device)
-        positions = torch.tensor([p for span in spans for p in range(span.start, len(span.slots))], device=device)
-        sight, last = self.network.sight(runs, self.features), [rows[node] for node in sharers]
-        if self.kernel:
-            inputs = self.network.inputs(ids[None], positions[None], sight)
-            logits = self.kernel.logits(inputs, self.store, spans, self.trie.slots, last)
-        else:
-            attend = CachedAttention(self.store, spans, self.trie.slots, device)
-            logits = self.network.logits(self.network.hidden(ids, positions, attend, sight)[last])
-        self.computed_tokens += len(rows)
-        return list(sharers.values()), logits
+    def _forward(self, work: _Pass) -> Tensor:
+        """Return the logits, [nodes, vocabulary], of the nodes in `work.ending_at`."""
+        network, device = self.network, self.network.device
+        # `keyed` gives an image's first token a negative id. Any id will do there, since its embedding is replaced.
+        ids = torch.tensor([max(node.token, 0) for node in work.rows], device=device)
+        position_list = [position for span in work.spans for position in range(span.start, len(span.slots))]
+        positions = torch.tensor(position_list, device=device)
+        images = network.image_inputs(work.ranges, self.image_cache)
+        last_rows = [work.rows[node] for node in work.ending_at]
+        if self.native:
+            inputs = network.inputs(ids[None], positions[None], images)
+            return self.native.logits(inputs, self.cache, work.spans, self.trie.slots, last_rows)
+        attend = CachedAttention(self.cache, work.spans, self.trie.slots, device)
+        return network.logits(network.hidden(ids, positions, attend, images)[last_rows])
 
 
-def capacity_for(network: Network, cache_mb: int | None) -> int:
-    """How many tokens the cache may hold."""
-    default = torch.cuda.mem_get_info()[0] // 4 if network.device.type == "cuda" else CPU_CACHE_BYTES
+def cache_capacity(network: Network, cache_mb: int | None) -> int:
+    """Return the number of tokens that the cache may hold."""
+    if cache_mb:
+        cache_bytes = cache_mb * 2**20
+    elif network.device.type == "cuda":
+        free_bytes, _ = torch.cuda.mem_get_info()
+        cache_bytes = free_bytes // 4
+    else:
+        cache_bytes = CPU_CACHE_BYTES
     config = network.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    itemsize = 4 if network.native else network.hardware.dtype.itemsize  # the kernel's cache is in fp32
-    token_bytes = 2 * config.num_hidden_layers * heads * size * itemsize
-    return min((cache_mb * 2**20 if cache_mb else default) // token_bytes, 2**21)  # the trie itself takes memory
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    itemsize = 4 if network.native else network.hardware.dtype.itemsize  # the C kernel's cache is always in fp32
+    token_bytes = 2 * config.num_hidden_layers * heads * head_size * itemsize
+    return min(cache_bytes // token_bytes, MAX_CACHE_TOKENS)

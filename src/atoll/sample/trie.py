@@ -1,30 +1,34 @@
-"""The prefix cache's index: a trie of tokens, each of which owns one slot of the key-value store."""
+"""The index of the prefix cache: a trie of tokens, each of which owns one slot in the cache of keys and values."""
 
 from collections.abc import Iterable
 
 
 class Node:
-    __slots__ = ("children", "computed", "holds", "parent", "slot", "token")
+    __slots__ = ("children", "computed", "parent", "references", "slot", "token")
 
     def __init__(self, parent: "Node | None", token: int, slot: int) -> None:
-        self.parent, self.token, self.slot = parent, token, slot
+        self.parent = parent
+        self.token = token
+        self.slot = slot
         self.children: dict[int, Node] = {}
-        self.computed = False  # whether its slot is filled
-        self.holds = 0  # running sequences that end here
+        self.computed = False  # True once its slot has keys and values
+        self.references = 0  # counts the running sequences that end here
 
 
 class Trie:
+    """A path is a sequence's list of nodes. It refers to its last node, which keeps all of them from being evicted."""
+
     def __init__(self) -> None:
         self.root = Node(None, -1, -1)
-        self.slots = 0  # ever handed out
-        self._free: list[int] = []
-        self._resting: dict[Node, None] = {}  # where finished sequences ended, oldest first
+        self.slots = 0  # counts the slots that have ever been used
+        self._free_slots: list[int] = []
+        self._released: dict[Node, None] = {}  # an ordered set of the last nodes of released paths, oldest first
 
     def __len__(self) -> int:
-        return self.slots - len(self._free)
+        return self.slots - len(self._free_slots)
 
     def match(self, tokens: list[int]) -> int:
-        """How many of the first tokens are in the trie."""
+        """Return the length of the longest prefix of `tokens` that is in the trie."""
         node = self.root
         for count, token in enumerate(tokens):
             if token not in node.children:
@@ -33,36 +37,42 @@ class Trie:
         return len(tokens)
 
     def extend(self, path: list[Node], tokens: Iterable[int]) -> None:
-        """Lengthen `path`, which holds its last node and so keeps all of its ancestors."""
-        node = path[-1] if path else self.root
-        node.holds -= bool(path)
+        """Append a node for each token to `path`, and make those that the trie lacks."""
+        node = self.root
+        if path:
+            node = path[-1]
+            node.references -= 1
         for token in tokens:
             child = node.children.get(token)
             if child is None:
-                child = node.children[token] = Node(node, token, self._take_slot())
-            path.append(node := child)
-        node.holds += bool(path)
+                child = Node(node, token, self._take_slot())
+                node.children[token] = child
+            path.append(child)
+            node = child
+        if path:
+            node.references += 1
 
     def release(self, path: list[Node]) -> None:
-        """Let go of a path. It stays, for the next turn or the next group, until its room is needed."""
+        """Allow a path to be evicted. Until its slots are needed it stays, for the next turn or the next group."""
         if path:
-            path[-1].holds -= 1
-            self._resting.pop(path[-1], None)
-            self._resting[path[-1]] = None
+            last = path[-1]
+            last.references -= 1
+            self._released.pop(last, None)
+            self._released[last] = None
 
-    def shrink(self, size: int) -> bool:
-        """Drop the paths that have rested longest until at most `size` tokens are left. False if that cannot be."""
-        while len(self) > size and self._resting:
-            node = next(iter(self._resting))
-            del self._resting[node]
-            while node.parent and not (node.children or node.holds or node in self._resting):
+    def evict_to(self, size: int) -> bool:
+        """Evict released paths, oldest first, until at most `size` tokens are left. Return False if more remain."""
+        while len(self) > size and self._released:
+            node = next(iter(self._released))
+            del self._released[node]
+            while node.parent and not (node.children or node.references or node in self._released):
                 del node.parent.children[node.token]
-                self._free.append(node.slot)
+                self._free_slots.append(node.slot)
                 node = node.parent
         return len(self) <= size
 
     def _take_slot(self) -> int:
-        if self._free:
-            return self._free.pop()
+        if self._free_slots:
+            return self._free_slots.pop()
         self.slots += 1
         return self.slots - 1

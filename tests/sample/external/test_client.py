@@ -12,9 +12,10 @@ from atoll.core.errors import EpisodeFailure, Lost, RunError, UserError
 from atoll.core.sampling import Request, Stops
 from atoll.model.hardware import Hardware
 from atoll.model.settings import LoraSettings
-from atoll.model.weights import PROBE, Weights
+from atoll.model.weight_probe import PROBE
+from atoll.model.weights import Weights
 from atoll.sample import external
-from atoll.sample.external import client, connect, dialect
+from atoll.sample.external import client, connect, engine_api
 from atoll.sample.server import ReplicaSpec
 from atoll.sample.settings import SamplerSettings
 from tests.support.models import tokenizer
@@ -197,11 +198,11 @@ async def test_requests_outlast_a_sleep(kind, engines, replica, policy):
         assert ((await early).versions, (await late).versions) == ([(0, 2), (1, 4)], [(1, 6)])
 
 
-@pytest.mark.parametrize(("size", "told"), [(0.01, "differ by"), (1e-5, "what it was before")])
-async def test_an_ignored_update_is_caught(served, policy, size, told):
+@pytest.mark.parametrize(("size", "message"), [(0.01, "rounding explains only"), (1e-5, "what it was before")])
+async def test_an_ignored_update_is_caught(served, policy, size, message):
     async with served() as (server, engine):
         engine.deaf = True
-        with pytest.raises(RunError, match=f"does not serve the weights of step 1.*{told}"):
+        with pytest.raises(RunError, match=f"does not serve the weights of step 1.*{message}"):
             await policy.step(size).publish(server)
 
 
@@ -218,9 +219,9 @@ async def test_a_reply_without_ids_or_logprobs_is_an_error(served):
             with pytest.raises(EpisodeFailure, match="did not give token ids"):
                 await server.generate(REQUEST)
         engine.alter = lambda reply: reply
-        for sampled, told in [(([], []), "no token ids"), (([4], [-9999.0]), "not finite")]:
+        for sampled, message in [(([], []), "no token ids"), (([4], [-9999.0]), "not finite")]:
             engine.sample = lambda *_, sampled=sampled: sampled
-            with pytest.raises(EpisodeFailure, match=told):
+            with pytest.raises(EpisodeFailure, match=message):
                 await server.generate(REQUEST)
 
 
@@ -273,14 +274,14 @@ async def test_a_hung_or_restarted_server_is_lost(served, monkeypatch, fault):
         monkeypatch.setattr(client, "POLL_SECONDS", 0.01)
         if fault == "silent":
             engine.before = lambda route: thawed.wait(60)
-            monkeypatch.setattr(dialect, "QUICK_SECONDS", 0.05)
+            monkeypatch.setattr(engine_api, "QUICK_SECONDS", 0.05)
         elif fault == "stuck":
             monkeypatch.setattr(client, "STALL_SECONDS", 0.02)
         else:
             engine.version = "default"
-        told = {"silent": "did not answer", "stuck": "sampled nothing", "restarted": "other weights"}[fault]
+        message = {"silent": "did not answer", "stuck": "sampled nothing", "restarted": "other weights"}[fault]
         for call in (server.run(), task):
-            with pytest.raises(Lost, match=told):
+            with pytest.raises(Lost, match=message):
                 await call
         thawed.set()
 
@@ -306,7 +307,7 @@ async def test_a_slow_reply_is_not_a_hang(served, policy, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "change", "told"),
+    ("kind", "change", "message"),
     [
         ("vllm", {"without": ["--logprobs-mode"]}, "--logprobs-mode processed_logprobs"),
         ("vllm", {"without": ["--generation-config"]}, "--generation-config vllm"),
@@ -322,10 +323,10 @@ async def test_a_slow_reply_is_not_a_hang(served, policy, monkeypatch):
         ("sglang", "--context-length=512", "--context-length 520"),
     ],
 )
-async def test_a_server_that_is_set_up_wrongly(kind, by_url, replica, change, told):
+async def test_a_server_that_is_set_up_wrongly(kind, by_url, replica, change, message):
     words, keys = ([change], {}) if isinstance(change, str) else ([], change)
     engine = by_url(kind, "--enable-lora", "--max-lora-rank=8", *words, **keys)
-    with pytest.raises(UserError, match=told) as error:
+    with pytest.raises(UserError, match=message) as error:
         async with connect(replace(replica(engine), lora=LoraSettings(rank=4))):
             pass
     assert "; and" not in str(error.value)

@@ -10,7 +10,7 @@ from atoll.core.errors import Lost, RunError
 from atoll.learn.actor import Actor
 from atoll.run.learners import Learners
 from atoll.sample.external.client import Client
-from atoll.sample.external.transfer import Files
+from atoll.sample.external.transfer import FileReceiver
 from atoll.tasks.draw import Order
 
 pytestmark = pytest.mark.slow
@@ -79,8 +79,8 @@ def test_taking_turns_on_a_gpu(project, engines, monkeypatch):
     engines.prepare = lambda engine: setattr(engine, "before", lambda r: r in names and order.append(names[r]))
     for method in ("wake", "offload"):
         monkeypatch.setattr(Learners, method, lambda _, method=method: order.append(method))
-    write = Files.__call__
-    monkeypatch.setattr(Files, "__call__", lambda self, part: (write(self, part), order.append("stage")))
+    write = FileReceiver.__call__
+    monkeypatch.setattr(FileReceiver, "__call__", lambda self, part: (write(self, part), order.append("stage")))
     project.train(*table(kind="sglang", command=engines.command("sglang"), shares_gpu=True), "lora.rank=4")
     assert_on_policy(project)
     turns = [word for word, last in zip(order, [None, *order], strict=False) if word != last]

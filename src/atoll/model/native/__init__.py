@@ -1,1 +1,1 @@
-"""Kernels in C for Llama and Qwen on an x86 CPU, compiled as the model loads."""
+"""C kernels for Llama, Qwen and Granite on an x86 CPU. They are compiled when the model is loaded."""

@@ -1,7 +1,7 @@
-/* The learner's attention over a tree, and its gradient, in the manner of FlashAttention: scores never leave the cache.
+/* This is the learner's attention over a tree, and its gradient. As in FlashAttention, scores never leave the cache.
 
-Tensors are [tokens][heads][SIZE]. Token i sees token j when j <= i < ends[j]. A bundle is BUNDLE neighbouring queries of
-the heads that share one head's keys. It meets only the keys that one of its queries sees, a block at a time. */
+Tensors are [tokens][heads][SIZE]. Token i sees token j when j <= i < ends[j]. A bundle is BUNDLE consecutive queries of
+the heads that share one key head. It is compared only with the keys that one of its queries sees, a block at a time. */
 
 #include "vectors.h"
 
@@ -9,11 +9,12 @@ enum { BUNDLE = TILE * LANES };
 typedef vec Rows[BUNDLE][SPAN];
 typedef vec Columns[SIZE][TILE];
 typedef vec Scores[KEYS][TILE];
+/* A Walk is the state of one bundle as it goes through its blocks of keys. */
 typedef struct {
     vec keys[KEYS][SPAN], values[KEYS][SPAN];
-    bits tokens[TILE];                 /* of each query */
-    int64_t at[BUNDLE], queries;       /* where each lies, and how many there are: the rest repeat the last */
-    int64_t index[KEYS], found, count; /* the block's tokens, how many, and that rounded up to whole tiles */
+    bits tokens[TILE];                 /* the token of each query */
+    int64_t at[BUNDLE], queries;       /* each query's offset, and their number; padding repeats the last query */
+    int64_t index[KEYS], found, count; /* the block's tokens, their number, and that rounded up to whole tiles */
     int64_t head, next;
 } Walk;
 
@@ -41,7 +42,7 @@ static void begin(Walk *walk, int64_t head, int64_t bundle, int64_t tokens) {
     }
 }
 
-/* Takes the next block, if there is one. */
+/* Loads the next block of keys and values. Returns 0 if there is none. */
 static int advance(Walk *walk, const real *keys, const real *values, const int64_t *ends) {
     int64_t first = walk->tokens[0][0], last = walk->tokens[TILE - 1][LANES - 1], found = 0;
     for (; walk->next <= last && found < KEYS; walk->next++)
@@ -72,12 +73,12 @@ static void score(Scores out, const Walk *walk, Columns queries, const int64_t *
     }
 }
 
-/* To each query's row, adds the block's rows by their weights. */
+/* Adds a weighted sum of the block's rows to each query's row of `out`. */
 static void to_queries(Rows out, Scores weights, const vec *block, int64_t found) {
     product(*out, FLOATS(weights), 1, BUNDLE, block, BUNDLE, found, SPAN);
 }
 
-/* To each key's row of `out`, adds the queries' rows by their weights. */
+/* Adds a weighted sum of the queries' rows to each key's row of `out`. */
 static void to_keys(float *out, Scores weights, Rows rows, const Walk *walk) {
     ALIGNED vec sums[KEYS][SPAN] = {0};
     product(*sums, FLOATS(weights), BUNDLE, 1, *rows, walk->count, BUNDLE, SPAN);
@@ -112,7 +113,7 @@ void attention(real *out, vec *logs, const real *queries, const real *keys, cons
     }
 }
 
-/* A head's bundles are dealt into `parts`, each with its own zeroed `d_keys` and `d_values` for the caller to add up.
+/* A head's bundles are divided into `parts`, each with its own zeroed `d_keys` and `d_values` for the caller to add up.
    So no two threads write to one place, and the sums come in a fixed order. */
 void attention_back(real *d_queries, float *d_keys, float *d_values, const real *d_out, const real *out, const vec *logs,
                     const real *queries, const real *keys, const real *values, const int64_t *ends, int64_t tokens,

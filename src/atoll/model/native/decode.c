@@ -1,4 +1,4 @@
-/* The sampler's forward pass over a trie. sample/kernel.py calls it.
+/* This is the sampler's forward pass over a trie. sample/native.py calls it.
 
 Each lane of a vector is one token, and LANES tokens make a panel: an activation is [panels][features] vectors. So a
 weight is read in place, once, and broadcast to all tokens, while the next weights are fetched from memory. */
@@ -6,14 +6,14 @@ weight is read in place, once, and broadcast to all tokens, while the next weigh
 #include "vectors.h"
 
 enum {
-    STRIP = 9,               /* panels that stay in the cache while a whole weight passes */
-    FEW = LANES / 2,         /* tokens, up to which `narrow` is faster in fp32 */
-    PACK = 4 / sizeof(real), /* features that one instruction multiplies in each lane */
+    STRIP = 9,               /* this many panels stay in the cache while a whole weight is read */
+    FEW = LANES / 2,         /* for up to this many tokens, `narrow` is faster in fp32 */
+    PACK = 4 / sizeof(real), /* one instruction multiplies this many features in each lane */
 };
 
-/* A linear layer. `a` and `b` are a LoRA adapter's two matrices. They and the bias may be null. */
+/* In a linear layer, `a` and `b` are a LoRA adapter's two matrices. They and the bias may be null. */
 typedef struct { real *weight, *bias, *a, *b; } Linear;
-/* A head's norm may be null. */
+/* `q_norm` and `k_norm` may be null. */
 typedef struct {
     real *norm, *q_norm, *k_norm, *mlp_norm;
     Linear q, k, v, o, gate, up, down;
@@ -28,7 +28,7 @@ INLINE vec multiply_add(vec sum, const real *w, vec x) {
     return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)_mm512_set1_epi32(*(const int32_t *)w));
 }
 
-/* Readies a panel for `linear`: its first half then holds pairs of features, rounded to bf16. */
+/* Prepares a panel for `linear`: its first half then holds pairs of features, rounded to bf16. */
 INLINE void pack(vec *x, int64_t width) {
     FOR(i, width / 2) {
         bits low = (bits)_mm512_cvtepu16_epi32((__m256i)_mm512_cvtneps_pbh(x[2 * i]));
@@ -62,7 +62,7 @@ INLINE vec sums_of(vec parts[LANES]) {
     return parts[0];
 }
 
-/* As `linear`, for tokens that would leave most lanes idle. Here the lanes are features, for four tokens at a time. */
+/* Does what `linear` does, for too few tokens to fill the lanes. Here lanes are features, for four tokens at a time. */
 static void narrow(vec *out, const vec *x, const real *w, const real *bias, float add, int tokens, int from, int to) {
     enum { DOWN = LANES / 4 };
     int fours = (tokens + 3) / 4, span = from / LANES;
@@ -86,7 +86,7 @@ static void narrow(vec *out, const vec *x, const real *w, const real *bias, floa
 }
 
 INLINE void tile(vec *out, const vec *x, const real *w, const real *bias, float add, int panels, int from, int to) {
-    const int turns = panels == 1 ? 2 : 1; /* a lone panel has two sums, or each addition would wait for the last */
+    const int turns = panels == 1 ? 2 : 1; /* a single panel gets two sums, so that additions can overlap */
     vec sum[ROWS][TILE] = {0};
     BY(turns, first, from / PACK) {
         __builtin_prefetch(w + ROWS * (from + first * PACK), 0, 2);
@@ -109,14 +109,14 @@ static void linear(vec *out, const vec *x, const real *w, const real *bias, floa
         int64_t stop = LEAST(panels, start + STRIP);
         _Pragma("omp for schedule(static) nowait") BY(ROWS, row, to)
             for (int64_t p = start, count; p < stop; p += count) {
-                count = stop - p == TILE + 1 ? 2 : LEAST(stop - p, TILE); /* a lone panel is slow */
-                UNROLLED(n, TILE) if (count == n + 1) /* one copy of the code for each count */
+                count = stop - p == TILE + 1 ? 2 : LEAST(stop - p, TILE); /* avoids leaving a single panel, which is slow */
+                UNROLLED(n, TILE) if (count == n + 1) /* makes one copy of the code for each count */
                     tile(out + p * to + row, x + p * from, w + row * from, bias ? bias + row : 0, add, n + 1, from, to);
             }
     }
 }
 
-/* As `linear`, with any adapter added. `low` has room for x a', which is `rank` wide. */
+/* Does what `linear` does, and adds the adapter if there is one. `low` has room for x a', which is `rank` wide. */
 static void project(vec *out, const vec *x, Linear w, vec *low, int rank, float add, int tokens, int from, int to) {
     linear(out, x, w.weight, w.bias, add, tokens, from, to);
     if (!w.a) return;
@@ -131,7 +131,7 @@ static void normalise_all(vec *out, const vec *x, const real *weight, int64_t pa
     DIVIDED BY(WIDTH, at, panels * WIDTH) normalise(out + at, x + at, weight, WIDTH), pack(out + at, WIDTH);
 }
 
-/* One head of one panel: its norm, and then its rotation. */
+/* Applies the norm, and then the rotary positions, to one head of one panel. */
 static void place(vec *head, const real *norm, const vec *cos, const vec *sin) {
     if (norm) normalise(head, head, norm, SIZE);
     FOR(i, SIZE / 2) {
@@ -141,8 +141,8 @@ static void place(vec *head, const real *norm, const vec *cos, const vec *sin) {
     }
 }
 
-/* The queries of one token that share a head's keys, in place. Here the lanes of a vector are features, since each token
-   has keys of its own. The softmax goes a block of keys at a time, and rescales what came before. */
+/* Replaces one token's queries for one key head with their attention output. Here lanes are features, since each token
+   has keys of its own. The softmax takes a block of keys at a time, and rescales the sums of the earlier blocks. */
 static void attend(vec *q, int lane, const vec *keys, const vec *values, const int64_t *slots, int64_t count) {
     ALIGNED vec query[GROUP][SPAN], sum[GROUP][SPAN] = {0}, total[GROUP] = {0}, score[GROUP][KEYS / LANES];
     float highest[GROUP];
@@ -175,7 +175,7 @@ static void attend(vec *q, int lane, const vec *keys, const vec *values, const i
             FOR(i, SPAN) sum[member][i] *= rescale;
             FOR(chunk, chunks) total[member] += score[member][chunk] = exponential(score[member][chunk] - top);
         }
-        enum { WIDE = SPAN % 4 || GROUP > ROWS / 2 + 1 ? 2 : 4 }; /* vectors of each sum that stay in registers */
+        enum { WIDE = SPAN % 4 || GROUP > ROWS / 2 + 1 ? 2 : 4 }; /* this many vectors of a sum stay in registers */
         BY(WIDE, first, SPAN) {
             vec part[GROUP][WIDE];
             UNROLLED(member, GROUP) UNROLLED(i, WIDE) part[member][i] = sum[member][first + i];
@@ -191,11 +191,12 @@ static void attend(vec *q, int lane, const vec *keys, const vec *values, const i
 }
 
 /* Turns the embeddings in `x` into the last layer's output. Token t attends to the slots from slots[paths[t].start] on,
-   the last of which is its own. `cache` is in fp32, as [depth][2][KEY_HEADS][room][SIZE]. `spare` holds the activations. */
+   the last of which is its own. `cache` is in fp32, as [depth][2][KEY_HEADS][room][SIZE].
+   `scratch` holds the activations. */
 void body(vec *x, const vec *cos, const vec *sin, const int64_t *slots, const Path *paths, const Layer *layers, vec *cache,
-          vec *spare, int64_t depth, int64_t room, int64_t rank, int64_t tokens, int64_t threads) {
+          vec *scratch, int64_t depth, int64_t room, int64_t rank, int64_t tokens, int64_t threads) {
     int64_t panels = (tokens + LANES - 1) / LANES;
-    vec *normed = spare, *q = normed + panels * WIDTH, *k = q + panels * QUERIES, *v = k + panels * SHARED;
+    vec *normed = scratch, *q = normed + panels * WIDTH, *k = q + panels * QUERIES, *v = k + panels * SHARED;
     vec *gate = v + panels * SHARED, *up = gate + panels * INNER, *low = up + panels * INNER;
     PARALLEL FOR(number, depth) {
         Layer w = layers[number];
@@ -215,7 +216,7 @@ void body(vec *x, const vec *cos, const vec *sin, const int64_t *slots, const Pa
                 FOR(i, SIZE) FLOATS(keys)[at + i] = k[n * SIZE + i][lane], FLOATS(values)[at + i] = v[n * SIZE + i][lane];
             }
         }
-        _Pragma("omp for schedule(dynamic)") FOR(n, KEY_HEADS * panels) { /* by head, whose keys stay in the cache */
+        _Pragma("omp for schedule(dynamic)") FOR(n, KEY_HEADS * panels) { /* goes by head, so its keys stay cached */
             int64_t head = n / panels, p = panels - 1 - n % panels, at = head * room * SPAN;
             FOR(lane, LEAST(tokens - p * LANES, LANES)) {
                 Path path = paths[p * LANES + lane];
@@ -238,16 +239,16 @@ void body(vec *x, const vec *cos, const vec *sin, const int64_t *slots, const Pa
     }
 }
 
-/* Writes logits as [tokens][VOCABULARY]. `spare` has room for them as panels. */
-void head(float *logits, vec *x, const real *norm, const real *w, vec *spare, const float *scale, int64_t tokens,
+/* Writes logits as [tokens][VOCABULARY]. `scratch` has room for them as panels. */
+void head(float *logits, vec *x, const real *norm, const real *w, vec *scratch, const float *scale, int64_t tokens,
           int64_t threads) {
     int64_t panels = (tokens + LANES - 1) / LANES;
     PARALLEL {
         normalise_all(x, x, norm, panels);
-        linear(spare, x, w, 0, 0, tokens, WIDTH, VOCABULARY);
+        linear(scratch, x, w, 0, 0, tokens, WIDTH, VOCABULARY);
         WAIT;
         DIVIDED BY(16, first, VOCABULARY)
             FOR(token, tokens) UNROLLED(i, 16)
-                logits[token * VOCABULARY + first + i] = spare[token / LANES * VOCABULARY + first + i][token % LANES] * *scale;
+                logits[token * VOCABULARY + first + i] = scratch[token / LANES * VOCABULARY + first + i][token % LANES] * *scale;
     }
 }

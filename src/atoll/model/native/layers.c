@@ -1,4 +1,5 @@
-/* The steps between a layer's matrix products, each in one pass over memory, and their gradients. Rows are tokens. */
+/* These are the operations between a layer's matrix products, and their gradients. Each makes one pass over memory.
+   A row is one token. */
 
 #include "vectors.h"
 
@@ -30,7 +31,7 @@ void norm_back(real *d_x, float *d_weights, const real *d_out, const real *x, co
     }
 }
 
-/* Rotary positions. With `sign` -1 it rotates back, which is the gradient. */
+/* Applies rotary positions. With `sign` -1 it rotates back, which is the gradient. */
 void rotate(real *out, const real *x, const real *cos, const real *sin, int64_t tokens, int64_t heads, int64_t sign,
             int64_t threads) {
     PARALLEL DIVIDED FOR(head, tokens * heads) BY(LANES, i, SIZE / 2) {
@@ -57,28 +58,29 @@ void gated_back(real *d_gate, real *d_up, const real *d_out, const real *gate, c
     }
 }
 
-/* A log-probability is (logit - top) * cold - rest. This finds each row's `top` and `rest`. */
-void normalisers(float *tops, float *rests, const real *logits, const float *cold, int64_t rows, int64_t threads) {
+/* A log-probability is (logit - top) * scale - rest, where `scale` is 1 / temperature.
+   This finds each row's largest logit, `top`, and the log of its softmax's denominator, `rest`. */
+void normalisers(float *tops, float *rests, const real *logits, const float *scale, int64_t rows, int64_t threads) {
     PARALLEL DIVIDED FOR(n, rows) {
         const real *row = logits + n * VOCABULARY;
         vec highest = load(row);
         BY(LANES, i, VOCABULARY) highest = larger(highest, load(row + i));
         float top = largest(highest);
         double total = 0;
-        BY(1024, start, VOCABULARY) { /* in stretches, so that small terms are not lost beside a large one */
+        BY(1024, start, VOCABULARY) { /* sums in chunks, so that small terms are not lost beside a large one */
             vec part = {0};
-            BY(LANES, i, LEAST(1024, VOCABULARY - start)) part += exponential((load(row + start + i) - top) * *cold);
+            BY(LANES, i, LEAST(1024, VOCABULARY - start)) part += exponential((load(row + start + i) - top) * *scale);
             total += sum_of(part);
         }
         tops[n] = top, rests[n] = log(total);
     }
 }
 
-/* Each row's probabilities, times its factor. */
+/* Writes each row's probabilities, multiplied by the row's factor. */
 void probabilities(real *out, const real *logits, const float *tops, const float *rests, const float *factors,
-                   const float *cold, int64_t rows, int64_t threads) {
+                   const float *scale, int64_t rows, int64_t threads) {
     PARALLEL DIVIDED FOR(n, rows) BY(LANES, i, VOCABULARY) {
-        vec logprob = (load(logits + n * VOCABULARY + i) - tops[n]) * *cold - rests[n];
+        vec logprob = (load(logits + n * VOCABULARY + i) - tops[n]) * *scale - rests[n];
         store(out + n * VOCABULARY + i, exponential(logprob) * factors[n]);
     }
 }

@@ -1,4 +1,7 @@
-"""Put the kernels into a model's modules. The matrix products stay PyTorch's."""
+"""Replace the forward passes of a model's modules with ones that call the C kernels.
+
+PyTorch still computes the matrix products.
+"""
 
 from functools import partial
 from typing import Any
@@ -11,17 +14,19 @@ from atoll.model.native.library import Library
 
 
 def attach(library: Library, body: Any) -> None:
+    forwards: dict[str, Any] = {"RMSNorm": _norm, "MLP": _mlp, "Attention": _attention}
     for module in body.modules():
-        for ending, forward in (("RMSNorm", _norm), ("MLP", _mlp), ("Attention", _attention)):
-            if type(module).__name__.endswith(ending):
+        for class_suffix, forward in forwards.items():
+            if type(module).__name__.endswith(class_suffix):
                 module.forward = partial(forward, library, module)
         if hasattr(module, "lora_A"):
-            module.forward = partial(_adapted, module)
+            module.forward = partial(_lora_linear, module)
 
 
 def tree_attention(library: Library, ends: Tensor) -> Attend:
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        return Attention.apply(library, ends, *(each.transpose(0, 1) for each in (query, key, value))).transpose(0, 1)
+        query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+        return Attention.apply(library, ends, query, key, value).transpose(0, 1)
 
     return attend
 
@@ -30,8 +35,8 @@ def _norm(library: Library, norm: Any, x: Tensor) -> Tensor:
     return Norm.apply(library, x, norm.weight)
 
 
-def _adapted(layer: Any, x: Tensor) -> Tensor:
-    """A LoRA layer that adds in place. peft's makes three more tensors as large, which fragment the heap."""
+def _lora_linear(layer: Any, x: Tensor) -> Tensor:
+    """Add the adapter's output in place. peft makes three more tensors of that size, which fragment the heap."""
     rows = x.flatten(0, -2)
     out = layer.base_layer(rows)
     if not layer.disable_adapters:
@@ -47,18 +52,23 @@ def _mlp(library: Library, mlp: Any, x: Tensor) -> Tensor:
 
 def _attention(
     library: Library,
-    own: Any,
+    module: Any,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     attend: Attend,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """For one row of tokens."""
-    shape = 1, hidden_states.shape[1], -1, own.head_dim
-    query, key, value = (projection(hidden_states).view(shape) for projection in (own.q_proj, own.k_proj, own.v_proj))
-    if hasattr(own, "q_norm"):
-        query, key = own.q_norm(query), own.k_norm(key)
-    query, key = (Rotate.apply(library, each, *position_embeddings, 1) for each in (query, key))
-    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    out = attend(own.layer_idx, query, key, value, own.scaling, 0)
-    return own.o_proj(out.transpose(0, 1).reshape(shape[:3])), None
+    """Run an attention module on `hidden_states` of [1, tokens, width]."""
+    tokens = hidden_states.shape[1]
+    shape = (1, tokens, -1, module.head_dim)
+    query = module.q_proj(hidden_states).view(shape)
+    key = module.k_proj(hidden_states).view(shape)
+    value = module.v_proj(hidden_states).view(shape)
+    if hasattr(module, "q_norm"):
+        query = module.q_norm(query)
+        key = module.k_norm(key)
+    query = Rotate.apply(library, query, *position_embeddings, 1)
+    key = Rotate.apply(library, key, *position_embeddings, 1)
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    out = attend(module.layer_idx, query, key, value, module.scaling, 0)  # [heads, tokens, head size]
+    return module.o_proj(out.transpose(0, 1).reshape(1, tokens, -1)), None

@@ -1,4 +1,4 @@
-/* What the kernels share. library.py compiles them, and defines the model's sizes, each a multiple of 32.
+/* All kernels share these definitions. library.py compiles them with the model's widths, each a multiple of 32.
 
 Tensors hold `real` numbers, in the model's precision. All arithmetic but a bf16 matrix product is in fp32. */
 
@@ -19,8 +19,8 @@ enum { LANES = 4, ROWS = 4 };
 #define ORDER (bits){0, 1, 2, 3}
 #endif
 enum {
-    TILE = 3,  /* vectors that, in each of ROWS rows, fill the registers */
-    KEYS = 64, /* attended to at a time */
+    TILE = 3,  /* ROWS rows of this many vectors fill the registers */
+    KEYS = 64, /* attention takes this many keys at a time */
     SPAN = SIZE / LANES,
     GROUP = HEADS / KEY_HEADS,
     QUERIES = HEADS * SIZE,
@@ -71,7 +71,7 @@ INLINE float largest(vec x) {
     return x[0];
 }
 
-/* e^x for x <= 0, as 2^n times a Taylor series. It is 0 below -60, so that no slow denormal number arises. */
+/* Returns e^x for x <= 0, as 2^n times a Taylor series. It is 0 below -60, so that no slow denormal number arises. */
 INLINE vec exponential(vec x) {
     vec shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f; /* adding 1.5 * 2^23 rounds */
     vec rest = x - n * 0.693359375f + n * 2.12194440e-4f, sum = all(1.0f / 5040);

@@ -1,4 +1,7 @@
-"""The two ways that weights reach a server. Both are receivers, so both run where the learner's first rank does."""
+"""The two ways in which weights reach vLLM or SGLang: through files, or by a broadcast.
+
+Both are a `Receiver`, so they run in the process of the learner's first rank.
+"""
 
 import json
 import socket
@@ -6,8 +9,8 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, wait
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,27 +23,13 @@ from torch import Tensor
 from atoll.core.errors import RunError, describe
 from atoll.core.threads import in_thread
 from atoll.model.weights import Part
-from atoll.sample.external.dialect import QUICK_SECONDS, EngineApi
-
-
-class Link(NamedTuple):
-    """The learner's end of a group."""
-
-    send: Callable[[list[Tensor]], object]
-    abort: Callable[[], object]  # or a broadcast that nobody takes would hold the learner's GPU for good
-
-
-# The groups that this process has joined, which outlast the receiver of one publication. None if the server died.
-GROUPS: dict[str, Link | None] = {}
-
-
-def leave(group: str) -> None:
-    if link := GROUPS.pop(group, None):
-        link.abort()
+from atoll.sample.external.timeouts import QUICK_SECONDS
 
 
 @dataclass
-class Files:
+class FileReceiver:
+    """Writes each part to a file in `folder`, from which the server then loads the weights."""
+
     folder: Path
     as_saved: bool = True
 
@@ -48,11 +37,11 @@ class Files:
         self._save(part, f"model-{uuid.uuid4().hex}")
 
     def make_adapter(self, config: dict[str, Any]) -> None:
-        """The engines read an adapter from one file."""
-        parts = list(self.folder.glob("*.safetensors"))
-        self._save({name: tensor for file in parts for name, tensor in load_file(file).items()}, "adapter_model")
+        """Join the parts into a peft adapter, since the engines read an adapter from a single file."""
+        files = list(self.folder.glob("*.safetensors"))
+        self._save({name: tensor for file in files for name, tensor in load_file(file).items()}, "adapter_model")
         (self.folder / "adapter_config.json").write_text(json.dumps(config))
-        for file in parts:
+        for file in files:
             file.unlink()
 
     def _save(self, part: Part, name: str) -> None:
@@ -62,71 +51,105 @@ class Files:
             save_file(copies, file, {"format": "pt"})
             file.chmod(0o644)
         except (OSError, SafetensorError) as error:
-            # The folder goes when its replica dies, and the learner's other receivers must go on.
+            # The folder is deleted when its replica dies. That is no error here, since the other replicas must go on.
             if self.folder.exists() and not isinstance(error, FileNotFoundError):
                 raise RunError(f"the sampler's weights cannot be written to {self.folder}: {error}") from error
 
 
-class Broadcast(ABC):
-    """Tells the server what is coming over HTTP, and sends it over the engine's group."""
+class Communicator(NamedTuple):
+    """The learner's end of the process group that it shares with one server."""
 
-    as_saved = True
-    # The routes that begin and end an update, and the one that ends the group.
-    opens: ClassVar[str]
-    closes: ClassVar[str]
-    leaves: ClassVar[str]
+    send: Callable[[list[Tensor]], object]
+    abort: Callable[[], object]  # without this, a broadcast that nobody receives would block the learner's GPU for good
 
-    def __init__(self, engine: EngineApi, group: str) -> None:
-        self.url, self.health, self.headers = engine.url, engine.health, engine.headers(self.opens)
-        self.group, self.ranks, self.device = group, engine.ranks, engine.replica.hardware.device
-        self._opened = False
+
+# This process has joined these groups. A group outlasts the receiver of one update. It is None once it has failed.
+_communicators: dict[str, Communicator | None] = {}
+
+
+def leave_group(group: str) -> None:
+    if communicator := _communicators.pop(group, None):
+        communicator.abort()
+
+
+@dataclass
+class BroadcastReceiver(ABC):
+    """Announces each part to the server over HTTP, and broadcasts it over a process group that the two share."""
+
+    # These routes begin an update, end it, and destroy the group.
+    begin_route: ClassVar[str]
+    end_route: ClassVar[str]
+    leave_route: ClassVar[str]
+
+    url: str
+    health_route: str
+    headers: dict[str, str] = field(repr=False)  # they hold the API key
+    group: str  # the name of the process group
+    server_ranks: int
+    device: str
+    as_saved: bool = True
+    _has_begun: bool = False
 
     @abstractmethod
-    def join(self, address: str) -> Link:
-        """Be rank 0 of a new group, at this address."""
+    def join(self, address: str) -> Communicator:
+        """Create the group, with this process as rank 0 at `address`."""
 
     @abstractmethod
-    def announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> tuple[str, dict[str, Any]]: ...
+    def announcement(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> tuple[str, dict[str, Any]]:
+        """Return the route and the body of the call that makes the server receive these tensors."""
 
     def __call__(self, part: Part) -> None:
         try:
             self._send(part)
         except (httpx.HTTPError, OSError, RuntimeError) as error:
-            leave(self.group)
-            GROUPS[self.group] = None
-            # A dead server is found by `commit`, and replaced. The learner's other receivers must go on.
-            with suppress(httpx.HTTPError):
-                if httpx.get(self.url + self.health, timeout=QUICK_SECONDS, trust_env=False).status_code < 500:
-                    raise RunError(f"the broadcast to {self.url} failed: {describe(error)}") from error
+            leave_group(self.group)
+            _communicators[self.group] = None
+            # A dead server is no error here, since the other replicas must go on. `commit` finds it, to be replaced.
+            if self._server_is_alive():
+                raise RunError(f"the broadcast to {self.url} failed: {describe(error)}") from error
 
     def _send(self, part: Part) -> None:
-        if self.group not in GROUPS:
-            url = httpx.URL(self.url)
-            with socket.create_connection((url.host, url.port or socket.getservbyname(url.scheme)), 60) as connection:
-                address = connection.getsockname()[0]
-            GROUPS[self.group] = self.join(address)
-        if not (link := GROUPS[self.group]):
+        if self.group not in _communicators:
+            _communicators[self.group] = self.join(self._own_address())
+        communicator = _communicators[self.group]
+        if not communicator:
             return
-        if not self._opened:
-            self._post(self.opens, {})
-            self._opened = True
+        if not self._has_begun:
+            self._post(self.begin_route, {})
+            self._has_begun = True
         tensors = [tensor.detach().to(self.device).contiguous() for tensor in part.values()]
         dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
-        route, body = self.announce(list(part), dtypes, [list(tensor.shape) for tensor in tensors])
-        self.together(route, body, lambda: link.send(tensors))
+        route, body = self.announcement(list(part), dtypes, [list(tensor.shape) for tensor in tensors])
+        self.run_collective(route, body, lambda: communicator.send(tensors))
 
-    def together(self, route: str, body: dict[str, Any], ours: Callable[[], Any]) -> Any:
-        """Each side waits for the other, and would wait on if the other failed. So neither gets this thread."""
+    def run_collective(self, route: str, body: dict[str, Any], our_side: Callable[[], Any]) -> Any:
+        """Start the server's side of a collective with a POST, run `our_side` at the same time, and return its result.
+
+        Each side waits for the other, and would wait for ever if the other failed. So each gets a thread of its own.
+        """
         gpu = torch.cuda.current_device() if self.device == "cuda" else None
 
-        def run(work: Callable[[], Any]) -> Any:
+        def on_our_gpu(work: Callable[[], Any]) -> Any:
             with nullcontext() if gpu is None else torch.cuda.device(gpu):
                 return work()
 
-        futures = [in_thread(run, work) for work in (ours, lambda: self._post(route, body))]
-        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-            future.result()
-        return futures[0].result()
+        ours = in_thread(on_our_gpu, our_side)
+        theirs = in_thread(on_our_gpu, lambda: self._post(route, body))
+        for future in wait([ours, theirs], return_when=FIRST_EXCEPTION).done:
+            future.result()  # raises its error, if it failed
+        return ours.result()
+
+    def _own_address(self) -> str:
+        """Return this machine's address on the network through which it reaches the server."""
+        url = httpx.URL(self.url)
+        with socket.create_connection((url.host, url.port or socket.getservbyname(url.scheme)), 60) as connection:
+            return connection.getsockname()[0]
+
+    def _server_is_alive(self) -> bool:
+        try:
+            return httpx.get(self.url + self.health_route, timeout=QUICK_SECONDS, trust_env=False).status_code < 500
+        except httpx.HTTPError:
+            return False
 
     def _post(self, route: str, body: dict[str, Any]) -> None:
         response = httpx.post(self.url + route, json=body, headers=self.headers, timeout=QUICK_SECONDS, trust_env=False)

@@ -1,4 +1,4 @@
-"""vLLM 0.35."""
+"""The flags and routes of vLLM 0.35."""
 
 import asyncio
 import importlib
@@ -10,20 +10,51 @@ import torch
 from atoll.core.errors import RunError
 from atoll.core.processes import free_port
 from atoll.core.sampling import Request
-from atoll.sample.external.dialect import SLOW_SECONDS, EngineApi, Refused
-from atoll.sample.external.transfer import Broadcast, Link
+from atoll.sample.external.engine_api import EngineApi, Refused
+from atoll.sample.external.timeouts import SLOW_SECONDS
+from atoll.sample.external.transfer import BroadcastReceiver, Communicator
 
 GENERATE = "/inference/v1/generate"
 FLUSH_TRIES = 100
-RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank may be
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank accepts
 TRANSFER = ("--weight-transfer-config", '{"backend": "nccl"}')
-# The learner works out its masks with llguidance, so the server must too.
+# The learner computes a grammar's masks with llguidance, so the server must too.
 GUIDANCE = ("--structured-outputs-config", '{"backend": "guidance"}')
 
 
+class _Broadcast(BroadcastReceiver):
+    """vLLM's communicator is not a torch process group, so the learner joins it with vLLM's own code."""
+
+    begin_route = "/start_weight_update"
+    end_route = "/finish_weight_update"
+    leave_route = "/shutdown_weight_transfer_engine"
+
+    def join(self, address: str) -> Communicator:
+        try:
+            nccl = importlib.import_module("vllm.distributed.weight_transfer.nccl_common")
+        except ImportError as error:
+            raise RunError(f"a collective transfer needs vllm in the learner's environment too: {error}") from error
+        world_size = self.server_ranks + 1
+        init_info = {"master_address": address, "master_port": free_port(address), "world_size": world_size}
+        body = {"init_info": init_info | {"rank_offset": 1}}
+        group = self.run_collective("/init_weight_transfer_engine", body, lambda: nccl.trainer_init(init_info))
+
+        def send(tensors: list[torch.Tensor]) -> None:
+            for tensor in tensors:
+                group.broadcast(tensor, 0, torch.cuda.current_stream() if tensor.is_cuda else None)
+
+        return Communicator(send, group.destroy)
+
+    def announcement(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> tuple[str, dict[str, Any]]:
+        return "/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
+
+
 class Vllm(EngineApi):
-    title, admin_key, health = "vLLM", "VLLM_API_KEY", "/health"
-    needs = "VLLM_SERVER_DEV_MODE=1 in its environment and --enable-scale-out"
+    title = "vLLM"
+    admin_key = "VLLM_API_KEY"
+    health_route = "/health"
+    broadcast_class = _Broadcast
+    refusal_advice = "VLLM_SERVER_DEV_MODE=1 in its environment and --enable-scale-out"
     environment: ClassVar = {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
@@ -35,45 +66,43 @@ class Vllm(EngineApi):
         replica = self.replica
         flags = [str(replica.model), "--dtype", self.dtype, "--max-model-len", str(self.context)]
         flags += ["--tensor-parallel-size", str(replica.settings.gpus), "--enable-scale-out", *GUIDANCE]
-        flags += [
-            "--logprobs-mode",
-            "processed_logprobs",
-            "--generation-config",
-            "vllm",
-            "--disable-uvicorn-access-log",
-        ]
+        flags += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+        flags += ["--disable-uvicorn-access-log"]
         if lora := replica.lora:
-            flags += ["--enable-lora", "--max-lora-rank", str(next((n for n in RANKS if n >= lora.rank), lora.rank))]
+            max_rank = next((rank for rank in LORA_RANKS if rank >= lora.rank), lora.rank)
+            flags += ["--enable-lora", "--max-lora-rank", str(max_rank)]
         if replica.settings.shares_gpu:
             flags += ["--enable-sleep-mode", "--gpu-memory-utilization", "0.8"]
-        elif replica.hardware.device == "cuda":  # by default its cache takes the room that new weights arrive in
+        elif replica.hardware.device == "cuda":  # by default its cache leaves no memory for incoming weights
             flags += ["--gpu-memory-utilization", "0.85"]
         return [*flags, *TRANSFER] if self.broadcasts else flags
 
-    async def faults(self) -> list[str]:
+    async def unmet_requirements(self) -> list[str]:
         info = await self.get("/server_info?config_format=json")
-        config, lora = info["vllm_config"], self.replica.lora
-        model, transfer = config["model_config"], config["weight_transfer_config"] or {}
+        config = info["vllm_config"]
+        model = config["model_config"]
+        transfer = config["weight_transfer_config"] or {}
         longest = model["max_model_len"]
-        met = {
+        is_met = {
             "--logprobs-mode processed_logprobs": model["logprobs_mode"] == "processed_logprobs",
             "--generation-config vllm": model["generation_config"] == "vllm",
             f"--dtype {self.dtype}, as model.precision is": model["dtype"].removeprefix("torch.") == self.dtype,
             f"--max-model-len {self.context}, or sampling.context = {longest}": longest >= self.context,
             f"{TRANSFER[0]} '{TRANSFER[1]}'": not self.broadcasts or transfer.get("backend") == "nccl",
         }
-        if lora:
+        if lora := self.replica.lora:
             rank = (config["lora_config"] or {}).get("max_lora_rank", 0)
-            met[f"--enable-lora and a --max-lora-rank of {lora.rank} or more"] = rank >= lora.rank
-            met["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] = info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+            is_met[f"--enable-lora and a --max-lora-rank of {lora.rank} or more"] = rank >= lora.rank
+            is_met["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] = info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
         structured = config["structured_outputs_config"]
         if structured["backend"] != "guidance" or structured["reasoning_parser"]:
             self.grammar_needs = f"{GUIDANCE[0]} '{GUIDANCE[1]}' and no --reasoning-parser"
         self.ranks = (await self.get("/get_world_size"))["world_size"]
-        await self.post("/inference/v1/abort_requests", request_ids=[])  # tries the key and --enable-scale-out
-        return [need for need, holds in met.items() if not holds]
+        # This call is refused if the key is wrong, or if the server lacks --enable-scale-out.
+        await self.post("/inference/v1/abort_requests", request_ids=[])
+        return [requirement for requirement, met in is_met.items() if not met]
 
-    async def generate(self, name: str, request: Request, adapter: str | None) -> tuple[list[int], list[float]]:
+    async def generate(self, request_id: str, request: Request, adapter: str | None) -> tuple[list[int], list[float]]:
         sampling: dict[str, Any] = {
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
@@ -85,14 +114,15 @@ class Vllm(EngineApi):
             "logprobs": 0,
             "detokenize": False,
         }
-        if request.stops:  # which it finds only in text that it has decoded
+        if request.stops:  # vLLM finds stop strings only in text that it has decoded
             sampling |= {"stop": list(request.stops.strings), "detokenize": True, "skip_special_tokens": False}
         if request.grammar:
             sampling["structured_outputs"] = {"grammar": request.grammar}
         ids, images = await self.prompt(request)
-        body: dict[str, Any] = {"request_id": name, "token_ids": ids, "model": adapter, "sampling_params": sampling}
-        body |= {"content_parts": [{"type": "image_url", "url": uri} for uri in images]} if images else {}
-        reply = await self.post(GENERATE, None, **body)
+        body = {"request_id": request_id, "token_ids": ids, "model": adapter, "sampling_params": sampling}
+        if images:
+            body |= {"content_parts": [{"type": "image_url", "url": uri} for uri in images]}
+        reply = await self.post_with_timeout(GENERATE, None, **body)
         (choice,) = reply["choices"]
         if images and choice["token_ids"]:
             self.check_length(request, reply["usage"]["prompt_tokens"])
@@ -100,14 +130,15 @@ class Vllm(EngineApi):
 
     async def score(self, ids: list[int], adapter: str | None) -> list[float]:
         sampling = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
-        rows = (await self.post(GENERATE, token_ids=ids, model=adapter, sampling_params=sampling))["prompt_logprobs"]
+        reply = await self.post(GENERATE, token_ids=ids, model=adapter, sampling_params=sampling)
+        rows = reply["prompt_logprobs"]
         return [row[str(token)]["logprob"] for token, row in zip(ids[1:], rows[1:], strict=True)]
 
-    async def abort(self, name: str | None) -> None:
-        await self.post("/abort_requests", request_ids=[f"generate-tokens-{name}"] if name else [])
+    async def abort(self, request_id: str | None) -> None:
+        await self.post("/abort_requests", request_ids=[f"generate-tokens-{request_id}"] if request_id else [])
 
-    async def flush(self) -> None:
-        # It fails for as long as an aborted request still holds blocks.
+    async def flush_cache(self) -> None:
+        # The reset fails for as long as an aborted request still has blocks of the cache.
         for _ in range(FLUSH_TRIES):
             if (await self.post("/reset_prefix_cache"))["success"]:
                 return
@@ -121,7 +152,9 @@ class Vllm(EngineApi):
         await self.post("/wake_up")
 
     async def load(self, folder: Path) -> None:
-        await self.post("/collective_rpc", SLOW_SECONDS, method="reload_weights", kwargs={"weights_path": str(folder)})
+        await self.post_with_timeout(
+            "/collective_rpc", SLOW_SECONDS, method="reload_weights", kwargs={"weights_path": str(folder)}
+        )
 
     async def load_adapter(self, name: str, folder: Path, fused: bool) -> None:
         await self.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder), is_3d_lora_weight=fused)
@@ -129,32 +162,5 @@ class Vllm(EngineApi):
     async def unload_adapter(self, name: str) -> None:
         await self.post("/v1/unload_lora_adapter", lora_name=name)
 
-    def broadcast(self, group: str) -> Broadcast:
-        return _Broadcast(self, group)
-
     async def label(self) -> str:
         return (await self.get("/weight_info"))["weight_version"]
-
-
-class _Broadcast(Broadcast):
-    """vLLM's communicator is no process group, so the learner joins it with vLLM's own code."""
-
-    opens, closes, leaves = "/start_weight_update", "/finish_weight_update", "/shutdown_weight_transfer_engine"
-
-    def join(self, address: str) -> Link:
-        try:
-            nccl = importlib.import_module("vllm.distributed.weight_transfer.nccl_common")
-        except ImportError as error:
-            raise RunError(f"a collective transfer needs vllm in the learner's environment too: {error}") from error
-        place = {"master_address": address, "master_port": free_port(address), "world_size": self.ranks + 1}
-        body = {"init_info": place | {"rank_offset": 1}}
-        group = self.together("/init_weight_transfer_engine", body, lambda: nccl.trainer_init(place))
-
-        def send(tensors: list[torch.Tensor]) -> None:
-            for tensor in tensors:
-                group.broadcast(tensor, 0, torch.cuda.current_stream() if tensor.is_cuda else None)
-
-        return Link(send, group.destroy)
-
-    def announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> tuple[str, dict[str, Any]]:
-        return "/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}

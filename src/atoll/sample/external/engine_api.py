@@ -1,0 +1,216 @@
+"""The base class for the HTTP APIs of vLLM and SGLang. It makes the calls, and each subclass knows the routes."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn, Self
+
+import httpx
+
+from atoll.core.errors import Lost, RunError, UserError, describe
+from atoll.core.images import Image
+from atoll.core.sampling import Request
+from atoll.core.vision import Layout
+from atoll.model.weight_probe import PROBE
+from atoll.sample.external.timeouts import QUICK_SECONDS
+from atoll.sample.external.transfer import BroadcastReceiver
+from atoll.sample.server import ReplicaSpec
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+
+
+class Refused(RunError):
+    """The server is alive, but did not do what it was asked."""
+
+
+class EngineApi(ABC):
+    """The API of one server. Once the server is lost, every call raises `Lost`, including those that are under way.
+
+    `variables` are the environment variables from which its API keys are read.
+    """
+
+    title: ClassVar[str]
+    environment: ClassVar[dict[str, str]]  # extra variables for a server that the run starts
+    admin_key: ClassVar[str]  # the name of the variable that has the key for changing weights
+    refusal_advice: ClassVar[str]  # what the server probably lacks, if it refuses a route when we connect
+    health_route: ClassVar[str]  # a route that never runs the model
+    broadcast_class: ClassVar[type[BroadcastReceiver]]
+
+    def __init__(self, replica: ReplicaSpec, url: str, variables: Mapping[str, str]) -> None:
+        self.replica = replica
+        self.url = url
+        self._variables = variables
+        self.dtype = DTYPES[replica.hardware.precision]
+        self.context = max(replica.context, len(PROBE) + 1)
+        self.broadcasts = replica.settings.transfer == "collective" and not replica.lora
+        # `unmet_requirements` sets these two from the server's configuration.
+        self.ranks = 1  # the number of the server's processes that receive a broadcast
+        self.grammar_needs: str | None = None  # the flags that it lacks to follow a grammar
+        # No connection is used twice, because one that the server was just closing would look like its death.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._http = httpx.AsyncClient(base_url=url, limits=limits, timeout=None, trust_env=False)
+        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its result is the cause
+
+    def __str__(self) -> str:
+        return f"{self.title} at {self.url}"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.aclose()
+
+    @abstractmethod
+    def flags(self) -> list[str]:
+        """Return the command-line arguments with which the run starts a server."""
+
+    @abstractmethod
+    async def unmet_requirements(self) -> list[str]:
+        """Check the server's configuration. Return the flags and variables that it would have to be restarted with."""
+
+    @abstractmethod
+    async def generate(self, request_id: str, request: Request, adapter: str | None) -> tuple[list[int], list[float]]:
+        """Return the reply's ids and their log-probabilities. If the request is aborted, return those so far."""
+
+    @abstractmethod
+    async def score(self, ids: list[int], adapter: str | None) -> list[float]:
+        """Return the log-probability of each id but the first, at temperature 1."""
+
+    @abstractmethod
+    async def abort(self, request_id: str | None) -> None:
+        """Abort one request, or with None all of them."""
+
+    @abstractmethod
+    async def flush_cache(self) -> None:
+        """Drop the prefix cache."""
+
+    @abstractmethod
+    async def sleep(self) -> None:
+        """Free the GPU, and keep the weights in the host's memory."""
+
+    @abstractmethod
+    async def wake(self) -> None: ...
+
+    @abstractmethod
+    async def load(self, folder: Path) -> None:
+        """Replace the model's weights with those in `folder`."""
+
+    @abstractmethod
+    async def load_adapter(self, name: str, folder: Path, fused: bool) -> None:
+        """Load a LoRA adapter. `fused` is True if it adapts a mixture's experts, which are stacked in one tensor."""
+
+    @abstractmethod
+    async def unload_adapter(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def label(self) -> str:
+        """Return the name that the server has for its current weights."""
+
+    async def set_label(self, label: str) -> None:
+        await self.post("/update_weight_version", new_version=label)
+
+    def broadcast_receiver(self, group: str) -> BroadcastReceiver:
+        return self.broadcast_class(
+            url=self.url,
+            health_route=self.health_route,
+            headers=self.headers(self.broadcast_class.begin_route),
+            group=group,
+            server_ranks=self.ranks,
+            device=self.replica.hardware.device,
+        )
+
+    async def prompt(self, request: Request) -> tuple[list[int], list[str]]:
+        """Return the prompt as both engines take it: ids with one placeholder for each image, and the images' URIs."""
+        ids = request.prompt_ids
+        if not request.images:
+            return ids, []
+        layout = self.replica.layout
+        assert layout
+        for shown in reversed(request.images):
+            ids = ids[: shown.start + 1] + ids[shown.end :]
+        if ids.count(layout.placeholder) > len(request.images):
+            raise Refused(f"the model has sampled an image's placeholder, which {self} would take for an image")
+        return ids, [await asyncio.to_thread(_scaled_uri, shown.image, layout) for shown in request.images]
+
+    def check_length(self, request: Request, length: int) -> None:
+        """Check that the engine, which expands the placeholders itself, got a prompt as long as ours."""
+        if length != len(request.prompt_ids):
+            raise Refused(f"{self} made {length} tokens of a prompt with images, and not {len(request.prompt_ids)}")
+
+    def key_variable(self, route: str) -> str:
+        """Return the name of the environment variable that has the API key for this route."""
+        return self.admin_key
+
+    def headers(self, route: str) -> dict[str, str]:
+        key = self._variables.get(self.key_variable(route), "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise UserError(f"{self.key_variable(route)} has characters that a header cannot hold")
+        return {"Authorization": f"Bearer {key}"} if key else {}
+
+    async def is_up(self) -> bool:
+        try:
+            return (await self._http.get(self.health_route, timeout=10)).status_code < 500
+        except httpx.HTTPError:
+            return False
+
+    async def get(self, route: str) -> Any:
+        return await self._call("GET", route, None, QUICK_SECONDS)
+
+    async def post(self, route: str, /, **body: Any) -> Any:
+        return await self._call("POST", route, body, QUICK_SECONDS)
+
+    async def post_with_timeout(self, route: str, seconds: float | None, /, **body: Any) -> Any:
+        """Make a call that may be slow. With `seconds` None, it may take any time."""
+        return await self._call("POST", route, body, seconds)
+
+    def raise_lost(self, cause: str) -> NoReturn:
+        """Mark the server as lost, and raise `Lost`. If it was lost already, the first cause is kept."""
+        if not self.lost.done():
+            see_log = "" if self.replica.url else f"; see {self.replica.log}"
+            self.lost.set_result(f"{self} {cause}{see_log}")
+        raise Lost("sampler", self.lost.result())
+
+    def raise_if_lost(self) -> None:
+        if self.lost.done():
+            raise Lost("sampler", self.lost.result())
+
+    async def _call(self, method: str, route: str, body: Any, seconds: float | None) -> Any:
+        response = await self._send(method, route, body, seconds)
+        if response.status_code >= 500:
+            if route == self.health_route:
+                self.raise_lost("says that its engine is dead")
+            await self.get(self.health_route)  # raises `Lost` if the error came from a dead engine
+        if response.status_code == 401:
+            raise UserError(f"{self} wants a key for {route}: set {self.key_variable(route)} to it")
+        if not response.is_success:
+            raise Refused(f"{self} answered {route} with {response.status_code}: {response.text[:500]}")
+        try:
+            return response.json()
+        except ValueError:
+            return response.text
+
+    async def _send(self, method: str, route: str, body: Any, seconds: float | None) -> httpx.Response:
+        """Wait for the response, but stop waiting as soon as any other call finds the server lost."""
+        self.raise_if_lost()
+        call = asyncio.create_task(self._http.request(method, route, json=body, headers=self.headers(route)))
+        try:
+            either: list[asyncio.Future[Any]] = [call, self.lost]
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if not call.done():
+                self.raise_lost(f"did not answer {route} in time")
+            return call.result()
+        except httpx.HTTPError as error:
+            self.raise_lost(f"is gone ({describe(error)})")
+        finally:
+            call.cancel()
+
+
+@lru_cache(256)
+def _scaled_uri(image: Image, layout: Layout) -> str:
+    """Scale an image to its final size here, so that the engine's own size limits and filter do not change it."""
+    from PIL.Image import Resampling
+
+    rows, columns = layout.grid(image.width, image.height)
+    return Image.of(image.pixels().resize((columns * layout.cell, rows * layout.cell), Resampling.BICUBIC)).uri

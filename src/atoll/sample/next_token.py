@@ -1,0 +1,109 @@
+"""Sample each sequence's next token from its logits, with the request's grammar, temperature, top-p and top-k."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from atoll.core.errors import RunError
+from atoll.core.vocabulary import Mask
+from atoll.model.masks import apply_masks
+from atoll.sample.sequence import Sequence
+
+SEARCH_BLOCK = 128  # `_inverse_cdf` divides the vocabulary into blocks of this many tokens
+
+
+class _Settings(NamedTuple):
+    temperature: float
+    top_p: float
+    top_k: int
+
+
+def sample_next_tokens(sequences_by_row: list[list[Sequence]], logits: Tensor, version: int) -> None:
+    """Append one token to each sequence, from `logits` of [rows, vocabulary].
+
+    Sequences that have the same row and the same settings also share one softmax.
+    """
+    if any(sequence.request.grammar for sequences in sequences_by_row for sequence in sequences):
+        sequences_by_row, logits = _apply_grammars(sequences_by_row, logits)
+    by_settings: dict[_Settings, dict[int, list[Sequence]]] = {}
+    for row, sequences in enumerate(sequences_by_row):
+        for sequence in sequences:
+            request = sequence.request
+            rows = by_settings.setdefault(_Settings(request.temperature, request.top_p, request.top_k), {})
+            rows.setdefault(row, []).append(sequence)
+    for settings, rows in by_settings.items():
+        selected = logits if len(rows) == len(logits) else logits[list(rows)]
+        _sample(list(rows.values()), selected, settings, version)
+
+
+def _sample(sequences_by_row: list[list[Sequence]], logits: Tensor, settings: _Settings, version: int) -> None:
+    if settings.temperature not in (0, 1):
+        logits = logits / settings.temperature
+    probabilities = logits.softmax(-1)
+    draws = _uniform_draws(sequences_by_row)  # [rows, most sequences in a row]
+    if settings.temperature == 0:
+        tokens = probabilities.argmax(-1, keepdim=True).expand(-1, len(draws[0]))
+    else:
+        weights = _truncate(probabilities, settings.top_p, settings.top_k)
+        tokens = _inverse_cdf(weights, torch.tensor(draws, device=logits.device))
+    logprobs = probabilities.gather(1, tokens).log()
+    if not logprobs.isfinite().all():
+        raise RunError("the model's output is not finite: lower algorithm.lr, or set model.precision = 'fp32'")
+    for sequences, row_tokens, row_logprobs in zip(sequences_by_row, tokens.tolist(), logprobs.tolist(), strict=True):
+        for sequence, token, logprob in zip(sequences, row_tokens, row_logprobs, strict=False):
+            sequence.append(token, logprob, version)
+
+
+def _uniform_draws(sequences_by_row: list[list[Sequence]]) -> list[list[float]]:
+    """Draw a number for each sequence, and pad the rows with 1. It is never 0, which could pick an impossible token."""
+    width = max(len(sequences) for sequences in sequences_by_row)
+    return [
+        [1 - sequence.random.random() for sequence in sequences] + [1.0] * (width - len(sequences))
+        for sequences in sequences_by_row
+    ]
+
+
+def _apply_grammars(sequences_by_row: list[list[Sequence]], logits: Tensor) -> tuple[list[list[Sequence]], Tensor]:
+    """Return new rows with masked logits. Sequences go on sharing a row only if they also have the same mask."""
+    new_rows: dict[tuple[int, Mask | None], list[Sequence]] = {}
+    for row, sequences in enumerate(sequences_by_row):
+        for sequence in sequences:
+            new_rows.setdefault((row, sequence.mask()), []).append(sequence)
+    logits = logits[[row for row, _ in new_rows]]
+    apply_masks(logits, [mask for _, mask in new_rows])
+    return list(new_rows.values()), logits
+
+
+def _inverse_cdf(weights: Tensor, shares: Tensor) -> Tensor:
+    """For each share of a row's total weight, return the first token at which the cumulative sum reaches it.
+
+    `weights` is [rows, vocabulary]. `shares` and the result are [rows, draws]. A cumulative sum over the vocabulary is
+    slow, so we first find the right block of tokens, and then the token within that block.
+    """
+    rows, vocabulary = weights.shape
+    padding = -vocabulary % SEARCH_BLOCK
+    padded = pad(weights, (0, padding)) if padding else weights
+    blocks = padded.view(rows, -1, SEARCH_BLOCK)
+    bounds = pad(blocks.sum(-1).cumsum(-1), (1, 0))  # [rows, blocks + 1]: the total weight before each block
+    targets = shares * bounds[:, -1:]
+    block = (torch.searchsorted(bounds, targets) - 1).clamp_(0, blocks.shape[1] - 1)
+
+    low = bounds.gather(1, block)
+    high = bounds.gather(1, block + 1)
+    share_of_block = (targets - low) / (high - low)
+    cumulative = blocks[torch.arange(rows, device=weights.device)[:, None], block].cumsum(-1)  # [rows, draws, block]
+    offsets = torch.searchsorted(cumulative, share_of_block[..., None] * cumulative[..., -1:])[..., 0]
+    return (block * SEARCH_BLOCK + offsets).clamp_(max=vocabulary - 1)
+
+
+def _truncate(probabilities: Tensor, top_p: float, top_k: int) -> Tensor:
+    """Set the probabilities outside the top-k, and then outside the top-p, to zero. The rest are not normalised."""
+    if top_p >= 1 and not top_k:
+        return probabilities
+    vocabulary = probabilities.shape[1]
+    ranked, order = probabilities.topk(min(top_k or vocabulary, vocabulary))
+    mass_before = ranked.cumsum(-1) - ranked
+    is_outside = (mass_before >= top_p * ranked.sum(-1, keepdim=True)) & (mass_before > 0)
+    return torch.zeros_like(probabilities).scatter_(1, order, ranked.masked_fill(is_outside, 0))
