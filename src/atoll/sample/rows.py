@@ -73,7 +73,7 @@ class RowDecoder:
             rows[sequence] = row_of_prompt.setdefault(prompt, len(row_of_prompt))
         self.arrivals = []
         length = max(len(prompt) for prompt in row_of_prompt)
-        # `keyed` gives an image's first token a negative id. Any id will do there, since its embedding is replaced.
+        # An image's first token has a negative key. Any id will do there, since its embedding is replaced.
         table = [[-1] * (length - len(prompt)) + [max(token, 0) for token in prompt] for prompt in row_of_prompt]
         padded = torch.tensor(table, device=self.network.device)
         batch = _Batch(rows, mask=(padded >= 0).long())

@@ -113,7 +113,7 @@ class TreeDecoder:
     def _forward(self, work: _Pass) -> Tensor:
         """Return the logits, [nodes, vocabulary], of the nodes in `work.ending_at`."""
         network, device = self.network, self.network.device
-        # `keyed` gives an image's first token a negative id. Any id will do there, since its embedding is replaced.
+        # An image's first token has a negative key. Any id will do there, since its embedding is replaced.
         ids = torch.tensor([max(node.token, 0) for node in work.rows], device=device)
         position_list = [position for span in work.spans for position in range(span.start, len(span.slots))]
         positions = torch.tensor(position_list, device=device)
