@@ -156,15 +156,15 @@ def test_what_cannot_be_split_is_refused(two, models, tmp_path):
 
 
 @given(st.lists(st.integers(2, 60), min_size=1, max_size=30), st.integers(1, 200), st.integers(2, 5), st.booleans())
-def test_every_sample_is_packed_once_and_balance_adds_no_round(lengths, budget, teams, trees):
+def test_every_sample_is_packed_once_and_balance_adds_no_round(lengths, budget, data_size, trees):
     samples = [sample([index % 3] + [index] * (length - 1), [length - 1]) for index, length in enumerate(lengths)]
     pack = pack_trees if trees else pack_rows
-    rounds = pack_rounds(pack, samples, budget, teams)
+    rounds = pack_rounds(pack, samples, budget, data_size)
     assert sorted(index for packs in rounds for each in packs for index in each.samples) == list(range(len(samples)))
-    assert len(rounds) <= -(-len(list(pack(samples, budget))) // teams)
+    assert len(rounds) <= -(-len(list(pack(samples, budget))) // data_size)
 
 
-def test_teams_get_like_numbers_of_tokens():
+def test_data_parallel_ranks_get_similar_numbers_of_tokens():
     samples = [sample([index] * length, [length - 1]) for index, length in enumerate([301] + [21] * 30)]
     assert [[pack.ids.size for pack in packs] for packs in pack_rounds(pack_trees, samples, 8192, 3)] == [
         [300, 300, 300]

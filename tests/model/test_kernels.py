@@ -92,7 +92,7 @@ def test_a_named_flash_kernel_gets_sequences_of_varied_length(models, monkeypatc
         assert causal and cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and window_size[1] == 0
         assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
         k = k.flip(0) if broken else k
-        return branches._on_cpu(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, window_size[0] + 1), None
+        return branches._attend_on_cpu(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, window_size[0] + 1), None
 
     monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(flash_attn_varlen_func=varlen))
     for broken in (False, True):

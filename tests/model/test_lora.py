@@ -98,7 +98,7 @@ def test_the_base_has_no_masters_and_is_not_saved(models, tmp_path):
 def test_an_adapter_starts_from_the_seed_and_the_name_alone(models):
     def start(seed, **settings):
         adapter = Adapter(skeleton(models()).model, LoraSettings(**settings), seed)
-        return adapter.initial("model.layers.1.self_attn.v_proj.lora_A.default.weight")
+        return adapter.initial_weight("model.layers.1.self_attn.v_proj.lora_A.default.weight")
 
     assert start(1).equal(start(1, targets=["v_proj"])) and not start(1).equal(start(2))
 

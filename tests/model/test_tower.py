@@ -28,7 +28,7 @@ THAWED = VisionSettings(frozen=False)
 
 @pytest.fixture(autouse=True)
 def no_features_from_other_tests():
-    tower._FROZEN.clear()
+    tower._FROZEN_CACHES.clear()
 
 
 @pytest.mark.slow

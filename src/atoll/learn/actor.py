@@ -38,9 +38,9 @@ class _TopQuery(NamedTuple):
 
 
 class Actor(Learner):
-    """Implements `ActorProtocol`. An actor that never `trains` is a reference model, a teacher or a policy to evaluate.
+    """Implements `ActorProtocol`, for the policy, a reference model or a teacher.
 
-    Such an actor keeps no master weights, gradients or optimizer state.
+    Unless it `trains`, it keeps no master weights, gradients or optimizer state.
     `skips_idle_rows` promises that `loss` has no gradient on a row whose advantages are all zero.
     With `entropy`, the loss is also given each token's entropy.
     `top_temperature` is the temperature at which a teacher's likeliest tokens are scored.

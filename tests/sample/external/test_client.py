@@ -333,7 +333,7 @@ async def test_a_server_that_is_set_up_wrongly(kind, by_url, replica, change, me
 
 
 async def test_a_wrong_key_and_no_server(kind, by_url, replica, monkeypatch):
-    engine, variable = by_url(kind), external.DIALECTS[kind].admin_key
+    engine, variable = by_url(kind), external.ENGINE_APIS[kind].admin_key
     monkeypatch.setattr(external, "_found", set())
     monkeypatch.setitem(os.environ, variable, "barley")
     with pytest.raises(UserError, match=f"set {variable}"):

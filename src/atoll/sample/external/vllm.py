@@ -119,7 +119,12 @@ class Vllm(EngineApi):
         if request.grammar:
             sampling["structured_outputs"] = {"grammar": request.grammar}
         ids, images = await self.prompt(request)
-        body = {"request_id": request_id, "token_ids": ids, "model": adapter, "sampling_params": sampling}
+        body: dict[str, Any] = {
+            "request_id": request_id,
+            "token_ids": ids,
+            "model": adapter,
+            "sampling_params": sampling,
+        }
         if images:
             body |= {"content_parts": [{"type": "image_url", "url": uri} for uri in images]}
         reply = await self.post_with_timeout(GENERATE, None, **body)
