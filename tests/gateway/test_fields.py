@@ -60,7 +60,7 @@ def outcome(api, body):
         wire = api(body)
     except BadRequest as refusal:
         return refusal
-    return repr((wire.ask, wire.model, wire.stream, len(list(wire.events(REPLY)))))
+    return repr((wire.request, wire.model, wire.stream, len(list(wire.events(REPLY)))))
 
 
 def undecided(api, kind, least, place, path):
@@ -97,7 +97,7 @@ def test_every_field_has_a_decision(api):
 
 
 def test_the_walk_finds_a_nested_field_that_is_dropped(monkeypatch):
-    monkeypatch.setattr("atoll.gateway.wire.base.prefixed", lambda _, content: content)
+    monkeypatch.setattr("atoll.gateway.wire.messages.with_prefix", lambda _, content: content)
     kind, least = APIS[Messages]
     (found,) = undecided(Messages, kind, least, dict, "")
     assert found.endswith("ToolResultBlockParam.is_error is dropped in silence")

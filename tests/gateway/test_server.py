@@ -176,7 +176,9 @@ async def test_any_wrong_value_anywhere_is_served_or_a_bad_request(wire, body):
             try:
                 request = wire(body)
                 policy = recorded("qwen3", [reply])[0]
-                outcomes.add(bool(list(request.events(await policy.chat(request.ask.messages, request.ask.tools)))))
+                outcomes.add(
+                    bool(list(request.events(await policy.chat(request.request.messages, request.request.tools))))
+                )
             except BadRequest:
                 outcomes.add("refused")
         parent[key] = right

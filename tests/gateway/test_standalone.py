@@ -68,9 +68,9 @@ async def test_a_key_is_required_off_loopback(monkeypatch):
 @pytest.mark.parametrize("kind", [Chat, Responses, Messages])
 async def test_a_slow_stream_is_kept_alive_to_its_reply_or_its_error(monkeypatch, kind):
     wire, beats, outcomes = getattr(server, kind.__name__), asyncio.Queue(), ["ok", OSError("late fault")]
-    waiting = wire.waiting
+    waiting = wire.keep_alive
     monkeypatch.setattr(server, "KEEP_ALIVE_SECONDS", 0.001)
-    monkeypatch.setattr(wire, "waiting", lambda self: beats.put_nowait(None) or waiting(self))
+    monkeypatch.setattr(wire, "keep_alive", lambda self: beats.put_nowait(None) or waiting(self))
 
     async def after_three_beats(_):
         for _ in range(beats.qsize() + 3):

@@ -1,1 +1,1 @@
-"""Messages in, token ids out, and a record of every model call."""
+"""The gateway turns an agent's messages into token ids, samples a reply, and stores every model call as a turn."""

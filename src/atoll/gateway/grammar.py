@@ -1,6 +1,6 @@
-"""Write the grammar of a reply: what a request demands, in the form in which the model's template writes it.
+"""Write the grammar that constrains a reply to a request's `ReplyFormat`, in the model's own tool-call syntax.
 
-A required call, under a template that reasons, becomes:
+For example, a required call under a template with reasoning becomes:
 
     start: (GAP? <think> THOUGHT </think> GAP?)? call (GAP? call)* <|im_end|>
     call: <tool_call> "\\n" %json {"name": "bash", "arguments": {...}} "\\n" </tool_call>
@@ -20,45 +20,47 @@ from atoll.core.records import Tool
 from atoll.core.sampling import Reasoning
 from atoll.core.vocabulary import CACHED_GRAMMARS, vocabulary_of
 from atoll.gateway import schemas
-from atoll.gateway.parse import typed
+from atoll.gateway.parse import argument_value
 from atoll.gateway.render import Renderer
 from atoll.gateway.reply_format import ReplyFormat
 from atoll.gateway.schemas import Schema
 from atoll.gateway.template import BadRequest
 
-MAX_CHARACTERS = 300_000  # of all the schemas of a request, as compact JSON
+MAX_CHARACTERS = 300_000  # the length of all the schemas of a request, as compact JSON
 ANY = "/(?s:.*)/"
 TERMINALS = {
     "GAP": r"/[ \n]{1,2}/",
     "THOUGHT": rf"{ANY} & ~/(?s:.*)<\/think>(?s:.*)/",
-    "TEXT": rf"{ANY} & ~/(?s:.*)<(tool|function)_call>(?s:.*)/",
+    "TEXT": rf"{ANY} & ~/(?s:.*)<(tool|function)_call_rule>(?s:.*)/",
     # Where a call needs no tag, text must not start as one does.
     "PROSE": r"TEXT & ~/\s*(\{|<function=|<\|python_tag\|>)(?s:.*)/",
     "VALUE": rf"{ANY} & ~/(?s:.*)<\/?(parameter[=>]|arg_key>|arg_value>|tool_call>|function_call>)(?s:.*)/",
 }
-# A step's first requests come at once, and each would load the tokenizer and compile the same grammar.
-_WRITING = threading.Lock()
+# A step's first requests come at once, and argument_schema would load the tokenizer and compile the same grammar.
+_COMPILE_LOCK = threading.Lock()
 
 
-def grammar_for(renderer: Renderer, tools: Sequence[Tool], demand: ReplyFormat, reasoning: Reasoning) -> str:
-    """The grammar of a reply that meets `demand`. Raises `BadRequest`."""
+def grammar_for(renderer: Renderer, tools: Sequence[Tool], reply_format: ReplyFormat, reasoning: Reasoning) -> str:
+    """Return the grammar of a reply that fits `reply_format`. Raises `BadRequest`."""
     functions = [tool["function"] for tool in tools]
-    offered = {each["name"]: each.get("parameters") or {} for each in functions}
-    parameters = {name: each for name, each in offered.items() if demand.allowed is None or name in demand.allowed}
-    if demand.must_call and not parameters:
+    offered = {function["name"]: function.get("parameters") or {} for function in functions}
+    allowed = reply_format.allowed
+    parameters = {name: schema for name, schema in offered.items() if allowed is None or name in allowed}
+    if reply_format.must_call and not parameters:
         raise BadRequest("a tool call is required, but the request offers no tool that may be called")
-    request = json.dumps([parameters, vars(demand)], separators=(",", ":"))
+    request = json.dumps([parameters, vars(reply_format)], separators=(",", ":"))
     if len(request) > MAX_CHARACTERS:
         raise BadRequest(f"the reply cannot be constrained: its schemas have over {MAX_CHARACTERS:,} characters in all")
-    with _WRITING:
+    with _COMPILE_LOCK:
         return _grammar(renderer, request, reasoning)
 
 
 @lru_cache(CACHED_GRAMMARS)
 def _grammar(renderer: Renderer, request: str, reasoning: Reasoning) -> str:
-    parameters, demand = json.loads(request)
+    """The request comes as JSON, so that it can be the cache's key."""
+    parameters, format_fields = json.loads(request)
     try:
-        grammar = _Writer(renderer).write(parameters, ReplyFormat(**demand), reasoning)
+        grammar = _GrammarWriter(renderer).write(parameters, ReplyFormat(**format_fields), reasoning)
         vocabulary_of(renderer.folder).matcher(grammar)
     except BadRequest:
         raise
@@ -67,92 +69,99 @@ def _grammar(renderer: Renderer, request: str, reasoning: Reasoning) -> str:
     return grammar
 
 
-class _Writer:
+class _GrammarWriter:
     def __init__(self, renderer: Renderer) -> None:
-        self._renderer, self._tags = renderer, vocabulary_of(renderer.folder).tags
+        self._renderer = renderer
+        self._tag_ids = vocabulary_of(renderer.folder).tags  # the tags that are a single token
         self._terminals = dict(TERMINALS)
         self._bare = renderer.template.bare_calls
-        self._example = example = _example_call(renderer)
-        tag = "function_call" if "<function_call>" in example else "tool_call"
-        self._open, self._close = f"<{tag}>", f"</{tag}>"
-        self._newline = "\n" if f"\n{self._close}" in example else ""
+        self._example = _example_call(renderer)  # it shows which syntax this model uses
+        tag = "function_call" if "<function_call>" in self._example else "tool_call"
+        self._open_tag = f"<{tag}>"
+        self._close_tag = f"</{tag}>"
+        self._newline = "\n" if f"\n{self._close_tag}" in self._example else ""
 
-    def write(self, parameters: dict[str, Schema], demand: ReplyFormat, reasoning: Reasoning) -> str:
-        """`parameters` has the schema of each tool that may be called."""
+    def write(self, parameters: dict[str, Schema], reply_format: ReplyFormat, reasoning: Reasoning) -> str:
+        """Return the whole grammar. `parameters` has the schema of each tool that may be called."""
         rules = {}
         replies = []
         if parameters:
-            bodies = (self._tool(name, schema, name in demand.strict) for name, schema in parameters.items())
+            bodies = (self._tool_rule(name, schema, name in reply_format.strict) for name, schema in parameters.items())
             rules["call"] = _either(bodies)
-            replies.append(self._calls(demand))
-        if not demand.must_call and demand.schema is not None:
+            replies.append(self._calls_rule(reply_format))
+        if not reply_format.must_call and reply_format.schema is not None:
             try:
-                replies.append(schemas.rule(schemas.checked(demand.schema)))
+                replies.append(schemas.rule(schemas.checked(reply_format.schema)))
             except ValueError as error:
                 raise BadRequest(f"the schema of the reply cannot be used: {error}") from None
-        elif not demand.must_call:
+        elif not reply_format.must_call:
             replies.append("PROSE" if self._bare else "TEXT")
         rules["reply"] = _either(replies)
 
-        thought = self._then("THOUGHT", "</think>")
-        if demand.must_call or demand.schema is not None:
+        thought = self._free_text_then("THOUGHT", "</think>")
+        if reply_format.must_call or reply_format.schema is not None:
             thought += " GAP?"
-        starts = {"open": thought, "optional": f"(GAP? {self._text('<think>')} {thought})?", "none": ""}
-        end = _either(f"<[{id}]>" for id in self._renderer.stop_ids)
+        starts = {"open": thought, "optional": f"(GAP? {self._literal('<think>')} {thought})?", "none": ""}
+        end = _either(f"<[{stop_id}]>" for stop_id in self._renderer.stop_ids)
         definitions = {"start": f"{starts[reasoning]} reply {end}"} | rules | self._terminals
         return "%llguidance {}\n" + "".join(f"{name}: {body}\n" for name, body in definitions.items())
 
-    def _calls(self, demand: ReplyFormat) -> str:
-        """The rule for a reply that calls tools. Words may come first only if the reply could be words alone."""
+    def _calls_rule(self, reply_format: ReplyFormat) -> str:
+        """Return the rule for a reply that calls tools. Text may come first only if the reply could be text alone."""
         if self._bare:
-            return f"{self._text('<|python_tag|>')}? call" if "<|python_tag|>" in self._tags else "call"
-        opening = self._text(self._open)
-        if demand.must_call or demand.schema is not None:
-            first = f"GAP? {opening} call" if f"\n{self._open}" in self._example else f"{opening} call"
+            return f"{self._literal('<|python_tag|>')}? call" if "<|python_tag|>" in self._tag_ids else "call"
+        opening = self._literal(self._open_tag)
+        if reply_format.must_call or reply_format.schema is not None:
+            first = f"GAP? {opening} call" if f"\n{self._open_tag}" in self._example else f"{opening} call"
         else:
-            first = f"{self._then('TEXT', self._open)} call"
-        return f"{first} (GAP? {opening} call)*" if demand.parallel else first
+            first = f"{self._free_text_then('TEXT', self._open_tag)} call"
+        return f"{first} (GAP? {opening} call)*" if reply_format.parallel else first
 
-    def _tool(self, name: str, schema: Schema, strict: bool) -> str:
-        """The rule for a call after its opening tag. Only a strict tool is refused for its schema."""
+    def _tool_rule(self, name: str, schema: Schema, strict: bool) -> str:
+        """Return the rule for a call after its opening tag. Only a strict tool is refused because of its schema."""
         try:
-            return self._call(name, schemas.checked({**schema, "type": "object"}))
+            return self._call_rule(name, schemas.checked({**schema, "type": "object"}))
         except ValueError as error:
             if strict:
                 raise BadRequest(f"the schema of the strict tool {name!r} cannot be used: {error}") from None
-            return self._call(name, schemas.names_only(schema))
+            return self._call_rule(name, schemas.names_only(schema))
 
-    def _call(self, name: str, schema: Schema) -> str:
+    def _call_rule(self, name: str, schema: Schema) -> str:
         newline = self._newline
         if "<parameter=" in self._example:
-            arguments = self._arguments(schema, "\n<parameter={}>\n", "\n</parameter>")
-            head, tail = self._text(f"\n<function={name}>"), self._text(f"\n</function>\n{self._close}")
+            arguments = self._arguments_rule(schema, "\n<parameter={}>\n", "\n</parameter>")
+            head = self._literal(f"\n<function={name}>")
+            tail = self._literal(f"\n</function>\n{self._close_tag}")
             return f"{head} {arguments} {tail}"
         if "<arg_key>" in self._example:
-            arguments = self._arguments(schema, f"{newline}<arg_key>{{}}</arg_key>{newline}<arg_value>", "</arg_value>")
-            return f"{self._text(name)} {arguments} {self._text(newline + self._close)}"
+            before = f"{newline}<arg_key>{{}}</arg_key>{newline}<arg_value>"
+            arguments = self._arguments_rule(schema, before, "</arg_value>")
+            return f"{self._literal(name)} {arguments} {self._literal(newline + self._close_tag)}"
         key = "parameters" if '"parameters"' in self._example else "arguments"
         fields = {"name": {"const": name}, key: schemas.nested(schema)}
-        call = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
+        call = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
         if self._bare:
             return schemas.rule(call)
-        return f"{self._text(newline)} {schemas.rule(call)} {self._text(newline + self._close)}"
+        return f"{self._literal(newline)} {schemas.rule(call)} {self._literal(newline + self._close_tag)}"
 
-    def _arguments(self, schema: Schema, before: str, after: str) -> str:
-        """The rule for arguments that each have their own tags. `before` has a place for the argument's name."""
+    def _arguments_rule(self, schema: Schema, before: str, after: str) -> str:
+        """Return the rule for arguments that each have their own tags. `before` has a `{}` for the argument's name."""
         parts = []
-        for key, each, required in schemas.arguments(schema):
+        for key, argument_schema, required in schemas.arguments(schema):
             if not re.fullmatch(r"[^<>\s]([^<>\n]*[^<>\s])?", key):
                 raise ValueError(f"this model writes an argument's name in a tag, which cannot hold {key!r}")
-            # The parser reads a value by what the schema itself says of it, and follows no reference.
-            read = partial(typed, schema=schema.get("properties", {}).get(key))
-            value = self._value(schemas.choices(each, schema), schema, read, after)
-            argument = f"{self._text(before.format(key))} {value}"
+            # The parser follows no reference, so it is given the argument's schema just as the tool has it.
+            read = partial(argument_value, schema=schema.get("properties", {}).get(key))
+            value = self._value_rule(schemas.choices(argument_schema, schema), schema, read, after)
+            argument = f"{self._literal(before.format(key))} {value}"
             parts.append(argument if required else f"({argument})?")
         return " ".join(parts)
 
-    def _value(self, choices: list[Schema], root: Schema, read: Callable[[str], Any], after: str) -> str:
-        """The rule for a value between tags. A string stands there without quotes, and all else as JSON."""
+    def _value_rule(self, choices: list[Schema], root: Schema, read: Callable[[str], Any], after: str) -> str:
+        """Return the rule for a value between tags. A string has no quotes there, and any other value is JSON.
+
+        `read` parses such a value, so that the rule allows only text that is read back as the value that was meant.
+        """
         is_text = read("0") == "0"  # then the parser takes anything but a null for a string
         rules = []
         for choice in choices:
@@ -161,38 +170,39 @@ class _Writer:
                 for value in values:
                     spellings = [value, json.dumps(value)] if isinstance(value, str) else [json.dumps(value)]
                     readable = [text for text in spellings if read(text) == value]
-                    rules += [self._text(text + after) for text in readable[:1]]
+                    if readable:
+                        rules.append(self._literal(readable[0] + after))
             elif choice.get("type") == "null" and read("null") is None:
-                rules.append(self._text("null" + after))
+                rules.append(self._literal("null" + after))
             elif not schemas.keywords(choice) or (is_text and choice.get("type") == "string"):
-                rules.append(self._then(" & ".join(["VALUE", *schemas.string_patterns(choice)]), after))
+                rules.append(self._free_text_then(" & ".join(["VALUE", *schemas.string_patterns(choice)]), after))
             elif not is_text:
-                rules.append(f"{schemas.rule(schemas.part(choice, root))} {self._text(after)}")
+                rules.append(f"{schemas.rule(schemas.part(choice, root))} {self._literal(after)}")
         if not rules:
             raise ValueError("it has an argument with no value that this model's tags can hold")
         return _either(rules)
 
-    def _pieces(self, text: str) -> list[str]:
-        """Plain texts, which may be empty, with a tag that is one token between each two."""
-        tags = [tag for tag in re.findall(r"<[^<>]+>", text) if tag in self._tags]
+    def _split_at_tags(self, text: str) -> list[str]:
+        """Split the text at each tag that is a single token. Plain texts, which may be empty, alternate with tags."""
+        tags = [tag for tag in re.findall(r"<[^<>]+>", text) if tag in self._tag_ids]
         return re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]
 
-    def _text(self, text: str) -> str:
-        """The rule for exactly this text."""
-        pieces = filter(None, self._pieces(text))
-        return " ".join(f"<[{self._tags[piece]}]>" if piece in self._tags else _quoted(piece) for piece in pieces)
+    def _literal(self, text: str) -> str:
+        """Return the rule for exactly this text."""
+        pieces = [piece for piece in self._split_at_tags(text) if piece]
+        return " ".join(f"<[{self._tag_ids[piece]}]>" if piece in self._tag_ids else _quoted(piece) for piece in pieces)
 
-    def _then(self, free: str, text: str) -> str:
-        """The rule for free text, given as a terminal, and then exactly `text`."""
-        plain = self._pieces(text)[0]
+    def _free_text_then(self, free: str, text: str) -> str:
+        """Return the rule for free text, which matches the terminal `free`, and then exactly `text`."""
+        plain = self._split_at_tags(text)[0]
         name = f"FREE{len(self._terminals)}"
         self._terminals[name] = f"({free}) {_quoted(plain)}" if plain else free
-        return f"{name} {self._text(text.removeprefix(plain))}"
+        return f"{name} {self._literal(text.removeprefix(plain))}"
 
 
 @lru_cache(4)
 def _example_call(renderer: Renderer) -> str:
-    """What the template writes for a reply that makes one call."""
+    """Return what the template writes for a reply that makes one call."""
     call = {"id": "call_0", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
     text = renderer.template.render([{"role": "user", "content": "probe-user"}, reply], prompt=False)

@@ -1,7 +1,7 @@
-"""A sampler that sees a hint which nothing else does.
+"""A sampler that adds a hint to each prompt, so that only the model sees the hint.
 
-The agent, the environment and the record all have the bare prompt. Only on their way to the sampler do a request's ids
-gain those of the hint, so the episode is trained as it stands, whatever the agent and however many its turns.
+The agent, the environment and the stored turns all have the prompt without it. So the episode is trained as it is
+stored, whatever the agent and however many turns it takes.
 """
 
 from dataclasses import replace
@@ -14,30 +14,44 @@ from atoll.core.sampling import Completion, Request, Sampler
 from atoll.gateway.render import Renderer
 
 
-class Hinted:
-    """For one episode. The hint ends the last message of a conversation's first request, and stays in that place."""
+class HintedSampler:
+    """Serves one episode. The hint ends the last message of a conversation's first request, and stays in that place."""
 
     def __init__(self, sampler: Sampler, renderer: Renderer, hint: str, context: int) -> None:
-        self._sampler, self._context = sampler, context
+        self._sampler = sampler
+        self._context = context
+        # Rendering a dummy task with and without the hint shows which ids the hint adds.
         probe = Task("", "x")
-        bare, hinted = (renderer.encode(renderer.render(task.messages())) for task in (probe, with_hint(probe, hint)))
-        end = common_length(bare, hinted)
-        self._tail = bare[end:]  # what the template writes between a message and its reply
-        self._ids = hinted[end : len(hinted) - len(self._tail)]
-        self._openings: list[list[int]] = []  # the ids before the hint: a child, for one, has others
+        plain = renderer.encode(renderer.render(probe.messages()))
+        hinted = renderer.encode(renderer.render(with_hint(probe, hint).messages()))
+        hint_start = common_length(plain, hinted)
+        self._template_tail = plain[hint_start:]  # what the template writes between a message and its reply
+        self._hint_ids = hinted[hint_start : len(hinted) - len(self._template_tail)]
+        self._prefixes: list[list[int]] = []  # the ids before the hint in each conversation, such as a child's
 
     async def generate(self, request: Request) -> Completion:
-        ids, added = request.prompt_ids, len(self._ids)
-        if (room := self._context - len(ids) - added) < 1:
+        ids = request.prompt_ids
+        added = len(self._hint_ids)
+        tokens_left = self._context - len(ids) - added
+        if tokens_left < 1:
             raise LimitReached("context", f"with its hint, {len(ids) + added} tokens > {self._context - 1} maximum")
-        at = self._place(ids)
-        images = [replace(s, start=s.start + added, end=s.end + added) if s.start >= at else s for s in request.images]
-        prompt, most = [*ids[:at], *self._ids, *ids[at:]], min(room, request.max_tokens)
-        return await self._sampler.generate(replace(request, prompt_ids=prompt, max_tokens=most, images=tuple(images)))
+        position = self._hint_position(ids)
+        images = tuple(
+            replace(image, start=image.start + added, end=image.end + added) if image.start >= position else image
+            for image in request.images
+        )
+        hinted = replace(
+            request,
+            prompt_ids=[*ids[:position], *self._hint_ids, *ids[position:]],
+            max_tokens=min(tokens_left, request.max_tokens),
+            images=images,
+        )
+        return await self._sampler.generate(hinted)
 
-    def _place(self, ids: list[int]) -> int:
-        for opening in self._openings:
-            if ids[: len(opening)] == opening:
-                return len(opening)
-        self._openings.append(ids[: len(ids) - common_length(ids[::-1], self._tail[::-1])])
-        return len(self._openings[-1])
+    def _hint_position(self, ids: list[int]) -> int:
+        for prefix in self._prefixes:
+            if ids[: len(prefix)] == prefix:
+                return len(prefix)
+        position = len(ids) - common_length(ids[::-1], self._template_tail[::-1])
+        self._prefixes.append(ids[:position])
+        return position

@@ -1,4 +1,7 @@
-"""Calls in both directions between the run and a worker: JSON frames over a socket pair that nobody else holds."""
+"""Remote procedure calls, in both directions, between the run and a gateway worker.
+
+They travel over a private socket pair. Each frame is a length, and then the JSON list [verb, call number, value].
+"""
 
 import asyncio
 import base64
@@ -17,27 +20,34 @@ class Refusal(Exception):
 
     def __init__(self, status: int, code: str | None, message: str) -> None:
         super().__init__(status, code, message)
-        self.status, self.code, self.message = status, code, message
+        self.status = status
+        self.code = code
+        self.message = message
 
 
-_ERRORS = {kind.__name__: kind for kind in (Refusal, LimitReached, EpisodeFailure)}
+# These exceptions are raised again on the caller's side. Any other becomes a `Refusal` with the status 500.
+_ERROR_CLASSES = {kind.__name__: kind for kind in (Refusal, LimitReached, EpisodeFailure)}
 
 
 class Link:
+    """One end of the connection. `handle` answers the calls of the other end."""
+
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handle: Callable[..., Awaitable[Any]]
     ) -> None:
-        self._reader, self._writer, self._handle = reader, writer, handle
+        self._reader = reader
+        self._writer = writer
+        self._handle = handle
         self._numbers = count()
-        self._waiting: dict[int, asyncio.Future[list[Any]]] = {}
-        self._serving: dict[int, asyncio.Task[None]] = {}
+        self._waiting: dict[int, asyncio.Future[list[Any]]] = {}  # our calls, by number
+        self._serving: dict[int, asyncio.Task[None]] = {}  # the other end's calls, by number
 
     @property
     def closed(self) -> bool:
         return self._writer.is_closing()
 
     async def call(self, *arguments: Any) -> Any:
-        """Run the other side's handler. Cancelling this cancels that. Raises `ConnectionError` if it is gone."""
+        """Call the other end's handler, which is cancelled if this is. Raises `ConnectionError` if that end is gone."""
         if self.closed:
             raise ConnectionError
         number = next(self._numbers)
@@ -51,15 +61,15 @@ class Link:
         finally:
             del self._waiting[number]
         if error:
-            raise _ERRORS[error](*value)
+            raise _ERROR_CLASSES[error](*value)
         return value
 
     def tell(self, *arguments: Any) -> None:
-        """Like `call`, with no wait for the outcome."""
+        """Call the other end's handler without waiting for the result."""
         self._send("call", next(self._numbers), arguments)
 
     async def run(self) -> None:
-        """Carry calls until the other side goes."""
+        """Read and dispatch frames until the other end closes the connection."""
         try:
             while True:
                 size = int.from_bytes(await self._reader.readexactly(4))
@@ -89,7 +99,7 @@ class Link:
             self._send("done", number, ["Refusal", [401, "invalid_api_key", "the episode of this key has ended"]])
             raise
         except Exception as error:
-            known = error if type(error) in _ERRORS.values() else Refusal(500, None, describe(error))
+            known = error if type(error) in _ERROR_CLASSES.values() else Refusal(500, None, describe(error))
             self._send("done", number, [type(known).__name__, known.args])
 
     def _send(self, *frame: Any) -> None:
@@ -99,27 +109,30 @@ class Link:
 
 
 def _pack(value: Any) -> bytes:
-    """Images go under a mark that is new in each frame, so that no agent's JSON can pass for one."""
-    mark = secrets.token_hex(8)
+    """Encode a frame. Images go under a random key, new in each frame, so that no agent's JSON can pass for one."""
+    image_key = secrets.token_hex(8)
 
-    def marked(item: Any) -> Any:
+    def encode_image(item: Any) -> Any:
         if isinstance(item, Shown):
-            return {mark: [item.start, item.end, item.image]}
+            return {image_key: [item.start, item.end, item.image]}
         if isinstance(item, Image):
-            return {mark: [item.hash, item.width, item.height, base64.b64encode(item.data).decode()]}
+            return {image_key: [item.hash, item.width, item.height, base64.b64encode(item.data).decode()]}
         raise TypeError(f"a {type(item).__name__} is not JSON")
 
-    return (mark + json.dumps(value, separators=(",", ":"), default=marked)).encode()
+    return (image_key + json.dumps(value, separators=(",", ":"), default=encode_image)).encode()
 
 
 def _unpack(frame: bytes) -> Any:
-    mark, body = frame[:16].decode(), frame[16:].decode()
+    image_key = frame[:16].decode()
+    body = frame[16:].decode()
 
-    def unmarked(item: dict[str, Any]) -> Any:
-        if not (fields := item.get(mark)):
+    def decode_image(item: dict[str, Any]) -> Any:
+        fields = item.get(image_key)
+        if not fields:
             return item
-        return (
-            Shown(*fields) if len(fields) == 3 else Image(fields[0], fields[1], fields[2], base64.b64decode(fields[3]))
-        )
+        if len(fields) == 3:
+            return Shown(*fields)
+        image_hash, width, height, data = fields
+        return Image(image_hash, width, height, base64.b64decode(data))
 
-    return json.loads(body, object_hook=unmarked if mark in body else None)
+    return json.loads(body, object_hook=decode_image if image_key in body else None)

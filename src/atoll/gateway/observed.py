@@ -1,4 +1,4 @@
-"""Note on each turn what the environment answered, whichever agent asked, and by whichever route."""
+"""Store the environment's response on the turn that it answers, whichever agent asked, and by whichever route."""
 
 import math
 from collections.abc import Mapping
@@ -13,18 +13,21 @@ from atoll.core.environment import Observation, Session
 from atoll.core.errors import Crash
 from atoll.core.records import Episode
 
-MAX_CHARACTERS = 2**22  # of an observation. Tokenising takes a hundred times the memory
+MAX_CHARACTERS = 2**22  # A longer observation is cut, since tokenising it takes a hundred times its memory.
 
 
-class Observed:
-    """Stands in for a session. Each episode of a tree has its own, round the same session."""
+class ObservedSession:
+    """A wrapper round a session. Each episode of a delegation tree has its own wrapper, round the same session."""
 
     def __init__(self, session: Session, episode: Episode, task_fields: Mapping[str, Any] | None = None) -> None:
         """`task_fields` are the columns of the task's row that an outside agent is given."""
-        # Once the environment has told a child that it is done, that is all that anybody in the tree hears.
-        first = {"_session": session, "_over": [], "task_fields": dict(task_fields or {})}
-        shared = vars(session) if isinstance(session, Observed) else first
-        vars(self).update(shared, _episode=episode)
+        if isinstance(session, ObservedSession):
+            attributes = vars(session)
+        else:
+            # Once the environment tells a child that the task is done, `_task_over` gets an observation. The list is
+            # shared, so every episode of the tree gets that observation from then on.
+            attributes = {"_session": session, "_task_over": [], "task_fields": dict(task_fields or {})}
+        vars(self).update(attributes, _episode=episode)  # `__setattr__` would set them on the session
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._session, name)
@@ -33,24 +36,29 @@ class Observed:
         setattr(self._session, name, value)
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Observation:
-        return self._over[0] if self._over else self._note(await self._session.call(name, arguments))
+        if self._task_over:
+            return self._task_over[0]
+        return self._record(await self._session.call(name, arguments))
 
     async def act(self, reply: str) -> Observation | None:
-        if self._over:
-            return self._over[0]
-        seen = await self._session.act(reply)
-        return seen and self._note(seen)
+        if self._task_over:
+            return self._task_over[0]
+        observation = await self._session.act(reply)
+        return self._record(observation) if observation else observation
 
-    def _note(self, seen: Observation) -> Observation:
-        if not isinstance(seen.reward, Real) or not math.isfinite(seen.reward):
-            raise Crash("environment", f"a turn's reward must be a finite number, not {seen.reward!r}")
-        if len(seen.text) > MAX_CHARACTERS:
-            seen = replace(seen, text=f"{seen.text[: MAX_CHARACTERS // 2]}\n...\n{seen.text[-MAX_CHARACTERS // 2 :]}")
-        seen = replace(seen, text=redact_observation(seen.text))
-        if seen.done and self._episode.depth:
-            self._over.append(Observation("The task is over.", done=True))
-        if turn := next((turn for turn in reversed(self._episode.turns) if turn.used and turn.kind == "act"), None):
-            turn.reward += float(seen.reward)
-            whole = "".join([turn.observation, seen.text, *(image.hash for image in seen.images)])
-            turn.observation = xxh3_64_hexdigest(whole.encode(errors="replace"))
-        return seen
+    def _record(self, observation: Observation) -> Observation:
+        """Add the reward and a hash of the observation to the last turn. Return the observation for the agent."""
+        if not isinstance(observation.reward, Real) or not math.isfinite(observation.reward):
+            raise Crash("environment", f"a turn's reward must be a finite number, not {observation.reward!r}")
+        text = observation.text
+        if len(text) > MAX_CHARACTERS:
+            text = f"{text[: MAX_CHARACTERS // 2]}\n...\n{text[-MAX_CHARACTERS // 2 :]}"
+        observation = replace(observation, text=redact_observation(text))
+        if observation.done and self._episode.depth:
+            self._task_over.append(Observation("The task is over.", done=True))
+        turn = next((turn for turn in reversed(self._episode.turns) if turn.used and turn.kind == "act"), None)
+        if turn:
+            turn.reward += float(observation.reward)
+            hashed = "".join([turn.observation, observation.text, *(image.hash for image in observation.images)])
+            turn.observation = xxh3_64_hexdigest(hashed.encode(errors="replace"))
+        return observation

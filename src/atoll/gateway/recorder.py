@@ -1,12 +1,21 @@
-"""Turn requests into token ids without tokenising sampled text again, and sampled ids into replies.
+"""Turn an agent's messages into token ids, without ever tokenising sampled text again.
 
-    turn 0   [system, user]                  ids: prompt0 | sampled0
-    turn 1   [system, user, reply0, result]  ids: prompt0   sampled0   separator, result | sampled1
+This is the first half of a model call, and `turn_sampler.py` is the second. An agent sends its whole history as text
+with every call. Tokenising a reply's text may give other ids than those that were sampled, so the recorder recognises
+each of its own replies that the agent *echoes* (sends back), and reuses that reply's ids. For example:
 
-A reply that comes back in a history is recognised, and the template renders the whole history. If that text still
-starts with the earlier turn's prompt and still shows its reasoning, only the text after the reply is tokenised.
+    call   the agent's messages                 parent   shared   new_ids     sampled
+    0      [user]                               None     0        [1, 2, 3]   [4, 5]
+    1      [user, reply 0, tool result]         0        5        [6, 7]      [8, 9]
+    2      [user, a summary of what happened]   1        2        [10, 11]    [12]
 
-A template may rewrite any part of the past, so it is always run on the whole history. All else is done once a message.
+Call 1 *extends* turn 0: its prompt is all five ids of that turn, and only the tool result is tokenised. In call 2 the
+agent has rewritten its history, so the call starts a *branch*. Its whole prompt is tokenised, to [1, 2, 10, 11], and
+the start that it has in common with an earlier turn is not stored again.
+
+A chat template may rewrite any part of the past, for example by dropping old reasoning. So it renders the whole history
+on every call, and a turn is extended only if that text still starts with the turn's prompt and shows its reasoning.
+All other work is done once for each message.
 """
 
 import asyncio
@@ -14,6 +23,7 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
@@ -24,20 +34,20 @@ from atoll.core.prefixes import common_length
 from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
 from atoll.core.sampling import Reasoning
 from atoll.core.vision import keyed
-from atoll.gateway import marks
+from atoll.gateway import image_markers
 from atoll.gateway.grammar import grammar_for
-from atoll.gateway.ledger import Draft, Sampled, assistant
 from atoll.gateway.parse import split_reasoning
-from atoll.gateway.render import MARK, Renderer
+from atoll.gateway.render import REPLY_MARKER, Renderer
 from atoll.gateway.reply_format import ReplyFormat
+from atoll.gateway.turn_sampler import PendingTurn, SampledTurn
 
-Sample = Callable[[Draft], Awaitable[Sampled]]
-_ENDING = 256  # characters
+SampleTurn = Callable[[PendingTurn], Awaitable[SampledTurn]]  # `TurnSampler.sample`, perhaps in another process
+_TAIL_CHARACTERS = 256
 
 
 @dataclass(frozen=True)
 class FullReply(Reply):
-    """A reply, with what only the HTTP APIs report."""
+    """A reply with two more fields, which only the HTTP APIs report."""
 
     stop: str | None = None  # the stop string that ended it
     reasoning_tokens: int = 0
@@ -50,59 +60,89 @@ class _Tools:
 
 
 @dataclass(frozen=True)
-class _Node:
-    """A turn that this recorder asked for."""
+class _KnownTurn:
+    """What the recorder remembers about a turn, to tell whether a later prompt extends it."""
 
-    index: int  # in the episode
-    local: int  # in the recorder's own copy
-    characters: int  # of its rendered prompt
-    digest: str  # of its rendered prompt
-    ending: str  # of its rendered prompt: most texts that differ from it do so here, which is quick to see
-    tools: str  # their digest
-    whole: bool  # False if a stop string hid its end from the agent
+    index: int  # its place in the episode
+    local_index: int  # its place in the recorder's own copy of the turns
+    prompt_characters: int
+    prompt_digest: str
+    prompt_tail: str  # a text that differs from the prompt usually differs here, which is quick to check
+    tools_digest: str
+    cut_by_stop_string: bool  # the agent then never saw the end of the reply
 
 
-Step = tuple[Message, _Node | None]  # an escaped message, and the turn that sampled it
+class _Entry(NamedTuple):
+    """One message of a history, escaped for the template."""
+
+    message: Message
+    turn: _KnownTurn | None = None  # the turn that sampled it, if it is one of our replies
+
+
+class _ReturnedReply(NamedTuple):
+    """A reply that the agent was given."""
+
+    reply: Reply
+    entries: list[_Entry]  # what replaces it when it is echoed: any retries that were hidden, and then the reply
+
+
+class _ReadMessage(NamedTuple):
+    """The result of reading one of the agent's messages."""
+
+    digest: str  # the hash of the history up to and with this message
+    entries: list[_Entry]
+
+
+class _Tokens(NamedTuple):
+    ids: list[int]
+    images: list[Shown]  # the images among `ids`
 
 
 @dataclass(frozen=True)
 class _Prompt:
+    """A rendered prompt. Its ids are the first `shared` ids of `parent`, and then `new_ids`."""
+
     text: str
-    parent: _Node | None
+    parent: _KnownTurn | None
     shared: int
     new_ids: list[int]
-    images: list[Shown]  # among `new_ids`
+    images: list[Shown]  # the images among `new_ids`
 
     @cached_property
     def digest(self) -> str:
         return _digest(self.text)
 
     @property
-    def thinking(self) -> bool:
-        """Whether it ends inside the reasoning."""
-        return self.text[-32:].rstrip().endswith("<think>")
+    def length(self) -> int:
+        return self.shared + len(self.new_ids)
+
+    def ends_with(self, tag: str) -> bool:
+        return self.text[-32:].rstrip().endswith(tag)
 
 
 class Recorder:
+    """Makes the model calls of one episode, and remembers their replies in order to recognise them later."""
+
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
         self.template_options = renderer.settings.options
-        self._copy = Episode("", "", "")  # the ids of its turns, since the episode may be in another process
-        self._latest: _Node | None = None
-        self._images: dict[str, Image] = {}
-        self._tools = _Tools("", [])
-        # By the digest of a history that ends in a reply: that reply, and the steps that it stands for.
-        self._replies: dict[str, list[tuple[Reply, list[Step]]]] = {}
-        # The last history, by the digest before each message and its `repr`: the digest after it, and its steps.
-        self._read: dict[tuple[str, str], tuple[str, list[Step]]] = {}
+        self._local = Episode("", "", "")  # a copy of the turns' ids, since the episode may be in another process
+        self._latest_turn: _KnownTurn | None = None
+        self._images_by_hash: dict[str, Image] = {}
+        self._latest_tools = _Tools("", [])
+        # The key is the digest of a history that ends with the reply.
+        self._replies: dict[str, list[_ReturnedReply]] = {}
+        # This caches the last request's messages. The key is the digest of the history before one, and its `repr`.
+        self._message_cache: dict[tuple[str, str], _ReadMessage] = {}
 
     def count(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int:
-        prompt = self._prompt(self._recognise(messages)[0], self._offer(tools))
-        return prompt.shared + len(prompt.new_ids)
+        """Return the number of tokens in the prompt that `chat` would sample from."""
+        history, _ = self._read_history(messages)
+        return self._build_prompt(history, self._read_tools(tools)).length
 
     async def chat(
         self,
-        sample: Sample,
+        sample: SampleTurn,
         messages: Sequence[Message],
         tools: Sequence[Tool],
         kind: TurnKind,
@@ -111,30 +151,33 @@ class Recorder:
         retries: int = 0,
         reply_format: ReplyFormat | None = None,
     ) -> FullReply:
-        """The next reply.
+        """Sample the next reply.
 
-        With `retries`, the caller never sees a call that it could not run. The recorder answers it with the error and
-        samples again, and puts that exchange back whenever the reply returns in a history. If the retries or the
-        budget run out, the last reply is returned as plain text.
+        With `retries`, the caller never sees a tool call that it could not run. The recorder answers such a call with
+        the error and samples again, and restores that hidden exchange whenever the reply is echoed. If the retries or
+        the budget run out, the last reply is returned as plain text.
 
         Raises `BadRequest` if no grammar can be made for `reply_format`.
         """
-        history, digest = self._recognise(messages)
-        start, offer, names = len(history), self._offer(tools), {tool["function"]["name"] for tool in tools}
-        echoed = [node.index for _, node in history if node]
-        # The messages after the last echoed reply are the same in number here as in the history.
-        fresh, last = next(((n, node) for n, (_, node) in enumerate(reversed(history)) if node), (len(history), None))
-        added = [{k: v for k, v in m.items() if v or k == "content"} for m in messages[len(messages) - fresh :]]
-        offered = None if last and last.tools == offer.digest else list(tools)
-        again: int | None = None
-        errors: list[Step] = []
-        demand = reply_format or ReplyFormat()
+        reply_format = reply_format or ReplyFormat()
+        history, history_digest = self._read_history(messages)
+        request_tools = self._read_tools(tools)
+        echoed = [entry.turn for entry in history if entry.turn]
+        # A turn stores only the messages and tools that are new since the last reply.
+        new_messages = _messages_since_last_reply(messages, history)
+        same_tools = bool(echoed) and echoed[-1].tools_digest == request_tools.digest
+        new_tools = None if same_tools else list(tools)
+
+        sampled_entries: list[_Entry] = []  # this request's replies, with the error messages between them
+        error_entries: list[_Entry] = []  # the answers to the last reply's broken calls
+        retried_turn: int | None = None
         for _ in range(retries + 1):
-            prompt = self._prompt(history + errors, offer)
-            reasoning, grammar = self._reasoning(prompt), None
-            if demand.needs_grammar:  # in a thread, since the first one loads the tokenizer again
-                grammar = await asyncio.to_thread(grammar_for, self._renderer, tools, demand, reasoning)
-            draft = Draft(
+            prompt = self._build_prompt(history + sampled_entries + error_entries, request_tools)
+            reasoning = self._reasoning_mode(prompt)
+            grammar = None
+            if reply_format.needs_grammar:  # this takes a thread, since the first grammar loads the tokenizer again
+                grammar = await asyncio.to_thread(grammar_for, self._renderer, tools, reply_format, reasoning)
+            pending = PendingTurn(
                 parent=prompt.parent.index if prompt.parent else None,
                 shared=prompt.shared,
                 new_ids=prompt.new_ids,
@@ -142,180 +185,285 @@ class Recorder:
                 max_tokens=max_tokens,
                 stop=list(stop),
                 digest=prompt.digest,
-                echoed=echoed,
-                retries=again,
+                echoed=[turn.index for turn in echoed],
+                retries=retried_turn,
                 reasoning=reasoning,
-                messages=added,
-                tools=offered,
+                messages=new_messages,
+                tools=new_tools,
                 images=prompt.images,
                 grammar=grammar,
-                must_call=demand.must_call,
-                one_call=bool(tools) and not demand.parallel and not grammar,
+                must_call=reply_format.must_call,
+                one_call=bool(tools) and not reply_format.parallel and not grammar,
             )
             try:
-                sampled = await sample(draft)
+                sampled = await sample(pending)
             except LimitReached:
-                if again is None:
+                if retried_turn is None:
                     raise
                 break
-            again, node = sampled.index, self._keep(prompt, sampled, offer)
-            reply = self._reply(prompt, sampled, tools)
-            calls = reply.tool_calls
-            faults = [c.error or (f"there is no tool named {c.name!r}" if c.name not in names else "") for c in calls]
-            broken = any(faults) if retries else any(call.error for call in calls)
-            # No template can write a broken call, so in a history it stays the text that it was.
-            said = self._reply(prompt, sampled, ()) if broken else reply
-            history += [*errors, (self._renderer.escape(said.message), node)]
-            if not (retries and broken):
+
+            turn = self._remember_turn(prompt, sampled, request_tools)
+            reply = self._parse_reply(prompt, sampled, tools)
+            errors = _error_messages(reply.tool_calls, tools) if retries else []
+            # No template can write a broken call, so in a history it stays the plain text that was sampled.
+            is_broken = bool(errors) or any(call.error for call in reply.tool_calls)
+            in_history = self._parse_reply(prompt, sampled, tools=()) if is_broken else reply
+            sampled_entries += [*error_entries, _Entry(self._renderer.escape(in_history.message), turn)]
+            if not errors:
                 break
-            reply = said
-            added, offered = [_error(call, fault) for call, fault in zip(calls, faults, strict=True)], None
-            errors = [(self._renderer.escape(message), None) for message in added]
-        digest = self._link(digest, reply.message)
-        self._replies.setdefault(digest, []).append((reply, history[start:]))
-        # An equal reply that was read before may now stand for this one.
-        self._read = {key: found for key, found in self._read.items() if found[0] != digest}
+
+            reply = in_history  # the caller gets this if no retry follows
+            retried_turn = sampled.index
+            new_messages = errors
+            new_tools = None
+            error_entries = [_Entry(self._renderer.escape(message)) for message in errors]
+
+        self._remember_reply(history_digest, _ReturnedReply(reply, sampled_entries))
         return reply
 
-    def _reasoning(self, prompt: _Prompt) -> Reasoning:
-        """A template that turns reasoning off ends the prompt with an empty thought."""
-        if not self._renderer.template.thinks or prompt.text[-32:].rstrip().endswith("</think>"):
-            return "none"
-        return "open" if prompt.thinking else "optional"
+    # Step 1: find our own replies among the agent's messages.
 
-    def _keep(self, prompt: _Prompt, sampled: Sampled, tools: _Tools) -> _Node:
-        turns, parent = self._copy.turns, prompt.parent.local if prompt.parent else None
-        turn = Turn(parent, prompt.shared, prompt.new_ids, sampled.ids, [], [], sampled.text, images=prompt.images)
-        text = len(prompt.text), prompt.digest, prompt.text[-_ENDING:]
-        self._latest = _Node(sampled.index, len(turns), *text, tools.digest, not sampled.stop)
-        turns.append(turn)
-        return self._latest
-
-    def _reply(self, prompt: _Prompt, sampled: Sampled, tools: Sequence[Tool]) -> FullReply:
-        reasoning, content, calls = sampled.read(self._renderer, tools, prompt.thinking)
-        thought = 0
-        if reasoning:
-            closing = self._renderer.encode("</think>")[-1]
-            thought = sampled.ids.index(closing) + 1 if closing in sampled.ids else len(sampled.ids)
-        counts = prompt.shared + len(prompt.new_ids), len(sampled.ids)
-        parts = assistant(content, reasoning, calls), content, reasoning, calls
-        return FullReply(*parts, "length" if sampled.cut else "stop", *counts, sampled.stop, thought)
-
-    def _offer(self, tools: Sequence[Tool]) -> _Tools:
-        if (digest := _digest(json.dumps(list(tools)))) != self._tools.digest:
-            self._tools = _Tools(digest, self._renderer.escape(tools))
-        return self._tools
-
-    def _link(self, digest: str, message: Message) -> str:
-        """The digest of a history with one more message. It ignores what agents change when they echo a reply."""
-        content, calls = message.get("content") or "", ""
-        if isinstance(content, list):
-            content = marks.marked(parts_of(content), str)
-        if message["role"] == "assistant":
-            content = " ".join(split_reasoning(content, False)[1].split()) or " ".join(content.split())
-            if message.get("tool_calls"):
-                pairs = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
-                calls = json.dumps(json.loads(json.dumps(pairs), parse_int=float), sort_keys=True)
-        return _digest(f"{digest} {message['role']} {calls} {content}")
-
-    def _recognise(self, messages: Sequence[Message]) -> tuple[list[Step], str]:
-        """The history with each echoed reply put back as it was sampled, and its digest."""
-        history: list[Step] = []
-        digest, read = "", {}
+    def _read_history(self, messages: Sequence[Message]) -> tuple[list[_Entry], str]:
+        """Return the history with each echoed reply restored to how it was sampled, and the history's digest."""
+        history: list[_Entry] = []
+        digest = ""
+        cache = {}
         for message in messages:
             key = digest, repr(message)  # by value, since an agent may change a message in place
-            digest, steps = read[key] = self._read.get(key) or self._steps(digest, message)
-            history += steps
-        self._read = read
+            read = self._message_cache.get(key) or self._read_message(digest, message)
+            cache[key] = read
+            digest = read.digest
+            history += read.entries
+        self._message_cache = cache
         return history, digest
 
-    def _steps(self, before: str, message: Message) -> tuple[str, list[Step]]:
-        """The digest of the history `before` with this message, and the steps that the message stands for."""
+    def _read_message(self, digest_before: str, message: Message) -> _ReadMessage:
         if isinstance(message.get("content"), list):
-            self._images |= {image.hash: image for image in images_of(message["content"])}
-        digest = self._link(before, message)
-        ids = [call.get("id") for call in message.get("tool_calls") or ()]
-        reasoning = (message.get("reasoning_content") or "").split() if digest in self._replies else []
-        matches = [m for m in self._replies.get(digest, ()) if not reasoning or m[0].reasoning.split() == reasoning]
-        if not matches:
-            plain = {key: value for key, value in message.items() if value or key == "role"}
-            return digest, [(self._renderer.prepare({**plain, "content": message.get("content") or ""}), None)]
-        # A request that was sent twice may have had two equal replies: the ids tell which, or else the later.
-        *hidden, (said, node) = max(reversed(matches), key=lambda m: [c.id for c in m[0].tool_calls] == ids)[1]
-        if "tool_calls" in said:  # some templates pair results with calls by id
-            calls = zip(said["tool_calls"], self._renderer.escape(ids), strict=True)
-            said = {**said, "tool_calls": [{**call, "id": id} for call, id in calls]}
-        return digest, [*hidden, (said, node)]
+            self._images_by_hash |= {image.hash: image for image in images_of(message["content"])}
+        digest = _extend_digest(digest_before, message)
+        echoed = self._find_echoed_reply(digest, message)
+        if echoed is None:
+            fields = {key: value for key, value in message.items() if value or key == "role"}
+            prepared = self._renderer.prepare({**fields, "content": message.get("content") or ""})
+            return _ReadMessage(digest, [_Entry(prepared)])
 
-    def _prompt(self, history: list[Step], tools: _Tools) -> _Prompt:
-        renderer, messages = self._renderer, [message for message, _ in history]
-        text = renderer.template.render(messages, tools.escaped)
-        replies = [(position, node) for position, (_, node) in enumerate(history) if node]
-        base: list[int] = []
-        rest = None
-        for position, node in reversed(replies):
-            if (rest := self._after(node, position, messages, tools, text)) is not None:
-                if node is replies[-1][1]:
-                    return _Prompt(text, node, self._copy.turns[node.local].length, *rest)
-                base = self._ids(node)
-                break
-        # A branch. It stores only what it does not share with a turn that it is likely to resemble.
-        if rest is None:
-            ids = renderer.encode(text)
-            images = self._locate(ids, text, 0)
-        else:
-            ids, images = base + rest[0], self._shown(node) + rest[1]
-        keys = keyed(ids, images)
-        parent, shared = (node, len(base)) if base else (None, 0)
-        for other in dict.fromkeys([replies[-1][1] if replies else None, self._latest]):
-            if other and (common := common_length(keys, keyed(self._ids(other), self._shown(other)))) > shared:
-                parent, shared = other, common
-        return _Prompt(text, parent, shared, ids[shared:], [shown for shown in images if shown.start >= shared])
+        *hidden_retries, (reply, turn) = echoed.entries
+        if "tool_calls" in reply:  # some templates pair results with calls by id, so use the agent's ids
+            calls = zip(reply["tool_calls"], self._renderer.escape(_call_ids(message)), strict=True)
+            reply = {**reply, "tool_calls": [{**call, "id": call_id} for call, call_id in calls]}
+        return _ReadMessage(digest, [*hidden_retries, _Entry(reply, turn)])
 
-    def _after(
-        self, node: _Node, at: int, messages: list[Message], tools: _Tools, text: str
-    ) -> tuple[list[int], list[Shown]] | None:
-        """The ids and images that follow `node`, whose reply is `messages[at]`, or None unless `text` extends it."""
-        renderer, turn = self._renderer, self._copy.turns[node.local]
-        if not node.whole or node.tools != tools.digest:
+    def _find_echoed_reply(self, digest: str, message: Message) -> _ReturnedReply | None:
+        candidates = self._replies.get(digest)
+        if not candidates:
             return None
-        if (
-            keep := renderer.settings.keep_reasoning
-        ):  # whatever the template makes of the past, only the new part is taken
-            marked = [*messages[:at], {**messages[at], "content": MARK}, *messages[at + 1 :]]
+        reasoning = (message.get("reasoning_content") or "").split()
+        if reasoning:
+            candidates = [candidate for candidate in candidates if candidate.reply.reasoning.split() == reasoning]
+        # A request that was sent twice may have had two equal replies. The call ids tell which, or else take the later.
+        for candidate in reversed(candidates):
+            if [call.id for call in candidate.reply.tool_calls] == _call_ids(message):
+                return candidate
+        return candidates[-1] if candidates else None
+
+    def _read_tools(self, tools: Sequence[Tool]) -> _Tools:
+        digest = _digest(json.dumps(list(tools)))
+        if digest != self._latest_tools.digest:
+            self._latest_tools = _Tools(digest, self._renderer.escape(tools))
+        return self._latest_tools
+
+    # Step 2: render the history, and tokenise only what is new.
+
+    def _build_prompt(self, history: list[_Entry], tools: _Tools) -> _Prompt:
+        messages = [entry.message for entry in history]
+        text = self._renderer.template.render(messages, tools.escaped)
+        replies = [(position, entry.turn) for position, entry in enumerate(history) if entry.turn]
+        last_reply = replies[-1][1] if replies else None
+
+        for position, turn in reversed(replies):
+            new = self._tokens_after(turn, position, messages, tools, text)
+            if new is None:
+                continue
+            if turn is last_reply:  # this is the usual case
+                return _Prompt(text, turn, self._local.turns[turn.local_index].length, new.ids, new.images)
+            # The history was rewritten after this turn, whose sampled ids are still good.
+            tokens = _Tokens(self._ids_of(turn) + new.ids, self._images_of(turn) + new.images)
+            return self._branch(text, tokens, last_reply, extended=turn)
+
+        ids = self._renderer.encode(text)
+        return self._branch(text, _Tokens(ids, self._locate_images(ids, text, 0)), last_reply, extended=None)
+
+    def _branch(
+        self, text: str, tokens: _Tokens, last_reply: _KnownTurn | None, extended: _KnownTurn | None
+    ) -> _Prompt:
+        """Choose a parent for a branch, so that few ids are stored again. Only the likeliest turns are compared."""
+        parent = extended
+        shared = self._local.turns[extended.local_index].length if extended else 0
+        keys = keyed(tokens.ids, tokens.images)
+        for turn in dict.fromkeys([last_reply, self._latest_turn]):
+            if turn is None:
+                continue
+            common = common_length(keys, keyed(self._ids_of(turn), self._images_of(turn)))
+            if common > shared:
+                parent = turn
+                shared = common
+        new_images = [image for image in tokens.images if image.start >= shared]
+        return _Prompt(text, parent, shared, tokens.ids[shared:], new_images)
+
+    def _tokens_after(
+        self, turn: _KnownTurn, position: int, messages: list[Message], tools: _Tools, text: str
+    ) -> _Tokens | None:
+        """Tokenise what follows the turn's reply, `messages[position]`. Return None unless `text` extends the turn."""
+        if turn.cut_by_stop_string or turn.tools_digest != tools.digest:
+            return None
+        renderer = self._renderer
+        keep_reasoning = renderer.settings.keep_reasoning
+        if keep_reasoning:
+            # The template may do what it likes with the past, since only the text after the reply is used.
+            marked = [*messages[:position], {**messages[position], "content": REPLY_MARKER}, *messages[position + 1 :]]
             text = renderer.template.render(marked, tools.escaped)
-            start = text.find(MARK) if MARK in text else len(text)
-            if self._images and len(marks.hashes(text[:start])) != len(self._shown(node)):
-                return None  # one has left the context
-        elif text.endswith(node.ending, 0, node.characters):
-            start = node.characters
+            reply_start = text.find(REPLY_MARKER) if REPLY_MARKER in text else len(text)
+            if self._images_by_hash and len(image_markers.hashes(text[:reply_start])) != len(self._images_of(turn)):
+                return None  # an image has left the context
+        elif text.endswith(turn.prompt_tail, 0, turn.prompt_characters):
+            reply_start = turn.prompt_characters
         else:
             return None
-        if (end := renderer.reply_end(text, start, turn.text)) is None:
-            return None
-        # A branch tries every earlier reply, so the digest, which reads the whole text, comes last.
-        shown = messages[at].get("reasoning_content", "") in text[start:end].rpartition("</think>")[0]
-        if not (keep or (shown and _digest(text[:start]) == node.digest)):
-            return None
-        ids = renderer.encode_after(text[end:], turn.completion_ids[-1])
-        return ids, self._locate(ids, text[end:], turn.length)
 
-    def _locate(self, ids: list[int], text: str, offset: int) -> list[Shown]:
-        if not (self._images and (layout := self._renderer.layout)):
+        stored = self._local.turns[turn.local_index]
+        reply_end = renderer.reply_end(text, reply_start, stored.text)
+        if reply_end is None:
+            return None
+        if not keep_reasoning:
+            rendered_reasoning = text[reply_start:reply_end].rpartition("</think>")[0]
+            if messages[position].get("reasoning_content", "") not in rendered_reasoning:
+                return None
+            # This check reads the whole text, and a branch tries every earlier reply. So it comes last.
+            if _digest(text[:reply_start]) != turn.prompt_digest:
+                return None
+
+        new_text = text[reply_end:]
+        ids = renderer.encode_after(new_text, stored.completion_ids[-1])
+        return _Tokens(ids, self._locate_images(ids, new_text, stored.length))
+
+    def _locate_images(self, ids: list[int], text: str, offset: int) -> list[Shown]:
+        layout = self._renderer.layout
+        if not self._images_by_hash or not layout:
             return []
-        return marks.locate(ids, map(self._images.__getitem__, marks.hashes(text)), layout, offset)
+        images = [self._images_by_hash[image_hash] for image_hash in image_markers.hashes(text)]
+        return image_markers.locate(ids, images, layout, offset)
 
-    def _shown(self, node: _Node) -> list[Shown]:
-        return self._copy.prompt_images(node.local) if self._images else []
+    def _images_of(self, turn: _KnownTurn) -> list[Shown]:
+        return self._local.prompt_images(turn.local_index) if self._images_by_hash else []
 
-    def _ids(self, node: _Node) -> list[int]:
-        return self._copy.prompt_ids(node.local) + self._copy.turns[node.local].completion_ids
+    def _ids_of(self, turn: _KnownTurn) -> list[int]:
+        """Return a turn's prompt and completion."""
+        return self._local.prompt_ids(turn.local_index) + self._local.turns[turn.local_index].completion_ids
+
+    def _reasoning_mode(self, prompt: _Prompt) -> Reasoning:
+        # A template turns reasoning off by ending the prompt with an empty reasoning block.
+        if not self._renderer.template.has_reasoning or prompt.ends_with("</think>"):
+            return "none"
+        return "open" if prompt.ends_with("<think>") else "optional"
+
+    # Step 3: parse what was sampled, and remember it for later calls.
+
+    def _parse_reply(self, prompt: _Prompt, sampled: SampledTurn, tools: Sequence[Tool]) -> FullReply:
+        parsed = sampled.parse(self._renderer, tools, starts_in_reasoning=prompt.ends_with("<think>"))
+        reasoning_tokens = 0
+        if parsed.reasoning:
+            closing_id = self._renderer.encode("</think>")[-1]
+            reasoning_tokens = sampled.ids.index(closing_id) + 1 if closing_id in sampled.ids else len(sampled.ids)
+        return FullReply(
+            message=parsed.to_message(),
+            content=parsed.content,
+            reasoning=parsed.reasoning,
+            tool_calls=parsed.calls,
+            finish="length" if sampled.cut else "stop",
+            prompt_tokens=prompt.length,
+            completion_tokens=len(sampled.ids),
+            stop=sampled.stop,
+            reasoning_tokens=reasoning_tokens,
+        )
+
+    def _remember_turn(self, prompt: _Prompt, sampled: SampledTurn, tools: _Tools) -> _KnownTurn:
+        self._latest_turn = _KnownTurn(
+            index=sampled.index,
+            local_index=len(self._local.turns),
+            prompt_characters=len(prompt.text),
+            prompt_digest=prompt.digest,
+            prompt_tail=prompt.text[-_TAIL_CHARACTERS:],
+            tools_digest=tools.digest,
+            cut_by_stop_string=bool(sampled.stop),
+        )
+        local_turn = Turn(
+            parent=prompt.parent.local_index if prompt.parent else None,
+            shared=prompt.shared,
+            new_ids=prompt.new_ids,
+            completion_ids=sampled.ids,
+            logprobs=[],
+            versions=[],
+            text=sampled.text,
+            images=prompt.images,
+        )
+        self._local.turns.append(local_turn)
+        return self._latest_turn
+
+    def _remember_reply(self, history_digest: str, returned: _ReturnedReply) -> None:
+        digest = _extend_digest(history_digest, returned.reply.message)
+        self._replies.setdefault(digest, []).append(returned)
+        # A cached message that is equal to this reply may now be an echo of it, and so has to be read again.
+        self._message_cache = {key: read for key, read in self._message_cache.items() if read.digest != digest}
 
 
 def _digest(text: str) -> str:
     return xxh3_128_hexdigest(text.encode(errors="replace"))
 
 
-def _error(call: ToolCall, fault: str) -> Message:
-    fault = fault or "not run, because another call in the same reply has an error"
-    return {"role": "tool", "tool_call_id": call.id, "content": f"error: {fault}"}
+def _extend_digest(digest: str, message: Message) -> str:
+    """Return the digest of a history with one more message.
+
+    It ignores what agents change when they echo a reply: whitespace, reasoning, call ids, key order, and 1 against 1.0.
+    """
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = image_markers.to_text(parts_of(content), escape=str)
+    calls = ""
+    if message["role"] == "assistant":
+        _, without_reasoning = split_reasoning(content, False)
+        content = " ".join(without_reasoning.split() or content.split())
+        if message.get("tool_calls"):
+            pairs = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
+            calls = json.dumps(json.loads(json.dumps(pairs), parse_int=float), sort_keys=True)
+    return _digest(f"{digest} {message['role']} {calls} {content}")
+
+
+def _call_ids(message: Message) -> list[str | None]:
+    return [call.get("id") for call in message.get("tool_calls") or ()]
+
+
+def _messages_since_last_reply(messages: Sequence[Message], history: list[_Entry]) -> list[Message]:
+    """Return the agent's messages after its last echoed reply, without their empty fields."""
+    # Only a reply can stand for several entries, so each of these messages is one entry at the end of the history.
+    count = next((number for number, entry in enumerate(reversed(history)) if entry.turn), len(history))
+    return [
+        {key: value for key, value in message.items() if value or key == "content"}
+        for message in messages[len(messages) - count :]
+    ]
+
+
+def _error_messages(calls: list[ToolCall], tools: Sequence[Tool]) -> list[Message]:
+    """Return a tool result for each call if any of them cannot be run, and otherwise nothing."""
+    tool_names = {tool["function"]["name"] for tool in tools}
+    if all(not call.error and call.name in tool_names for call in calls):
+        return []
+    messages: list[Message] = []
+    for call in calls:
+        if call.error:
+            error = call.error
+        elif call.name not in tool_names:
+            error = f"there is no tool named {call.name!r}"
+        else:
+            error = "not run, because another call in the same reply has an error"
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": f"error: {error}"})
+    return messages

@@ -1,10 +1,13 @@
-"""Messages to text to token ids, from a model's own files. transformers is not used: its tokenizers import torch."""
+"""Render messages to text, and text to token ids, from a model's own files.
+
+transformers is not used, since its tokenizers import torch.
+"""
 
 import hashlib
 import os
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,13 +19,17 @@ from atoll.core.images import Shown, images_of, parts_of, text_of
 from atoll.core.records import Message, Tool
 from atoll.core.settings import Free, LocalPath, Settings, Unscored
 from atoll.core.vision import Layout, VisionSettings, read_json
-from atoll.gateway import marks
+from atoll.gateway import image_markers
 from atoll.gateway.parse import Call, split_calls, split_reasoning
 
-# Unicode noncharacters. While a template runs, _BREAK sits inside each special token that a message spells out.
-_ESCAPE, _SELF, _BREAK, MARK = "\ufdd0", "\ufdd0\ufdd1", "\ufdd0\ufdd2", "\ufdd0\ufdd3"
+# A message may spell out a special token, such as <|im_end|>, which must be tokenised as plain text. So `escape` puts
+# _BREAK inside it, and `encode` takes that out again. These are all Unicode noncharacters.
+_ESCAPE = "\ufdd0"
+_ESCAPED_ESCAPE = "\ufdd0\ufdd1"  # stands for an _ESCAPE that a message itself holds
+_BREAK = "\ufdd0\ufdd2"
+REPLY_MARKER = "\ufdd0\ufdd3"  # the recorder renders this in place of a reply, to find where the reply is
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_CACHED_CHARACTERS = 16_000
+_CACHED_CHARACTERS = 16_000  # the ids of a longer piece of text are not cached
 
 
 class ChatSettings(Settings):
@@ -38,12 +45,18 @@ class Renderer:
     """A tokenizer and a chat template. In the text from `render`, only the template's own special tokens are whole."""
 
     def __init__(self, folder: Path, source: str, settings: ChatSettings, vision: VisionSettings | None = None) -> None:
+        """`folder` holds the model's files, and `source` is the text of the chat template."""
         from tokenizers import Tokenizer
 
         from atoll.gateway.template import Template
 
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one text at a time: threads would only take cores
-        self.folder, self.source, self.settings = folder, source, settings
+        self.folder = folder
+        self.source = source
+        self.settings = settings
+        self.vision = vision
+
+        # Texts are tokenised one at a time, so threads would only take cores.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         try:
             definition = (folder / "tokenizer.json").read_bytes()
             self._tokenizer = Tokenizer.from_buffer(definition)
@@ -51,168 +64,206 @@ class Renderer:
             raise UserError(f"{folder} has no usable tokenizer.json: {describe(error)}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self.vision, self.layout = vision, Layout.of(folder, vision)  # no layout if the model takes text only
+        self._encode_piece_cached = lru_cache(maxsize=2048)(self._encode_piece)
+        self.layout = Layout.of(folder, vision)  # None if the model takes only text
         self.fingerprint = hashlib.sha256(definition + f"{source}{self.layout or ''}".encode()).hexdigest()
 
-        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-        named = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+        named_tokens = _named_tokens(folder)
+        max_images = vision.max_images if vision else None
         try:
-            self.template = Template(
-                source, named | settings.options, bool(self.layout), vision.max_images if vision else None
-            )
+            self.template = Template(source, named_tokens | settings.options, bool(self.layout), max_images)
         except Exception as error:
             raise UserError(f"the chat template of {settings.template or folder} is unusable: {error}") from None
         self.native_tools = self.template.native_tools
 
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._special = {token.content: id for id, token in added.items() if token.special}
-        self._placeholder = next(
-            (t for t, id in self._special.items() if self.layout and id == self.layout.placeholder), ""
-        )
-        if self.layout and not (self._placeholder and self._placeholder in self.template.image):
-            raise UserError(f"the chat template of {settings.template or folder} does not write the token for an image")
-        self._control = re.compile(_any_of(self._special))
-        self._pieces = re.compile(f"({self._control.pattern})")
-        last, *others = (self._control.match(ending.lstrip()) for ending in self.template.endings)
-        self._closes = last is not None  # ChatML closes a reply with a token; GLM only opens the next message
-        stops = {match[0] for match in ([last] if last else others) if match} | {named.get("eos_token")}
-        for name in ("generation_config.json", "config.json"):
-            ids = read_json(folder / name).get("eos_token_id")
-            stops |= {added[id].content for id in (ids if isinstance(ids, list) else [ids]) if id in added}
-        self.stop_ids = tuple(sorted(id for text, id in self._special.items() if text in stops))
+        added_tokens = self._tokenizer.get_added_tokens_decoder()
+        self._special_ids = {token.content: token_id for token_id, token in added_tokens.items() if token.special}
+        self._special_pattern = re.compile(_any_of(self._special_ids))
+        self._split_pattern = re.compile(f"({self._special_pattern.pattern})")
+        self._placeholder = self._image_placeholder(self.layout) if self.layout else ""
+
+        # ChatML ends a reply with a token of its own. GLM only opens the next message, so those tokens end a reply.
+        at_end, *before_next_message = (self._special_pattern.match(text.lstrip()) for text in self.template.endings)
+        self._has_end_token = at_end is not None
+        ending_matches = [at_end] if at_end else before_next_message
+        stop_tokens = {match[0] for match in ending_matches if match} | {named_tokens.get("eos_token")}
+        stop_tokens |= {added_tokens[eos_id].content for eos_id in _eos_ids(folder) if eos_id in added_tokens}
+        self.stop_ids = tuple(sorted(token_id for text, token_id in self._special_ids.items() if text in stop_tokens))
         if not self.stop_ids:
             raise UserError(f"{folder}: no special token ends a reply, in the chat template or as the eos token")
-        self._stop = re.compile(_any_of([added[id].content for id in self.stop_ids]))
-        self._eos = self._special.get(named.get("eos_token") or "", self.stop_ids[0])
-        self._cached = lru_cache(maxsize=2048)(self._encode)
+        self._stop_pattern = re.compile(_any_of(added_tokens[stop_id].content for stop_id in self.stop_ids))
+        self._eos_id = self._special_ids.get(named_tokens.get("eos_token") or "", self.stop_ids[0])
+
+    def _image_placeholder(self, layout: Layout) -> str:
+        """Return the text of the special token that stands for an image."""
+        token = next((text for text, token_id in self._special_ids.items() if token_id == layout.placeholder), "")
+        if not token or token not in self.template.image_text:
+            origin = self.settings.template or self.folder
+            raise UserError(f"the chat template of {origin} does not write the token for an image")
+        return token
 
     @classmethod
     def load(cls, folder: Path, settings: ChatSettings, vision: VisionSettings | None = None) -> "Renderer":
-        """Raises `UserError`."""
-        file = Path(settings.template) if settings.template else folder / "chat_template.jinja"
-        if settings.template or file.exists():
-            try:
-                source = file.read_text(encoding="utf-8-sig")
-            except (OSError, ValueError) as error:
-                raise UserError(f"the chat template {file} cannot be read: {describe(error)}") from None
-        else:
-            config = read_json(folder / "chat_template.json") | read_json(folder / "tokenizer_config.json")
-            source = config.get("chat_template") or ""
-            if isinstance(source, list):
-                source = next((entry["template"] for entry in source if entry["name"] == "default"), "")
-            if not source:
-                raise UserError(f"{folder} has no chat template: choose an instruct model, or set chat.template")
+        """Load a model's tokenizer and template, and check that each setting has an effect. Raises `UserError`."""
+        source = _read_template(folder, settings)
         renderer = cls(folder, source, settings, vision)
         for option in settings.options:
             if option in ("messages", "tools", "add_generation_prompt") or option not in re.findall(r"\w+", source):
                 raise UserError(f"chat.options.{option} has no effect: the chat template has no such option")
-        if settings.keep_reasoning and not renderer.template.thinks:
+        if settings.keep_reasoning and not renderer.template.has_reasoning:
             raise UserError("chat.keep_reasoning has no effect: the chat template has no reasoning")
         return renderer
 
     def escape(self, value: Any) -> Any:
-        """A JSON value whose strings cannot turn into special tokens."""
+        """Return a copy of a JSON value whose strings cannot turn into special tokens."""
         if isinstance(value, str):
             if not value.isascii():
-                value = _SURROGATE.sub("\ufffd", value).replace(_ESCAPE, _SELF)
-            return self._control.sub(_broken, value)
+                value = _SURROGATE.sub("\ufffd", value).replace(_ESCAPE, _ESCAPED_ESCAPE)
+            return self._special_pattern.sub(_break_token, value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
 
     def prepare(self, message: Message) -> Message:
-        """A message for the template: escaped, with its images as marks, or as `[image]` if the model cannot see."""
-        given = message.get("content")
-        if not isinstance(given, list):
+        """Escape a message for the template. Its images become markers, or `[image]` if the model takes only text."""
+        content = message.get("content")
+        if not isinstance(content, list):
             return self.escape(message)
-        text = marks.marked(parts_of(given), self.escape) if self.layout else self.escape(text_of(given))
+        text = image_markers.to_text(parts_of(content), self.escape) if self.layout else self.escape(text_of(content))
         return self.escape({**message, "content": ""}) | {"content": text}
 
-    def shown(self, ids: Sequence[int], messages: Sequence[Message]) -> list[Shown]:
-        """Where the images are in the ids of these messages."""
+    def locate_images(self, ids: Sequence[int], messages: Sequence[Message]) -> list[Shown]:
+        """Find the images of `messages` in `ids`, which are the ids of those messages."""
         images = [image for message in messages for image in images_of(message.get("content"))]
-        kept = images[-((self.vision and self.vision.max_images) or 0) :]
-        return marks.locate(ids, kept, self.layout) if self.layout and images else []
+        if self.vision and self.vision.max_images:
+            images = images[-self.vision.max_images :]
+        return image_markers.locate(ids, images, self.layout) if self.layout and images else []
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-        """The prompt for the next reply, to pass to `encode`."""
-        return self.template.render([*map(self.prepare, messages)], self.escape(list(tools)))
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
+        """Return the text to pass to `encode`. With `prompt`, it ends with the opening of the next reply."""
+        return self.template.render([self.prepare(message) for message in messages], self.escape(list(tools)), prompt)
 
     def encode(self, text: str) -> list[int]:
-        """Special tokens split the text into pieces that tokenise alone, so a piece seen before costs nothing."""
+        """Tokenise rendered text. Special tokens split it into independent pieces, whose ids are cached."""
         if self.layout:
             try:
-                text = marks.spelled(text, self.layout, self._placeholder)
+                text = image_markers.expand(text, self.layout, self._placeholder)
             except ValueError as error:
                 from atoll.gateway.template import BadRequest
 
                 raise BadRequest(str(error)) from None
         ids: list[int] = []
-        parts = ["", *self._pieces.split(text)]
+        parts = ["", *self._split_pattern.split(text)]
         for token, piece in zip(parts[::2], parts[1::2], strict=True):
-            ids += (self._cached if len(piece) <= _CACHED_CHARACTERS else self._encode)(token, piece)
+            if len(piece) <= _CACHED_CHARACTERS:
+                ids += self._encode_piece_cached(token, piece)
+            else:
+                ids += self._encode_piece(token, piece)
         return ids
 
     def encode_reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> tuple[list[int], list[int]]:
-        """The prompt of the last message, and the ids in which the model would say it. Raises `ValueError`."""
+        """Return the prompt ids and the completion ids of the last message, as if the model had sampled it.
+
+        Raises `ValueError`.
+        """
         prompt = self.render(messages[:-1], tools)
-        text = self.template.render([*map(self.prepare, messages)], self.escape(list(tools)), prompt=False)
-        if text.startswith(prompt.removesuffix("<think>") + "</think>"):  # GLM opens no reasoning that is empty
-            text = prompt + text[len(prompt.removesuffix("<think>")) :]
+        text = self.render(messages, tools, prompt=False)
+        before_reasoning = prompt.removesuffix("<think>")
+        if text.startswith(before_reasoning + "</think>"):  # GLM writes no opening tag if the reasoning is empty
+            text = prompt + text[len(before_reasoning) :]
         if not text.startswith(prompt):
             raise ValueError("the chat template does not write a reply after its own prompt: set chat.template")
-        if end := self._stop.search(text, len(prompt)):
-            return self.encode(prompt), self.encode(text[len(prompt) : end.end()])
+        if stop := self._stop_pattern.search(text, len(prompt)):
+            return self.encode(prompt), self.encode(text[len(prompt) : stop.end()])
         # This template ends a reply only by opening the next message.
-        end = self._stop.search(self.template.endings[2 if messages[-1].get("tool_calls") else 1])
-        return self.encode(prompt), [*self.encode(text[len(prompt) :]), self._special[end[0]] if end else self._eos]
+        endings = self.template.endings
+        stop = self._stop_pattern.search(endings.before_tool if messages[-1].get("tool_calls") else endings.before_user)
+        stop_id = self._special_ids[stop[0]] if stop else self._eos_id
+        return self.encode(prompt), [*self.encode(text[len(prompt) :]), stop_id]
 
     def encode_text(self, text: str) -> list[int]:
-        """A whole document, with no template. Special tokens that it spells out are taken as such."""
+        """Tokenise a whole document, with no template. Special tokens that it spells out are taken as such."""
         ids = self._tokenizer.encode(text).ids
-        return ids if ids[-1:] == [self._eos] else [*ids, self._eos]
+        return ids if ids[-1:] == [self._eos_id] else [*ids, self._eos_id]
 
-    def _encode(self, token: str, piece: str) -> Sequence[int]:
-        if _ESCAPE not in piece:  # with its token, which may swallow the space after it
+    def _encode_piece(self, token: str, piece: str) -> Sequence[int]:
+        """Tokenise a special token, which may be empty, and the plain text after it."""
+        if _ESCAPE not in piece:  # the two go together, since the token may swallow the space after it
             return array("i", self._tokenizer.encode_batch_fast([token + piece], add_special_tokens=False)[0].ids)
-        self._tokenizer.encode_special_tokens = True
+        unescaped = piece.replace(_BREAK, "").replace(_ESCAPED_ESCAPE, _ESCAPE)
+        self._tokenizer.encode_special_tokens = True  # this makes it treat special tokens as plain text
         try:
-            ids = self._tokenizer.encode(
-                piece.replace(_BREAK, "").replace(_SELF, _ESCAPE), add_special_tokens=False
-            ).ids
+            ids = self._tokenizer.encode(unescaped, add_special_tokens=False).ids
         finally:
             self._tokenizer.encode_special_tokens = False
-        return array("i", [self._special[token], *ids] if token else ids)
+        return array("i", [self._special_ids[token], *ids] if token else ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, special tokens included."""
+        """Return the text of `ids`, special tokens included."""
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
     def reply_end(self, text: str, start: int, sampled: str) -> int | None:
-        """Where the reply at `start` ends. None if the template does not mark that, so a message could be lost."""
-        end = self._stop.search(text, start)
-        if not end or any(token not in sampled for token in self._control.findall(text, start, end.start())):
+        """Return where the reply that begins at `start` ends in `text`. `sampled` is the reply as it was sampled.
+
+        Return None if the template does not mark the end, since the next message could then be lost.
+        """
+        end = self._stop_pattern.search(text, start)
+        if not end or any(token not in sampled for token in self._special_pattern.findall(text, start, end.start())):
             return None
         return end.start()
 
     def encode_after(self, text: str, last_id: int) -> list[int]:
-        """The ids of the text from a reply's end, less the stop token if the reply's `last_id` stands for it."""
+        """Tokenise the text that follows a reply. Leave out its stop token if `last_id` has already ended the reply."""
         ids = self.encode(text)
-        closed = last_id == ids[0] or (self._closes and last_id in self.stop_ids)
+        closed = last_id == ids[0] or (self._has_end_token and last_id in self.stop_ids)
         return ids[1:] if closed else ids
 
     def parse(self, text: str, tools: Sequence[Tool] | None, thinking: bool, cut: bool) -> tuple[str, str, list[Call]]:
-        """Reasoning, content and calls. With `tools` None, nothing is a call."""
-        reasoning, rest = split_reasoning(text, thinking) if self.template.thinks else ("", text)
+        """Split sampled text into reasoning, content and tool calls. If `tools` is None, nothing is read as a call.
+
+        `thinking` says that the prompt ended inside `<think>`, and `cut` that a token limit ended the text.
+        """
+        reasoning, rest = split_reasoning(text, thinking) if self.template.has_reasoning else ("", text)
         if tools is None:
             return reasoning, rest, []
         return reasoning, *split_calls(rest, tools, cut=cut, bare=self.template.bare_calls)
 
 
-def _broken(match: re.Match[str]) -> str:
+def _break_token(match: re.Match[str]) -> str:
     return match[0][0] + _BREAK + match[0][1:]
 
 
-def _any_of(texts: Any) -> str:
+def _any_of(texts: Iterable[str]) -> str:
+    """Return a regex that matches the longest of the texts. If there are none, it never matches."""
     return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True)) or "(?!)"
+
+
+def _read_template(folder: Path, settings: ChatSettings) -> str:
+    file = Path(settings.template) if settings.template else folder / "chat_template.jinja"
+    if settings.template or file.exists():
+        try:
+            return file.read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise UserError(f"the chat template {file} cannot be read: {describe(error)}") from None
+    config = read_json(folder / "chat_template.json") | read_json(folder / "tokenizer_config.json")
+    source = config.get("chat_template") or ""
+    if isinstance(source, list):
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), "")
+    if not source:
+        raise UserError(f"{folder} has no chat template: choose an instruct model, or set chat.template")
+    return source
+
+
+def _named_tokens(folder: Path) -> dict[str, str]:
+    """Return the tokens that a template may refer to by name, such as `bos_token`."""
+    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    values = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str)}
+
+
+def _eos_ids(folder: Path) -> list[Any]:
+    ids = []
+    for name in ("generation_config.json", "config.json"):
+        value = read_json(folder / name).get("eos_token_id")
+        ids += value if isinstance(value, list) else [value]
+    return ids

@@ -1,28 +1,44 @@
-"""JSON schemas as parts of a grammar. Each function raises `ValueError` for a schema that it cannot follow."""
+"""Turn JSON schemas into parts of a grammar. Each function raises `ValueError` for a schema that it cannot enforce."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 Schema = dict[str, Any]
 
-MAX_CHARACTERS = 100_000  # of one schema, as compact JSON
-MAX_DEPTH = 64  # of the objects and arrays in that JSON
+MAX_CHARACTERS = 100_000  # the length of one schema, as compact JSON
+MAX_DEPTH = 64  # the nesting of objects and arrays in that JSON
 # One optional space after a comma or a colon is the only whitespace, so a model cannot pad a reply for ever.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _DEFINITIONS = ("$defs", "definitions")
-_NOTES = {"title", "description", "default", "examples", "deprecated", "discriminator", "$schema", "$id", "$comment"}
+_ANNOTATIONS = {
+    "title",
+    "description",
+    "default",
+    "examples",
+    "deprecated",
+    "discriminator",
+    "$schema",
+    "$id",
+    "$comment",
+}
+
+
+class Argument(NamedTuple):
+    name: str
+    schema: Any
+    required: bool
 
 
 def rule(schema: Schema) -> str:
-    """The Lark rule for JSON that fits the schema."""
+    """Return the Lark rule for JSON that fits the schema."""
     return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS}, separators=(',', ':'))}"
 
 
 def checked(schema: Schema) -> Schema:
-    """The schema, if it is within the limits and llguidance can compile it."""
+    """Return the schema itself, after checking that it is within the limits and that llguidance can compile it."""
     level: list[Any] = [schema]
     for _ in range(MAX_DEPTH):
-        inside = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        inside = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
         level = [item for item in inside if isinstance(item, dict | list)]
     if level:
         raise ValueError(f"its JSON is nested more than {MAX_DEPTH} deep")
@@ -41,13 +57,13 @@ def _compile(body: str) -> None:
 
 
 def cause(error: object) -> str:
-    """The first line of llguidance's message. The others quote the grammar."""
+    """Return the first line of llguidance's error message. The other lines only quote the grammar."""
     line = str(error).strip().partition("\n")[0]
     return line.rpartition("failed to compile JSON schema: ")[2][:300]
 
 
 def names_only(schema: Schema) -> Schema:
-    """A schema that keeps only the names of the arguments, for a tool whose own schema cannot be followed."""
+    """Reduce a tool's schema to the names of its arguments. This is the fallback if the whole cannot be enforced."""
     named = schema.get("properties")
     names = [name for name in named if name.isidentifier()] if isinstance(named, dict) else []
     required = schema.get("required")
@@ -56,52 +72,62 @@ def names_only(schema: Schema) -> Schema:
 
 
 def nested(schema: Schema) -> Schema:
-    """The schema as a part of another. With an id of its own, its references still point into it."""
-    # The oldest drafts do not know `$id`.
+    """Prepare a schema to be put inside another. It gets its own id, so that its references still point into it."""
+    # `$schema` is dropped, since it may name one of the oldest drafts, which do not know `$id`.
     return {"$id": "urn:atoll:arguments"} | {key: value for key, value in schema.items() if key != "$schema"}
 
 
 def part(schema: Schema, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own."""
+    """Make a part of `root` into a schema of its own, by copying the root's definitions into it."""
     if '"$ref": "#"' in json.dumps(root):
         raise ValueError("this model writes each argument in its own tags, so none can refer to the whole schema")
     return checked(schema | {key: root[key] for key in _DEFINITIONS if key in root})
 
 
 def keywords(schema: Schema) -> set[str]:
-    """The keywords of a schema that limit its values."""
-    return schema.keys() - _NOTES - {*_DEFINITIONS}
+    """Return the keywords of a schema that limit its values."""
+    return schema.keys() - _ANNOTATIONS - {*_DEFINITIONS}
 
 
-def arguments(schema: Schema) -> list[tuple[str, Any, bool]]:
-    """Each argument's name, its schema and whether it is required, for a model that writes them one by one."""
+def arguments(schema: Schema) -> list[Argument]:
+    """List a tool's arguments, for a model that writes each in its own tags."""
     if keywords(schema) == {"type", "$ref"}:
         schema = _definition(schema["$ref"], schema) or schema
     if others := keywords(schema) - {"type", "properties", "required", "additionalProperties"}:
         raise ValueError(f"this model writes each argument in its own tags, where {min(others)!r} cannot be enforced")
-    named, required = schema.get("properties", {}), schema.get("required", ())
-    unnamed = {key: schema.get("additionalProperties", {}) for key in required if key not in named}
-    return [(key, each, key in required) for key, each in (named | unnamed).items() if each is not False]
+    declared = schema.get("properties", {})
+    required = schema.get("required", ())
+    undeclared = {name: schema.get("additionalProperties", {}) for name in required if name not in declared}
+    return [
+        Argument(name, argument_schema, name in required)
+        for name, argument_schema in (declared | undeclared).items()
+        if argument_schema is not False
+    ]
 
 
 def choices(schema: Any, root: Schema) -> list[Schema]:
-    """The schema as alternatives, each of one type. Each reference to a definition of the root is followed once."""
-    found: list[Schema] = []
-    waiting, followed = [schema], set()
-    while waiting:
-        each = waiting.pop()
-        if not isinstance(each, dict):
-            found += [{}] if each else []
-        elif keywords(each) == {"anyOf"}:
-            waiting += each["anyOf"]
-        elif keywords(each) == {"$ref"} and (definition := _definition(each["$ref"], root)):
-            waiting += [] if each["$ref"] in followed else [definition]
-            followed.add(each["$ref"])
-        elif isinstance(each.get("type"), list) and not each.keys() & {"enum", "const"}:
-            found += [each | {"type": kind} for kind in each["type"]]
+    """Split a schema into alternatives that each have one type. Each reference into `root` is followed only once."""
+    alternatives: list[Schema] = []
+    stack = [schema]
+    followed = set()
+    while stack:
+        node = stack.pop()
+        if not isinstance(node, dict):
+            if node:  # the schema `true` allows any value, and `false` none
+                alternatives.append({})
+            continue
+        definition = _definition(node["$ref"], root) if keywords(node) == {"$ref"} else None
+        if keywords(node) == {"anyOf"}:
+            stack += node["anyOf"]
+        elif definition:
+            if node["$ref"] not in followed:
+                followed.add(node["$ref"])
+                stack.append(definition)
+        elif isinstance(node.get("type"), list) and not node.keys() & {"enum", "const"}:
+            alternatives += [node | {"type": kind} for kind in node["type"]]
         else:
-            found.append(each)
-    return found
+            alternatives.append(node)
+    return alternatives
 
 
 def _definition(reference: str, root: Schema) -> Schema | None:
@@ -112,7 +138,7 @@ def _definition(reference: str, root: Schema) -> Schema | None:
 
 
 def string_patterns(schema: Schema) -> list[str]:
-    """The Lark regexes that a string without quotes must all match."""
+    """Return the Lark regexes that a string, written without quotes, must all match."""
     from llguidance import regex_to_lark
 
     patterns = []
@@ -124,6 +150,6 @@ def string_patterns(schema: Schema) -> list[str]:
         anchored = pattern.endswith("$") and not pattern.endswith("\\$")
         inner = pattern.removeprefix("^").removesuffix("$" if anchored else "")
         patterns.append(f"/{start}({regex_to_lark(inner, 'dw')}){'' if anchored else '(?s:.*)'}/")
-    for each in patterns:
-        _compile(each)
+    for regex in patterns:
+        _compile(regex)
     return patterns

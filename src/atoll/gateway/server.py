@@ -1,4 +1,4 @@
-"""The HTTP routes: the three model APIs, and the episode's own tools, sandbox and answer."""
+"""The gateway's HTTP server. Its routes are the three model APIs, and the episode's own tools, sandbox and answer."""
 
 import asyncio
 import base64
@@ -18,19 +18,21 @@ from atoll.core.origins import is_local
 from atoll.core.records import TurnKind
 from atoll.gateway.link import Refusal
 from atoll.gateway.parse import load_json
-from atoll.gateway.pictures import read_images
-from atoll.gateway.recorder import Recorder, Sample
+from atoll.gateway.recorder import Recorder, SampleTurn
+from atoll.gateway.request_images import read_images
 from atoll.gateway.template import BadRequest
-from atoll.gateway.wire.base import Json, Wire, call, take
+from atoll.gateway.wire.base import Wire
 from atoll.gateway.wire.chat import Chat
+from atoll.gateway.wire.fields import Json, get_field, tool_call
 from atoll.gateway.wire.messages import Messages
 from atoll.gateway.wire.responses import Responses
 
 KEEP_ALIVE_SECONDS = 5.0
-CALL_RETRIES = 4  # unreadable calls in a row that the gateway answers by itself
-COMMAND_SECONDS, MAX_COMMAND_SECONDS = 60, 86_400
+CALL_RETRIES = 4  # the gateway itself answers this many broken tool calls in a row, and samples again
+COMMAND_SECONDS = 60  # the default timeout of /episode/run
+MAX_COMMAND_SECONDS = 86_400
 _WIRES: dict[str, type[Wire]] = {"/chat/completions": Chat, "/responses": Responses, "/messages": Messages}
-_EPISODE = {
+_EPISODE_VERBS = {
     ("GET", "/episode/tools"): "tools",
     ("POST", "/episode/call"): "call",
     ("POST", "/episode/run"): "run",
@@ -41,27 +43,35 @@ _EPISODE = {
     ("POST", "/episode/annotate"): "annotate",
     ("POST", "/episode/finish"): "finish",
 }
-_CODES = {"context": "context_length_exceeded", "turns": "turn_limit_reached", "tokens": "token_limit_reached"}
+_LIMIT_CODES = {"context": "context_length_exceeded", "turns": "turn_limit_reached", "tokens": "token_limit_reached"}
+
+_Wait = Callable[[float | None], Awaitable[asyncio.Task[Any]]]
 
 
 class Client(Protocol):
-    """What one key gives access to."""
+    """What one API key gives access to. In a run, that is one episode."""
 
-    may_fetch: bool  # whether an image may be given by a public URL
+    may_fetch: bool  # an image may be given by a public URL
 
-    def open(self, body: Json) -> tuple[Recorder, Sample]:
-        """What records a request, and what samples it."""
+    def open(self, body: Json) -> tuple[Recorder, SampleTurn]:
+        """Return the recorder for a request, and the function that samples its turns."""
 
-    async def act(self, verb: str, arguments: Json) -> Any: ...
+    async def act(self, verb: str, arguments: Json) -> Any:
+        """Answer one of the /episode routes."""
 
 
 class App:
-    """An ASGI app. `clients` finds an API key's client. If any key is accepted, `local` lists the allowed hosts."""
+    """An ASGI app. `clients` finds the client of an API key.
+
+    A server that accepts any key must set `allowed_hosts`, so that web pages in the user's browser cannot call it.
+    """
 
     def __init__(
-        self, clients: Callable[[str], Client | None], max_request_mb: float, local: tuple[str, ...] = ()
+        self, clients: Callable[[str], Client | None], max_request_mb: float, allowed_hosts: tuple[str, ...] = ()
     ) -> None:
-        self._clients, self._max_mb, self._local = clients, max_request_mb, local
+        self._clients = clients
+        self._max_mb = max_request_mb
+        self._allowed_hosts = allowed_hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -82,39 +92,42 @@ class App:
 
     async def _route(self, request: Request, send: Send, path: str) -> Response | None:
         headers = request.headers
-        if self._local and not is_local(headers, self._local):
+        if self._allowed_hosts and not is_local(headers, self._allowed_hosts):
             raise Refusal(403, "forbidden_origin", "this server has no API key, so it answers only at localhost")
         bearer = headers.get("authorization", "").partition(" ")[2].strip()
-        if not (client := self._clients(headers.get("x-api-key", "")) or self._clients(bearer)):
+        client = self._clients(headers.get("x-api-key", "")) or self._clients(bearer)
+        if not client:
             raise Refusal(401, "invalid_api_key", "the API key is unknown, or its episode has ended")
-        data = await self._read(request)
+        data = await self._read_body(request)
         match request.method, path:
             case "POST", _ if path in _WIRES:
-                return await _chat(request, send, client, _WIRES[path](_object(data)))
+                return await _chat(request, send, client, _WIRES[path](_parse_body(data)))
             case "POST", "/messages/count_tokens":
-                wire = Messages(_object(data))
-                await read_images(wire.ask.messages, client.may_fetch)
-                return JSONResponse({"input_tokens": client.open({})[0].count(wire.ask.messages, wire.ask.tools)})
+                chat = Messages(_parse_body(data)).request
+                await read_images(chat.messages, client.may_fetch)
+                recorder, _ = client.open({})
+                return JSONResponse({"input_tokens": recorder.count(chat.messages, chat.tools)})
             case "GET", "/models":
-                ends = {"has_more": False, "first_id": "policy", "last_id": "policy"}
-                return JSONResponse({"object": "list", "data": [_model("policy")], **ends})
+                paging = {"has_more": False, "first_id": "policy", "last_id": "policy"}
+                return JSONResponse({"object": "list", "data": [_model_info("policy")], **paging})
             case "GET", _ if path.startswith("/models/"):
-                return JSONResponse(_model(path.removeprefix("/models/")))
-            case route if route in _EPISODE:
-                verb = _EPISODE[route]
-                with _while_connected(request, client.act(verb, _arguments(request, verb, data))) as wait:
+                return JSONResponse(_model_info(path.removeprefix("/models/")))
+            case route if route in _EPISODE_VERBS:
+                verb = _EPISODE_VERBS[route]
+                with _while_connected(request, client.act(verb, _episode_arguments(request, verb, data))) as wait:
                     result = (await wait(None)).result()
                 if verb == "read":
                     return Response(base64.b64decode(result), media_type="application/octet-stream")
                 return Response(json.dumps(result), media_type="application/json")
         raise Refusal(404, "unknown_url", f"there is no route {request.method} {request.scope['path']}")
 
-    async def _read(self, request: Request) -> bytes:
-        most, data = self._max_mb * 2**20, bytearray()
-        if int(request.headers.get("content-length", 0)) <= most:
+    async def _read_body(self, request: Request) -> bytes:
+        max_bytes = self._max_mb * 2**20
+        data = bytearray()
+        if int(request.headers.get("content-length", 0)) <= max_bytes:
             async for chunk in request.stream():
                 data += chunk
-                if len(data) > most:
+                if len(data) > max_bytes:
                     break
             else:
                 return bytes(data)
@@ -122,45 +135,56 @@ class App:
 
 
 async def _chat(request: Request, send: Send, client: Client, wire: Wire) -> Response | None:
-    ask, kind, (recorder, sample) = wire.ask, _kind(request), client.open(wire.body)
-    await read_images(ask.messages, client.may_fetch)
+    """Answer a model call. Return None if the answer was streamed, and so has been sent already."""
+    chat = wire.request
+    kind = _turn_kind(request)
+    recorder, sample = client.open(wire.body)
+    await read_images(chat.messages, client.may_fetch)
     for option, value in wire.template_options.items():
         if (option, value) not in recorder.template_options.items():
             raise BadRequest(
                 f"'chat_template_kwargs' can only repeat a recipe's options, and chat.options.{option:.80} differs"
             )
     work = recorder.chat(
-        sample, ask.messages, ask.tools, kind, ask.max_tokens, ask.stop, CALL_RETRIES, ask.reply_format
+        sample, chat.messages, chat.tools, kind, chat.max_tokens, chat.stop, CALL_RETRIES, chat.reply_format
     )
     with _while_connected(request, work) as wait:
-        task = await wait(KEEP_ALIVE_SECONDS if wire.stream else None)
-        if not wire.stream:
-            return JSONResponse(wire.whole(task.result()))
-        # An early error keeps its HTTP status. But Responses reports an overflow in the stream, where Codex looks.
-        error = task.exception() if task.done() else None
-        if error and not (isinstance(wire, Responses) and _refusal(error).code == _CODES["context"]):
-            raise error
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        while not task.done():
-            await send({"type": "http.response.body", "body": wire.waiting().encode(), "more_body": True})
-            await wait(KEEP_ALIVE_SECONDS)
-        error = task.exception()
-        events = wire.failed(_refusal(error)) if error else "".join(wire.events(task.result()))
-        await send({"type": "http.response.body", "body": events.encode()})
-    return None
+        if wire.stream:
+            await _stream(send, wire, wait)
+            return None
+        task = await wait(None)
+        return JSONResponse(wire.response(task.result()))
+
+
+async def _stream(send: Send, wire: Wire, wait: _Wait) -> None:
+    """Keep the stream open while the reply is sampled, and then send all of its events at once."""
+    task = await wait(KEEP_ALIVE_SECONDS)
+    # An early error keeps its HTTP status. But Responses reports a full context in the stream, where Codex looks.
+    error = task.exception() if task.done() else None
+    if error and not (isinstance(wire, Responses) and _refusal(error).code == _LIMIT_CODES["context"]):
+        raise error
+    headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    while not task.done():
+        await send({"type": "http.response.body", "body": wire.keep_alive().encode(), "more_body": True})
+        await wait(KEEP_ALIVE_SECONDS)
+    error = task.exception()
+    events = wire.error_events(_refusal(error)) if error else "".join(wire.events(task.result()))
+    await send({"type": "http.response.body", "body": events.encode()})
 
 
 @contextmanager
-def _while_connected(
-    request: Request, work: Coroutine[Any, Any, Any]
-) -> Iterator[Callable[[float | None], Awaitable[asyncio.Task[Any]]]]:
-    """Run `work`, and abort it if the client goes. Gives a function that waits for it, for at most some seconds."""
-    task, gone = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+def _while_connected(request: Request, work: Coroutine[Any, Any, Any]) -> Iterator[_Wait]:
+    """Run `work` as a task, and cancel it if the client disconnects.
+
+    Yield a function that waits for the task, for at most some seconds, and returns it even if it is not done.
+    """
+    task = asyncio.create_task(work)
+    disconnected = asyncio.ensure_future(request.receive())
 
     async def wait(seconds: float | None) -> asyncio.Task[Any]:
-        await asyncio.wait([task, gone], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        if gone.done() and not task.done():
+        await asyncio.wait([task, disconnected], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if disconnected.done() and not task.done():
             raise ClientDisconnect
         return task
 
@@ -168,10 +192,10 @@ def _while_connected(
         yield wait
     finally:
         task.cancel()
-        gone.cancel()
+        disconnected.cancel()
 
 
-def _object(data: bytes) -> Json:
+def _parse_body(data: bytes) -> Json:
     try:
         body = load_json(data)
     except ValueError as error:
@@ -181,7 +205,8 @@ def _object(data: bytes) -> Json:
     return body
 
 
-def _kind(request: Request) -> TurnKind:
+def _turn_kind(request: Request) -> TurnKind:
+    """Tell from the headers whether the agent asks for a summary. Claude Code and Codex each have their own header."""
     kind = request.headers.get("x-atoll-kind", "act")
     if kind not in ("act", "summary"):
         raise BadRequest("the header X-Atoll-Kind must be act or summary")
@@ -193,34 +218,38 @@ def _kind(request: Request) -> TurnKind:
     return "summary" if kind == "summary" else "act"
 
 
-def _arguments(request: Request, verb: str, data: bytes) -> Json:
+def _episode_arguments(request: Request, verb: str, data: bytes) -> Json:
+    """Read and check the arguments of one of the /episode routes."""
     if verb in ("read", "write"):
-        if not (path := request.query_params.get("path")) or "\0" in path:
+        path = request.query_params.get("path")
+        if not path or "\0" in path:
             raise BadRequest("name the file with ?path=")
         return {"path": path, "data": base64.b64encode(data).decode()}
     if verb in ("tools", "finish"):
         return {}
-    body = _object(data)
+    body = _parse_body(data)
     if verb == "submit":
-        return {"answer": take(body, "answer", str)}
+        return {"answer": get_field(body, "answer", str)}
     if verb == "delegate":
-        return {"prompt": take(body, "prompt", str)}
+        return {"prompt": get_field(body, "prompt", str)}
     if verb == "annotate":
         success = body.get("success")
         if success is not None and not (isinstance(success, int | float) and 0 <= success <= 1):
             raise BadRequest("'success' must be true, false, or a number from 0 to 1")
-        return {"success": None if success is None else float(success), "metadata": take(body, "metadata", dict, {})}
+        metadata = get_field(body, "metadata", dict, {})
+        return {"success": None if success is None else float(success), "metadata": metadata}
     if verb == "call":
-        made = call("", take(body, "name", str), take(body, "arguments", (dict, str), {}))
-        return made["function"]
-    command, timeout = take(body, "command", str), take(body, "timeout", (int, float), COMMAND_SECONDS)
+        call = tool_call("", get_field(body, "name", str), get_field(body, "arguments", (dict, str), {}))
+        return call["function"]
+    command = get_field(body, "command", str)
+    timeout = get_field(body, "timeout", (int, float), COMMAND_SECONDS)
     if not 0 < timeout <= MAX_COMMAND_SECONDS:
         raise BadRequest(f"'timeout' must be above 0 and at most {MAX_COMMAND_SECONDS}")
     return {"command": command, "timeout": timeout}
 
 
-def _model(name: str) -> Json:
-    """In OpenAI's shape and Anthropic's at once. Every name means the policy."""
+def _model_info(name: str) -> Json:
+    """Describe a model in OpenAI's shape and Anthropic's at once. Every name means the policy."""
     openai = {"object": "model", "created": 0, "owned_by": "atoll"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     return {"id": name, **openai, **anthropic}
@@ -230,7 +259,7 @@ def _refusal(error: BaseException) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, LimitReached):
-        return Refusal(400, _CODES[error.limit], error.detail)
+        return Refusal(400, _LIMIT_CODES[error.limit], error.detail)
     if isinstance(error, BadRequest):
         return Refusal(400, None, str(error))
     return Refusal(500, None, str(error) if isinstance(error, EpisodeFailure) else describe(error))

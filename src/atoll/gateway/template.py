@@ -1,9 +1,13 @@
-"""A model's chat template, and what it can take. Each ability is found by trying it, so no family is named here."""
+"""A model's chat template, adapted to take any conversation.
+
+Templates differ in which roles, orders and tools they support. Each ability is found by rendering a probe, so no
+model family is named here.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -12,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from atoll.core.errors import describe
 from atoll.core.records import Message, Tool
-from atoll.gateway import marks
+from atoll.gateway import image_markers
 from atoll.gateway.parse import Call, split_calls
 
 TOOLS_PROMPT = """You can call these tools:
@@ -24,6 +28,7 @@ To call one, write:
 </tool_call>
 Its result comes back inside <tool_response> tags."""
 
+# These are the parts of the probes.
 _SYSTEM = {"role": "system", "content": "probe-system"}
 _USER = {"role": "user", "content": "probe-user"}
 _ASSISTANT = {"role": "assistant", "content": "probe-assistant"}
@@ -48,7 +53,7 @@ class _Generation(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, with the same answers. Its checks would be most of the cost of a long history."""
+    """Jinja's sandbox with faster checks, which would otherwise be most of the cost of rendering a long history."""
 
     _safe: ClassVar[dict[tuple[type, str], bool]] = {}
 
@@ -58,7 +63,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if (key := (type(obj), attr)) not in self._safe:  # Jinja's answer depends on nothing else
+        key = type(obj), attr  # Jinja's answer depends on nothing else
+        if key not in self._safe:
             self._safe[key] = super().is_safe_attribute(obj, attr, value)
         return self._safe[key]
 
@@ -74,108 +80,129 @@ def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, *
 def _alternating(messages: Sequence[Message], prompt: bool) -> list[Message]:
     """Make the user and the assistant take turns, for a template that insists on it.
 
-    The user's messages in a row are joined. Replies never are, since each must end where it was sampled to end: an
-    empty message of the user's goes before a reply that follows none, and so before the next reply with `prompt`.
+    Consecutive user messages are joined. Replies never are, since each must end where it was sampled to end. Instead,
+    an empty user message goes before any reply that lacks one. With `prompt`, that includes the reply to come.
     """
-    turns: list[Message] = []
-    for message in [*messages, _ASSISTANT] if prompt else messages:
-        before = turns[-1]["role"] if turns else "system"
-        if message["role"] == before == "user":
-            message = {"role": "user", "content": f"{turns.pop()['content']}\n\n{message['content']}"}
-        elif message["role"] == "assistant" and before in ("system", "assistant"):
-            turns.append({"role": "user", "content": ""})
-        turns.append(message)
-    return turns[:-1] if prompt else turns
+    result: list[Message] = []
+    with_next_reply = [*messages, _ASSISTANT] if prompt else messages
+    for message in with_next_reply:
+        previous_role = result[-1]["role"] if result else "system"
+        if message["role"] == previous_role == "user":
+            message = _joined(result.pop(), message)
+        elif message["role"] == "assistant" and previous_role in ("system", "assistant"):
+            result.append({"role": "user", "content": ""})
+        result.append(message)
+    return result[:-1] if prompt else result
+
+
+def _joined(first: Message, second: Message) -> Message:
+    return {"role": second["role"], "content": f"{first['content']}\n\n{second['content']}"}
+
+
+def _with_tools_in_prompt(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """Describe the tools in the system message, for a template that takes none."""
+    description = TOOLS_PROMPT.format(tools="\n".join(to_json(tool["function"]) for tool in tools))
+    system = {"role": "system", "content": description}
+    if messages and messages[0]["role"] == "system":
+        return [_joined(messages[0], system), *messages[1:]]
+    return [system, *messages]
+
+
+class Endings(NamedTuple):
+    """The text that a template writes after a reply, depending on what comes next."""
+
+    at_end: str
+    before_user: str
+    before_tool: str
 
 
 class Template:
-    """With `sees`, its messages' text may hold the marks of images, of which the last `max_images` are kept."""
+    """With `takes_images`, a message's text may hold image markers, of which the last `max_images` are kept."""
 
     def __init__(
-        self, source: str, variables: Mapping[str, Any], sees: bool = False, max_images: int | None = None
+        self, source: str, variables: Mapping[str, Any], takes_images: bool = False, max_images: int | None = None
     ) -> None:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters["tojson"] = to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
         self._template = environment.from_string(source, dict(variables))
-        self._max_images, self._only_blocks, self.image = max_images, False, ""
-        self._only_blocks = sees and _USER["content"] not in self._try([_USER])
-        if _USER["content"] not in self._run([_USER]):
-            raise BadRequest("it leaves out the user's message")
-        if sees:
-            word = {"type": "text", "text": _USER["content"]}
-            around = self._run([{"role": "user", "content": [word, {"type": "image"}, word]}]).split(word["text"])
-            self.image = "".join(around[1:2])  # what it writes for one
+        self._max_images = max_images
 
-        self.thinks = "</think>" in source
-        self.bare_calls = "<tool_call>" not in source
-        self._system = _SYSTEM["content"] in self._try([_SYSTEM, _USER])
-        self._late_system = self._shows("system", "user", "system", "user", "assistant", "system", "user")
-        self._any_order = self._shows("assistant", "user", "user", "assistant", "assistant", "user")
-        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        self._parallel = bool(self._try([_USER, {**calling, "tool_calls": [_CALL, _CALL]}, _RESULT, _RESULT], [_TOOL]))
-        # Tools are native only if a call, as the template writes it, is one that we read back.
-        text = self._try([_USER, calling, _RESULT], [_TOOL])
-        written = text.partition(_USER["content"])[2]
-        if self.bare_calls:
-            written = written[written.find("{") : written.rfind("}") + 1]
-        self.native_tools = (
-            "probe-tool" in text
-            and _RESULT["content"] in text
-            and split_calls(written, [_TOOL], bare=self.bare_calls)[1][-1:] == [Call("probe", {"key": "value"})]
-        )
-        self.bare_calls &= self.native_tools
-        # What follows a reply: at the end, before a user's message, and before a tool's result.
-        self.endings = [
-            self._try([_USER, _ASSISTANT, *rest], prompt=False).partition(_ASSISTANT["content"])[2]
-            for rest in ([], [_USER], [_RESULT])
-        ]
+        # Rendering reads these two, so they need a value before the first probe.
+        self._needs_blocks = False  # it takes content only as a list of blocks
+        self.image_text = ""  # what it writes for one image
+        if takes_images:
+            self._needs_blocks = _USER["content"] not in self._try_render([_USER])
+        if _USER["content"] not in self._render([_USER]):
+            raise BadRequest("it leaves out the user's message")
+        if takes_images:
+            self.image_text = self._probe_image_text()
+
+        self.has_reasoning = "</think>" in source
+        self._takes_system = _SYSTEM["content"] in self._try_render([_SYSTEM, _USER])
+        self._takes_late_system = self._takes_roles("system", "user", "system", "user", "assistant", "system", "user")
+        self._takes_any_order = self._takes_roles("assistant", "user", "user", "assistant", "assistant", "user")
+        two_calls = {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL]}
+        self._takes_parallel_calls = bool(self._try_render([_USER, two_calls, _RESULT, _RESULT], [_TOOL]))
+        has_no_call_tag = "<tool_call>" not in source
+        self.native_tools = self._probe_native_tools(bare=has_no_call_tag)
+        self.bare_calls = has_no_call_tag and self.native_tools  # a call is JSON with no tag round it, as in Llama
+        self.endings = Endings(self._probe_ending(), self._probe_ending(_USER), self._probe_ending(_RESULT))
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
-        """The prompt for the next reply. What the template has no place for is written into the messages."""
-        if self._max_images:
-            messages = marks.latest(messages, self._max_images)
-        if tools and not self.native_tools:
-            listing = TOOLS_PROMPT.format(tools="\n".join(to_json(tool["function"]) for tool in tools))
-            if messages and messages[0]["role"] == "system":
-                listing, messages = f"{messages[0]['content']}\n\n{listing}", messages[1:]
-            messages, tools = [{"role": "system", "content": listing}, *messages], ()
-        fitted: list[Message] = []
-        recast = False
-        for message in messages:
-            fit = self._fit(message, fitted)
-            joins, recast = recast or fit is not message, fit is not message
-            if joins and fitted and fitted[-1]["role"] == fit["role"] != "assistant":
-                fitted[-1] = {"role": fit["role"], "content": f"{fitted[-1]['content']}\n\n{fit['content']}"}
-            else:
-                fitted.append(fit)
-        return self._run(fitted if self._any_order else _alternating(fitted, prompt), tools, prompt)
+        """Render a conversation. With `prompt`, the text ends with the opening of the next reply.
 
-    def _fit(self, message: Message, before: list[Message]) -> Message:
-        role, content, calls = message["role"], message["content"], message.get("tool_calls")
-        if role == "system" and not (self._late_system if before else self._system):
-            leading = len(before) == 1 and before[0]["role"] == "system"
-            return {"role": "system" if leading else "user", "content": content}
+        Whatever the template does not support, such as tools or a system role, is written into ordinary messages.
+        """
+        if self._max_images:
+            messages = image_markers.keep_last(messages, self._max_images)
+        if tools and not self.native_tools:
+            messages = _with_tools_in_prompt(messages, tools)
+            tools = ()
+        adapted: list[Message] = []
+        previous_changed = False
+        for original in messages:
+            message = self._adapt(original, adapted)
+            changed = message is not original
+            repeats_role = bool(adapted) and adapted[-1]["role"] == message["role"]
+            # Where adapting has put two messages of one role in a row, they are joined.
+            if (changed or previous_changed) and repeats_role and message["role"] != "assistant":
+                adapted[-1] = _joined(adapted[-1], message)
+            else:
+                adapted.append(message)
+            previous_changed = changed
+        if not self._takes_any_order:
+            adapted = _alternating(adapted, prompt)
+        return self._render(adapted, tools, prompt)
+
+    def _adapt(self, message: Message, earlier: list[Message]) -> Message:
+        """Return the message itself if the template supports it, and otherwise a replacement."""
+        role, content = message["role"], message["content"]
+        takes_system_here = self._takes_late_system if earlier else self._takes_system
+        if role == "system" and not takes_system_here:
+            follows_first_system = len(earlier) == 1 and earlier[0]["role"] == "system"
+            return {"role": "system" if follows_first_system else "user", "content": content}
         if role == "tool" and not self.native_tools:
             return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
-        if calls and not (self.native_tools and (self._parallel or len(calls) == 1)):
+        calls = message.get("tool_calls")
+        if calls and not (self.native_tools and (self._takes_parallel_calls or len(calls) == 1)):
             written = [f"<tool_call>\n{to_json(call['function'])}\n</tool_call>" for call in calls]
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            return {**rest, "content": "\n".join([content, *written] if content else written)}
+            other_fields = {key: value for key, value in message.items() if key != "tool_calls"}
+            return {**other_fields, "content": "\n".join([content, *written] if content else written)}
         return message
 
-    def _content(self, message: Message) -> Any:
+    def _content_with_images(self, message: Message) -> Any:
         text = message["content"]
         if not isinstance(text, str):
             return text
-        if message["role"] == "user" and marks.hashes(text):
-            return marks.blocks(text)
-        text = marks.inline(text, self.image)
-        return [{"type": "text", "text": text}] if self._only_blocks else text
+        if message["role"] == "user" and image_markers.hashes(text):
+            return image_markers.to_blocks(text)
+        text = image_markers.insert_placeholders(text, self.image_text)
+        return [{"type": "text", "text": text}] if self._needs_blocks else text
 
-    def _run(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
-        if self.image or self._only_blocks:
-            messages = [{**message, "content": self._content(message)} for message in messages]
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
+        if self.image_text or self._needs_blocks:
+            messages = [{**message, "content": self._content_with_images(message)} for message in messages]
         try:
             return self._template.render(
                 messages=messages, tools=list(tools) or None, documents=None, add_generation_prompt=prompt
@@ -183,14 +210,35 @@ class Template:
         except Exception as error:  # a template is someone else's code
             raise BadRequest(f"the chat template refused the messages: {describe(error)}") from None
 
-    def _shows(self, *roles: str) -> bool:
-        """Whether the template takes messages with these roles, and leaves none out."""
-        messages = [{"role": role, "content": f"probe-{number}"} for number, role in enumerate(roles)]
-        text = self._try(messages)
-        return all(message["content"] in text for message in messages)
-
-    def _try(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
+    def _try_render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
+        """Render a probe. The text is empty if the template refuses it."""
         try:
-            return self._run(messages, tools, prompt)
+            return self._render(messages, tools, prompt)
         except BadRequest:
             return ""
+
+    def _takes_roles(self, *roles: str) -> bool:
+        """Return whether the template takes messages with these roles, and leaves none out."""
+        messages = [{"role": role, "content": f"probe-{number}"} for number, role in enumerate(roles)]
+        text = self._try_render(messages)
+        return all(message["content"] in text for message in messages)
+
+    def _probe_image_text(self) -> str:
+        word = {"type": "text", "text": _USER["content"]}
+        pieces = self._render([{"role": "user", "content": [word, {"type": "image"}, word]}]).split(word["text"])
+        return pieces[1] if len(pieces) > 1 else ""
+
+    def _probe_native_tools(self, bare: bool) -> bool:
+        """Return whether the template shows tools and their results, and writes a call that our parser reads back."""
+        text = self._try_render([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _RESULT], [_TOOL])
+        if "probe-tool" not in text or _RESULT["content"] not in text:
+            return False
+        written = text.partition(_USER["content"])[2]
+        if bare:
+            written = written[written.find("{") : written.rfind("}") + 1]
+        _, calls = split_calls(written, [_TOOL], bare=bare)
+        return calls[-1:] == [Call("probe", {"key": "value"})]
+
+    def _probe_ending(self, *following: Message) -> str:
+        text = self._try_render([_USER, _ASSISTANT, *following], prompt=False)
+        return text.partition(_ASSISTANT["content"])[2]

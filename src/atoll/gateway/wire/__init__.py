@@ -1,1 +1,1 @@
-"""The three wire formats, each a thin translation to and from one internal form."""
+"""The three HTTP APIs of the gateway. Each translates its requests to a `ChatRequest`, and our replies back."""

@@ -60,13 +60,13 @@ ONLY_B, B_ONCE = ReplyFormat(True, ("b",)), ReplyFormat(True, ("b",), parallel=F
     ],
 )
 def test_a_demand_is_read(api, fields, expected):
-    assert api(BODIES[api] | fields).ask.reply_format == expected
+    assert api(BODIES[api] | fields).request.reply_format == expected
 
 
 @pytest.mark.parametrize("instructions", ["", "Be brief."])
 def test_the_model_is_shown_the_schema(instructions):
     body = {"input": "hi", "instructions": instructions, "text": {"format": FORMAT | {"description": "A plan."}}}
-    system, question = Responses(body).ask.messages
+    system, question = Responses(body).request.messages
     assert system["role"] == "system" and question == user("hi")
     assert system["content"].startswith(instructions) and "A plan." in system["content"]
     assert json.loads(system["content"].splitlines()[-1]) == SCHEMA
@@ -74,7 +74,10 @@ def test_the_model_is_shown_the_schema(instructions):
 
 def test_a_failed_result_says_so():
     results = [{"type": "tool_result", "tool_use_id": "a", "content": "gone", "is_error": bad} for bad in (True, False)]
-    assert [each["content"] for each in Messages({"messages": [user(results)]}).ask.messages] == ["error: gone", "gone"]
+    assert [each["content"] for each in Messages({"messages": [user(results)]}).request.messages] == [
+        "error: gone",
+        "gone",
+    ]
 
 
 @pytest.mark.parametrize(("thinks", "status"), [(False, 200), (True, 400)])
