@@ -6,7 +6,7 @@ from tests.support.islands import Sea
 
 @pytest.fixture
 def seas(tmp_path, monkeypatch):
-    monkeypatch.setattr(diloco, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(diloco, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(syncer, "POLL_SECONDS", 0.1)
     # So that a busy machine never passes for a dead island. A test that needs one says so.
     monkeypatch.setattr(syncer, "SILENT_SECONDS", 600)

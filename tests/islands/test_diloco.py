@@ -108,8 +108,8 @@ def test_rounding_is_fed_back_both_ways(seas, transport):
     sync.finish(40)
     # Alone, a round would take 0.02 for 0 in four bits, and 1.003 for 1 in bf16.
     assert (model.weights["w"] - 40 * drift).abs().max() < (0.16 if transport == "int4" else 0.01)
-    stored = sea.syncer.rounds["actor-0"]._state()
-    assert len({name.split("/")[0] for name in stored if "/" in name}) == rounds.KEPT
+    stored = sea.syncer.rounds["actor-0"]._load_tensors()
+    assert len({name.split("/")[0] for name in stored if "/" in name}) == rounds.KEPT_UPDATES
 
 
 def test_weights_that_do_not_move_keep_every_bit(seas):
@@ -244,7 +244,7 @@ def earlier_run(sea, folder, end):
     sea.together(*(island.finish if end == STEPS else partial(island.go, end) for island in islands))
     for island in islands:
         island.sync.close()
-        island.sync._heart.result()
+        island.sync._heartbeat.result()
     return [island.save(folder / str(island.index)) for island in islands]
 
 

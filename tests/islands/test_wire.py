@@ -83,7 +83,9 @@ def test_a_bad_contribution_is_refused(seas, fields, values, told):
     sea = seas()
     sync = sea.join(0, {"actor": Toy(w=[1])}, 1)
     with pytest.raises(Refused, match=told):
-        sync.client.call({"verb": "push", **sync._who, "fragment": "actor-0", "step": 1, **fields}, {"values": values})
+        sync.client.call(
+            {"verb": "push", **sync._sender, "fragment": "actor-0", "step": 1, **fields}, {"values": values}
+        )
     assert sea.syncer.pending == {"actor-0": {}}
 
 

@@ -1,6 +1,6 @@
-"""How a flat fp32 vector travels. Decoding is exact, so every machine gets the same bits from a message.
+"""Encode a flat fp32 vector as fp32, bf16 or int4. Decoding is exact, so all machines get the same bits from a message.
 
-It is NumPy, which keeps to one core beside the training thread, and spares the syncer from loading torch.
+This uses NumPy, which keeps to one core beside the training thread, and lets the syncer run without torch.
 """
 
 from collections.abc import Iterator
@@ -11,29 +11,30 @@ import xxhash
 from atoll.islands.settings import Transport
 
 Arrays = dict[str, np.ndarray]
-BLOCK = 256  # values that share a scale; a vector's length is a multiple of it
-LEVELS = 7  # on each side of zero
-CHUNK = 1024  # blocks worked on at once, so that they stay in the cache
+BLOCK = 256  # this many values share one int4 scale, and every vector's length is a multiple of it
+LEVELS = 7  # int4 has this many levels on each side of zero
+CHUNK = 1024  # this many blocks are worked on at once, so that they stay in the CPU's cache
 # No weight moves this far, and sums of such values cannot overflow.
 LARGEST = 1e12
 
 
 def layout(transport: Transport, size: int) -> dict[str, tuple[str, int]]:
-    """The type and length of each array of a message."""
+    """Return the dtype and length of each array in the message for a vector of this size."""
     if transport == "int4":
         return {"codes": ("uint8", size // 2), "scales": ("uint16", size // BLOCK)}
     return {"values": ("float32" if transport == "fp32" else "uint16", size)}
 
 
 def encode(vector: np.ndarray, transport: Transport) -> Arrays:
-    """Takes what it encodes out of `vector`, which is left as the error to feed back."""
+    """Encode `vector`, and subtract the encoded values from it in place. What is left in it is the rounding error."""
     arrays = {name: np.empty(length, kind) for name, (kind, length) in layout(transport, vector.size).items()}
     for rows, part in _chunks(vector, arrays):
         if transport == "int4":
             scales = _to_bf16(np.abs(rows).max(1, keepdims=True) / LEVELS)
             levels = np.rint(rows / np.maximum(_from_bf16(scales), np.finfo(np.float32).tiny))
             codes = (levels + LEVELS).astype(np.uint8)
-            part["scales"][:], part["codes"][:] = scales, codes[:, : BLOCK // 2] * 16 + codes[:, BLOCK // 2 :]
+            part["scales"][:] = scales
+            part["codes"][:] = codes[:, : BLOCK // 2] * 16 + codes[:, BLOCK // 2 :]  # two codes fit in a byte
         else:
             part["values"][:] = rows if transport == "fp32" else _to_bf16(rows)
         rows -= _decode(part)
@@ -41,7 +42,7 @@ def encode(vector: np.ndarray, transport: Transport) -> Arrays:
 
 
 def add(vector: np.ndarray, arrays: Arrays, weight: float = 1.0) -> None:
-    """`vector += weight · decoded`."""
+    """Decode a message, and add it times `weight` to `vector` in place."""
     for rows, part in _chunks(vector, arrays):
         rows += _decode(part) if weight == 1 else _decode(part) * np.float32(weight)
 
@@ -65,7 +66,7 @@ def digest(vector: np.ndarray) -> str:
 
 
 def _chunks(vector: np.ndarray, arrays: Arrays) -> Iterator[tuple[np.ndarray, Arrays]]:
-    """Views, with a row for each block."""
+    """Yield matching views of the vector and of its message, with one row for each block."""
     rows = vector.reshape(-1, BLOCK)
     for start in range(0, len(rows), CHUNK):
         span = slice(start, start + CHUNK)
@@ -81,7 +82,7 @@ def _decode(part: Arrays) -> np.ndarray:
 
 
 def _to_bf16(values: np.ndarray) -> np.ndarray:
-    """The upper half of the bits, rounded to the nearest, and to the even one in a tie."""
+    """Keep the upper half of each value's bits, rounded to the nearest, and to the even one in a tie."""
     bits = values.view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 

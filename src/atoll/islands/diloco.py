@@ -1,4 +1,4 @@
-"""An island's side of streaming DiLoCo. Encoding and the network have threads of their own."""
+"""An island's side of Streaming DiLoCo. Encoding and network calls run on their own threads, while training goes on."""
 
 import json
 import secrets
@@ -17,238 +17,287 @@ from atoll.core.errors import RunError, UserError
 from atoll.core.threads import in_thread
 from atoll.islands import codec
 from atoll.islands.codec import Arrays
-from atoll.islands.fragments import Flight, Fragment, split
+from atoll.islands.fragments import Exchange, Fragment, split
 from atoll.islands.settings import shared_secret
 from atoll.islands.sync import Sync
 from atoll.islands.wire import Client, Json, Message, Refused, Unreachable
 
 T = TypeVar("T")
-BEAT_SECONDS = 1.0
-SAY_SECONDS = 30.0  # between messages about a wait
+HEARTBEAT_SECONDS = 1.0
+NOTICE_SECONDS = 30.0  # the time between two messages to the user about a wait
 
 
 class GaveUp(RunError):
-    """The syncer or another island was waited for in vain. This island's own weights are sound."""
+    """The island has waited too long for the syncer or for another island. Its own weights are still good."""
 
 
 class DiLoCo(Sync):
-    secret = b""  # by default, the environment's
-    folder_id = ""  # tells this run folder from that of another run with the same recipe
-    has_trained = False  # whether the run folder has taken a step
-    longest_update = 0.0  # in seconds, which tells the syncer how long a healthy island can be quiet
+    """The built-in `Sync`. The run sets the four attributes below."""
+
+    secret = b""  # if empty, the secret is read from the environment
+    folder_id = ""  # distinguishes this run folder from that of another run with the same recipe
+    has_trained = False  # the run folder has taken a step
+    longest_update = 0.0  # in seconds; the syncer learns from it how long a healthy island can go without progress
 
     def join(self) -> None:
         settings = self.settings
         self.client = Client(str(settings.syncer), self.secret or shared_secret())
-        self._who = {"island": settings.index, "session": secrets.token_hex(8)}
-        self._closed, self._told_to_stop, self._has_final = threading.Event(), False, False
-        self._blocked: Fragment | None = None
-        self._waited, self._why = 0.0, ""
+        self._sender = {"island": settings.index, "session": secrets.token_hex(8)}
+        self._closed = threading.Event()
+        self._stop_requested = False
+        self._has_final_weights = False
+        self._blocked_on: Fragment | None = None
+        self._seconds_waited = 0.0
+        self._wait_notice = ""  # tells the user what the island is waiting for
         self.progressed()
-        # Each model is a stream of its own, with its own rounds.
-        self.fragments = [
-            Fragment(f"{name}-{n}", model, shapes, n * settings.interval // len(parts), settings.transport)
-            for name, model in self.models.items()
-            for parts in [split(model.shapes(), settings.interval)]
-            for n, shapes in enumerate(parts)
-        ]
-        identity = self.identity | settings.agreed()
-        identity |= {f"the hash of the initial {each.name}": codec.digest(each.initial) for each in self.fragments}
-        sizes = {each.name: each.size for each in self.fragments}
-        self._joined = self._await(in_thread(self._join, identity, sizes))
-        self._told_to_stop = self._joined["stop"]
-        self._heart = in_thread(self._beat)
+        self.fragments = self._split_models()
 
-    def _join(self, identity: Json, sizes: dict[str, int]) -> Json:
+        identity = self.identity | settings.agreed()
+        for fragment in self.fragments:
+            identity[f"the hash of the initial {fragment.name}"] = codec.digest(fragment.initial)
+        sizes = {fragment.name: fragment.size for fragment in self.fragments}
+        reply = self._wait_for(in_thread(self._ask_to_join, identity, sizes))
+        self._counted_at_join: dict[str, int] = reply["counted"]
+        self._stop_requested = reply["stop"]
+        self._heartbeat = in_thread(self._send_heartbeats)
+
+    def _split_models(self) -> list[Fragment]:
+        """Split each model by itself, and spread its fragments evenly over the interval."""
+        interval = self.settings.interval
+        fragments = []
+        for name, model in self.models.items():
+            parts = split(model.shapes(), interval)
+            for number, shapes in enumerate(parts):
+                phase = number * interval // len(parts)
+                fragments.append(Fragment(f"{name}-{number}", model, shapes, phase, self.settings.transport))
+        return fragments
+
+    def _ask_to_join(self, identity: Json, sizes: dict[str, int]) -> Json:
         """Ask until the syncer admits or refuses this run folder."""
         folder: Json = {"folder_id": self.folder_id, "has_trained": self.has_trained}
         while True:
             reply, _ = self._call("join", step=self.steps, identity=identity, sizes=sizes, **folder)
             if reply["counted"] is not None:
                 return reply
-            self._why = (
+            self._wait_notice = (
                 f"The syncer has the rounds of an earlier run. Waiting for {_islands(reply['missing'])} of that run. "
                 "If this is a new run, give the syncer a new --folder"
             )
 
     def progressed(self) -> None:
         """Note that the island is at work, and so is not hung."""
-        self._progressed = time.monotonic()
+        self._last_progress = time.monotonic()
 
     def start(self, step: int, saved: Path | None) -> None:
         states = json.loads((saved / "fragments.json").read_bytes()) if saved else {}
         errors = load_file(saved / "errors.safetensors") if saved else {}
-        for each in self.fragments:
-            state = states.get(each.name, {"round": 0, "sent": 0, "tokens": 0, "flight": None})
-            each.error = errors.get(each.name)
-            self._await(in_thread(self._pull, each))
-            if each.round < state["round"]:
-                raise UserError(f"the syncer has lost rounds of {each.name}: start it on the --folder that it had")
-            self._resume(each, step, state, self._joined["counted"][each.name])
-        self._exchange(step)
-        self._waited = 0.0
+        for fragment in self.fragments:
+            state = states.get(fragment.name, {"round": 0, "sent": 0, "tokens": 0, "flight": None})
+            fragment.error = errors.get(fragment.name)
+            self._wait_for(in_thread(self._pull, fragment))
+            if fragment.round < state["round"]:
+                raise UserError(f"the syncer has lost rounds of {fragment.name}: start it on the --folder that it had")
+            self._resume(fragment, step, state, self._counted_at_join[fragment.name])
+        self._exchange_due_fragments(step)
+        self._seconds_waited = 0.0
 
     def _resume(self, fragment: Fragment, step: int, state: Json, counted: int) -> None:
-        """Square a checkpoint with what the syncer has counted, so that no step counts twice."""
-        fragment.sent, fragment.tokens = state["sent"], state["tokens"]
-        flight = Flight(**state["flight"]) if state["flight"] else None
-        if counted > fragment.sent:
-            # The steps up to `counted` are taken again, for the optimizer and the tape, and their weights dropped.
-            fragment.sent, fragment.tokens, fragment.error, fragment.flight = counted, 0, None, Flight(counted, None)
+        """Reconcile a checkpoint with the last step that the syncer has `counted`, so that no step counts twice."""
+        fragment.sent_step = state["sent"]
+        fragment.tokens = state["tokens"]
+        exchange = Exchange(**state["flight"]) if state["flight"] else None
+        if counted > fragment.sent_step:
+            # The syncer is ahead of the checkpoint. The steps up to `counted` are taken again, for the optimizer and
+            # the event log, and their weights are then discarded.
+            fragment.restart_from(counted)
+            fragment.exchange = Exchange(due=counted, round=None)
             fragment.mix(0)
-        elif flight and counted == fragment.sent:
-            fragment.flight = flight
-        elif fragment.round > state["round"]:  # the others have gone on, and its own progress is from an older Θ
-            fragment.sent, fragment.tokens, fragment.error = step, 0, None
+        elif exchange and counted == fragment.sent_step:  # it was counted, and only has to be mixed in
+            fragment.exchange = exchange
+        elif fragment.round > state["round"]:  # the others have gone on, and this island's progress is from an older Θ
+            fragment.restart_from(step)
             fragment.mix(0)
-        elif flight:  # it was never counted, so it is overdue
-            fragment.sent, fragment.tokens, fragment.error = counted, fragment.tokens + flight.tokens, None
+        elif exchange:  # it was never counted, so it has to be sent again
+            fragment.restart_from(counted, tokens=fragment.tokens + exchange.tokens)
 
     def after_step(self, step: int, tokens: int) -> dict[str, Any]:
         self.progressed()
-        for each in self.fragments:
-            each.tokens += tokens * (step > each.sent)
-        # The last step's fragment goes with all the others, in `finish`.
-        return self._facts(self._exchange(step) if step < self.steps else [])
+        for fragment in self.fragments:
+            if step > fragment.sent_step:  # otherwise the step is taken again after a resume, and was counted before
+                fragment.tokens += tokens
+        # The last step's fragment is sent with all the others, in `finish`.
+        completed = self._exchange_due_fragments(step) if step < self.steps else []
+        return self._metrics(completed)
 
-    def _exchange(self, step: int) -> list[Json]:
-        """Everything is sent before anything is waited for."""
-        landed = []
-        for each in self.fragments:
-            turn = step - (step - each.phase) % self.settings.interval
-            if turn > each.sent:
-                landed += self._land([each])
-                self._send(each, step, turn + self.settings.delay)
-        return landed + self._land([each for each in self.fragments if each.flight and each.flight.due <= step])
+    def _exchange_due_fragments(self, step: int) -> list[Json]:
+        """Send the fragments whose turn it is, and only then wait for the rounds that are due."""
+        completed = []
+        for fragment in self.fragments:
+            latest_turn = step - (step - fragment.phase) % self.settings.interval
+            if latest_turn > fragment.sent_step:
+                completed += self._complete_exchanges([fragment])
+                self._start_exchange(fragment, step, due=latest_turn + self.settings.delay)
+        due = [fragment for fragment in self.fragments if fragment.exchange and fragment.exchange.due <= step]
+        return completed + self._complete_exchanges(due)
 
     def should_stop(self, step: int) -> bool:
-        if self._heart.done():
-            self._heart.result()
-        return self._told_to_stop and all(step >= each.sent for each in self.fragments)
+        if self._heartbeat.done():
+            self._heartbeat.result()  # raises the error that ended it
+        return self._stop_requested and all(step >= fragment.sent_step for fragment in self.fragments)
 
     def finish(self, step: int) -> dict[str, Any]:
-        landed = []
-        for each in sorted(self.fragments, key=lambda each: bool(each.flight)):
-            landed += self._land([each])
-            if step > each.sent:
-                self._send(each, step, step)
-        landed += self._land(self.fragments, mix=False)
-        reply, _ = self._await(in_thread(self._poll, "the last round", lambda: self._call("finish"), "final"))
-        for each, pulled in [(each, in_thread(self._pull, each)) for each in self.fragments]:
-            self._await(pulled)
-            each.mix(0)
-        self._has_final = True
-        rounds = {each.name: each.round for each in self.fragments}
-        return self._facts(landed) | {"rounds": rounds, "finished": reply["final"]}
+        completed = []
+        # Fragments with no exchange under way go first, since they can be sent without a wait.
+        for fragment in sorted(self.fragments, key=lambda fragment: fragment.exchange is not None):
+            completed += self._complete_exchanges([fragment])
+            if step > fragment.sent_step:
+                self._start_exchange(fragment, step, due=step)
+        completed += self._complete_exchanges(self.fragments, keep_own=False)
 
-    def _send(self, fragment: Fragment, step: int, due: int) -> None:
-        flight = fragment.flight = Flight(due, fragment.round, fragment.tokens)
-        weight = fragment.tokens**2 / (step - fragment.sent)
-        fragment.sent, fragment.tokens = step, 0
-        flight.outcome = in_thread(self._fly, fragment, flight, [fragment.read()], weight)
+        reply, _ = self._wait_for(in_thread(self._poll, "the last round", lambda: self._call("finish"), "final"))
+        pulls = [in_thread(self._pull, fragment) for fragment in self.fragments]
+        for fragment, pull in zip(self.fragments, pulls, strict=True):
+            self._wait_for(pull)
+            fragment.mix(0)
+        self._has_final_weights = True
+        rounds = {fragment.name: fragment.round for fragment in self.fragments}
+        return self._metrics(completed) | {"rounds": rounds, "finished": reply["final"]}
 
-    def _fly(self, fragment: Fragment, flight: Flight, weights: list[np.ndarray], weight: float) -> str:
+    def _start_exchange(self, fragment: Fragment, step: int, due: int) -> None:
+        exchange = Exchange(due, fragment.round, fragment.tokens)
+        fragment.exchange = exchange
+        weight = fragment.tokens**2 / (step - fragment.sent_step)  # its tokens, times its tokens a step
+        fragment.sent_step = step
+        fragment.tokens = 0
+        exchange.outcome = in_thread(self._run_exchange, fragment, exchange, [fragment.read()], weight)
+
+    def _run_exchange(self, fragment: Fragment, exchange: Exchange, snapshot: list[np.ndarray], weight: float) -> str:
+        """Send a contribution, and wait for its round. Return "counted" or "refused".
+
+        The copy of the weights comes in a list, so that it can be freed as soon as it is encoded.
+        """
         try:
-            delta = fragment.encode(weights.pop())
+            delta = fragment.encode(snapshot.pop())
         finally:
-            flight.encoded.set()
-        which: Json = {"fragment": fragment.name, "step": fragment.sent, "round": fragment.round}
+            exchange.encoded.set()
+        contribution: Json = {"fragment": fragment.name, "step": fragment.sent_step, "round": fragment.round}
 
-        def ask() -> Message:
-            # After a broken connection, the small question comes first: the contribution may have arrived.
-            reply, arrays = self._call("wait", **which) if flight.arrived else ({"outcome": "unknown"}, {})
-            if reply["outcome"] == "unknown":
-                flight.arrived = False
-                reply, arrays = self._call("push", delta, weight=weight, **which)
-                flight.arrived = True
+        def push_or_wait() -> Message:
+            if exchange.arrived:
+                reply, arrays = self._call("wait", **contribution)
+                if reply["outcome"] != "unknown":
+                    return reply, arrays
+                exchange.arrived = False  # the syncer has lost it, as by a restart
+            reply, arrays = self._call("push", delta, weight=weight, **contribution)
+            exchange.arrived = True
             return reply, arrays
 
-        reply, arrays = self._poll(f"round {fragment.round + 1} of {fragment.name}", ask, "round")
+        reply, arrays = self._poll(f"round {fragment.round + 1} of {fragment.name}", push_or_wait, "round")
         fragment.receive(reply, arrays)
         return str(reply["outcome"])
 
-    def _land(self, fragments: Sequence[Fragment], mix: bool = True) -> list[Json]:
-        landed = []
-        for each in fragments:
-            if not (flight := each.flight):
+    def _complete_exchanges(self, fragments: Sequence[Fragment], keep_own: bool = True) -> list[Json]:
+        """Wait for each fragment's exchange, if it has one, and mix the new Θ in. Return a record of each."""
+        completed = []
+        for fragment in fragments:
+            exchange = fragment.exchange
+            if not exchange:
                 continue
-            self._blocked = each
-            if not flight.outcome:
-                self._await(in_thread(self._pull, each))
-            outcome = (
-                self._await(flight.outcome) if flight.outcome else "counted" if flight.round is not None else "replayed"
-            )
-            self._blocked = each.flight = None
+            self._blocked_on = fragment
+            if exchange.outcome:
+                outcome = self._wait_for(exchange.outcome)
+            else:  # the syncer counted it before a resume
+                self._wait_for(in_thread(self._pull, fragment))
+                outcome = "replayed" if exchange.round is None else "counted"
+            self._blocked_on = None
+            fragment.exchange = None
             if outcome == "refused":
-                each.error = None
-            # An island that missed a round keeps nothing of its own, which would pull Θ back to where it was.
-            in_step = outcome == "counted" and flight.round == each.round - 1
-            each.mix(self.settings.mix if in_step and mix else 0)
-            landed.append({"fragment": each.name, "from_step": each.sent, "outcome": outcome, "round": each.round})
-        return landed
+                fragment.error = None
+            # An island that missed a round keeps none of its own weights, which would pull Θ back to where it was.
+            missed_no_round = outcome == "counted" and exchange.round == fragment.round - 1
+            fragment.mix(self.settings.mix if missed_no_round and keep_own else 0)
+            completed.append(
+                {
+                    "fragment": fragment.name,
+                    "from_step": fragment.sent_step,
+                    "outcome": outcome,
+                    "round": fragment.round,
+                }
+            )
+        return completed
 
     def _pull(self, fragment: Fragment) -> None:
         fragment.receive(*self._call("pull", fragment=fragment.name, round=fragment.round))
 
     def _poll(self, what: str, ask: Callable[[], Message], key: str) -> Message:
-        """Until a reply has `key`. A slow island is waited for; a silent or hung one only for so long."""
-        hopeful = time.monotonic()
-        while (message := ask())[0].get(key) is None:
-            missing, silent, hung = message[0]["missing"], message[0]["silent"], dict(message[0]["hung"])
+        """Ask until a reply has `key`. A slow island is waited for, but a silent or hung one only until the timeout."""
+        quorum_last_possible = time.monotonic()
+        while True:
+            reply, arrays = ask()
+            if reply.get(key) is not None:
+                return reply, arrays
+            hung = dict(reply["hung"])
             causes = [f"island {index} is hung, with no progress for {idle:.0f} s" for index, idle in hung.items()]
-            self._why = "; ".join([f"Waiting for {_islands(missing)} in {what}", *causes])
-            if not silent:
-                hopeful = time.monotonic()
-            elif time.monotonic() - hopeful > self.settings.timeout:
-                if dead := [index for index in silent if index not in hung]:
+            self._wait_notice = "; ".join([f"Waiting for {_islands(reply['missing'])} in {what}", *causes])
+            if not reply["silent"]:
+                quorum_last_possible = time.monotonic()
+            elif time.monotonic() - quorum_last_possible > self.settings.timeout:
+                if dead := [index for index in reply["silent"] if index not in hung]:
                     causes.append(f"nothing was heard from {_islands(dead)} for {self.settings.timeout:g} s")
                 advice = "Start what is missing again, or lower the syncer's islands.quorum"
                 if hung:
                     advice += ", or raise its islands.timeout if an island is only slow"
                 raise GaveUp(f"{what} has no quorum: {'; '.join(causes)}. {advice}; then the same command resumes")
-        return message
 
     def _call(self, verb: str, arrays: Arrays | None = None, **fields: Any) -> Message:
-        failing = None
+        """Send a request to the syncer. While it cannot be reached, try again until the timeout."""
+        failing_since = None
         while not self._closed.is_set():
             try:
                 return self.client.call(self._request(verb, fields), arrays)
             except Unreachable as error:
-                failing = failing or time.monotonic()
-                self._why = f"Waiting for the syncer at {self.client.url}: {error}"
-                if (seconds := time.monotonic() - failing) > self.settings.timeout:
+                failing_since = failing_since or time.monotonic()
+                self._wait_notice = f"Waiting for the syncer at {self.client.url}: {error}"
+                seconds = time.monotonic() - failing_since
+                if seconds > self.settings.timeout:
                     raise GaveUp(f"the syncer at {self.client.url} gave no answer for {seconds:.0f} s: {error}")  # noqa: B904
                 self._closed.wait(min(2, 0.1 + seconds / 4))
         raise RunError("this island has stopped")
 
     def _request(self, verb: str, fields: Json) -> Json:
-        """Every request says how long the island has been idle, since a hung island's threads go on asking."""
-        pace = {"idle": time.monotonic() - self._progressed, "longest_update": self.longest_update}
-        return {"verb": verb, **self._who, **pace, **fields}
+        """Every request says how long ago the island made progress, since a hung island's threads go on asking."""
+        progress = {"idle": time.monotonic() - self._last_progress, "longest_update": self.longest_update}
+        return {"verb": verb, **self._sender, **progress, **fields}
 
-    def _beat(self) -> None:
-        """Says that the island lives, and what it is held up by once the syncer has all that it sent."""
-        while not self._closed.wait(BEAT_SECONDS):
-            blocked, flights = self._blocked, [each.flight for each in self.fragments]
-            sending = any(flight and flight.outcome and not flight.arrived for flight in flights)
-            held = {"fragment": blocked.name, "step": blocked.sent} if blocked and not sending else {}
+    def _send_heartbeats(self) -> None:
+        """Tell the syncer that the island is alive. Once all contributions have arrived, also say what blocks it."""
+        while not self._closed.wait(HEARTBEAT_SECONDS):
+            blocked_on = self._blocked_on
+            exchanges = [fragment.exchange for fragment in self.fragments]
+            sending = any(exchange and exchange.outcome and not exchange.arrived for exchange in exchanges)
+            fields = {"fragment": blocked_on.name, "step": blocked_on.sent_step} if blocked_on and not sending else {}
             with suppress(Unreachable):
-                self._told_to_stop = self.client.call(self._request("beat", held))[0]["stop"]
+                reply, _ = self.client.call(self._request("beat", fields))
+                self._stop_requested = reply["stop"]
 
-    def _await(self, future: Future[T]) -> T:
-        started = said = time.monotonic()
+    def _wait_for(self, future: Future[T]) -> T:
+        """Block the learner's thread until the future is done or the run ends, and tell the user why now and then."""
+        started = last_notice = time.monotonic()
         while not wait([future], 0.1).done:
             self.check()
-            self.progressed()  # to wait for the others is no hang
-            if self._why and time.monotonic() - said > SAY_SECONDS:
-                self.say(self._why)
-                said, self._why = time.monotonic(), ""
-        self._waited += time.monotonic() - started
+            self.progressed()  # waiting for the others does not count as hanging
+            if self._wait_notice and time.monotonic() - last_notice > NOTICE_SECONDS:
+                self.say(self._wait_notice)
+                last_notice = time.monotonic()
+                self._wait_notice = ""
+        self._seconds_waited += time.monotonic() - started
         return future.result()
 
-    def _facts(self, landed: list[Json]) -> dict[str, Any]:
-        waited, self._waited = self._waited, 0.0
-        return {"landed": landed, "waited": waited, "sent": self.client.sent, "received": self.client.received}
+    def _metrics(self, completed: list[Json]) -> dict[str, Any]:
+        """Return the fields for the event log, and start counting the waiting time anew."""
+        waited = self._seconds_waited
+        self._seconds_waited = 0.0
+        return {"landed": completed, "waited": waited, "sent": self.client.sent, "received": self.client.received}
 
     def expected(self) -> set[int]:
         """Return the islands that are still at work, or have left with the final weights."""
@@ -259,24 +308,36 @@ class DiLoCo(Sync):
 
     def save(self, folder: Path) -> None:
         states: Json = {}
-        for each in self.fragments:
-            state = states[each.name] = {"round": each.round, "sent": each.sent, "tokens": each.tokens, "flight": None}
-            if flight := each.flight:
-                state["flight"] = {"due": flight.due, "round": flight.round, "tokens": flight.tokens}
-                if flight.outcome:
-                    state["round"] = flight.round  # the next may have arrived, but is not mixed in
-                    flight.encoded.wait()
+        for fragment in self.fragments:
+            state: Json = {
+                "round": fragment.round,
+                "sent": fragment.sent_step,
+                "tokens": fragment.tokens,
+                "flight": None,
+            }
+            if exchange := fragment.exchange:
+                state["flight"] = {"due": exchange.due, "round": exchange.round, "tokens": exchange.tokens}
+                if exchange.outcome:
+                    state["round"] = exchange.round  # the next round may have arrived, but it is not mixed in yet
+                    exchange.encoded.wait()  # encoding sets the error that is saved below
+            states[fragment.name] = state
+        errors = {fragment.name: fragment.error for fragment in self.fragments if fragment.error is not None}
         folder.mkdir()
         (folder / "fragments.json").write_text(json.dumps(states))
-        save_file({e.name: e.error for e in self.fragments if e.error is not None}, folder / "errors.safetensors")
+        save_file(errors, folder / "errors.safetensors")
 
     def close(self) -> None:
-        if hasattr(self, "_closed"):
-            self._closed.set()
-            if self._has_final:
-                with suppress(Unreachable, Refused):
-                    self.client.call({"verb": "leave", **self._who})
+        if not hasattr(self, "_closed"):  # it never joined
+            return
+        self._closed.set()
+        if self._has_final_weights:
+            with suppress(Unreachable, Refused):
+                self.client.call({"verb": "leave", **self._sender})
 
 
 def _islands(indices: Sequence[int]) -> str:
-    return f"island{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}" if indices else "the syncer"
+    """Name these islands in a message. If there are none, it is the syncer that is waited for."""
+    if not indices:
+        return "the syncer"
+    noun = "island" if len(indices) == 1 else "islands"
+    return f"{noun} {', '.join(str(index) for index in indices)}"

@@ -1,4 +1,4 @@
-"""An island's view of one fragment of a model: whole tensors, laid end to end in one vector."""
+"""An island's side of one fragment of a model. A fragment is some whole tensors, laid end to end in one vector."""
 
 import math
 import threading
@@ -20,7 +20,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def split(shapes: Shapes, count: int) -> list[Shapes]:
-    """At most `count` fragments of like size."""
+    """Divide a model's tensors among at most `count` fragments of similar size."""
     fragments: list[dict[str, tuple[int, ...]]] = [{} for _ in range(min(count, len(shapes)))]
     sizes = [0] * len(fragments)
     for name in sorted(shapes, key=lambda name: (-math.prod(shapes[name]), name)):
@@ -31,35 +31,49 @@ def split(shapes: Shapes, count: int) -> list[Shapes]:
 
 
 @dataclass
-class Flight:
-    """A contribution on its way, and the round that will come back."""
+class Exchange:
+    """A contribution that has been sent, and whose round has not been mixed into the island's weights yet."""
 
     due: int  # the step after which the round is mixed in
-    round: int | None  # that it was made from; None if the island's weights are not to be kept
+    round: int | None  # the round that it was computed from, or None if the island's weights are to be discarded
     tokens: int = 0
-    outcome: Future[str] | None = None  # None if it was counted in an earlier life
+    outcome: Future[str] | None = None  # None after a resume, if the syncer had already counted it
     encoded: threading.Event = field(default_factory=threading.Event)
-    arrived: bool = False  # at the syncer
+    arrived: bool = False  # the syncer has received it
 
 
 class Fragment:
     def __init__(self, name: str, model: Learning, shapes: Shapes, phase: int, transport: Transport) -> None:
-        self.name, self.model, self.shapes, self.phase, self.transport = name, model, shapes, phase, transport
+        self.name = name
+        self.model = model
+        self.shapes = shapes
+        self.phase = phase  # it is sent at the steps where step % interval == phase
+        self.transport = transport
         self.lengths = [math.prod(shape) for shape in shapes.values()]
         self.size = math.ceil(sum(self.lengths) / codec.BLOCK) * codec.BLOCK
+        # The global weights as of `round` are Θ = initial − offset.
         self.initial = self.read()
-        self.offset, self.round = np.zeros_like(self.initial), 0  # Θ = initial − offset, as of that round
+        self.offset = np.zeros_like(self.initial)
+        self.round = 0
         self.error: np.ndarray | None = None  # what rounding has left unsent
-        self.sent = self.tokens = 0  # the step of the last contribution, and the tokens since
-        self.flight: Flight | None = None
+        self.sent_step = 0  # the step of the last contribution
+        self.tokens = 0  # the tokens trained on since then
+        self.exchange: Exchange | None = None
+
+    def restart_from(self, step: int, tokens: int = 0) -> None:
+        """Make the next contribution cover the steps after `step`, and forget any rounding error."""
+        self.sent_step = step
+        self.tokens = tokens
+        self.error = None
 
     def read(self) -> np.ndarray:
+        """Return the island's own weights θ."""
         part = self.model.read(list(self.shapes))
         padding = np.zeros(self.size - sum(self.lengths), np.float32)
         return np.concatenate([*(part[name].detach().reshape(-1).numpy() for name in self.shapes), padding])
 
     def encode(self, weights: np.ndarray) -> Arrays:
-        """Δ = Θ − θ, and the error of the last one."""
+        """Encode the contribution Δ = Θ − θ, plus the rounding error of the last one."""
         delta = self.initial - self.offset
         delta -= weights
         if not codec.is_finite(delta):
@@ -90,10 +104,10 @@ class Fragment:
         self.round = reply["round"]
 
     def mix(self, alpha: float) -> None:
-        """θ = α · θ + (1 − α) · Θ, in a form that leaves every bit alone where θ = Θ."""
+        """Set θ = α · θ + (1 − α) · Θ. It is computed in a form that changes no bit where θ = Θ."""
         weights = self.initial - self.offset
         if alpha:
             own = self.read()
             weights -= np.multiply(np.subtract(weights, own, out=own), alpha, out=own)
         pieces = torch.from_numpy(weights[: sum(self.lengths)]).split(self.lengths)
-        self.model.write({name: each.view(self.shapes[name]) for name, each in zip(self.shapes, pieces, strict=True)})
+        self.model.write({name: piece.view(self.shapes[name]) for name, piece in zip(self.shapes, pieces, strict=True)})

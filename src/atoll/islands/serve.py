@@ -1,4 +1,4 @@
-"""Put a syncer on a socket."""
+"""Serve a `Syncer` on a socket."""
 
 import socket
 import ssl
@@ -34,7 +34,7 @@ def serving(
     log: Callable[[str], None],
     tls: ssl.SSLContext | None = None,
 ) -> Iterator[Syncer]:
-    """Requests are answered in the background. The caller calls `work`."""
+    """Answer requests on background threads. The caller has to call `Syncer.work` in a loop, to close rounds."""
     with take_lock(folder / LOCK, f"{folder} is in use by another syncer"):
         try:
             syncer = Syncer(folder, settings, log)
@@ -45,4 +45,4 @@ def serving(
                 finally:
                     server.shutdown()
         except (OSError, SafetensorError) as error:
-            raise RunError(f"a round was not stored: {error}. Once that is mended, the same command resumes") from error
+            raise RunError(f"a round was not stored: {error}. Once that is fixed, the same command resumes") from error

@@ -1,4 +1,4 @@
-"""The `[islands]` table."""
+"""The `[islands]` table of a recipe."""
 
 import os
 import re
@@ -6,13 +6,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from atoll.core import plugins
 from atoll.core.errors import UserError
 from atoll.core.settings import REFERENCE, Free, Input, Reference, Settings
 
 Transport = Literal["fp32", "bf16", "int4"]
 URL = re.compile(r"https?://(\[[\da-fA-F:]+\]|[\w-]+(\.[\w-]+)*)(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
-# A run makes one up for the islands that it starts. Unlike ATOLL_SECRET, it does not key their tapes.
+# A run that starts the other islands itself gives them a random secret in this variable. Unlike ATOLL_SECRET, it does
+# not sign their event logs.
 LOCAL_SECRET = "ATOLL_LOCAL_SECRET"
 
 
@@ -24,9 +24,9 @@ class IslandSettings(Settings):
     syncer: Free[Input[Reference | None]] = None
     """The URL of `atoll syncer`, or your own subclass of `atoll.Sync`. By default, a syncer is started here."""
     interval: int = Field(default=8, ge=1)
-    """Steps between two exchanges of the same weights (H). They go in this many fragments, one at each step."""
+    """Steps between two exchanges of the same weights (H). They are sent in this many fragments, one per step."""
     delay: int = Field(default=1, ge=0)
-    """Steps that training goes on for while a fragment travels (τ)."""
+    """Steps that an island trains between sending a fragment and mixing in the result (τ)."""
     mix: float = Field(default=0.5, ge=0, lt=1)
     """The share of its own weights that an island keeps when the global ones arrive (α)."""
     outer_lr: float = Field(default=1.0, gt=0, le=10)
@@ -34,9 +34,9 @@ class IslandSettings(Settings):
     outer_momentum: float = Field(default=0.0, ge=0, lt=1)
     """The outer optimizer's Nesterov momentum."""
     transport: Transport = "fp32"
-    """How changes travel, both ways. What `bf16` and `int4` round away is sent in a later round."""
+    """The number format of the weight changes that are sent. What `bf16` and `int4` round away is sent later."""
     quorum: Free[int | None] = Field(default=None, ge=1)
-    """The fewest islands that may close a round. By default, all."""
+    """How many islands must contribute before a round can close. By default, all."""
     grace: Free[float] = Field(default=10.0, ge=0)
     """Seconds that a round with its quorum waits for the other live islands."""
     timeout: Free[float] = Field(default=600.0, gt=0)
@@ -60,8 +60,8 @@ class IslandSettings(Settings):
             raise ValueError(f"quorum cannot be over count = {self.count}")
         changed = self.model_dump(exclude_defaults=True)
         if self.own_class:
-            if idle := sorted(changed.keys() - {"count", "index", "syncer", "interval", "timeout"}):
-                raise ValueError(f"{idle[0]} has no effect on a sync of your own")
+            if unused := sorted(changed.keys() - {"count", "index", "syncer", "interval", "timeout"}):
+                raise ValueError(f"{unused[0]} has no effect on a sync of your own")
             return self
         if self.delay >= self.interval:
             raise ValueError(f"delay = {self.delay} must be under interval = {self.interval}")
@@ -71,31 +71,22 @@ class IslandSettings(Settings):
 
     @property
     def needed(self) -> int:
+        """The number of islands that make a quorum."""
         return self.quorum or self.count
 
     @property
     def own_class(self) -> str | None:
+        """The reference to the user's subclass of `Sync`, if `syncer` is one."""
         return self.syncer if self.syncer and not URL.fullmatch(self.syncer) else None
 
     def agreed(self) -> dict[str, Any]:
-        """The keys that the syncer and every island must have alike."""
+        """Return the keys that must be the same for the syncer and every island."""
         values = self.model_dump(exclude={"index", "syncer", "quorum", "grace", "timeout"})
         return {f"islands.{key}": value for key, value in values.items()}
 
-    def check(self, tasks: int) -> None:
-        """What can be known before a model loads."""
-        if tasks < self.count:
-            raise UserError(f"islands draw disjoint tasks, so {self.count} of them need more than these {tasks}")
-        if self.own_class:
-            from atoll.islands.sync import Sync
-
-            if not (isinstance(kind := plugins.load(self.own_class), type) and issubclass(kind, Sync)):
-                raise UserError(f"islands.syncer: {self.own_class} is not a subclass of atoll.Sync")
-        elif self.syncer:
-            shared_secret()
-
 
 def shared_secret() -> bytes:
-    if not (secret := os.environ.get(LOCAL_SECRET) or os.environ.get("ATOLL_SECRET")):
+    secret = os.environ.get(LOCAL_SECRET) or os.environ.get("ATOLL_SECRET")
+    if not secret:
         raise UserError("set ATOLL_SECRET to the same long random text for the syncer and for every island")
     return os.fsencode(secret)

@@ -1,4 +1,4 @@
-"""The protocol round the optimizer's step."""
+"""`Sync`, the base class for ways to synchronise islands. Its methods are called round the optimizer's step."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,31 +13,31 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Sync:
-    """Keeps one island's weights together with the others'. This one does nothing: override what you need.
+    """Keeps one island's weights in sync with the others'. This base class does nothing: override what you need.
 
-    Calls come one at a time on the learner's thread, and may block. What `start`, `after_step` and `finish` write is
-    published to the samplers, and the dicts that they return go on the tape.
+    Methods are called one at a time on the learner's thread, and may block. Weights that `start`, `after_step` and
+    `finish` write are published to the samplers, and the dicts that the last two return go into the event log.
     """
 
-    settings: IslandSettings  # with this island's `index`
+    settings: IslandSettings  # its `index` is this island's
     models: Mapping[str, "Learning"]  # "actor", and "critic" if there is one: use `shapes`, `read` and `write`
-    identity: dict[str, Any]  # what must be equal on all islands
-    steps: int  # that the run is to take
+    identity: dict[str, Any]  # values that must be equal on all islands
+    steps: int  # how many steps the run is to take
     check: Callable[[], None]  # call it while you wait: it raises when the run is ending
-    say: Callable[[str], None]  # tells the user
+    say: Callable[[str], None]  # shows a message to the user
 
     def join(self) -> None:
-        """Before the first evaluation. The models have their initial weights, even on a resume."""
+        """Called before the first evaluation. The models have their initial weights, even on a resume."""
 
     def start(self, step: int, saved: Path | None) -> None:
-        """Before the first step. On a resume the models are loaded, and `saved` is what `save` filled."""
+        """Called before the first step. On a resume, the models are loaded, and `saved` is the folder from `save`."""
 
     def after_step(self, step: int, tokens: int) -> dict[str, Any]:
-        """The optimizers have just reached `step`, on this many sampled tokens."""
+        """Called when the optimizers have reached `step`, by training on this many sampled tokens."""
         return {}
 
     def should_stop(self, step: int) -> bool:
-        """Whether to go to `finish` before the steps are done."""
+        """Return True to go to `finish` before all the steps are done."""
         return False
 
     def finish(self, step: int) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Sync:
         return {}
 
     def save(self, folder: Path) -> None:
-        """Add to a checkpoint. The folder does not exist yet."""
+        """Add your state to a checkpoint. The folder does not exist yet."""
 
     def close(self) -> None:
-        """However the run ends."""
+        """Called at the end, however the run ends."""

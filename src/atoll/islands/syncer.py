@@ -1,7 +1,7 @@
-"""The syncer: who is there, when a round closes, and when the weights are final.
+"""The syncer, which tracks the live islands, closes rounds, and decides when the weights are final.
 
-Only closed rounds are on disk. A contribution waits in memory, and its island sends it again if that is lost, so
-every request may be repeated. An island that joins again is told its last step that counted, and sends only later ones.
+Only closed rounds are on disk. A contribution waits in memory, and its island sends it again if that is lost, so every
+request may be repeated. An island that joins again learns its last step that counted, and sends only later ones.
 
 A new run of the same recipe differs from the old one only in its run folders, so the syncer remembers each island's.
 """
@@ -26,10 +26,10 @@ from atoll.islands.settings import IslandSettings
 from atoll.islands.wire import Json, Message, Refused
 from atoll.store.files import write_file
 
-SILENT_SECONDS = 10.0  # after which an island is not counted as live
-HUNG_UPDATES = 10  # times the longest update that an island may go without progress, on top of `timeout`
-POLL_SECONDS = 2.0  # that a request may be held for an answer
-MAX_FIELDS = 2**20  # bytes of a request beside its tensors
+SILENT_SECONDS = 10.0  # an island that has sent nothing for this long is not live
+HUNG_UPDATES = 10  # an island is hung after `timeout` plus this many of the longest update, with no progress
+POLL_SECONDS = 2.0  # the longest time that a request is kept waiting for news
+MAX_FIELDS_BYTES = 2**20  # the size of a request without its tensors
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
 Size = Annotated[int, Field(gt=0, le=2**34, multiple_of=codec.BLOCK)]
@@ -38,64 +38,72 @@ Size = Annotated[int, Field(gt=0, le=2**34, multiple_of=codec.BLOCK)]
 class Request(BaseModel, extra="forbid"):
     verb: Literal["join", "beat", "push", "wait", "pull", "finish", "leave", "status", "stop"]
     island: Count = 0
-    session: str = ""  # of the island's process
-    folder_id: str = ""  # of the island's run folder
-    has_trained: bool = False  # whether that folder has taken a step
-    idle: Seconds = 0  # since the island last made progress
-    longest_update: Seconds = 0  # of its learners
+    session: str = ""  # identifies the island's process
+    folder_id: str = ""  # identifies the island's run folder
+    has_trained: bool = False  # that folder has taken a step
+    idle: Seconds = 0  # the time since the island last made progress
+    longest_update: Seconds = 0  # the longest time that its learners took over a step
     fragment: str = ""
     step: Count = 0
-    round: Count = 0  # that the island has
+    round: Count = 0  # the latest round that the island has
     weight: float = Field(default=0, ge=0, le=1e30)
     identity: Json = {}
     sizes: dict[Annotated[str, Field(pattern=r"^[a-z]+-\d+$")], Size] = {}
 
 
 class State(BaseModel):
-    """What is on disk beside the rounds."""
+    """What the syncer stores in state.json, beside the rounds."""
 
     identity: Json = {}
     sizes: dict[str, int] = {}
     sessions: dict[int, str] = {}
     folder_ids: dict[int, str] = {}
-    steps: int = 0  # the most that any island was to take
-    stop: bool = False  # the user asked for it
-    final: list[int] | None = None  # once no more rounds can close: the islands that had finished
-    left: set[int] = set()  # those that have had the final weights
+    steps: int = 0  # the most steps that any island was to take
+    stop: bool = False  # the user has asked to stop
+    final: list[int] | None = None  # the islands that had finished when the weights became final
+    left: set[int] = set()  # the islands that have left with the final weights
 
 
 class Syncer:
-    """`answer` is called on a thread for each request, and `work` closes rounds."""
+    """The server calls `answer` on a thread for each request, and the main thread calls `work` to close rounds.
+
+    The method `_verb` handles each verb of `Request`. It runs with the lock `_changed`, which guards all state.
+    """
 
     def __init__(self, folder: Path, settings: IslandSettings, log: Callable[[str], None]) -> None:
-        self.folder, self.settings, self.log = folder, settings, log
+        self.folder = folder
+        self.settings = settings
+        self.log = log
         try:
             file = folder / "state.json"
             self.state = State.model_validate_json(file.read_bytes()) if file.exists() else State()
-            self._open()
+            self._open_rounds()
         except (ValueError, KeyError, TypeError, SafetensorError) as error:
             raise UserError(f"{folder} is damaged: {describe(error).splitlines()[0]}") from None
-        if self._has_rounds and (different := _differences(settings.agreed(), self.state.identity)):
+        different = _differences(settings.agreed(), self.state.identity)
+        if self._has_rounds and different:
             raise UserError(f"{folder} is of another run ({different}): choose another --folder")
         self._changed = threading.Condition()
         self._closing = ""  # the fragment whose round is being computed and stored
-        self._heard = dict.fromkeys(self.state.sessions, time.monotonic())
-        self._blocked: dict[int, tuple[int, str]] = {}  # the step and fragment that an island cannot go on without
-        self._finished: dict[int, float] = {}  # when each said that all its steps were counted
-        self._gone: set[int] = set()
+        self._last_heard = dict.fromkeys(self.state.sessions, time.monotonic())
+        self._blocked: dict[int, tuple[int, str]] = {}  # the step and fragment whose round each island is waiting for
+        self._finished: dict[int, float] = {}  # when each island said that all its steps were counted
+        self._left: set[int] = set()  # like `state.left`, but only since this process started
         self._newcomers: dict[int, tuple[str, float]] = {}  # the session of each unknown run folder, and when it asked
-        self._hung: dict[int, float] = {}  # the seconds that each has gone without progress
-        self._longest_update = 0.0  # of any island
-        self._asked = False  # started again after the end, it waits for islands that have more steps
+        self._hung: dict[int, float] = {}  # the seconds that each hung island has gone without progress
+        self._longest_update = 0.0  # among all islands
+        # A syncer that is started again after the end stays up until some island has called, which may have more steps.
+        self._has_served = False
 
-    def _open(self) -> None:
+    def _open_rounds(self) -> None:
         sizes = self.state.sizes.items()
         self.rounds = {name: Rounds(self.folder / f"{name}.safetensors", size, self.settings) for name, size in sizes}
         self.pending: dict[str, dict[int, Contribution]] = {name: {} for name in self.rounds}
 
     def limit(self) -> int:
+        """Return the most bytes that a request may have."""
         arrays = codec.layout(self.settings.transport, max(self.state.sizes.values(), default=0)).values()
-        return MAX_FIELDS + sum(np.dtype(kind).itemsize * length for kind, length in arrays)
+        return MAX_FIELDS_BYTES + sum(np.dtype(kind).itemsize * length for kind, length in arrays)
 
     def answer(self, fields: Json, arrays: Arrays) -> Message:
         try:
@@ -112,18 +120,23 @@ class Syncer:
         with self._changed:
             if request.verb not in ("join", "status", "stop"):
                 if self.state.sessions.get(request.island) != request.session:
-                    cause = "another process has joined as" if request.island in self._heard else "it has no record of"
-                    raise Refused(f"{cause} island {request.island}")
-                self._hear(request)
-            reply = getattr(self, f"_{request.verb}")(request, *[arrays] * (request.verb == "push"))
+                    if request.island in self._last_heard:
+                        raise Refused(f"another process has joined as island {request.island}")
+                    raise Refused(f"it has no record of island {request.island}")
+                self._note_alive(request)
+            if request.verb == "push":
+                reply = self._push(request, arrays)
+            else:
+                reply = getattr(self, f"_{request.verb}")(request)
         if request.verb == "pull" or reply.get("outcome") in ("counted", "refused"):
-            latest, arrays = self.rounds[request.fragment].since(request.round)
+            latest, arrays = self.rounds[request.fragment].updates_since(request.round)
             return reply | latest, arrays
         return reply, {}
 
-    def _hear(self, request: Request) -> None:
+    def _note_alive(self, request: Request) -> None:
         """Note that the island is live, unless only its network threads still run."""
-        island, self._asked = request.island, True
+        island = request.island
+        self._has_served = True
         self._longest_update = max(self._longest_update, request.longest_update)
         if request.idle > self.settings.timeout + HUNG_UPDATES * self._longest_update:
             if island not in self._hung:
@@ -131,57 +144,73 @@ class Syncer:
             self._hung[island] = request.idle
         else:
             self._hung.pop(island, None)
-            self._heard[island] = time.monotonic()
+            self._last_heard[island] = time.monotonic()
 
     def _join(self, request: Request) -> Json:
+        """Admit an island, and tell it which of its steps were counted. If `counted` is None, it has to ask again."""
         self._changed.wait_for(lambda: not self._closing)
-        state, island = self.state, request.island
+        self._check_identity(request)
+        state = self.state
+        island = request.island
+        extends_run = request.step > state.steps or (state.stop and island in state.left)
+        if not self._is_known(request) and not self._admit(request, extends_run):
+            return {"counted": None, "missing": sorted(state.sessions.keys() - self._newcomers.keys())}
+        if extends_run:
+            if state.final is not None:  # a run that had ended goes on
+                state.stop = False
+                state.final = None
+                state.left = set()
+            state.steps = max(state.steps, request.step)
+            self._finished = {}
+
+        for pending in self.pending.values():
+            pending.pop(island, None)
+        state.sessions[island] = request.session
+        state.folder_ids[island] = request.folder_id
+        self._note_alive(request)
+        self._newcomers.pop(island, None)
+        self._left.discard(island)
+        self._blocked.pop(island, None)
+        self._save()
+        self.log(f"island {island} joined")
+        counted = {name: rounds.counted(island) for name, rounds in self.rounds.items()}
+        return self._status(request) | {"counted": counted}
+
+    def _check_identity(self, request: Request) -> None:
+        """Refuse an island whose recipe or model differs from the others'. The first island decides what they are."""
+        state = self.state
+        island = request.island
         if different := _differences(self.settings.agreed(), request.identity):
             raise Refused(f"island {island} has another recipe than the syncer: {different}")
         if island >= self.settings.count:
             raise Refused(f"there is no island {island} among {self.settings.count}")
         state.identity = credentials.hide(state.identity)[0]
-        if (request.identity, request.sizes) != (state.identity, state.sizes):
-            if self._has_rounds or self._live() - {island}:
-                theirs = dict.fromkeys(request.identity) | state.identity
-                different = _differences(theirs, request.identity) or "the trained weights have other shapes"
-                raise Refused(f"island {island} has another model or recipe than the others: {different}")
-            state = self.state = State(identity=request.identity, sizes=request.sizes, stop=state.stop)
-            self._open()
-        goes_on = request.step > state.steps or (state.stop and island in state.left)
-        if not self._is_known(request) and not self._admit(request, goes_on):
-            return {"counted": None, "missing": sorted(state.sessions.keys() - self._newcomers.keys())}
-        if goes_on:
-            if state.final is not None:  # a run that had ended goes on
-                state.stop, state.final, state.left = False, None, set()
-            state.steps, self._finished = max(state.steps, request.step), {}
-        for pending in self.pending.values():
-            pending.pop(island, None)
-        state.sessions[island], state.folder_ids[island] = request.session, request.folder_id
-        self._hear(request)
-        self._newcomers.pop(island, None)
-        self._gone.discard(island)
-        self._blocked.pop(island, None)
-        self._save()
-        self.log(f"island {island} joined")
-        return self._status(request) | {"counted": {name: each.counted(island) for name, each in self.rounds.items()}}
+        if (request.identity, request.sizes) == (state.identity, state.sizes):
+            return
+        if self._has_rounds or self._live() - {island}:
+            theirs = dict.fromkeys(request.identity) | state.identity
+            different = _differences(theirs, request.identity) or "the trained weights have other shapes"
+            raise Refused(f"island {island} has another model or recipe than the others: {different}")
+        self.state = State(identity=request.identity, sizes=request.sizes, stop=state.stop)
+        self._open_rounds()
 
     def _is_known(self, request: Request) -> bool:
-        """Whether the island's run folder is one that the rounds came from, or there is no earlier work to mistake."""
+        """Return whether the stored rounds came from this island's run folder, or nothing has been stored yet."""
         state = self.state
         if not self._has_rounds and state.final is None:
             return True
         if request.island in state.folder_ids:
             return state.folder_ids[request.island] == request.folder_id
-        # A stored state may have no ids. A new run is refused before its first step, so it has never trained.
+        # An older state.json has no folder ids. A new run is refused before its first step, so it has never trained.
         return request.island in state.sessions and request.has_trained
 
-    def _admit(self, request: Request, goes_on: bool) -> bool:
+    def _admit(self, request: Request, extends_run: bool) -> bool:
         """Decide on an unknown run folder. False means that the island has to ask again.
 
         Its island is late, has lost its folder, or belongs to a new run. Only a new run has no known island beside it.
         """
-        state, island = self.state, request.island
+        state = self.state
+        island = request.island
         session, since = self._newcomers.get(island, ("", 0.0))
         if session != request.session:
             since = time.monotonic()
@@ -189,11 +218,11 @@ class Syncer:
 
         def is_vouched_for() -> bool:
             # Only what is heard after it asked counts, since the old run may have been killed a moment before.
-            return state.final is None and any(self._heard[other] > since for other in self._live() - {island})
+            return state.final is None and any(self._last_heard[other] > since for other in self._live() - {island})
 
-        if state.final is not None and not goes_on:
+        if state.final is not None and not extends_run:
             # A syncer that has served the run stays up to give the final weights to the islands that lack them.
-            if island not in self._gone and self._changed.wait_for(lambda: self._asked, POLL_SECONDS):
+            if island not in self._left and self._changed.wait_for(lambda: self._has_served, POLL_SECONDS):
                 return True
         elif state.sessions.keys() - self._newcomers.keys():
             if self._changed.wait_for(lambda: is_vouched_for() and not self._closing, POLL_SECONDS):
@@ -213,6 +242,7 @@ class Syncer:
         return {"stop": self._stopping}
 
     def _push(self, request: Request, delta: Arrays) -> Json:
+        """Take a contribution, unless it is a repeat or too stale, and then wait for its round."""
         if self._outcome(request) == "unknown":
             contribution = Contribution(request.step, request.weight, delta, time.monotonic())
             self.pending[request.fragment][request.island] = contribution
@@ -221,30 +251,36 @@ class Syncer:
 
     def _wait(self, request: Request) -> Json:
         self._changed.wait_for(lambda: self._outcome(request) != "open", POLL_SECONDS)
-        return {"outcome": self._outcome(request), **self._missing(set(self.pending[request.fragment]))}
+        return {"outcome": self._outcome(request), **self._waiting_for(set(self.pending[request.fragment]))}
 
     def _outcome(self, request: Request) -> str:
+        """Return what became of a contribution: "counted", "open" (pending), "refused", or "unknown" (not received)."""
         rounds = self.rounds[request.fragment]
         if request.step <= rounds.counted(request.island):
             return "counted"
         if request.island in self.pending[request.fragment]:
             return "open"
-        staleness = rounds.ledger.round + (self._closing == request.fragment) - request.round
-        return "refused" if self.state.final is not None or not 0 <= staleness <= MAX_STALENESS else "unknown"
+        staleness = rounds.info.round - request.round
+        if self._closing == request.fragment:  # it is too late for the round that is being stored
+            staleness += 1
+        if self.state.final is not None or not 0 <= staleness <= MAX_STALENESS:
+            return "refused"
+        return "unknown"
 
     def _pull(self, request: Request) -> Json:
+        """There is nothing to do under the lock. `answer` adds the updates."""
         return {}
 
     def _finish(self, request: Request) -> Json:
         self._finished.setdefault(request.island, time.monotonic())
         self._changed.notify_all()
         self._changed.wait_for(lambda: self.state.final is not None, POLL_SECONDS)
-        return {"final": self.state.final, **self._missing(set())}
+        return {"final": self.state.final, **self._waiting_for(set())}
 
     def _leave(self, request: Request) -> Json:
         if self.state.final is not None:
             self.state.left.add(request.island)
-            self._gone.add(request.island)
+            self._left.add(request.island)
             self._save()
         return {}
 
@@ -255,53 +291,82 @@ class Syncer:
         return self._status(request)
 
     def _status(self, request: Request) -> Json:
-        rounds = {name: each.ledger.round for name, each in self.rounds.items()}
-        who = {"live": sorted(self._live()), "finished": sorted(self._finished), "final": self.state.final}
-        who |= {"hung": sorted(self._hung), "left": sorted(self._gone)}
-        return {"rounds": rounds, "stop": self._stopping, **who}
+        return {
+            "rounds": {name: rounds.info.round for name, rounds in self.rounds.items()},
+            "stop": self._stopping,
+            "live": sorted(self._live()),
+            "finished": sorted(self._finished),
+            "final": self.state.final,
+            "hung": sorted(self._hung),
+            "left": sorted(self._left),
+        }
 
     def work(self) -> None:
-        """Close a round if one is due, or wait a moment. A round is stored before anyone can hear of it."""
+        """Close a round if one is due, or wait a moment. A round is stored before any island can hear of it."""
         with self._changed:
-            if not (name := self._due()):
-                self._seal()
+            name = self._due_fragment()
+            if not name:
+                self._finalize_if_ready()
                 self._changed.wait(0.1)
                 return
-            self._closing, taken = name, dict(self.pending[name])
-        self.rounds[name].commit(taken)
-        self.log(f"{name} round {self.rounds[name].ledger.round}: {json.dumps({i: c.step for i, c in taken.items()})}")
+            self._closing = name
+            contributions = dict(self.pending[name])
+        self.rounds[name].commit(contributions)
+        steps = {island: contribution.step for island, contribution in contributions.items()}
+        self.log(f"{name} round {self.rounds[name].info.round}: {json.dumps(steps)}")
         with self._changed:
-            self.pending[name] = {i: each for i, each in self.pending[name].items() if each is not taken.get(i)}
+            # Contributions that arrived during the commit stay pending, for the next round.
+            self.pending[name] = {
+                island: contribution
+                for island, contribution in self.pending[name].items()
+                if contribution is not contributions.get(island)
+            }
             self._closing = ""
             self._changed.notify_all()
 
     @property
     def done(self) -> bool:
-        """Every island has the final weights; or they are final, and nobody has asked for a long time."""
+        """True once the weights are final, and either every island has them or none has called for a long time."""
         with self._changed:
-            quiet = time.monotonic() - max(self._heard.values(), default=0) > self.settings.timeout
-            return self.state.final is not None and ((quiet and self._asked) or len(self._gone) == self.settings.count)
+            if self.state.final is None:
+                return False
+            quiet = time.monotonic() - max(self._last_heard.values(), default=0) > self.settings.timeout
+            return (quiet and self._has_served) or len(self._left) == self.settings.count
 
-    def _due(self) -> str | None:
-        needed, finished, live = self.settings.needed, set(self._finished), self._live()
+    def _due_fragment(self) -> str | None:
+        """Return a fragment whose round has a quorum, and has either all live islands or no grace time left."""
+        needed = self.settings.needed
+        live = self._live()
         for name, pending in self.pending.items():
-            if pending and len(finished | set(pending)) >= needed:
-                arrivals = {island: each.since for island, each in pending.items()} | self._finished
-                formed = max(sorted(arrivals.values())[needed - 1], min(each.since for each in pending.values()))
-                if live <= set(arrivals) or time.monotonic() - formed >= self.settings.grace:
-                    return name
-        # Islands that are out of phase can each wait for a round that the other has yet to reach. The one that is
-        # furthest behind is let go, until they meet. After a restart, they first have time to send everything again.
+            arrivals = {island: contribution.arrived_at for island, contribution in pending.items()}
+            present = arrivals | self._finished  # an island that has finished counts towards every quorum
+            if not pending or len(present) < needed:
+                continue
+            quorum_since = max(sorted(present.values())[needed - 1], min(arrivals.values()))
+            if live <= present.keys() or time.monotonic() - quorum_since >= self.settings.grace:
+                return name
+        return self._deadlocked_fragment(live)
+
+    def _deadlocked_fragment(self, live: set[int]) -> str | None:
+        """Return the fragment whose round has to close without a quorum, if the islands are in a deadlock.
+
+        Islands that are out of phase can each wait for a round that the other has yet to reach. The one that is
+        furthest behind is released, until they meet. After a restart, they first have time to send everything again.
+        """
         stuck = {}
         for island, (step, name) in self._blocked.items():
-            each = self.pending.get(name, {}).get(island)
-            if island in live and each and each.step == step and time.monotonic() - each.since > 2 * POLL_SECONDS:
+            contribution = self.pending.get(name, {}).get(island)
+            if island not in live or not contribution or contribution.step != step:
+                continue
+            if time.monotonic() - contribution.arrived_at > 2 * POLL_SECONDS:
                 stuck[island] = step, name
-        if stuck and live <= finished | set(stuck) and len(finished | set(stuck)) >= needed:
-            return min(stuck.values())[1]
+        not_training = self._finished.keys() | stuck.keys()
+        if stuck and live <= not_training and len(not_training) >= self.settings.needed:
+            _, name = min(stuck.values())
+            return name
         return None
 
-    def _seal(self) -> None:
+    def _finalize_if_ready(self) -> None:
         ready = len(self._finished) >= self.settings.needed and self._live() <= set(self._finished)
         if ready and self.state.final is None and not any(self.pending.values()):
             self.state.final = sorted(self._finished)
@@ -311,26 +376,26 @@ class Syncer:
 
     @property
     def _stopping(self) -> bool:
-        """Once a quorum has finished, the others have the grace to do so too."""
+        """True if the islands should stop. Once a quorum has finished, the others have `grace` seconds to do so too."""
         times = sorted(self._finished.values())[self.settings.needed - 1 :]
         late = bool(times) and time.monotonic() - times[0] >= self.settings.grace
         return self.state.stop or self.state.final is not None or late
 
     @property
     def _has_rounds(self) -> bool:
-        return any(each.ledger.round for each in self.rounds.values())
+        return any(rounds.info.round for rounds in self.rounds.values())
 
     def _live(self) -> set[int]:
-        recent = {island for island, heard in self._heard.items() if time.monotonic() - heard < SILENT_SECONDS}
+        recent = {island for island, heard in self._last_heard.items() if time.monotonic() - heard < SILENT_SECONDS}
         return recent - self._hung.keys()
 
-    def _missing(self, there: set[int]) -> Json:
-        """Who is waited for, and, if the live islands cannot make a quorum, which of them are silent or hung."""
-        missing = set(range(self.settings.count)) - there - set(self._finished)
+    def _waiting_for(self, present: set[int]) -> Json:
+        """List the islands that are waited for. The silent ones are listed only if no quorum can form without them."""
+        missing = set(range(self.settings.count)) - present - set(self._finished)
         silent = missing - self._live()
-        short = self.settings.count - len(silent) < self.settings.needed
+        no_quorum = self.settings.count - len(silent) < self.settings.needed
         hung = [[island, self._hung[island]] for island in sorted(missing & self._hung.keys())]
-        return {"missing": sorted(missing), "silent": sorted(silent) if short else [], "hung": hung}
+        return {"missing": sorted(missing), "silent": sorted(silent) if no_quorum else [], "hung": hung}
 
     def _save(self) -> None:
         write_file(self.folder / "state.json", self.state.model_dump_json().encode())

@@ -1,7 +1,8 @@
-"""Signed and encrypted requests and replies over HTTP. A body is one line of JSON, and then safetensors.
+"""The HTTP protocol between islands and the syncer. Every request and reply is encrypted and signed.
 
-A header carries the body's length and SHA-256 under an HMAC, so nothing is read from a stranger. Against replay, a
-request has a nonce that is accepted once, and a recent ticket from this life of the syncer. No clocks need agree.
+A body is one line of JSON, and then safetensors. A header holds the body's length and SHA-256 under an HMAC, so no body
+is read from a sender without the secret. To prevent replays, a request has a nonce that is accepted only once, and a
+ticket that this syncer process issued in a recent reply. So the machines' clocks need not agree.
 """
 
 import hashlib
@@ -12,11 +13,11 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -32,17 +33,27 @@ Json = dict[str, Any]
 Message = tuple[Json, Arrays]
 HEADER = "Atoll-Signature"
 TICKET_SECONDS = 120
-IDLE_SECONDS = 60  # with no byte moving, after which a connection is given up
+IDLE_SECONDS = 60  # a connection on which no byte moves for this long is dropped
 MAX_CONNECTIONS = 4096
 MAX_DEPTH = 64
+_PIECE_BYTES = 2**20
 
 
 class Refused(UserError):
-    """The syncer said no, and would say so again."""
+    """The syncer refused a request, and would refuse it again."""
 
 
 class Unreachable(Exception):
-    """Worth another try."""
+    """A request or its reply was lost or damaged, so it is worth sending again."""
+
+
+class _Claims(NamedTuple):
+    """The signed fields of a message's header."""
+
+    ticket: str
+    nonce: str
+    length: int
+    sha256: str
 
 
 def pack(fields: Json, arrays: Arrays | None = None) -> bytes:
@@ -52,7 +63,8 @@ def pack(fields: Json, arrays: Arrays | None = None) -> bytes:
 def unpack(body: bytes) -> Message:
     line, _, tensors = body.partition(b"\n")
     try:
-        if not isinstance(fields := from_json(line), dict) or deeper(fields, MAX_DEPTH):
+        fields = from_json(line)
+        if not isinstance(fields, dict) or deeper(fields, MAX_DEPTH):
             raise ValueError(f"it is not an object of at most {MAX_DEPTH} levels")
         return fields, load(tensors) if tensors else {}
     except (ValueError, SafetensorError, KeyError) as error:
@@ -62,7 +74,7 @@ def unpack(body: bytes) -> Message:
 def cipher(secret: bytes, role: str, ticket: str, nonce: str, body: bytes) -> bytes:
     """Encrypt or decrypt a body, with AES-256 in counter mode. The signature covers the encrypted body.
 
-    Each message has a key of its own, since no two of a role have the same ticket and nonce.
+    `role` is "request" or "reply". Each message has its own key, since no two of a role share a ticket and nonce.
     """
     key = bytes.fromhex(_mac(secret, f"{role}-key", f"{ticket} {nonce}"))
     return Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor().update(body)
@@ -73,10 +85,19 @@ def sign(secret: bytes, role: str, ticket: str, nonce: str, body: bytes) -> str:
     return f"{claims} {_mac(secret, role, claims)}"
 
 
-def _verify(secret: bytes, role: str, header: str) -> list[str] | None:
-    """The ticket, nonce, length and hash, if the holder of the secret wrote them."""
+def _verify(secret: bytes, role: str, header: str) -> _Claims | None:
+    """Return the header's fields, or None unless they were signed with the secret."""
     claims, _, mac = header.rpartition(" ")
-    return claims.split(" ") if hmac.compare_digest(mac.encode(), _mac(secret, role, claims).encode()) else None
+    if not hmac.compare_digest(mac.encode(), _mac(secret, role, claims).encode()):
+        return None
+    ticket, nonce, length, sha256 = claims.split(" ")
+    return _Claims(ticket, nonce, int(length), sha256)
+
+
+def _pieces(body: bytes) -> Iterator[memoryview]:
+    """Split a body for sending, since a socket's time limit applies to each write as a whole."""
+    for start in range(0, len(body), _PIECE_BYTES):
+        yield memoryview(body)[start : start + _PIECE_BYTES]
 
 
 def _mac(secret: bytes, role: str, claims: str) -> str:
@@ -84,15 +105,21 @@ def _mac(secret: bytes, role: str, claims: str) -> str:
 
 
 class Client:
-    """Any thread may call. It only ever dials out. TLS trusts the system's authorities, or SSL_CERT_FILE."""
+    """An island's connection to the syncer, which any thread may use. An island needs no open port of its own.
+
+    TLS trusts the system's certificate authorities, or those in SSL_CERT_FILE.
+    """
 
     def __init__(self, url: str, secret: bytes) -> None:
-        self.url, self._secret, self._ticket = url, secret, "none"
+        self.url = url
+        self._secret = secret
+        self._ticket = "none"  # the first request is answered as expired, with a real ticket
         self.sent = self.received = 0  # bytes of bodies and signatures, with every retry
         self._counting = threading.Lock()
 
     def call(self, fields: Json, arrays: Arrays | None = None) -> Message:
-        reply, tensors = self._post(body := pack(fields, arrays))
+        body = pack(fields, arrays)
+        reply, tensors = self._post(body)
         if reply.get("expired"):
             reply, tensors = self._post(body)
         if reply.get("expired") or reply.get("damaged"):
@@ -102,24 +129,26 @@ class Client:
         return reply, tensors
 
     def _post(self, body: bytes) -> Message:
-        url, nonce = urlsplit(self.url), secrets.token_hex(16)
+        url = urlsplit(self.url)
+        nonce = secrets.token_hex(16)
         ticket = self._ticket
         body = cipher(self._secret, "request", ticket, nonce, body)
         header = sign(self._secret, "request", ticket, nonce, body)
         connection = (HTTPSConnection if url.scheme == "https" else HTTPConnection)(url.netloc, timeout=IDLE_SECONDS)
-        # In pieces, since the time limit is for each.
-        pieces = (memoryview(body)[start : start + 2**20] for start in range(0, len(body), 2**20))
         try:
             connection.connect()
             self._count(len(header) + len(body), 0)
-            connection.request("POST", url.path or "/", pieces, {HEADER: header, "Content-Length": str(len(body))})
+            headers = {HEADER: header, "Content-Length": str(len(body))}
+            connection.request("POST", url.path or "/", _pieces(body), headers)
             response = connection.getresponse()
             if response.status == 401:
                 raise Refused(f"the syncer at {self.url} refused: its ATOLL_SECRET is not the same as this one")
-            claims = _verify(self._secret, "reply", header := response.getheader(HEADER, ""))
-            if not claims or claims[1] != nonce:
+            header = response.getheader(HEADER, "")
+            claims = _verify(self._secret, "reply", header)
+            if not claims or claims.nonce != nonce:
                 raise Unreachable(f"the answer (HTTP {response.status}) is not signed by the syncer")
-            self._ticket, body = claims[0], response.read(int(claims[2]))
+            body = response.read(claims.length)
+            self._ticket = claims.ticket
         except ssl.SSLCertVerificationError as error:
             raise Refused(f"the certificate of {self.url}: {error.verify_message}. Set SSL_CERT_FILE") from None
         except (OSError, HTTPException, OverflowError) as error:
@@ -127,17 +156,18 @@ class Client:
         finally:
             connection.close()
         self._count(0, len(header) + len(body))
-        if hashlib.sha256(body).hexdigest() != claims[3]:
+        if hashlib.sha256(body).hexdigest() != claims.sha256:
             raise Unreachable("the answer was damaged on its way")
-        return unpack(cipher(self._secret, "reply", claims[0], nonce, body))
+        return unpack(cipher(self._secret, "reply", claims.ticket, nonce, body))
 
     def _count(self, sent: int, received: int) -> None:
         with self._counting:
-            self.sent, self.received = self.sent + sent, self.received + received
+            self.sent += sent
+            self.received += received
 
 
 class Server(ThreadingTCPServer):
-    """Answers on a socket that is listening already. `limit` gives the most bytes that a request may have."""
+    """The syncer's HTTP server, on a socket that is already listening. `limit` returns a request's largest size."""
 
     daemon_threads = True
 
@@ -152,21 +182,29 @@ class Server(ThreadingTCPServer):
         super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = tls.wrap_socket(listener, server_side=True, do_handshake_on_connect=False) if tls else listener
-        self.secret, self.answer, self.limit = secret, answer, limit
-        self._life, self._lock = secrets.token_hex(8), threading.Lock()
-        self._nonces: dict[str, float] = {}  # the oldest first
+        self.secret = secret
+        self.answer = answer
+        self.limit = limit
+        self._process_id = secrets.token_hex(8)  # a restart forgets the nonces, so it also voids all tickets
+        self._lock = threading.Lock()
+        self._nonces: dict[str, float] = {}  # when each was seen, the oldest first
 
     def ticket(self) -> str:
-        return f"{self._life}:{time.monotonic()}:{secrets.token_hex(8)}"
+        return f"{self._process_id}:{time.monotonic()}:{secrets.token_hex(8)}"
 
     def is_fresh(self, ticket: str, nonce: str) -> bool:
-        life, _, rest = ticket.partition(":")
+        """Return whether the ticket is a recent one of this process, and the nonce is new. Remember it if so."""
+        process_id, _, rest = ticket.partition(":")
         issued = rest.partition(":")[0]
         with self._lock:
             now = time.monotonic()
-            while self._nonces and self._nonces[oldest := next(iter(self._nonces))] < now - TICKET_SECONDS:
+            cutoff = now - TICKET_SECONDS
+            while self._nonces:
+                oldest = next(iter(self._nonces))
+                if self._nonces[oldest] >= cutoff:
+                    break
                 del self._nonces[oldest]
-            if life != self._life or float(issued) < now - TICKET_SECONDS or nonce in self._nonces:
+            if process_id != self._process_id or float(issued) < cutoff or nonce in self._nonces:
                 return False
             self._nonces[nonce] = now
         return True
@@ -175,7 +213,7 @@ class Server(ThreadingTCPServer):
         return threading.active_count() < MAX_CONNECTIONS
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A broken connection is the island's to try again."""
+        """Print nothing. After a broken connection, the island tries again."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -185,38 +223,44 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         server = self.server
-        if not (claims := _verify(server.secret, "request", self.headers.get(HEADER, ""))):
-            return self.send_error(401)
-        ticket, nonce, length, sha256 = claims
+        claims = _verify(server.secret, "request", self.headers.get(HEADER, ""))
+        if not claims:
+            self.send_error(401)
+            return
         try:
-            body = pack(*self._answer(ticket, nonce, int(length), sha256))
+            body = pack(*self._answer(claims))
         except (TimeoutError, ConnectionError, ssl.SSLError):
             raise
         except Exception as error:
             body = pack({"error": str(error) if isinstance(error, Refused) else describe(error)})
         ticket = server.ticket()
-        body = cipher(server.secret, "reply", ticket, nonce, body)
+        body = cipher(server.secret, "reply", ticket, claims.nonce, body)
         self.send_response_only(200)
-        self.send_header(HEADER, sign(server.secret, "reply", ticket, nonce, body))
+        self.send_header(HEADER, sign(server.secret, "reply", ticket, claims.nonce, body))
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        for start in range(0, len(body), 2**20):
-            self.wfile.write(memoryview(body)[start : start + 2**20])
+        for piece in _pieces(body):
+            self.wfile.write(piece)
 
-    def _answer(self, ticket: str, nonce: str, length: int, sha256: str) -> Message:
-        fresh = self.server.is_fresh(ticket, nonce)
-        if not fresh or length > self.server.limit():
-            # Thrown away as it comes: a sender that is cut off would never hear why.
-            left = length
-            while left and (piece := self.rfile.read(min(left, 2**20))):
-                left -= len(piece)
-            if fresh:
-                raise Refused(f"a request of {length} bytes is over the limit of {self.server.limit()}")
+    def _answer(self, claims: _Claims) -> Message:
+        if not self.server.is_fresh(claims.ticket, claims.nonce):
+            self._discard_body(claims.length)
             return {"expired": True}, {}
-        body = self.rfile.read(length)
-        if hashlib.sha256(body).hexdigest() != sha256:
+        if claims.length > self.server.limit():
+            self._discard_body(claims.length)
+            raise Refused(f"a request of {claims.length} bytes is over the limit of {self.server.limit()}")
+        body = self.rfile.read(claims.length)
+        if hashlib.sha256(body).hexdigest() != claims.sha256:
             return {"damaged": True}, {}
-        return self.server.answer(*unpack(cipher(self.server.secret, "request", ticket, nonce, body)))
+        return self.server.answer(*unpack(cipher(self.server.secret, "request", claims.ticket, claims.nonce, body)))
+
+    def _discard_body(self, length: int) -> None:
+        """Read the body without keeping it. A sender that was cut off would never get the reply that says why."""
+        while length:
+            piece = self.rfile.read(min(length, _PIECE_BYTES))
+            if not piece:
+                break
+            length -= len(piece)
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
