@@ -1,1 +1,1 @@
-"""Places where model-written commands run, behind one protocol."""
+"""Sandboxes, in which a model's commands run in isolation. They all follow the protocol in `core/sandbox.py`."""

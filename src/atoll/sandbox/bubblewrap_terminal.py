@@ -9,21 +9,24 @@ import termios
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from atoll.sandbox.terminal.device import COLUMNS, ROWS
 from atoll.sandbox.terminal.waiting import Foreground, Thread
 
-# Linux's requests for a pseudo-terminal's number, and to unlock it. Python names neither.
-_TIOCGPTN, _TIOCSPTLCK = 0x80045430, 0x40045431
+# These are Linux's ioctl requests to get a pseudo-terminal's number, and to unlock it. Python names neither.
+_TIOCGPTN = 0x80045430
+_TIOCSPTLCK = 0x40045431
 
 
 class BubblewrapTerminal:
-    look_interval = 0.02
+    poll_interval = 0.02
 
     def __init__(self, pid: int, output_limit: int, evaluate: Callable[[str], Awaitable[int]]) -> None:
         """`pid` is the sandbox's process 1 as the host knows it, and `evaluate` has that process run shell code."""
         self.output_limit = output_limit
-        self._root, self._evaluate = f"/proc/{pid}/root", evaluate
+        self._root = f"/proc/{pid}/root"
+        self._evaluate = evaluate
         self._loop = asyncio.get_running_loop()
         self._unsent = bytearray()
         self._readable = asyncio.Event()
@@ -61,20 +64,21 @@ class BubblewrapTerminal:
 
     async def foreground(self, shell: int) -> Foreground:
         processes = Path(self._root, "proc")
-        fields = _stat(processes / str(shell))
-        if not fields or fields[0] == "Z":
+        shell_stat = _stat(processes / str(shell))
+        if not shell_stat or shell_stat.state == "Z":
             return Foreground(shell_alive=False)
         threads = []
         with suppress(OSError):
             for process in processes.glob("[0-9]*"):
-                if _stat(process)[2:3] == [fields[5]]:  # its group is the terminal's foreground group
+                stat = _stat(process)
+                if stat and stat.group == shell_stat.foreground_group:
                     threads += self._threads(process)
         return Foreground(True, platform.machine(), threads)
 
     async def kill_foreground(self, shell: int, *, and_shell: bool = False) -> None:
-        fields = _stat(Path(self._root, "proc", str(shell)))
-        if fields and int(fields[5]) > 1:
-            await self._evaluate(f"kill -9 -- {shell if and_shell else ''} -{int(fields[5])}")
+        stat = _stat(Path(self._root, "proc", str(shell)))
+        if stat and stat.foreground_group > 1:
+            await self._evaluate(f"kill -9 -- {shell if and_shell else ''} -{stat.foreground_group}")
 
     def close(self) -> None:
         if not self._closed:
@@ -90,7 +94,8 @@ class BubblewrapTerminal:
 
     def _flush(self) -> None:
         try:
-            del self._unsent[: os.write(self._master, self._unsent[: 1 << 16])]
+            written = os.write(self._master, self._unsent[: 1 << 16])
+            del self._unsent[:written]
         except BlockingIOError:
             pass
         except OSError:
@@ -107,15 +112,24 @@ class BubblewrapTerminal:
                 files[int(link.name)] = os.readlink(link)
         terminals = tuple(number for number, name in files.items() if name in (self.path, "/dev/tty"))
         has_socket = any(name.startswith("socket:") for name in files.values())
-        return [
-            Thread("".join(_stat(task)[:1]), _read(task / "syscall"), _read(task / "wchan"), terminals, has_socket)
-            for task in process.glob("task/*")
-        ]
+        threads = []
+        for task in process.glob("task/*"):
+            stat = _stat(task)
+            state = stat.state if stat else ""
+            threads.append(Thread(state, _read(task / "syscall"), _read(task / "wchan"), terminals, has_socket))
+        return threads
 
 
-def _stat(folder: Path) -> list[str]:
-    """Return the fields of `stat` from the state on, or none if the process has ended."""
-    return _read(folder / "stat").rpartition(") ")[2].split()
+class _Stat(NamedTuple):
+    state: str
+    group: int
+    foreground_group: int  # the process group that has the keyboard of this process's terminal
+
+
+def _stat(folder: Path) -> _Stat | None:
+    """Read a process's or a thread's `stat` file. Return None if it has ended."""
+    fields = _read(folder / "stat").rpartition(") ")[2].split()
+    return _Stat(fields[0], int(fields[2]), int(fields[5])) if fields else None
 
 
 def _read(path: Path) -> str:

@@ -23,7 +23,7 @@ class TooLarge(Exception):
 class Change:
     kind: Kind
     header: tarfile.TarInfo | None = None  # a deleted path has none
-    offset: int = 0  # of a file's content in the store. Hard links to one file have the same
+    offset: int = 0  # where a file's content is in the store; hard links to one file share it
 
     @property
     def is_folder(self) -> bool:
@@ -46,44 +46,48 @@ class Changes:
         self._store.close()
 
     def read_archive(self, file: IO[bytes], folder: str, kind_of: Callable[[str], Kind | None]) -> None:
-        """Take the members of a tar archive, whose names are relative to `folder`, for which `kind_of` has a kind."""
+        """Add each member of a tar archive for which `kind_of` returns a kind. Their names are relative to `folder`."""
         file.seek(0)
         stored: dict[str, tuple[int, int]] = {}  # the offset and size of each file's content
         with tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
                 path = posixpath.normpath(posixpath.join(folder, member.name))
-                if (kind := kind_of(path)) is None:
+                kind = kind_of(path)
+                if kind is None:
                     continue
-                header, offset = copy.copy(member), 0
+                header = copy.copy(member)
+                offset = 0
                 if member.isfile() or member.islnk():
                     original = member.linkname if member.islnk() else member.name
                     if original not in stored:
-                        stored[original] = self._keep(archive.extractfile(member))
+                        stored[original] = self._store_content(archive.extractfile(member))
                     offset, header.size = stored[original]
-                    header.type, header.linkname = tarfile.REGTYPE, ""
+                    header.type = tarfile.REGTYPE
+                    header.linkname = ""
                 self.add(path, kind, header, offset)
 
     def add(self, path: str, kind: Kind, header: tarfile.TarInfo | None = None, offset: int = 0) -> None:
         if header:
-            header.name, header.uname, header.gname = path.lstrip("/"), "", ""
+            header.name = path.lstrip("/")
+            header.uname = header.gname = ""
             # The other extended headers would override the name and the size.
             header.pax_headers = {key: value for key, value in header.pax_headers.items() if ".xattr." in key}
         self.paths[path] = Change(kind, header, offset)
 
     def text(self, path: str) -> str:
-        """The first megabyte of a file. It is empty for anything but a file."""
-        return self._start_of(path, CHUNK).decode(errors="replace")
+        """Return the first megabyte of a file, or an empty string for anything that is not a file."""
+        return self._first_bytes(path, CHUNK).decode(errors="replace")
 
-    def holds(self, path: str, data: bytes) -> bool:
-        return self._start_of(path, len(data) + 1) == data
+    def has_content(self, path: str, data: bytes) -> bool:
+        return self._first_bytes(path, len(data) + 1) == data
 
-    def _start_of(self, path: str, size: int) -> bytes:
+    def _first_bytes(self, path: str, size: int) -> bytes:
         change = self.paths[path]
         size = min(change.header.size, size) if change.header and change.header.isfile() else 0
         return os.pread(self._store.fileno(), size, change.offset)
 
     def archive(self, paths: Collection[str]) -> Iterator[bytes]:
-        """A tar archive of those of `paths` that were not deleted, in pieces."""
+        """Yield a tar archive, in pieces, of those of `paths` that were not deleted."""
         first_name: dict[int, str] = {}
         for path in sorted(paths):
             change = self.paths[path]
@@ -91,7 +95,9 @@ class Changes:
                 continue
             header = copy.copy(change.header)
             if header.isfile() and first_name.setdefault(change.offset, header.name) != header.name:
-                header.type, header.linkname, header.size = tarfile.LNKTYPE, first_name[change.offset], 0
+                header.type = tarfile.LNKTYPE  # it is a hard link to an earlier member
+                header.linkname = first_name[change.offset]
+                header.size = 0
             yield header.tobuf(tarfile.PAX_FORMAT)
             for start in range(0, header.size, CHUNK):
                 yield os.pread(self._store.fileno(), min(CHUNK, header.size - start), change.offset + start)
@@ -102,7 +108,8 @@ class Changes:
         if self._store.tell() + size > self.limit:
             raise TooLarge(f"the agent's files take more than {self.limit >> 20:,} MB")
 
-    def _keep(self, content: IO[bytes] | None) -> tuple[int, int]:
+    def _store_content(self, content: IO[bytes] | None) -> tuple[int, int]:
+        """Copy a file's content into the store. Return its offset and size."""
         assert content
         self.require_room(content.seek(0, os.SEEK_END))
         content.seek(0)
@@ -114,9 +121,11 @@ class Changes:
 
 
 def parents(path: str) -> Iterator[str]:
-    """The folders that hold an absolute path, nearest first, without the root."""
-    while (path := posixpath.dirname(path)).strip("/"):
-        yield path
+    """Yield the folders that hold an absolute path, nearest first, without the root."""
+    folder = posixpath.dirname(path)
+    while folder.strip("/"):
+        yield folder
+        folder = posixpath.dirname(folder)
 
 
 def is_within(path: str, folders: Collection[str]) -> bool:
@@ -124,5 +133,5 @@ def is_within(path: str, folders: Collection[str]) -> bool:
 
 
 def is_bytecode(path: str) -> bool:
-    """Whether this is a library's cached bytecode, which Python writes as it runs and can do without."""
+    """Return whether this is a library's cached bytecode, which Python writes as it runs and can do without."""
     return "/lib/python" in path and "/__pycache__/" in f"{path}/"

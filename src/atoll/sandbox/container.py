@@ -26,99 +26,110 @@ from atoll.sandbox.images import Images
 from atoll.sandbox.limits import FILE_LIMIT, FLOOD, KILLED, Capture
 from atoll.sandbox.listener import listen_inside
 from atoll.sandbox.machine import (
-    CHORE_SECONDS,
+    INTERNAL_TIMEOUT,
     OUTPUT_LIMIT,
     ROOT,
-    Blueprint,
     Machine,
+    MachineSpec,
     Sharing,
-    finish,
     kill_script,
+    run_to_completion,
 )
 from atoll.sandbox.netns import Relay
-from atoll.sandbox.pipes import Pipe, frames, serve_command
+from atoll.sandbox.pipes import STDOUT, Pipe, frames, serve_command
 
-# The engine cannot end a command, so the shell first tells us its session, on a stream that it then gives up.
+# The engine cannot kill a command. So the shell first prints its session id on stderr, and then joins that to stdout.
 _SHELL = 'echo $$ >&2; exec 2>&1; cd -- "$1"; exec bash -c "$2"'
-# Prints the CPU ticks of all other processes, and how many of their threads can run. It uses only bash's builtins.
-_STATS = """for file in /proc/[0-9]*/stat /proc/[0-9]*/task/*/stat; do
+# This prints the CPU ticks of all other processes, and how many of their threads can run. It uses only builtins.
+_LOAD_SCRIPT = """for file in /proc/[0-9]*/stat /proc/[0-9]*/task/*/stat; do
   [[ $file != /proc/$$/* ]] && read -r stat <$file && set -- ${stat##*) } || continue
   if [[ $file != */task/* ]]; then ((ticks += ${12} + ${13} + ${14} + ${15})); elif [[ $1 == R ]]; then ((++runs)); fi
 done 2>/dev/null; echo $((ticks)) $((runs))"""
 
 
 # A process may enter another's files through /proc only if it has all of the other's capabilities. So a twin has one
-# more than the original, and this one is of no other use to it.
+# more than the original, and this is one that it has no other use for.
 EXTRA_CAPABILITY = "LEASE"
 
 
 class Container(Machine):
     can_share = True
 
-    def __init__(self, images: Images, blueprint: Blueprint, mounts: Mapping[str, Path]) -> None:
-        # Docker refuses a share of more cores than there are.
-        super().__init__(replace(blueprint, cpus=blueprint.cpus and min(blueprint.cpus, images.engine.info["NCPU"])))
-        self.images, self.engine, self.mounts = images, images.engine, mounts
+    def __init__(self, images: Images, spec: MachineSpec, mounts: Mapping[str, Path]) -> None:
+        if spec.cpus:  # Docker refuses a share of more cores than there are
+            spec = replace(spec, cpus=min(spec.cpus, images.engine.info["NCPU"]))
+        super().__init__(spec)
+        self.images = images
+        self.engine = images.engine
+        self.mounts = mounts  # read-only files of the host, by their path inside
         self.labels = {RUN: self.engine.run_id, SANDBOX: secrets.token_hex(8)}
         self.id = ""
-        self.default_user = ""  # of a command that names none. Empty is the container's own
+        self.default_user = ""  # runs a command that names no user; if empty, the container's own user does
         self.tasks: set[asyncio.Task[Any]] = set()
         self._relays: list[Relay] = []
         self._terminals: list[ContainerTerminal] = []
-        self._holder = ""  # the container whose network is switched
-        self._online = any(blueprint.online)
+        self._network_owner = ""  # the container whose network is turned on and off
+        self._online = any(spec.online)
 
     async def start(self) -> None:
-        plan = self.blueprint
-        if plan.compose_file:
+        spec = self.spec
+        if spec.compose_file:
             await self._start_project()
             return
-        if plan.image:
-            image = await self.images.pull_or_build(plan.image, plan.folder, plan.build_timeout)
+        if spec.image:
+            image = await self.images.pull_or_build(spec.image, spec.folder, spec.build_timeout)
         else:
-            image = await self.images.build(plan.folder, plan.build_timeout)
-        binds = [{"Type": "bind", "Source": str(s), "Target": t, "ReadOnly": True} for t, s in self.mounts.items()]
-        env = [f"{name}={value}" for name, value in plan.env.items()]
+            image = await self.images.build(spec.folder, spec.build_timeout)
+        binds = [
+            {"Type": "bind", "Source": str(source), "Target": target, "ReadOnly": True}
+            for target, source in self.mounts.items()
+        ]
+        env = [f"{name}={value}" for name, value in spec.env.items()]
         host = {"Mounts": binds, "IpcMode": "shareable"}
-        self.id = await self._hold({"Image": image, "Cmd": compose.IDLE, "Env": env}, host)
+        self.id = await self._start_network_owner({"Image": image, "Cmd": compose.IDLE, "Env": env}, host)
 
-    async def _hold(self, config: dict[str, Any], host: dict[str, Any]) -> str:
+    async def _start_network_owner(self, config: dict[str, Any], host: dict[str, Any]) -> str:
         """Start the container that owns the sandbox's network."""
-        self._holder = await self._launch(config, host | {"NetworkMode": "bridge" if self._online else "none"})
-        await self.connect(self.blueprint.online[0])
-        return self._holder
+        self._network_owner = await self._launch(config, host | {"NetworkMode": "bridge" if self._online else "none"})
+        await self.connect(self.spec.online[0])
+        return self._network_owner
 
     async def _launch(self, config: dict[str, Any], host: dict[str, Any]) -> str:
         host = host | {"PidsLimit": compose.PROCESS_LIMIT, "LogConfig": {"Type": "none"}}
-        if cpus := self.blueprint.cpus:
+        if cpus := self.spec.cpus:
             host |= {"CpuPeriod": 100_000, "CpuQuota": round(cpus * 100_000)}
-        if megabytes := self.blueprint.memory_mb:
+        if megabytes := self.spec.memory_mb:
             host |= {"Memory": megabytes << 20, "MemorySwap": megabytes << 20}
         return await self.engine.launch({**config, "Labels": self.labels, "HostConfig": host})
 
     async def _start_project(self) -> None:
-        plan, network = self.blueprint, None
-        project = await compose.read_project(self.engine, plan)
+        spec = self.spec
+        network = None
+        project = await compose.read_project(self.engine, spec)
         services = project["services"]
         for service in services.values():
-            service["image"] = await compose.image_of(self.images, service, plan)
+            service["image"] = await compose.image_of(self.images, service, spec)
         main = services["main"]
-        if not all(plan.online):
+        if not all(spec.online):
             # Even an internal network leads to the host. One shared loopback, with every service's name, does not.
             hosts = {"ExtraHosts": [f"{name}:127.0.0.1" for name in services]}
-            network = "container:" + await self._hold({"Image": main["image"], "Entrypoint": compose.IDLE}, hosts)
-        main["volumes"] += [{"type": "bind", "source": str(s), "target": t} for t, s in self.mounts.items()]
-        main.setdefault("environment", {}).update({key: value.replace("$", "$$") for key, value in plan.env.items()})
-        compose.confine(project, plan, self.labels, network)
+            network = "container:" + await self._start_network_owner(
+                {"Image": main["image"], "Entrypoint": compose.IDLE}, hosts
+            )
+        for target, source in self.mounts.items():
+            main["volumes"].append({"type": "bind", "source": str(source), "target": target})
+        main.setdefault("environment", {}).update({key: value.replace("$", "$$") for key, value in spec.env.items()})
+        compose.confine(project, spec, self.labels, network)
         name = f"atoll-{self.labels[SANDBOX]}"
-        await compose.up(self.engine, name, project, plan)
+        await compose.up(self.engine, name, project, spec)
         labels = (f"com.docker.compose.project={name}", "com.docker.compose.service=main")
         (self.id,) = await self.engine.find("containers", *labels)
 
     async def connect(self, online: bool) -> None:
         if online != self._online:
-            path = f"/networks/{'podman' if self.engine.podman else 'bridge'}/{'connect' if online else 'disconnect'}"
-            await self.engine.ask("POST", path, json={"Container": self._holder})
+            network = "podman" if self.engine.podman else "bridge"
+            action = "connect" if online else "disconnect"
+            await self.engine.ask("POST", f"/networks/{network}/{action}", json={"Container": self._network_owner})
             self._online = online
 
     async def execute(
@@ -126,7 +137,7 @@ class Container(Machine):
         command: str,
         *,
         user: str | None,
-        timeout: float = CHORE_SECONDS,
+        timeout: float = INTERNAL_TIMEOUT,
         env: Mapping[str, str] | None = None,
         output_limit: int = OUTPUT_LIMIT,
     ) -> Result:
@@ -138,34 +149,36 @@ class Container(Machine):
             await process.kill()
             return replace(await process.wait(), timed_out=True)
         except asyncio.CancelledError:
-            await finish(process.kill())
+            await run_to_completion(process.kill())
             raise
 
     def core_share(self) -> CoreShare:
-        return CoreShare(self._load, self.blueprint.cpus or self.engine.info["NCPU"])
+        return CoreShare(self._load, self.spec.cpus or self.engine.info["NCPU"])
 
     async def _load(self) -> Load:
-        """Read from inside, since the engine may run on another machine."""
-        ticks, runnable = map(int, (await _Command(self, _STATS, ROOT, None).wait()).output.split())
+        """Measure the load from inside the container, since the engine may run on another machine."""
+        result = await _Command(self, _LOAD_SCRIPT, ROOT, None).wait()
+        ticks, runnable = map(int, result.output.split())
         return Load(ticks / TICKS_A_SECOND, runnable)
 
     async def spawn(self, command: str, *, env: Mapping[str, str] | None = None) -> "_Command":
-        return _Command(self, command, self.blueprint.user, env)
+        return _Command(self, command, self.spec.user, env)
 
     async def terminal(self) -> ContainerTerminal:
-        self._terminals.append(
-            await open_terminal(self.engine, self.id, user=self.blueprint.user, workdir=self.workdir)
-        )
-        return self._terminals[-1]
+        terminal = await open_terminal(self.engine, self.id, user=self.spec.user, workdir=self.workdir)
+        self._terminals.append(terminal)
+        return terminal
 
     async def relay(self, port: int) -> int:
-        self._relays.append(relay := Relay(port))
-        return await relay.serve(await listen_inside(self.images, self._holder or self.id, self.labels))
+        relay = Relay(port)
+        self._relays.append(relay)
+        return await relay.serve(await listen_inside(self.images, self._network_owner or self.id, self.labels))
 
     async def unpack(self, archive: Iterable[bytes]) -> None:
         async def pieces() -> AsyncIterator[bytes]:
-            for piece in filter(None, archive):
-                yield piece
+            for piece in archive:
+                if piece:
+                    yield piece
 
         # Podman would give every file to the container's user. Docker keeps the owners unless this is set.
         query = {"path": "/", "copyUIDGID": "false"}
@@ -176,14 +189,14 @@ class Container(Machine):
         reader = ChangeReader(self.engine, self.id, mounts, changes, wanted)
         async with self.paused():
             await reader.read()
-        await reader.ask_inside(partial(self.execute, user=ROOT, output_limit=FLOOD))
+        await reader.add_missing_metadata(partial(self.execute, user=ROOT, output_limit=FLOOD))
 
     def twin(self, sharing: Sharing | None) -> "Twin":
         return Twin(self, sharing)
 
     def pipe(self, command: Sequence[str]) -> contextlib.AbstractAsyncContextManager[Pipe]:
         """Serve a Unix socket on the host. Each connection is joined to a new run of `command`."""
-        config = {"Cmd": command, "User": self.blueprint.user or "", "WorkingDir": self.workdir}
+        config = {"Cmd": command, "User": self.spec.user or "", "WorkingDir": self.workdir}
         return serve_command(self.engine, self.id, config)
 
     async def inspect(self) -> Any:
@@ -192,16 +205,19 @@ class Container(Machine):
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[bool]:
         """Freeze every process in the container. Yields False if the engine cannot, as a rootless one may not."""
-        path, errors = f"/containers/{self.id}", range(400, 600)
+        path = f"/containers/{self.id}"
+        errors = range(400, 600)
         try:
-            yield (await finish(self.engine.ask("POST", f"{path}/pause", allow=errors))).is_success
+            response = await run_to_completion(self.engine.ask("POST", f"{path}/pause", allow=errors))
+            yield response.is_success
         finally:
-            await finish(self.engine.ask("POST", f"{path}/unpause", allow=errors))
+            await run_to_completion(self.engine.ask("POST", f"{path}/unpause", allow=errors))
 
     async def read(self, path: str) -> bytes:
         path = self.locate(path)
-        for _ in range(8):  # links, and tries
-            data, url = bytearray(), f"/containers/{self.id}/archive"
+        url = f"/containers/{self.id}/archive"
+        for _ in range(8):  # each pass follows a link, or tries again
+            data = bytearray()
             async with self.engine.stream("GET", url, params={"path": path}, allow=[400, 404, 500]) as response:
                 async for chunk in response.aiter_bytes():
                     data += chunk
@@ -212,7 +228,8 @@ class Container(Machine):
             try:
                 with tarfile.open(fileobj=io.BytesIO(data)) as archive:
                     entry = archive.getmembers()[0]
-                    if entry.isfile() and (file := archive.extractfile(entry)):
+                    file = archive.extractfile(entry) if entry.isfile() else None
+                    if file:
                         return file.read()
             except tarfile.ReadError:  # the engine cuts the archive short if the file shrinks meanwhile
                 continue
@@ -222,7 +239,7 @@ class Container(Machine):
         raise FileNotFoundError(errno.ENOENT, "no such file", path)
 
     async def close(self) -> None:
-        await finish(self._close())
+        await run_to_completion(self._close())
 
     async def _close(self) -> None:
         for relay in self._relays:
@@ -232,8 +249,8 @@ class Container(Machine):
         for task in self.tasks:
             task.cancel()
         await asyncio.gather(*self.tasks, return_exceptions=True)
-        kinds = ("containers", "networks", "volumes") if self.blueprint.compose_file else ("containers",)
-        with contextlib.suppress(EpisodeFailure):  # the run's cleanup gate tries again, and reports
+        kinds = ("containers", "networks", "volumes") if self.spec.compose_file else ("containers",)
+        with contextlib.suppress(EpisodeFailure):  # the run's final cleanup tries again, and reports a failure
             await self.engine.sweep(f"{SANDBOX}={self.labels[SANDBOX]}", kinds)
 
 
@@ -241,74 +258,83 @@ class Twin(Container):
     """A new container of another's image, with its network and volumes. The image's entrypoint does not run."""
 
     def __init__(self, original: Container, sharing: Sharing | None) -> None:
-        super().__init__(original.images, original.blueprint, {})
+        super().__init__(original.images, original.spec, {})
         self.workdir = original.workdir
-        self._original, self._sharing, self.sees_original = original, sharing, sharing is not None
+        self._original = original
+        self._sharing = sharing
+        self.sees_original = sharing is not None
 
     async def start(self) -> None:
-        original, found = self._original, await self._original.inspect()
-        config = {"Image": found["Image"], "Entrypoint": compose.IDLE, "Healthcheck": {"Test": ["NONE"]}}
+        original = self._original
+        details = await original.inspect()
+        config = {"Image": details["Image"], "Entrypoint": compose.IDLE, "Healthcheck": {"Test": ["NONE"]}}
         # Its idle process runs as root, since another user's would not have the extra capability.
-        config |= {"Env": found["Config"]["Env"], "User": ROOT}
-        self.default_user = found["Config"].get("User") or ""
+        config |= {"Env": details["Config"]["Env"], "User": ROOT}
+        self.default_user = details["Config"].get("User") or ""
         host: dict[str, Any] = {
-            "NetworkMode": f"container:{original._holder or original.id}",
+            "NetworkMode": f"container:{original._network_owner or original.id}",
             "VolumesFrom": [original.id],
-            "CapAdd": [*(found["HostConfig"].get("CapAdd") or ()), EXTRA_CAPABILITY],
+            "CapAdd": [*(details["HostConfig"].get("CapAdd") or ()), EXTRA_CAPABILITY],
         }
         if not self._sharing:
             self.id = await self._launch(config, host)
             return
-        host |= {"PidMode": f"container:{original.id}", "GroupAdd": [*map(str, self._sharing.groups)]}
-        if found["HostConfig"].get("IpcMode") == "shareable":
+        host |= {"PidMode": f"container:{original.id}", "GroupAdd": [str(gid) for gid in self._sharing.groups]}
+        if details["HostConfig"].get("IpcMode") == "shareable":
             host["IpcMode"] = f"container:{original.id}"
-        root = ((found.get("GraphDriver") or {}).get("Data") or {}).get("MergedDir")
+        root = ((details.get("GraphDriver") or {}).get("Data") or {}).get("MergedDir")
         # The engine follows a link in a mount's source on its own machine. So each part of a source is checked,
         # and the original stays paused until it is mounted.
-        async with original.paused() as frozen:
-            if root and frozen:
+        async with original.paused() as is_paused:
+            if root and is_paused:
                 self.shared = [folder for folder in self._sharing.folders if await self._has_no_link(folder)]
-            host["Mounts"] = [{"Type": "bind", "Source": f"{root}{each}", "Target": each} for each in self.shared]
+            host["Mounts"] = [{"Type": "bind", "Source": f"{root}{path}", "Target": path} for path in self.shared]
             self.id = await self._launch(config, host)
 
     async def connect(self, online: bool) -> None:
         await self._original.connect(online)
 
     async def _has_no_link(self, folder: str) -> bool:
-        """Whether the path is a folder in the original, and so is each one above it."""
+        """Return whether this path and each one above it are real folders in the original."""
         for path in (folder, *parents(folder)):
-            found = await file_status(self.engine, self._original.id, path)
-            if found is None or not found["mode"] & IS_FOLDER or found["linkTarget"] not in ("", path):
+            status = await file_status(self.engine, self._original.id, path)
+            if status is None or not status["mode"] & IS_FOLDER or status["linkTarget"] not in ("", path):
                 return False
         return True
 
 
 class _Command:
-    """A running command, and the two ends of its output."""
+    """A command that is running in a container. The start and the end of its output are kept."""
 
     def __init__(
-        self, box: Container, command: str, user: str | None, env: Mapping[str, str] | None, limit: int = OUTPUT_LIMIT
+        self,
+        container: Container,
+        command: str,
+        user: str | None,
+        env: Mapping[str, str] | None,
+        limit: int = OUTPUT_LIMIT,
     ) -> None:
-        self._box = box
-        self._output, self._notes = Capture(limit), b""
+        self._container = container
+        self._output = Capture(limit)
+        self._stderr = b""  # the shell's session id, or the engine's error if the shell did not start
         self._started = asyncio.Event()
         config = {
-            "Cmd": ["bash", "-c", _SHELL, "bash", box.workdir, command],
-            "User": user or box.default_user,
+            "Cmd": ["bash", "-c", _SHELL, "bash", container.workdir, command],
+            "User": user or container.default_user,
             "Env": [f"{name}={value}" for name, value in (env or {}).items()],
-            "WorkingDir": "" if box.workdir == "." else "/",  # the agent may delete its working folder
+            "WorkingDir": "" if container.workdir == "." else "/",  # the agent may delete its working folder
             "AttachStdout": True,
             "AttachStderr": True,
         }
-        self._task = asyncio.create_task(self._follow(config))
-        self._task.add_done_callback(box.tasks.discard)
+        self._task = asyncio.create_task(self._run(config))
+        self._task.add_done_callback(container.tasks.discard)
         self._task.add_done_callback(lambda _: self._started.set())
-        box.tasks.add(self._task)
+        container.tasks.add(self._task)
 
     async def wait(self) -> Result:
         await asyncio.wait([self._task])
-        if not self._output.size:  # the engine's word on why the shell did not start, if it did not
-            self._output.add(self._notes.lstrip(b"0123456789\n"))
+        if not self._output.size:  # if the shell did not start, show the engine's reason
+            self._output.add(self._stderr.lstrip(b"0123456789\n"))
         return self._output.result(KILLED if self._task.cancelled() else self._task.result())
 
     async def kill(self) -> None:
@@ -319,33 +345,42 @@ class _Command:
             await self._end_session()
 
     async def _end_session(self) -> None:
-        if (session := self._notes.split(b"\n")[0]).isdigit():
-            killer = _Command(self._box, kill_script(f"$4 == {int(session)}"), ROOT, None)
+        session = self._stderr.split(b"\n")[0]
+        if session.isdigit():
+            killer = _Command(self._container, kill_script(f"$4 == {int(session)}"), ROOT, None)
             await asyncio.wait([killer._task], timeout=20)
 
-    async def _follow(self, config: dict[str, Any]) -> int:
-        engine, container = self._box.engine, f"/containers/{self._box.id}"
+    async def _run(self, config: dict[str, Any]) -> int:
+        """Run the command, collect its output, and return its exit code."""
+        engine = self._container.engine
+        container = f"/containers/{self._container.id}"
         created = await engine.ask("POST", f"{container}/exec", json=config, allow=[409, 500])
         if created.is_error:
             if (await engine.ask("GET", f"{container}/json")).json()["State"]["Running"]:
                 raise EpisodeFailure("sandbox", f"the engine refused a command: {created.text.strip()}")
-            self._notes = b"the container has stopped"
+            self._stderr = b"the container has stopped"
             return 126
         path = f"/exec/{created.json()['Id']}"
         async with engine.stream("POST", f"{path}/start", json={"Detach": False}, timeout=None) as response:
             async for stream, data in frames(response.aiter_raw()):
-                self._take(stream, data)
+                self._add_output(stream, data)
                 if self._output.size > FLOOD:
                     await self._end_session()
                     return KILLED
-        while (state := (await engine.ask("GET", f"{path}/json")).json())["Running"]:
+        while True:
+            state = (await engine.ask("GET", f"{path}/json")).json()
+            if not state["Running"]:
+                break
             await asyncio.sleep(0.05)
-        # A shell that never spoke did not start, whatever the engine's code.
-        return int(state["ExitCode"] or 0) or (0 if self._notes[:1].isdigit() else 126)
+        exit_code = int(state["ExitCode"] or 0)
+        # A shell that never printed its session id did not start, even if the engine reports success.
+        if exit_code == 0 and not self._stderr[:1].isdigit():
+            return 126
+        return exit_code
 
-    def _take(self, stream: int, data: bytes) -> None:
-        if stream == 1:
+    def _add_output(self, stream: int, data: bytes) -> None:
+        if stream == STDOUT:
             self._output.add(data)
         else:
-            self._notes = (self._notes + data)[:OUTPUT_LIMIT]
+            self._stderr = (self._stderr + data)[:OUTPUT_LIMIT]
             self._started.set()

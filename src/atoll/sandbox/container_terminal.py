@@ -9,14 +9,14 @@ from urllib.parse import urlsplit
 from atoll.core.clock import time_limit
 from atoll.core.errors import EpisodeFailure, describe
 from atoll.sandbox.engine import Engine
-from atoll.sandbox.machine import CHORE_SECONDS, OUTPUT_LIMIT, ROOT
+from atoll.sandbox.machine import INTERNAL_TIMEOUT, OUTPUT_LIMIT, ROOT
 from atoll.sandbox.terminal import hooks
 from atoll.sandbox.terminal.device import COLUMNS, ROWS
 from atoll.sandbox.terminal.waiting import Foreground, Thread
 
 # The engine closes a terminal when its first process ends, and a server that writes to it would then fail. So that
 # process outlives the shell, and stays stopped.
-_HOLDER = (
+_SHELL_WRAPPER = (
     f'trap : INT QUIT TERM; cd -- "$1"; exec 2>/dev/null; {hooks.SHELL} 2>&1; {hooks.REPORT_EXIT}; '
     "while kill -STOP $$; do :; done"
 )
@@ -45,7 +45,7 @@ for process in /proc/[0-9]*; do
   done
 done"""
 _SCRIPT_SECONDS = 10
-_MAX_ANSWER = 1 << 20  # bytes
+_MAX_SCRIPT_OUTPUT = 1 << 20  # bytes
 
 
 async def open_terminal(engine: Engine, container: str, *, user: str | None, workdir: str) -> "ContainerTerminal":
@@ -60,10 +60,12 @@ async def open_terminal(engine: Engine, container: str, *, user: str | None, wor
 
 class ContainerTerminal:
     output_limit = OUTPUT_LIMIT
-    look_interval = 0.2
+    poll_interval = 0.2
 
     def __init__(self, engine: Engine, container: str, user: str | None) -> None:
-        self._engine, self._container, self._user = engine, container, user
+        self._engine = engine
+        self._container = container
+        self._user = user
         self._reader: asyncio.StreamReader | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._exec: str | None = None
@@ -71,8 +73,8 @@ class ContainerTerminal:
 
     async def start(self, workdir: str) -> None:
         """In a container that the agent has stopped, the terminal is left with nothing to read."""
-        self._exec = await self._create(
-            Cmd=["bash", "-c", _HOLDER, "bash", workdir],
+        self._exec = await self._create_exec(
+            Cmd=["bash", "-c", _SHELL_WRAPPER, "bash", workdir],
             User=self._user or "",
             Env=[f"{name}={value}" for name, value in hooks.VARIABLES.items()],
             WorkingDir="" if workdir == "." else "/",  # the agent may have deleted its working folder
@@ -82,7 +84,7 @@ class ContainerTerminal:
         if not self._exec:
             return
         try:
-            async with time_limit(CHORE_SECONDS):
+            async with time_limit(INTERNAL_TIMEOUT):
                 await self._attach()
         except (OSError, EOFError, asyncio.LimitOverrunError) as error:
             raise EpisodeFailure("sandbox", f"no terminal from {self._engine.address}: {describe(error)}") from error
@@ -105,23 +107,25 @@ class ContainerTerminal:
             self._writer.write(data)
 
     async def foreground(self, shell: int) -> Foreground:
-        # As the agent, since root in a container may not look into another user's processes.
-        first, *lines = (await self._script(_DESCRIBE, shell, self._user)).splitlines() or [""]
+        # This runs as the agent, since root in a container may not look into another user's processes.
+        printed = await self._run_script(_DESCRIBE, shell, self._user)
+        first, *lines = printed.splitlines() or [""]  # the first line is the architecture, or "gone"
         threads = []
         for line in lines:
             with suppress(ValueError):
                 state, call, channel, terminals, socket = line.split("|")
-                threads.append(Thread(state, call, channel, tuple(map(int, terminals.split())), bool(socket)))
+                descriptors = tuple(int(number) for number in terminals.split())
+                threads.append(Thread(state, call, channel, descriptors, bool(socket)))
         return Foreground(first != "gone", first, threads)
 
     async def kill_foreground(self, shell: int, *, and_shell: bool = False) -> None:
-        await self._script(f"((job > 1)) && kill -9 -- {shell if and_shell else ''} -$job", shell, ROOT)
+        await self._run_script(f"((job > 1)) && kill -9 -- {shell if and_shell else ''} -$job", shell, ROOT)
 
     async def close(self) -> None:
         if self._writer:
             self._writer.transport.abort()
 
-    async def _create(self, **config: Any) -> str | None:
+    async def _create_exec(self, **config: Any) -> str | None:
         """Return the id of a new command that has a terminal, or None if the container has stopped."""
         config |= {"Tty": True, "AttachStdout": True, "AttachStderr": True}
         container = f"/containers/{self._container}"
@@ -157,13 +161,14 @@ class ContainerTerminal:
         elif status.split()[1:2] not in (["409"], ["500"]):
             raise EpisodeFailure("sandbox", f"the engine refused a terminal: {status}")
 
-    async def _script(self, script: str, shell: int, user: str | None) -> str:
+    async def _run_script(self, script: str, shell: int, user: str | None) -> str:
         """Return what a script about the shell's foreground job prints, or nothing if it cannot be run in time."""
         command = ["bash", "--norc", "-p", "-c", _FIND_JOB + script, "bash", str(shell)]
-        created = await self._create(Cmd=command, User=user or "", WorkingDir="/")
+        created = await self._create_exec(Cmd=command, User=user or "", WorkingDir="/")
         if not created:
             return "gone"
-        printed, options = b"", {"Detach": False, "Tty": True}
+        printed = b""
+        options = {"Detach": False, "Tty": True}
         with suppress(TimeoutError):
             async with (
                 time_limit(_SCRIPT_SECONDS),
@@ -171,7 +176,7 @@ class ContainerTerminal:
             ):
                 async for chunk in response.aiter_raw():
                     printed += chunk
-                    if len(printed) > _MAX_ANSWER:
+                    if len(printed) > _MAX_SCRIPT_OUTPUT:
                         break
                 return printed.decode(errors="replace")
         return ""

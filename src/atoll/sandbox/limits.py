@@ -8,9 +8,9 @@ from atoll.core.sandbox import Result
 WORKDIR = "/workspace"
 WRITABLE = (WORKDIR, "/tmp")
 ENV = {"HOME": WORKDIR, "USER": "agent", "PATH": "/usr/bin:/bin:/usr/sbin:/sbin", "LANG": "C.UTF-8"}
-FLOOD = 16 << 20  # bytes of output at which a command is ended
-FILE_LIMIT = 64 << 20  # bytes of a file that is read
-KILLED = 137
+FLOOD = 16 << 20  # a command that prints more bytes than this is killed
+FILE_LIMIT = 64 << 20  # the largest file that can be read out of a sandbox, in bytes
+KILLED = 137  # the exit code after SIGKILL
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Limits:
 
 
 class Capture:
-    """The start and the end of a stream, `limit` bytes in all."""
+    """Keeps the start and the end of a stream, `limit` bytes in all. `size` counts every byte."""
 
     def __init__(self, limit: int) -> None:
         self.size = 0
@@ -30,17 +30,19 @@ class Capture:
     def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
         self._kept += chunk
-        if (extra := len(self._kept) - self._limit) > 0:
+        extra = len(self._kept) - self._limit
+        if extra > 0:
             del self._kept[self._limit // 2 : self._limit // 2 + extra]
 
-    def holds(self, data: bytes) -> bool:
+    def contains(self, data: bytes) -> bool:
         return data in self._kept
 
     def result(self, exit_code: int, *, timed_out: bool = False) -> Result:
         if self.size <= self._limit:
             return Result(exit_code, self._kept.decode(errors="replace"), timed_out)
         halves = self._kept[: self._limit // 2], self._kept[self._limit // 2 :]
-        return Result(exit_code, "\n...\n".join(half.decode(errors="replace") for half in halves), timed_out, True)
+        output = "\n...\n".join(half.decode(errors="replace") for half in halves)
+        return Result(exit_code, output, timed_out, truncated=True)
 
 
 def absolute(path: str) -> str:
@@ -48,7 +50,7 @@ def absolute(path: str) -> str:
 
 
 def writable(path: str) -> str:
-    """The absolute form of a path that `write` accepts."""
+    """Return the absolute form of a path. Raises `PermissionError` if no file may be written there."""
     path = absolute(path)
     if "\0" in path or not path.startswith(tuple(f"{folder}/" for folder in WRITABLE)):
         raise PermissionError(f"{path!r} is not a file under {' or '.join(WRITABLE)}")
@@ -56,5 +58,5 @@ def writable(path: str) -> str:
 
 
 def clean(command: str) -> str:
-    """A command as a shell can hold it: valid Unicode, without NUL."""
+    """Make a command safe to pass to a shell: valid Unicode, without NUL."""
     return command.encode(errors="replace").decode().replace("\0", "")

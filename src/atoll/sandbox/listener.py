@@ -1,7 +1,7 @@
-"""A port inside a container that leads to one on the host, with no network and nothing asked of the image.
+"""Listen on a port inside a container, although it has no network, and whatever programs its image has.
 
 A helper container joins the sandbox's network namespace, opens a listening socket there with the host's own Python,
-hands it to us, and exits. We then accept the sandbox's connections ourselves, so the agent has no process to kill.
+passes it to us, and exits. We then accept the sandbox's connections ourselves, so the agent has no process to kill.
 """
 
 import asyncio
@@ -23,8 +23,9 @@ socket.send_fds(host, [b"."], [listener.fileno()])
 
 
 async def listen_inside(images: Images, container: str, labels: Mapping[str, str]) -> socket.socket:
-    """Goes through the engine, since a container's namespaces may be root's while we are not."""
-    engine, python = images.engine, os.path.realpath(sys.executable)
+    """Return the listening socket. This goes through the engine, since only root may enter some containers."""
+    engine = images.engine
+    python = os.path.realpath(sys.executable)
     prefix = [] if sys.base_prefix == "/usr" else [sys.base_prefix, os.path.realpath(sys.base_prefix)]
     shared = [path for path in {"/usr", "/lib", "/lib64", "/etc/ld.so.cache", python, *prefix} if os.path.exists(path)]
     with tempfile.TemporaryDirectory(prefix="atoll-") as folder, socket.socket(socket.AF_UNIX) as handover:
@@ -40,7 +41,8 @@ async def listen_inside(images: Images, container: str, labels: Mapping[str, str
             connection, _ = await asyncio.wait_for(asyncio.get_running_loop().sock_accept(handover), 60)
             with connection:
                 connection.settimeout(60)
-                return socket.socket(fileno=(await asyncio.to_thread(socket.recv_fds, connection, 1, 1))[1][0])
+                _, descriptors, _, _ = await asyncio.to_thread(socket.recv_fds, connection, 1, 1)
+                return socket.socket(fileno=descriptors[0])
         except (TimeoutError, IndexError):
             log = await engine.ask("GET", f"/containers/{helper}/logs", params={"stdout": "1"})
             raise EpisodeFailure("sandbox", f"the relay did not open: {log.text.strip()[-500:]}") from None

@@ -20,27 +20,22 @@ T = TypeVar("T")
 
 
 def choose(wanted: str, needs: Needs) -> tuple[Kind, str]:
-    """The sandbox to use, and a line that says which and why. Raises `UserError` if none will do."""
-    more = needs.processes or bool(needs.mounts)
+    """Return the sandbox to use, and a line that tells the user which and why. Raises `UserError` if none will do."""
     if wanted not in CHOICES:
-        if needs.mounts:
-            raise UserError(f"this agent mounts files into the sandbox, which {wanted} cannot offer")
-        from atoll.core import plugins  # only here, so that bubblewrap needs nothing but the standard library
-
-        factory = plugins.load(wanted)
-        if lacking := [name for name in ("run", "write", "read", "close") if not hasattr(factory, name)]:
-            raise UserError(f"{wanted} is not a sandbox class: it has no method `{lacking[0]}`")
+        _check_custom_class(wanted, needs)
         return wanted, f"your own, {wanted}"
+    agent_runs_inside = needs.processes or bool(needs.mounts)
     if wanted == "virtual":
-        if more:
+        if agent_runs_inside:
             raise UserError(
                 'this agent runs inside the sandbox, which the virtual one cannot offer: set sandbox = "auto"'
             )
         return "virtual", "virtual, as the recipe asks: a built-in shell with no real programs"
-    if (problem := bubblewrap_problem()) is None:
+    problem = bubblewrap_problem()
+    if problem is None:
         return "bubblewrap", "bubblewrap, which works here: real programs, no network, no host files"
-    if wanted == "bubblewrap" or more:
-        who = "this agent runs inside the sandbox, which takes" if more else "the recipe asks for"
+    if wanted == "bubblewrap" or agent_runs_inside:
+        who = "this agent runs inside the sandbox, which takes" if agent_runs_inside else "the recipe asks for"
         raise UserError(
             f"{who} bubblewrap, but {problem}. It needs Linux with user namespaces, and bubblewrap 0.8 or later "
             "(apt install bubblewrap)"
@@ -48,42 +43,58 @@ def choose(wanted: str, needs: Needs) -> tuple[Kind, str]:
     return "virtual", f"virtual, a built-in shell with no real programs; not bubblewrap, because {problem}"
 
 
+def _check_custom_class(reference: str, needs: Needs) -> None:
+    if needs.mounts:
+        raise UserError(f"this agent mounts files into the sandbox, which {reference} cannot offer")
+    from atoll.core import plugins  # imported here, so that bubblewrap needs nothing but the standard library
+
+    sandbox_class = plugins.load(reference)
+    for method in ("run", "write", "read", "close"):
+        if not hasattr(sandbox_class, method):
+            raise UserError(f"{reference} is not a sandbox class: it has no method `{method}`")
+
+
 @dataclass
 class Sandboxes:
-    """Opens sandboxes of one kind. Starting bubblewrap costs more than a short episode, so clean ones are kept."""
+    """Opens sandboxes of one kind.
+
+    Starting bubblewrap costs more than a short episode. So inside `async with`, sandboxes are cleaned and reused.
+    """
 
     kind: Kind
     limits: Limits = field(default_factory=Limits)
     needs: Needs = field(default_factory=Needs)
     _idle: list[BubblewrapSandbox] = field(default_factory=list, init=False)
-    _keeping: bool = field(default=False, init=False)
+    _reusing: bool = field(default=False, init=False)
 
     async def __aenter__(self) -> Self:
-        self._keeping = True
+        self._reusing = True
         return self
 
     async def __aexit__(self, *error: object) -> None:
-        idle, self._idle, self._keeping = self._idle, [], False
+        self._reusing = False
+        idle = self._idle
+        self._idle = []
         await asyncio.gather(*(sandbox.close() for sandbox in idle))
 
     def open(self) -> AbstractAsyncContextManager[Sandbox]:
         if self.kind in CHOICES:
-            return self._built_in()
-        from atoll.sandbox.own import open_own
+            return self._open_built_in()
+        from atoll.sandbox.custom import open_custom
 
-        return open_own(self.kind)
+        return open_custom(self.kind)
 
     @asynccontextmanager
-    async def _built_in(self) -> AsyncIterator[Sandbox]:
+    async def _open_built_in(self) -> AsyncIterator[Sandbox]:
         while self._idle and not self._idle[-1].alive:
             await self._idle.pop().close()
-        used = bool(self._idle)
-        sandbox = self._idle.pop() if used else self._new()
+        reused = bool(self._idle)
+        sandbox = self._idle.pop() if reused else self._new()
         try:
-            if not used and hasattr(sandbox, "start"):
+            if not reused and hasattr(sandbox, "start"):
                 await sandbox.start()
             yield sandbox
-            if isinstance(sandbox, BubblewrapSandbox) and await sandbox.recycle() and self._keeping:
+            if isinstance(sandbox, BubblewrapSandbox) and await sandbox.recycle() and self._reusing:
                 self._idle.append(sandbox)
         finally:
             if sandbox not in self._idle:
@@ -99,7 +110,7 @@ class Sandboxes:
 
 @cache
 def bubblewrap_problem() -> str | None:
-    """Why bubblewrap does not work here, found by running a command in it. None if it works."""
+    """Run a command in bubblewrap. Return why it does not work here, or None if it does."""
     if sys.platform != "linux":
         return "this is not Linux"
 
@@ -115,7 +126,7 @@ def bubblewrap_problem() -> str | None:
 
 
 def with_sandbox(kind: Kind, work: Callable[[Sandbox], Awaitable[T]]) -> T:
-    """Do some work in a new sandbox, from plain code."""
+    """Run `work` in a new sandbox, from code that is not async."""
 
     async def main() -> T:
         async with Sandboxes(kind).open() as sandbox:

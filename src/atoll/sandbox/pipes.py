@@ -25,7 +25,10 @@ async def frames(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[int, bytes
     async for chunk in chunks:
         pending += chunk
         # A frame is the stream's number, three zeros, the length, and the data.
-        while len(pending) >= (end := 8 + int.from_bytes(pending[4:8])):
+        while len(pending) >= 8:
+            end = 8 + int.from_bytes(pending[4:8])
+            if len(pending) < end:
+                break
             yield pending[0], bytes(pending[8:end])
             del pending[:end]
 
@@ -33,21 +36,23 @@ async def frames(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[int, bytes
 @contextlib.asynccontextmanager
 async def serve_command(engine: Engine, container: str, config: dict[str, Any]) -> AsyncIterator[Pipe]:
     """`config` describes the command that runs for each connection to the socket."""
-    joined: set[asyncio.Task[None]] = set()
+    connections: set[asyncio.Task[None]] = set()
     errors = Capture(1000)
 
-    async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Whatever goes wrong, the client sees its connection close, and reports that.
         with contextlib.closing(writer), contextlib.suppress(Exception):
             streams = {"AttachStdin": True, "AttachStdout": True, "AttachStderr": True}
             created = await engine.ask("POST", f"/containers/{container}/exec", json=config | streams)
-            url, upgrade = f"/exec/{created.json()['Id']}/start", {"Connection": "Upgrade", "Upgrade": "tcp"}
+            url = f"/exec/{created.json()['Id']}/start"
+            upgrade = {"Connection": "Upgrade", "Upgrade": "tcp"}
             async with engine.stream("POST", url, json={"Detach": False}, headers=upgrade) as response:
                 await _copy_both_ways(response.extensions["network_stream"], reader, writer, errors)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        joined.add(task := asyncio.create_task(join(reader, writer)))
-        task.add_done_callback(joined.discard)
+        task = asyncio.create_task(serve_connection(reader, writer))
+        connections.add(task)
+        task.add_done_callback(connections.discard)
 
     with tempfile.TemporaryDirectory(prefix="atoll-") as folder:
         server = await asyncio.start_unix_server(accept, f"{folder}/socket")
@@ -55,9 +60,9 @@ async def serve_command(engine: Engine, container: str, config: dict[str, Any]) 
             yield Pipe(f"{folder}/socket", errors)
         finally:
             server.close()
-            for task in joined:
+            for task in connections:
                 task.cancel()
-            await asyncio.gather(*joined, return_exceptions=True)
+            await asyncio.gather(*connections, return_exceptions=True)
 
 
 async def _copy_both_ways(

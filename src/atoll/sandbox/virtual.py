@@ -14,7 +14,7 @@ from atoll.core.load import CORES, load_of
 from atoll.core.sandbox import Result
 from atoll.sandbox.limits import ENV, KILLED, WORKDIR, WRITABLE, Capture, Limits, absolute, clean, writable
 
-NO_LIMIT = 1e8  # seconds. bashkit's own limit is on the wall clock
+NO_LIMIT = 1e8  # in seconds; bashkit's own time limit is turned off, since it goes by the wall clock
 _running: set[bashkit.Bash] = set()
 
 
@@ -28,16 +28,17 @@ class VirtualSandbox:
     async def run(self, command: str, *, timeout: float, env: Mapping[str, str] | None = None) -> Result:
         return await _execute(self._shell(env), command, timeout, self._limits)
 
-    def lasting_shell(self) -> "LastingShell":
-        return LastingShell(self)
+    def persistent_shell(self) -> "PersistentShell":
+        return PersistentShell(self)
 
     async def write(self, files: Mapping[str, bytes]) -> None:
-        disks = self._lasting()  # not through a shell, which takes a millisecond to make
+        disks = self._current_disks()  # write to them directly, since making a shell takes a millisecond
         for name, data in files.items():
             path = writable(name)
-            folder = next(each for each in disks if path.startswith(f"{each}/"))
+            folder = next(folder for folder in disks if path.startswith(f"{folder}/"))
+            inside = path.removeprefix(folder)
             try:
-                disks[folder].mkdir(posixpath.dirname(inside := path.removeprefix(folder)), recursive=True)
+                disks[folder].mkdir(posixpath.dirname(inside), recursive=True)
                 disks[folder].write_file(inside, data)
             except RuntimeError as error:
                 raise OSError(f"cannot write in the sandbox: {path}: {error}") from None
@@ -58,7 +59,7 @@ class VirtualSandbox:
         self._disks = {}
 
     def _shell(self, env: Mapping[str, str] | None = None) -> bashkit.Bash:
-        """A new shell over the lasting folders, so that no function, alias or file elsewhere carries over."""
+        """Make a new shell with the writable folders mounted. No function, alias or other file survives in it."""
         shell = bashkit.Bash(
             username=ENV["USER"],
             hostname="sandbox",
@@ -67,11 +68,11 @@ class VirtualSandbox:
             timeout_seconds=NO_LIMIT,
             max_memory=min(self._limits.memory_mb, 64) << 20,
         )
-        for folder, disk in self._lasting().items():
+        for folder, disk in self._current_disks().items():
             shell.mount(folder, disk)
         return shell
 
-    def _lasting(self) -> dict[str, bashkit.FileSystem]:
+    def _current_disks(self) -> dict[str, bashkit.FileSystem]:
         if not self._disks:
             raise EpisodeFailure("sandbox", "the sandbox is closed")
         for folder, disk in self._disks.items():
@@ -80,34 +81,36 @@ class VirtualSandbox:
         return self._disks
 
 
-class LastingShell:
-    """Keeps its folder, variables and functions from one command to the next, unless a command is stopped."""
+class PersistentShell:
+    """A shell that keeps its folder, variables and functions between commands, unless a command is stopped."""
 
     def __init__(self, sandbox: VirtualSandbox) -> None:
         self._sandbox = sandbox
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._shell: bashkit.Bash | None = None
         self._disks: dict[str, bashkit.FileSystem] = {}
 
     async def run(self, command: str, *, timeout: float) -> Result:
-        async with self._turn:
-            shell, self._shell = self._shell, None  # one that is stopped or cancelled is not used again
-            disks = self._sandbox._lasting()
+        async with self._lock:
+            shell = self._shell
+            self._shell = None  # it is put back below, unless the command is stopped or cancelled
+            disks = self._sandbox._current_disks()
             if shell is None or disks != self._disks:
-                shell, self._disks = self._sandbox._shell(), dict(disks)
+                shell = self._sandbox._shell()
+                self._disks = dict(disks)
             result = await _execute(shell, command, timeout, self._sandbox._limits)
             # bashkit refuses every command once a shell has run 1,000 scripts, or 100,000 commands in all.
-            if not result.timed_out and not (result.exit_code and await _is_spent(shell)):
+            if not result.timed_out and not (result.exit_code and await _is_exhausted(shell)):
                 self._shell = shell
             return result
 
     @property
     def ended(self) -> bool:
-        """Whether the next command starts a new shell."""
+        """True if the next command will start a new shell."""
         return self._shell is None
 
 
-async def _is_spent(shell: bashkit.Bash) -> bool:
+async def _is_exhausted(shell: bashkit.Bash) -> bool:
     return bool((await shell.execute(":")).error)
 
 
@@ -131,9 +134,9 @@ async def _execute(shell: bashkit.Bash, command: str, timeout: float, limits: Li
 
 
 async def _share_of_threads() -> float:
-    """bashkit has a thread for each core. When all of them are at work, the shells take turns."""
-    at_work = load_of(os.getpid()).runnable - 1  # less the thread that asks
-    return min(1.0, CORES / len(_running)) if at_work >= min(CORES, len(_running)) else 1.0
+    """Return each shell's share of a core. bashkit has one thread per core, and if all are busy, shells take turns."""
+    busy_threads = load_of(os.getpid()).runnable - 1  # this thread does not count
+    return min(1.0, CORES / len(_running)) if busy_threads >= min(CORES, len(_running)) else 1.0
 
 
 def _empty_disk() -> bashkit.FileSystem:

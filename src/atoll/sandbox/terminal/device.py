@@ -5,7 +5,8 @@ from typing import Protocol
 from atoll.core.clock import Share
 from atoll.sandbox.terminal.waiting import Foreground
 
-ROWS, COLUMNS = 40, 160
+ROWS = 40
+COLUMNS = 160
 
 
 class NoShell(Exception):
@@ -16,7 +17,7 @@ class Terminal(Protocol):
     """A pseudo-terminal in which `hooks.SHELL` was started. Its sandbox closes it."""
 
     output_limit: int  # the bytes of output that the agent is shown at once
-    look_interval: float  # the shortest time between two calls of `foreground`, in seconds, given what one costs
+    poll_interval: float  # the shortest time between two calls of `foreground`, in seconds, given what one costs
 
     async def read(self) -> bytes:
         """Return the next output, or nothing once there can be no more."""

@@ -8,9 +8,13 @@ import re
 
 MARK_START = b"\x1b]7770;"
 MARK = re.compile(re.escape(MARK_START) + rb"([A-Z]);(\d{1,9})\x07")
-# The kinds of mark. READY gives the shell's process id, and so does HAS_PROFILE, which stands in for it when there
-# is a profile to read. LISTENING asks for a command. ENDED gives its exit code, and EXITED the shell's own.
-READY, HAS_PROFILE, LISTENING, BEGAN, ENDED, EXITED = b"R", b"P", b"L", b"B", b"E", b"X"
+# Each mark has one of these letters, and a number.
+READY = b"R"  # the shell has started; the number is its process id
+HAS_PROFILE = b"P"  # the same as READY, but there is a profile to read
+LISTENING = b"L"  # the shell is ready to read a command
+BEGAN = b"B"  # the command has begun
+ENDED = b"E"  # the command has ended; the number is its exit code
+EXITED = b"X"  # the shell has ended; the number is its exit code
 
 # Without line editing, bash gives no key a meaning of its own. The profile is read later, as a command, so that one
 # which hangs or exits can be left out.

@@ -11,7 +11,9 @@ _TOKEN = re.compile(
     r"|(?P<control>\x1b[ -/]*[0-~]|[\x00-\x1f\x7f])"
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
-_APPLICATION_KEYS, _BRACKETED_PASTE = 1, 2004
+# These are the numbers of xterm's private modes.
+_APPLICATION_KEYS = 1
+_BRACKETED_PASTE = 2004
 _FULL_SCREEN = {47, 1047, 1049}
 
 
@@ -48,15 +50,16 @@ class Display:
             elif token["control"]:
                 page.control(token["control"])
             elif token["action"]:
-                self._obey(page, token["action"], token["arguments"])
+                self._apply_sequence(page, token["action"], token["arguments"])
         if self._screen:
             return "\n".join(filter(None, [log.text().rstrip(), self._screen.text()]))
         return log.text()
 
-    def _obey(self, page: "_Page", action: str, arguments: str) -> None:
-        numbers = [int(each[:6]) if each.isdigit() else 0 for each in arguments.removeprefix("?").split(";")]
+    def _apply_sequence(self, page: "_Page", action: str, arguments: str) -> None:
+        fields = arguments.removeprefix("?").split(";")
+        numbers = [int(field[:6]) if field.isdigit() else 0 for field in fields]
         if not arguments.startswith(("?", ">", "<", "=")):
-            page.obey(action, numbers)
+            page.apply_sequence(action, numbers)
         elif action == "h":
             self._modes |= {_APPLICATION_KEYS, _BRACKETED_PASTE}.intersection(numbers)
             if _FULL_SCREEN.intersection(numbers):
@@ -75,7 +78,9 @@ class _Page:
         self._lines: list[list[str]] = [[] for _ in range(ROWS if fixed else 1)]
         self._row = self._column = 0
         self._saved = (0, 0)
-        self._top, self._bottom = 0, ROWS - 1  # the rows that scroll, on a fixed page
+        # On a fixed page, the rows from `_top` to `_bottom` scroll.
+        self._top = 0
+        self._bottom = ROWS - 1
         # The line that counts as the screen's first. A growing page takes the one that it is on when a program
         # first asks, so that `clear` hides nothing from an agent that has not seen it yet.
         self._origin = 0 if fixed else None
@@ -105,51 +110,53 @@ class _Page:
                 self._column = max(0, self._column - 1)
             case "\n" | "\v" | "\f":
                 self._line_feed()
-            case "\x1bM" if self._fixed and self._row == self._top:
+            case "\x1bM" if self._fixed and self._row == self._top:  # a line feed upwards
                 self._scroll(self._top, -1)
             case "\x1bM":
                 self._move(self._row - 1, self._column)
-            case "\x1b7":
+            case "\x1b7":  # save the cursor
                 self._saved = (self._row, self._column)
-            case "\x1b8":
+            case "\x1b8":  # restore it
                 self._move(*self._saved)
 
-    def obey(self, action: str, numbers: list[int]) -> None:
+    def apply_sequence(self, action: str, numbers: list[int]) -> None:
         """Carry out a control sequence. Those that change only colours or styles are ignored."""
-        count, second = max(numbers[0], 1), max([*numbers, 0][1], 1)
-        row, column, line = self._row, self._column, self._lines[self._row]
+        count = max(numbers[0], 1)
+        second = max(numbers[1], 1) if len(numbers) > 1 else 1
+        row, column = self._row, self._column
+        line = self._lines[row]
         match action:
-            case "A" | "F":
+            case "A" | "F":  # cursor up
                 self._move(row - count, column if action == "A" else 0)
-            case "B" | "E":
+            case "B" | "E":  # cursor down
                 self._move(row + count, column if action == "B" else 0)
-            case "C":
+            case "C":  # cursor right
                 self._move(row, column + count)
-            case "D":
+            case "D":  # cursor left
                 self._move(row, column - count)
-            case "G":
+            case "G":  # go to a column
                 self._move(row, count - 1)
-            case "d":
+            case "d":  # go to a row
                 self._move(self._screen_row(count), column)
-            case "H" | "f":
+            case "H" | "f":  # go to a row and a column
                 self._move(self._screen_row(count), second - 1)
             case "J":
                 self._erase_page(numbers[0])
             case "K":
                 self._erase_line(numbers[0])
-            case "P":
+            case "P":  # delete characters
                 del line[column : column + count]
-            case "X":
+            case "X":  # blank characters
                 line[column : column + count] = " " * len(line[column : column + min(count, COLUMNS)])
-            case "@":
+            case "@":  # insert blanks
                 line[column:column] = " " * min(count, COLUMNS)
                 if self._fixed:
                     del line[COLUMNS:]
-            case "L" | "M" if self._fixed:
+            case "L" | "M" if self._fixed:  # insert or delete lines
                 self._scroll(row, count if action == "M" else -count)
-            case "S" | "T" if self._fixed:
+            case "S" | "T" if self._fixed:  # scroll up or down
                 self._scroll(self._top, count if action == "S" else -count)
-            case "r" if self._fixed:
+            case "r" if self._fixed:  # set the scrolling region
                 self._bottom = min(second, ROWS) - 1 if second > 1 else ROWS - 1
                 self._top = min(count - 1, self._bottom)
                 self._move(0, 0)
@@ -174,7 +181,8 @@ class _Page:
 
     def _line_feed(self) -> None:
         if not self._fixed:
-            self._row, self._column = self._row + 1, 0
+            self._row += 1
+            self._column = 0
             if self._row == len(self._lines):
                 self._lines.append([])
         elif self._row == self._bottom:

@@ -12,12 +12,12 @@ from atoll.sandbox.terminal.device import HasTerminal, NoShell
 from atoll.sandbox.terminal.output import Output
 from atoll.sandbox.terminal.waiting import Activity, activity
 
-PATIENCE = 30.0  # seconds for a shell to start, to read its profile, or to take a command
-PROMPT_SECONDS = 1.0  # of silence after a prompt, where the kernel does not show what a program waits for
+RESPONSE_SECONDS = 30.0  # seconds for a shell to start, to read its profile, or to take a command
+PROMPT_SECONDS = 1.0  # this much silence after a prompt counts as waiting for input, if the kernel does not say
 MAX_LINE = 4095  # bytes that a terminal takes in one line of input
 _MAX_TICK = 0.5  # seconds between two checks for silence
-_MAX_LOOK_GAP = 15.0  # seconds between two looks at the processes of a long command
-_LOOKS_AMID_OUTPUT = 10  # that must agree while output keeps coming, as from a background job
+_MAX_POLL_GAP = 15.0  # seconds between two polls of the processes of a long command
+_POLLS_AMID_OUTPUT = 10  # this many polls must agree while output keeps coming, as from a background job
 
 
 class State(Enum):
@@ -67,7 +67,7 @@ class LoginShell:
         profile_works = True
         if bash.has_profile:
             bash.submit(hooks.READ_PROFILE)
-            profile_works = await self._outlast(bash, Phase.TYPED, Phase.RUNNING) and bash.phase is Phase.IDLE
+            profile_works = await self._wait_until_past(bash, Phase.TYPED, Phase.RUNNING) and bash.phase is Phase.IDLE
             if not profile_works:
                 await self._abandon(bash)
                 bash = await self._new_bash()
@@ -81,7 +81,7 @@ class LoginShell:
         bash.output.reset_flood()
         bash.submit(command)
         self._pending = True
-        if not await self._outlast(bash, Phase.TYPED):
+        if not await self._wait_until_past(bash, Phase.TYPED):
             await self._abandon(bash)
         return await self._watch(seconds, trust_old_prompt=False)
 
@@ -110,11 +110,11 @@ class LoginShell:
         return await self._watch(seconds, trust_old_prompt=False)
 
     async def takes_input(self) -> bool:
-        """Whether the running command waits for input, as far as can be told."""
-        return self._waiting or await self._look(self._current()) in (Activity.READS, Activity.READS_FOR_A_WHILE)
+        """Return whether the running command waits for input, as far as can be told."""
+        return self._waiting or await self._poll(self._current()) in (Activity.READS, Activity.READS_FOR_A_WHILE)
 
     def has_news(self) -> bool:
-        """Whether a command or the shell has ended since the last report."""
+        """Return whether a command or the shell has ended since the last report."""
         return self._bash is not None and not self.busy and (self._pending or self._bash.phase is Phase.EXITED)
 
     def report(self, *, waiting: bool = False) -> Report:
@@ -124,10 +124,12 @@ class LoginShell:
         if self.busy:
             state = State.WAITING if waiting else State.RUNNING
         elif bash.phase is Phase.EXITED:
-            state, self._bash = State.EXITED, None
+            state = State.EXITED
+            self._bash = None
         else:
             state = State.ENDED if self._pending else State.IDLE
-        self._pending, self._waiting = self.busy, state is State.WAITING
+        self._pending = self.busy
+        self._waiting = state is State.WAITING
         flooded = bash.output.flooded
         seen = bash.output.take(ended=not self._pending)
         return Report(state, seen.output, bash.exit_code, seen.truncated, flooded)
@@ -140,7 +142,7 @@ class LoginShell:
         terminal = await self._sandbox.terminal()
         self._output = self._output or Output(terminal.output_limit)
         bash = Bash(terminal, self._output)
-        await self._outlast(bash, Phase.STARTING)
+        await self._wait_until_past(bash, Phase.STARTING)
         if bash.phase is not Phase.IDLE:
             raise NoShell(self._output.take(ended=True).output.strip())
         return bash
@@ -150,13 +152,13 @@ class LoginShell:
             await bash.terminal.kill_foreground(bash.pid, and_shell=True)
         bash.give_up()
 
-    async def _outlast(self, bash: Bash, *phases: Phase) -> bool:
+    async def _wait_until_past(self, bash: Bash, *phases: Phase) -> bool:
         """Wait until the shell is in none of `phases`. Return False if that takes too long."""
         if bash.phase in phases:
-            await bash.pause(_MAX_TICK)  # which is nearly always enough, and costs less than a time limit
+            await bash.pause(_MAX_TICK)  # this is nearly always enough, and costs less than a time limit
         if bash.phase in phases:
             with suppress(TimeoutError):
-                async with limit_by(PATIENCE, self._sandbox.core_share()):
+                async with limit_by(RESPONSE_SECONDS, self._sandbox.core_share()):
                     while bash.phase in phases:
                         await bash.pause(_MAX_TICK)
         return bash.phase not in phases
@@ -179,40 +181,45 @@ class LoginShell:
     async def _until_it_stops(self, bash: Bash, trust_old_prompt: bool) -> bool:
         """Return True when the command waits for input, and False when it ends or floods the terminal.
 
-        An agent that chose to wait has seen the old prompt, and does not believe it.
+        Without `trust_old_prompt`, only new output can count as a prompt. An agent that chose to wait has already seen
+        the old output, and did not take it for one.
         """
-        output, tick = bash.output, bash.terminal.look_interval
-        judged = -1 if trust_old_prompt else output.received  # the output at whose end a prompt was last looked for
-        waited = silence = next_look = 0.0
-        last, times = Activity.BUSY, 0  # what was last seen, and in how many looks running
+        output = bash.output
+        tick = bash.terminal.poll_interval
+        prompt_checked_at = -1 if trust_old_prompt else output.received  # in bytes of output
+        waited = silence = next_poll = 0.0
+        previous = Activity.BUSY
+        repeats = 0  # how many polls in a row have found that activity
         while self.busy and not output.flooded:
             before = output.received
             await bash.pause(tick)
             waited += tick
             silence = silence + tick if output.received == before else 0.0
             tick = min(2 * tick, _MAX_TICK)
-            prompted = silence >= PROMPT_SECONDS and judged != output.received and output.looks_like_a_prompt()
-            if not self.busy or (waited < next_look and not prompted):
+            has_new_output = prompt_checked_at != output.received
+            prompted = silence >= PROMPT_SECONDS and has_new_output and output.looks_like_a_prompt()
+            if not self.busy or (waited < next_poll and not prompted):
                 continue
-            now = await self._look(bash)
-            last, times = now, times + 1 if now is last else 1
+            current = await self._poll(bash)
+            repeats = repeats + 1 if current is previous else 1
+            previous = current
             quiet = output.received == before and not bash.throttled
             if prompted:
-                judged = before
-            if now in (Activity.BUSY, Activity.MAY_READ):
-                if now is Activity.MAY_READ and prompted and quiet:
+                prompt_checked_at = before
+            if current in (Activity.BUSY, Activity.MAY_READ):
+                if current is Activity.MAY_READ and prompted and quiet:
                     return True
-                next_look = waited + min(waited / 2, _MAX_LOOK_GAP)
-            # One look is not enough, since the last keys or the last output may still be on their way.
-            elif times < (2 if quiet else _LOOKS_AMID_OUTPUT):
+                next_poll = waited + min(waited / 2, _MAX_POLL_GAP)
+            # One poll is not enough, since the last keys or the last output may still be on their way.
+            elif repeats < (2 if quiet else _POLLS_AMID_OUTPUT):
                 # An editor that is about to exit waits for the terminal too, but briefly.
-                tick = _MAX_TICK if now is Activity.READS_FOR_A_WHILE else bash.terminal.look_interval
-                next_look = waited
-            elif now is Activity.NO_SHELL:
+                tick = _MAX_TICK if current is Activity.READS_FOR_A_WHILE else bash.terminal.poll_interval
+                next_poll = waited
+            elif current is Activity.NO_SHELL:
                 bash.give_up()
             else:
                 return True
         return False
 
-    async def _look(self, bash: Bash) -> Activity:
+    async def _poll(self, bash: Bash) -> Activity:
         return activity(await bash.terminal.foreground(bash.pid))

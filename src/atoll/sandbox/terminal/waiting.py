@@ -50,16 +50,17 @@ def activity(job: Foreground) -> Activity:
         return Activity.NO_SHELL
     if any(thread.state in ("R", "D") for thread in job.threads):
         return Activity.BUSY
-    found = {_of_thread(thread, _CALLS.get(job.architecture)) for thread in job.threads if thread.state == "S"}
+    found = {_thread_activity(thread, _CALLS.get(job.architecture)) for thread in job.threads if thread.state == "S"}
     surest_first = (Activity.READS, Activity.READS_FOR_A_WHILE, Activity.MAY_READ)
-    return next((each for each in surest_first if each in found), Activity.BUSY)
+    return next((candidate for candidate in surest_first if candidate in found), Activity.BUSY)
 
 
-def _of_thread(thread: Thread, calls: Calls | None) -> Activity:
+def _thread_activity(thread: Thread, calls: Calls | None) -> Activity:
     call = _CALL.match(thread.call)
     if not call or not calls:
-        return _by_channel(thread)
-    number, argument = int(call[1]), int(call[2], 16)
+        return _activity_from_channel(thread)
+    number = int(call[1])
+    argument = int(call[2], 16)
     if number in calls.read:
         return Activity.READS if argument in thread.terminals else Activity.BUSY
     if not thread.terminals:
@@ -73,7 +74,8 @@ def _of_thread(thread: Thread, calls: Calls | None) -> Activity:
     return Activity.BUSY
 
 
-def _by_channel(thread: Thread) -> Activity:
+def _activity_from_channel(thread: Thread) -> Activity:
+    """Guess from the kernel function in which a thread sleeps, for when its system call cannot be read."""
     if thread.channel in ("wait_woken", "n_tty_read") and thread.terminals:
         # A read from a socket sleeps in the same function.
         return Activity.MAY_READ if thread.has_socket else Activity.READS

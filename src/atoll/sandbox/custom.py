@@ -1,4 +1,4 @@
-"""The user's own sandbox class."""
+"""Open a sandbox class that the user wrote."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -10,33 +10,34 @@ from atoll.core.errors import EpisodeFailure, describe
 from atoll.core.proxies import Proxy, entered
 from atoll.core.sandbox import Sandbox
 
-SPARE_SECONDS = 600.0  # for each method, beyond any `timeout` that it is given
+EXTRA_SECONDS = 600.0  # each method may take this long, on top of any `timeout` that it is given
 
 
 @asynccontextmanager
-async def open_own(reference: str) -> AsyncIterator[Sandbox]:
+async def open_custom(reference: str) -> AsyncIterator[Sandbox]:
     """Open the user's sandbox class on a separate event loop. A method that never returns fails the episode."""
 
     @asynccontextmanager
-    async def made() -> AsyncIterator[Any]:
+    async def construct() -> AsyncIterator[Any]:
         try:
             sandbox = plugins.load(reference)()
         except Exception as error:
             raise EpisodeFailure("sandbox", f"{reference} could not be made: {describe(error)}") from error
         yield sandbox
 
-    async with entered(made) as (sandbox, caller):
+    async with entered(construct) as (sandbox, caller):
 
-        async def limited(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        async def call_with_time_limit(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+            seconds = (keywords.get("timeout") or 0) + EXTRA_SECONDS
             try:
-                async with time_limit(seconds := (keywords.get("timeout") or 0) + SPARE_SECONDS) as deadline:
+                async with time_limit(seconds) as deadline:
                     return await caller(function, *arguments, **keywords)
             except TimeoutError:
                 if deadline.expired():
                     raise EpisodeFailure("sandbox", f"{reference} gave no answer in {seconds:g} s") from None
                 raise
 
-        proxy = cast(Sandbox, Proxy(sandbox, limited))
+        proxy = cast(Sandbox, Proxy(sandbox, call_with_time_limit))
         try:
             if hasattr(proxy, "start"):
                 await proxy.start()
