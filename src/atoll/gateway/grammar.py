@@ -36,7 +36,7 @@ TERMINALS = {
     "PROSE": r"TEXT & ~/\s*(\{|<function=|<\|python_tag\|>)(?s:.*)/",
     "VALUE": rf"{ANY} & ~/(?s:.*)<\/?(parameter[=>]|arg_key>|arg_value>|tool_call>|function_call>)(?s:.*)/",
 }
-# A step's first requests come at once, and argument_schema would load the tokenizer and compile the same grammar.
+# A step's first requests come at once, and each would load the tokenizer and compile the same grammar.
 _COMPILE_LOCK = threading.Lock()
 
 

@@ -262,7 +262,7 @@ def _named_tokens(folder: Path) -> dict[str, str]:
 
 
 def _eos_ids(folder: Path) -> list[Any]:
-    ids = []
+    ids: list[Any] = []
     for name in ("generation_config.json", "config.json"):
         value = read_json(folder / name).get("eos_token_id")
         ids += value if isinstance(value, list) else [value]
