@@ -63,7 +63,7 @@ async def test_a_reply_fits_the_sdks_type(served, route, reply):
 
 @pytest.mark.parametrize("refusal", [Refusal(500, None, "a fault"), Refusal(400, "turn_limit_reached", "no more")])
 async def test_an_error_in_a_stream_fits_the_sdks_type(refusal):
-    validate(ResponseStreamEvent, Responses({"input": "hi"}).failed(refusal))
+    validate(ResponseStreamEvent, Responses({"input": "hi"}).error_events(refusal))
 
 
 async def test_the_other_routes_fit_the_sdks_types(served):

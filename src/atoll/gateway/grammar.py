@@ -31,7 +31,7 @@ ANY = "/(?s:.*)/"
 TERMINALS = {
     "GAP": r"/[ \n]{1,2}/",
     "THOUGHT": rf"{ANY} & ~/(?s:.*)<\/think>(?s:.*)/",
-    "TEXT": rf"{ANY} & ~/(?s:.*)<(tool|function)_call_rule>(?s:.*)/",
+    "TEXT": rf"{ANY} & ~/(?s:.*)<(tool|function)_call>(?s:.*)/",
     # Where a call needs no tag, text must not start as one does.
     "PROSE": r"TEXT & ~/\s*(\{|<function=|<\|python_tag\|>)(?s:.*)/",
     "VALUE": rf"{ANY} & ~/(?s:.*)<\/?(parameter[=>]|arg_key>|arg_value>|tool_call>|function_call>)(?s:.*)/",
