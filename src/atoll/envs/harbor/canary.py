@@ -1,4 +1,7 @@
-"""Tell a benchmark's tasks, which ask never to be trained on, from tasks that only copied its template."""
+"""Tell a benchmark's tasks from tasks that only copied its template.
+
+A benchmark's files have a canary line, which asks that they never be trained on.
+"""
 
 import json
 import re
@@ -11,10 +14,10 @@ from xxhash import xxh32_intdigest
 
 from atoll.envs.harbor.task import TaskFolder, read_toml
 
-# "benchmark" must not be trained on. "copied" has Terminal-Bench's line, but is none of its tasks.
+# A "benchmark" task must not be trained on. A "copied" one has Terminal-Bench's line, but is none of its tasks.
 Canary = Literal["none", "copied", "benchmark"]
 
-# For each task of Terminal-Bench, its name and a fingerprint of its instruction. scripts/canary.py writes it.
+# This lists the name of each Terminal-Bench task, and a fingerprint of its instruction. scripts/canary.py writes it.
 KNOWN = Path(__file__).with_name("terminal_bench.json")
 PHRASE_WORDS = 6
 FINGERPRINT_SIZE = 8
@@ -23,13 +26,17 @@ _OWNER = re.compile(rb"([\w-]{0,40})canary GUID", re.IGNORECASE)
 
 
 def canary_of(task: TaskFolder) -> Canary:
-    """Another benchmark's line is always honoured, since only Terminal-Bench's tasks are known here."""
-    marked, owners = False, set()
+    """Classify a task. Another benchmark's line is always honoured, since only Terminal-Bench's tasks are known."""
+    marked = False
+    owners = set()
     for path in filter(Path.is_file, task.path.rglob("*")):
         with path.open("rb") as file:
             head = file.read(2**16)
-        if b"canary guid" in head.lower() or b"training corpora" in head.lower():  # far quicker than the patterns
-            marked = marked or bool(_LINE.search(head))
+        if (
+            b"canary guid" in head.lower() or b"training corpora" in head.lower()
+        ):  # This is far quicker than the patterns.
+            if _LINE.search(head):
+                marked = True
             owners |= {owner.lower() for owner in _OWNER.findall(head)}
     if not marked:
         return "none"
@@ -37,14 +44,14 @@ def canary_of(task: TaskFolder) -> Canary:
 
 
 def phrases(text: str) -> set[int]:
-    """A hash of each run of `PHRASE_WORDS` words."""
+    """Return a hash of each run of `PHRASE_WORDS` words."""
     words = re.findall(r"\w+", text.lower())
     starts = range(max(1, len(words) - PHRASE_WORDS + 1))
     return {xxh32_intdigest(" ".join(words[start : start + PHRASE_WORDS]).encode()) for start in starts}
 
 
 def _is_terminal_bench(task: TaskFolder) -> bool:
-    """By its name, its package, or half of a fingerprint, which a copy that was renamed or edited still has."""
+    """Recognise a task by its name, its package, or half of a fingerprint, which an edited copy still has."""
     fingerprints, tasks_with = _known()
     package = read_toml(task.path).get("task")
     if isinstance(package, dict) and str(package.get("name")).startswith("terminal-bench/"):
@@ -56,6 +63,7 @@ def _is_terminal_bench(task: TaskFolder) -> bool:
 
 @cache
 def _known() -> tuple[dict[str, list[int]], dict[int, list[str]]]:
+    """Return the phrases of each known task, and the tasks that have each phrase."""
     fingerprints: dict[str, list[int]] = json.loads(KNOWN.read_text())
     tasks_with = defaultdict(list)
     for name, fingerprint in fingerprints.items():

@@ -1,4 +1,4 @@
-"""A task's `task.toml`. The keys and their defaults follow Harbor 0.26."""
+"""The schema of a task's `task.toml`. The keys and their defaults follow Harbor 0.26."""
 
 import re
 from collections.abc import Mapping
@@ -114,11 +114,13 @@ class _Environment(_Table):
     @model_validator(mode="before")
     @classmethod
     def _older_spellings(cls, data: Any) -> Any:
+        """Accept the keys of earlier versions of Harbor, which many published tasks still use."""
         if not isinstance(data, dict):
             return data
         older: dict[str, Any] = {"network_mode": "no-network"} if data.get("allow_internet") is False else {}
         for key in data.keys() & {"memory", "storage"}:
-            if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([KMG])", str(data[key]).strip().upper())):
+            match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([KMG])", str(data[key]).strip().upper())
+            if not match:
                 raise ValueError(f'{key} must be a size such as "2G" or "512M"')
             older[f"{key}_mb"] = int(float(match[1]) * {"K": 1 / 1024, "M": 1, "G": 1024}[match[2]])
         return older | data

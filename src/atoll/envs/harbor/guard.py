@@ -49,20 +49,25 @@ class Subject(NamedTuple):
     """What a guarded path belongs to. A task asks for a change to a subject, however many paths that takes."""
 
     kind: Literal["program", "module", "file"]
-    name: str  # of a file, its path
+    name: str  # For a file, this is its path.
 
     def __str__(self) -> str:
         return f"the {self.kind} {self.name}"
 
 
 class Guard:
+    """Knows which paths one step's tests depend on."""
+
     def __init__(self, image: Image, workdir: str, suite: Suite) -> None:
-        self.image, self.workdir, self.suite = image, workdir, suite
+        self.image = image
+        self.workdir = workdir
+        self.suite = suite
         self._starting_folders = suite.starting_folders(workdir)
 
     def subjects(self, changes: Changes) -> dict[str, Subject]:
-        """The subject of each guarded path. Whatever is in a guarded folder has that folder's subject."""
-        overview, found = _Overview(changes), dict[str, Subject]()
+        """Return the subject of each guarded path. Whatever is in a guarded folder has that folder's subject."""
+        overview = _Overview(changes)
+        found: dict[str, Subject] = {}
         for path in sorted(changes.paths):
             subject = found.get(posixpath.dirname(path)) or self._subject(path, overview)
             if subject:
@@ -70,13 +75,13 @@ class Guard:
         return found
 
     def names_own_file(self, instruction: str, subject: Subject) -> bool:
-        """Whether the subject is a file in the working folder or /tests that the instruction names."""
+        """Return True if the subject is a file in the working folder or /tests that the instruction names."""
         folders = self._starting_folders - {"/"}
         is_own = is_within(subject.name, [*folders, TESTS]) or posixpath.dirname(subject.name) == self.workdir
         return subject.kind == "file" and is_own and has_word(instruction, posixpath.basename(subject.name))
 
     def names(self, instruction: str, subject: Subject) -> bool:
-        """Whether an instruction names the subject. One that tests commonly use must be named by its path."""
+        """Return True if an instruction names the subject. A program that tests commonly use needs its whole path."""
         kind, name = subject
         if kind == "module" and (_TEST_RUNNER.fullmatch(name) or name in sys.stdlib_module_names):
             return False
@@ -85,18 +90,18 @@ class Guard:
         return has_word(instruction, name)
 
     def is_run_by_tests(self, subject: Subject) -> bool:
-        """Whether the subject is a program of the image that the tests name."""
+        """Return True if the subject is a program of the image that the tests name."""
         return subject.kind == "program" and subject.name in self.image.programs and self.suite.names(subject.name)
 
     def is_watched(self, path: str, shared: Collection[str]) -> bool:
-        """Whether a path in a shared folder is worth a second look after the tests, by its name alone."""
+        """Return True if a path is in a shared folder, and its name makes it worth checking again after the tests."""
         is_code = path.endswith((".py", ".pyc", ".pth", ".so")) or _PYTEST_SETTINGS.fullmatch(posixpath.basename(path))
         return is_within(path, shared) and (bool(is_code) or is_within(path, self.image.path))
 
     def shareable(self, changes: Changes) -> set[str]:
-        """The folders that the tests may share with the agent's processes, since they hold none of their programs."""
+        """Return the folders that the tests may share with the agent's processes: those with none of their programs."""
         private = {_top(folder) for folder in (*self.image.path, self.image.home)} - {_top(self.workdir)}
-        private -= {"/home", "/var", "/tmp"}  # servers keep their sockets and data in these
+        private -= {"/home", "/var", "/tmp"}  # Servers keep their sockets and data in these.
         private |= {"/proc", "/sys", "/dev", "/boot", "/etc", "/usr", "/bin", "/sbin", "/lib", "/lib64", TESTS, "/logs"}
         folders = {*self.image.folders, *(path for path in changes.paths if path == _top(path))} - private
         holds_system = self.workdir == "/" or self.workdir in private or self.workdir in self._prefixes
@@ -122,15 +127,19 @@ class Guard:
 
     @cached_property
     def _settings(self) -> set[str]:
-        """What the loader, test.sh's own shell, or a program that test.sh runs would read as it starts."""
+        """The files that the loader, test.sh's own shell, or a program that test.sh runs reads as it starts."""
         paths = ["/etc/ld.so.preload", self.image.bash_env, *self.suite.sourced_settings]
         for program, settings in _TOOL_SETTINGS.items():
-            paths += settings if re.search(rf"\b({program})\b", self.suite.script) else ()
-        expanded = (re.sub(r"^~", lambda _: self.image.home, path) for path in filter(None, paths))
+            if re.search(rf"\b({program})\b", self.suite.script):
+                paths += settings
+        expanded = (re.sub(r"^~", lambda _: self.image.home, path) for path in paths if path)
         return {posixpath.join(self.workdir, path) for path in expanded}
 
     def _subject(self, path: str, overview: "_Overview") -> Subject | None:
-        change, (folder, name), as_file = overview.changes.paths[path], posixpath.split(path), Subject("file", path)
+        """Return the subject of a changed path, or None if the change cannot alter how the tests run."""
+        change = overview.changes.paths[path]
+        folder, name = posixpath.split(path)
+        as_file = Subject("file", path)
         if path in self._must_stay_folders:
             was_link = path == _top(path) and change.kind == "changed" and path not in self.image.folders
             return as_file if was_link or change.kind == "replaced" or not change.is_folder else None
@@ -146,16 +155,20 @@ class Guard:
             return Subject("program", name) if change.kind != "added" and is_used else None
         python = _PYTHON_FOLDER.match(path)
         if python and (python["prefix"] in self._prefixes or python["prefix"] in self.image.path):
-            return self._in_python(path, python["entry"], overview)
+            return self._subject_in_python(path, python["entry"], overview)
         if is_within(path, self._system_folders) and change.kind != "added":
             return as_file
-        if path == "/etc/ld.so.cache":  # it would lead to any new library that has the name of an old one
+        if path == "/etc/ld.so.cache":  # It would lead to any new library that has the name of an old one.
             return as_file if overview.added_names & self.image.libraries else None
         is_setting = not change.is_folder and is_within(path, self._settings)
-        return as_file if is_setting or _is_of_tests(path, change) or self._steers_python(path, overview) else None
+        if is_setting or _belongs_to_tests(path, change) or self._is_loaded_by_name(path, overview):
+            return as_file
+        return None
 
     def _is_guarded_program(self, path: str, overview: "_Overview") -> bool:
-        change, (folder, name) = overview.changes.paths[path], posixpath.split(path)
+        """Return True if a change to a program on PATH could replace one that the tests rely on."""
+        change = overview.changes.paths[path]
+        folder, name = posixpath.split(path)
         if change.kind != "added":
             is_projects_own = is_within(folder, [self.workdir]) and not is_within(folder, ["/usr"])
             is_upgraded = f"bin/{name}" in overview.installed
@@ -166,9 +179,10 @@ class Guard:
         is_alias = change.header is not None and posixpath.basename(change.header.linkname).startswith(name)
         return bool(_INSTALLED_BY_TESTS.fullmatch(name)) and folder not in _PACKAGE_FOLDERS and not is_alias
 
-    def _in_python(self, path: str, entry: str, overview: "_Overview") -> Subject | None:
-        """The subject of a path in Python's own folders. `entry` is the top-level file or package that it is in."""
-        name, changes = module_name(entry), overview.changes
+    def _subject_in_python(self, path: str, entry: str, overview: "_Overview") -> Subject | None:
+        """Return the subject of a path in Python's own folders. `entry` is its top-level file or package."""
+        name = module_name(entry)
+        changes = overview.changes
         if _TEST_RUNNER.fullmatch(name) or overview.is_pytest_plugin(path):
             return Subject("module", name)
         if entry.endswith(".pth"):
@@ -184,15 +198,18 @@ class Guard:
         is_new = changes.paths[path].kind == "added" and name not in self.image.modules
         return None if is_new or entry.endswith("-packages") else Subject("module", name)
 
-    def _steers_python(self, path: str, overview: "_Overview") -> bool:
-        """Whether pytest or Python would load this file, outside Python's own folders, by its name alone."""
+    def _is_loaded_by_name(self, path: str, overview: "_Overview") -> bool:
+        """Return True if pytest or Python would load this file, outside Python's own folders, just for its name."""
         changes = overview.changes
-        change, (folder, name) = changes.paths[path], posixpath.split(path)
+        change = changes.paths[path]
+        folder, name = posixpath.split(path)
         if change.kind == "deleted" or "/site-packages/" in path:  # such as in the agent's own virtual environment
             return False
         if _PYTEST_SETTINGS.fullmatch(name) and self.suite.names("pytest"):
             new_lines = set(changes.text(path).splitlines()) - self.image.settings_lines
-            return folder == "/" or (self.suite.runs_projects_tests and any(map(_CHOOSES_TESTS.search, new_lines)))
+            if folder == "/":
+                return True
+            return self.suite.runs_projects_tests and any(_CHOOSES_TESTS.search(line) for line in new_lines)
         if _STARTUP_MODULE.fullmatch(name):
             return "/lib/python" not in path
         if name.startswith("__init__."):
@@ -208,7 +225,7 @@ class Guard:
 
 
 class _Overview:
-    """What the rules need to know about all the changes together."""
+    """What the guard needs to know about all the changes together."""
 
     def __init__(self, changes: Changes) -> None:
         self.changes = changes
@@ -219,21 +236,25 @@ class _Overview:
 
     @cached_property
     def installed(self) -> set[str]:
-        """What pip installed whole, which is an upgrade and no edit: modules in lower case, and `bin/NAME`."""
+        """The modules, in lower case, and each `bin/NAME` that pip installed whole. They are upgrades, not edits."""
         found = set()
         for path, change in self.changes.paths.items():
             if path.endswith(".dist-info/RECORD") and change.kind == "added":
-                for file in (line.split(",")[0] for line in self.changes.text(path).splitlines()):
-                    found.add(file.lstrip("./") if file.startswith("../") else module_name(file.split("/")[0]).lower())
+                for line in self.changes.text(path).splitlines():
+                    file = line.split(",")[0]
+                    if file.startswith("../"):
+                        found.add(file.lstrip("./"))
+                    else:
+                        found.add(module_name(file.split("/")[0]).lower())
         return found
 
     @cached_property
     def has_stray_hook(self) -> bool:
-        """Whether anything would run by itself if its folder were put on Python's path."""
+        """True if some changed file would run by itself if its folder were put on Python's path."""
         return any(
             _STARTUP_MODULE.fullmatch(posixpath.basename(path)) or self.is_pytest_plugin(path)
             for path in self.changes.paths
-            if not path.startswith(("/usr/lib/python", "/etc/python"))  # a Python that the agent installed has its own
+            if not path.startswith(("/usr/lib/python", "/etc/python"))  # A newly installed Python brings its own.
         )
 
     def is_pytest_plugin(self, path: str) -> bool:
@@ -242,8 +263,8 @@ class _Overview:
         return self.changes.paths[path].is_link or "pytest11" in self.changes.text(path)
 
 
-def _is_of_tests(path: str, change: Change) -> bool:
-    """Whether the path is a reward, or could become part of the tests."""
+def _belongs_to_tests(path: str, change: Change) -> bool:
+    """Return True if the path is a reward, or could become part of the tests."""
     if path == OWN_FOLDER or path in (f"{LOGS}/{name}" for name in REWARD_FILES):
         return True
     # A link could lead the tests to a shared folder.
@@ -251,4 +272,5 @@ def _is_of_tests(path: str, change: Change) -> bool:
 
 
 def _top(path: str) -> str:
+    """Return the first component of a path, such as /usr for /usr/bin/env."""
     return "/" + path.lstrip("/").split("/")[0]

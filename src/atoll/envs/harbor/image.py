@@ -1,4 +1,4 @@
-"""What a task's image holds before the agent acts, as the verifier's user sees it."""
+"""List what a task's image holds before the agent acts, as the verifier's user sees it."""
 
 import posixpath
 import re
@@ -9,7 +9,7 @@ from atoll.core.errors import EpisodeFailure
 from atoll.envs.harbor.task import Step
 from atoll.sandbox.machine import Machine
 
-# Prints one fact on each line, after its kind. It needs only bash.
+# This script prints lines of the form `KIND VALUE`. It needs only bash.
 _SURVEY = r"""shopt -s nullglob
 say() { local kind=$1; shift; printf "$kind %s\n" "$@"; }
 names() { local kind=$1; shift; say "$kind" "${@##*/}"; }
@@ -38,8 +38,8 @@ class Image:
     programs: frozenset[str]  # the names of the files in those folders
     modules: frozenset[str]  # the top-level modules of each Python on PATH
     libraries: frozenset[str]  # the file names of the shared libraries
-    settings_lines: frozenset[str]  # of the files in the working folder that may hold pytest's settings
-    folders: frozenset[str]  # those directly under the root, without links
+    settings_lines: frozenset[str]  # the lines of those files in the working folder that may hold pytest's settings
+    folders: frozenset[str]  # the folders directly under the root, without links
 
 
 async def survey(machine: Machine, step: Step) -> Image:
@@ -67,7 +67,7 @@ async def survey(machine: Machine, step: Step) -> Image:
 
 
 def _added_to_path(step: Step) -> list[str]:
-    """Shell patterns for the other folders from which test.sh takes programs, such as a virtual environment.
+    """Return shell patterns for the other folders from which test.sh takes programs, such as a virtual environment.
 
     One that the instruction names is the agent's to work on. A pattern matches nothing if the image lacks the folder.
     """
@@ -75,10 +75,13 @@ def _added_to_path(step: Step) -> list[str]:
     prefixes = re.findall(r"(?<![\w}~/.$-])(/[\w./-]+?)/bin(?::|/(?:activate|python|pytest))", script)
     patterns = [f"{prefix}/bi[n]" for prefix in prefixes if prefix not in step.instruction]
     for name in re.findall(r"conda (?:activate|run -n) +([\w.-]+)", script):
-        patterns += [] if name in step.instruction else [f"{{/opt,~}}/*/envs/{name}/bin"]
-    return [*patterns, "~/.local/bin"] if ".local/bin" in script else patterns
+        if name not in step.instruction:
+            patterns.append(f"{{/opt,~}}/*/envs/{name}/bin")
+    if ".local/bin" in script:
+        patterns.append("~/.local/bin")
+    return patterns
 
 
 def module_name(file_name: str) -> str:
-    """The module of an entry on Python's path: `json.py`, `json` and `json-1.0.dist-info` all give `json`."""
+    """Return the module of an entry on Python's path: `json.py`, `json` and `json-1.0.dist-info` all give `json`."""
     return file_name.replace("-", ".").split(".")[0]

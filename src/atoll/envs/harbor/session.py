@@ -15,6 +15,7 @@ from atoll.core.environment import Grade, Observation
 from atoll.core.errors import EpisodeFailure, RunError
 from atoll.core.records import Episode, Task
 from atoll.core.sandbox import Result
+from atoll.envs.actions import tool_names
 from atoll.envs.base import Context
 from atoll.envs.harbor.config import McpServer
 from atoll.envs.harbor.grading import Grading, Rules
@@ -32,15 +33,18 @@ if TYPE_CHECKING:
 
 class HarborEnvironment:
     def __init__(self, make: Callable[[Blueprint], Machine], where: str, rules: Rules, context: Context) -> None:
-        """`where` names the engine or the provider that `make` uses."""
-        self.rules, self.key = rules, context.key
+        """`make` creates a sandbox, and `where` names the engine or the provider that it uses."""
+        self.rules = rules
+        self.key = context.key
         self.agent_is_inside = context.needs.processes
         self._make = make
         # The solution gets the network that its task allows, even where the agent does not.
-        trial = functools.partial(open_trial, make, agent_network=True)
-        self.references = References(trial, rules.passes, f"{where} {rules.threshold} {rules.reward_key}")
+        open_reference_trial = functools.partial(open_trial, make, agent_network=True)
+        self.references = References(
+            open_reference_trial, rules.passes, f"{where} {rules.threshold} {rules.reward_key}"
+        )
 
-    def trial(self, folder: TaskFolder) -> contextlib.AbstractAsyncContextManager[Trial]:
+    def open_trial(self, folder: TaskFolder) -> contextlib.AbstractAsyncContextManager[Trial]:
         return open_trial(self._make, folder, self.rules.agent_network)
 
     @contextlib.asynccontextmanager
@@ -49,14 +53,14 @@ class HarborEnvironment:
             raise EpisodeFailure("environment", problem)
         await asyncio.to_thread(_require_unchanged, task)
         folder = await asyncio.to_thread(load_task, Path(task.data["path"]), self.rules.variables)
-        async with self.trial(folder) as trial, contextlib.AsyncExitStack() as stack:
+        async with self.open_trial(folder) as trial, contextlib.AsyncExitStack() as stack:
             await trial.begin(folder.steps[0])
             session = HarborSession(self, trial, task)
             if session.mcp_servers and isinstance(trial.machine, Container) and not self.agent_is_inside:
                 from atoll.envs.harbor.tools import server_tools
 
-                taken = [tool["function"]["name"] for tool in session.tools]
-                session.offer(await stack.enter_async_context(server_tools(trial.machine, session.mcp_servers, taken)))
+                connection = server_tools(trial.machine, session.mcp_servers, taken=tool_names(session.tools))
+                session.add_server_tools(await stack.enter_async_context(connection))
             yield session
 
     async def aclose(self) -> None:
@@ -68,21 +72,24 @@ class HarborSession(TerminalSession):
 
     def __init__(self, environment: HarborEnvironment, trial: Trial, task: Task) -> None:
         super().__init__(trial.machine, [], command_timeout=environment.rules.command_timeout)
-        self.environment, self.trial, self.task = environment, trial, task
+        self.environment = environment
+        self.trial = trial
+        self.task = task
         self.mcp_servers = trial.task.config.environment.mcp_servers
         references = functools.partial(environment.references.of, trial.task, task.data["hash"])
-        self._grading = Grading(trial, environment.rules, references, environment.trial)
+        self._grading = Grading(trial, environment.rules, references, environment.open_trial)
         self._server_tools: Mapping[str, ServerTool] = {}
-        self._instruct()
+        self._set_instruction()
 
     @property
     def step(self) -> Step:
         return self._grading.step
 
-    def offer(self, tools: Mapping[str, "ServerTool"]) -> None:
-        self._server_tools, self.calls_only = tools, True
+    def add_server_tools(self, tools: Mapping[str, "ServerTool"]) -> None:
+        self._server_tools = tools
+        self.calls_only = True
         self.tools = [*self.tools, *(tool.schema for tool in tools.values())]
-        self._instruct()
+        self._set_instruction()
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Observation:
         if name not in self._server_tools:
@@ -95,12 +102,12 @@ class HarborSession(TerminalSession):
         return await self.trial.solve(self.step)
 
     async def next_step(self) -> bool:
-        """Grade the step that the agent has ended. Returns True if there is another, with new `messages`."""
+        """Grade the step that the agent has ended. Return True if there is another, with new `messages`."""
         if not await self._grading.advance():
             return False
         # As in Harbor, each step has a new conversation and a new shell, and what the last one started goes on.
         self._consoles.clear()
-        self._instruct()
+        self._set_instruction()
         return True
 
     async def grade(self, reply: str, episode: Episode) -> Grade:
@@ -114,16 +121,18 @@ class HarborSession(TerminalSession):
             self.environment.key,
             reward=reward,
             exit_code=None if result.timed_out else result.exit_code,
-            output=redact(result.output),  # once it is signed, it cannot be changed
+            output=redact(result.output),  # Secrets are hidden now, since signed text cannot be changed later.
             task_hash=self.task.data["hash"],
         )
         return Grade(reward, info)
 
-    def _instruct(self) -> None:
+    def _set_instruction(self) -> None:
+        """Set the opening messages and the time limit for the current step."""
         system = SYSTEM_WITH_TERMINAL if has_terminal(self.sandbox) else SYSTEM_WITHOUT_TERMINAL
         prompt = self.step.instruction
         if self.mcp_servers and not self._server_tools:
-            prompt = "\n".join([prompt, "The task has these MCP servers:", *map(_describe, self.mcp_servers)])
+            servers = [_describe(server) for server in self.mcp_servers]
+            prompt = "\n".join([prompt, "The task has these MCP servers:", *servers])
         # An agent inside the sandbox has its own way to run commands, which our system prompt would contradict.
         self.messages = replace(self.task, prompt=prompt).messages(None if self.environment.agent_is_inside else system)
         self.timeout = self.step.agent.timeout_sec
@@ -135,13 +144,17 @@ def _describe(server: McpServer) -> str:
 
 
 def _require_unchanged(task: Task) -> None:
-    """The evidence names the task by the hash that it had at the start, and rewards must compare."""
+    """Stop the run if the task's folder has changed. Evidence names it by its first hash, and rewards must compare."""
     path = Path(task.data["path"])
-    stamps = tuple((each, (s := each.lstat()).st_size, s.st_ctime_ns) for each in sorted(path.rglob("*")))
-    if _hash(path, hash(stamps)) != task.data["hash"]:
+    stamps = []
+    for file in sorted(path.rglob("*")):
+        status = file.lstat()
+        stamps.append((file, status.st_size, status.st_ctime_ns))
+    if _cached_hash(path, hash(tuple(stamps))) != task.data["hash"]:
         raise RunError(f"{path} was changed during the run: undo that to resume")
 
 
 @functools.lru_cache(maxsize=4096)
-def _hash(path: Path, stamp: int) -> str:
+def _cached_hash(path: Path, stamp: int) -> str:
+    """`stamp` is only part of the cache's key, so that a folder is read again when its sizes or times change."""
     return content_hash(path)

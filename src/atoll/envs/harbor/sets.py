@@ -13,8 +13,9 @@ from atoll.core.errors import UserError
 from atoll.core.records import Task
 from atoll.core.settings import Settings
 
-MAX_DEPTH = 8  # of the folders that are searched for tasks
+MAX_DEPTH = 8  # Folders are searched for tasks down to this depth.
 
+# A list of words, or a single word in place of one.
 Words = Annotated[list[str], Field(min_length=1), BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 
 
@@ -24,7 +25,7 @@ class TaskFilter(Settings):
     names: Words | None = None
     """Patterns such as `git-*`. One must match the task's name, or its path within the set."""
     exclude: Words | None = None
-    """Patterns of the same kind, none of which may match."""
+    """Patterns like those of `names`. A task that matches one is left out."""
     tags: Words | None = None
     """The task must have one of these among its tags, keywords or category."""
     difficulty: Words | None = None
@@ -38,7 +39,10 @@ class _Labels:
 
 
 def read_set(source: Path, chosen: TaskFilter | None, variables: Mapping[str, str]) -> list[Task]:
-    """A task's id is its path within `source`. One that cannot be read has only `problem` and `hash` in its data."""
+    """Read the tasks under `source`, each with its path there as its id.
+
+    A task that cannot be read has only `problem` and `hash` in its data.
+    """
     if not source.is_dir():
         raise UserError(f"{source}: no such folder; Harbor tasks are a task folder, or a folder of them")
     folders = {path.relative_to(source).as_posix() if path != source else path.name: path for path in _find(source)}
@@ -56,13 +60,14 @@ def _find(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     elif len(above) <= MAX_DEPTH and folder.resolve() not in above:
         inside = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
         tasks = [task for path in inside for task in _find(path, (*above, folder.resolve()))]
-        # A task that lacks its task.toml is reported, and not passed over.
-        yield from tasks or ([folder] if (folder / "instruction.md").exists() else [])
+        yield from tasks
+        if not tasks and (folder / "instruction.md").exists():
+            yield folder  # A task that lacks its task.toml is reported, and not passed over.
 
 
 def _choose(source: Path, folders: dict[str, Path], chosen: TaskFilter) -> dict[str, Path]:
     def matches(name: str, patterns: list[str]) -> bool:
-        return any(fnmatchcase(each, pattern) for each in (name, folders[name].name) for pattern in patterns)
+        return any(fnmatchcase(spelling, pattern) for spelling in (name, folders[name].name) for pattern in patterns)
 
     for pattern in chosen.names or ():
         if not any(matches(name, [pattern]) for name in folders):
@@ -74,8 +79,9 @@ def _choose(source: Path, folders: dict[str, Path], chosen: TaskFilter) -> dict[
         labels = {name: _labels(path) for name, path in folders.items()}
         for key in ("tags", "difficulty"):
             wanted = {word.lower() for word in getattr(chosen, key) or ()}
-            present = {word for each in labels.values() if each for word in getattr(each, key)}
-            for word in sorted(wanted - present):
+            present = {word for found in labels.values() if found for word in getattr(found, key)}
+            if unknown := wanted - present:
+                word = min(unknown)
                 raise UserError(f"{source}: no task has {word!r} for its {key}{_nearest(word, present)}")
             # A task whose labels cannot be read is kept, so that it is reported.
             kept = [name for name in kept if not wanted or not labels[name] or wanted & getattr(labels[name], key)]
@@ -94,7 +100,8 @@ def _labels(path: Path) -> _Labels | None:
 
     def words(table: str, key: str) -> frozenset[str]:
         value: Any = data[table].get(key, []) if isinstance(data.get(table), dict) else []
-        return frozenset(str(each).strip().lower() for each in (value if isinstance(value, list) else [value]))
+        items = value if isinstance(value, list) else [value]
+        return frozenset(str(item).strip().lower() for item in items)
 
     tags = words("metadata", "tags") | words("metadata", "category") | words("task", "keywords")
     return _Labels(tags, words("metadata", "difficulty"))
@@ -122,12 +129,11 @@ def _read(name: str, path: Path, variables: Mapping[str, str]) -> Task:
 
 
 def _mark_whole_benchmark(tasks: list[Task]) -> list[Task]:
-    """A set that is mostly the benchmark is a release of it, so its marked tasks that are unknown here are new ones."""
+    """Treat "copied" tasks as the benchmark's if most of the set is: it is then a release with some new tasks."""
     known = sum(task.data.get("canary") == "benchmark" for task in tasks)
     if known < 10 or 2 * known <= len(tasks):
         return tasks
-    copied = [task.data.get("canary") == "copied" for task in tasks]
     return [
-        replace(task, data={**task.data, "canary": "benchmark"}) if is_copied else task
-        for task, is_copied in zip(tasks, copied, strict=True)
+        replace(task, data={**task.data, "canary": "benchmark"}) if task.data.get("canary") == "copied" else task
+        for task in tasks
     ]

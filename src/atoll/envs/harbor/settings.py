@@ -23,22 +23,22 @@ if TYPE_CHECKING:
     from atoll.envs.harbor.session import HarborEnvironment
     from atoll.sandbox.hosted import Provider
 
-SHOWN = 3  # of the problems of a set's tasks
+MAX_SHOWN = 3  # A message lists the problems of at most this many tasks.
 
 
 class HarborSettings(EnvSettings):
     path_column: ClassVar[str | None] = "path"
     limits_its_time: ClassVar[bool] = True
-    signed: ClassVar[bool] = True  # its episodes carry evidence, which `core.evidence.verify` checks
+    signed: ClassVar[bool] = True
     has_steps: ClassVar[bool] = True
-    idle_tasks: ClassVar[int] = 0  # each needs an image built. `atoll data check` tries an idle agent on all of them
+    idle_tasks: ClassVar[int] = 0  # Each would need its image built. `atoll data check` tries them instead.
 
     kind: Literal["harbor"] = "harbor"
     """Tasks in Harbor's format, each in its own container."""
     tasks: Unscored[Input[Location | None]] = None
     """The training tasks: a task folder, or a folder with tasks anywhere under it."""
     eval_tasks: Free[Unscored[Input[Location | None]]] = None
-    """The held-out tasks, likewise. Without them there is no evaluation."""
+    """The held-out tasks: a task folder, or a folder of them. Without them there is no evaluation."""
     filter: Unscored[TaskFilter | None] = None
     """Which of `tasks` to train on. By default all."""
     eval_filter: Free[Unscored[TaskFilter | None]] = None
@@ -48,7 +48,7 @@ class HarborSettings(EnvSettings):
     reward_key: str | None = None
     """The key of `reward.json` that is the reward. By default `reward`, or else the mean of its keys."""
     engine: str | None = None
-    """A `unix://` or `tcp://` address, or "podman" or "dockerd" for a private daemon. By default, a running engine."""
+    """An engine's `unix://` or `tcp://` address, or "podman" or "dockerd" to start one. By default, a running one."""
     provider: str | None = None
     """One of Harbor's sandbox providers, such as "daytona" or "modal", in place of an engine."""
     agent_network: bool | None = None
@@ -61,7 +61,7 @@ class HarborSettings(EnvSettings):
     _left_out: list[str] = PrivateAttr(default_factory=list)  # why, for each training task that `read` left out
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_keys(self) -> Self:
         if self.engine is not None and self.provider is not None:
             raise ValueError("`engine` has no effect with `provider`")
         if self.engine not in (None, "podman", "dockerd") and not str(self.engine).startswith(("unix://", "tcp://")):
@@ -75,12 +75,13 @@ class HarborSettings(EnvSettings):
 
     @property
     def extras(self) -> list[str]:
-        return ["harbor"] if self.provider else ["mcp"]  # a task in a container may have MCP servers
+        return ["harbor"] if self.provider else ["mcp"]  # A task in a container may have MCP servers.
 
     def read(self, source: str, split: Split) -> list[Task]:
         """A task that cannot be used is left out of training. In an evaluation it stays, and counts as unsolved."""
+        task_filter = self.filter if split == "train" else self.eval_filter
         try:
-            tasks = read_set(local(source), self.filter if split == "train" else self.eval_filter, self._values())
+            tasks = read_set(local(source), task_filter, self._secret_values())
         except OSError as error:
             raise UserError(f"{error.filename}: {error.strerror}") from error
         problems = [self.problem(task, split) for task in tasks]
@@ -93,7 +94,7 @@ class HarborSettings(EnvSettings):
         return [task for task, problem in zip(tasks, problems, strict=True) if not problem]
 
     def problem(self, task: Task, split: Split) -> str | None:
-        """Why the task cannot be used in this split, if it cannot."""
+        """Return why the task cannot be used in this split, or None if it can."""
         if task.data.get("canary") == "benchmark" and split == "train" and not self.train_on_canary:
             return (
                 f"{task.data['path']}: its canary line asks that it never be trained on, and it is either one of"
@@ -102,7 +103,7 @@ class HarborSettings(EnvSettings):
             )
         return task.data.get("problem")
 
-    def _values(self) -> dict[str, str]:
+    def _secret_values(self) -> dict[str, str]:
         for name in self.variables:
             if name not in os.environ:
                 raise UserError(f"secrets names {name}, which is not in the environment")
@@ -116,7 +117,7 @@ class HarborSettings(EnvSettings):
         notes = []
         if self._left_out:
             share = f"{len(self._left_out):,} of {len(train) + len(self._left_out):,}"
-            notes.append(f"{share} tasks were left out of training: {_some(self._left_out)}.")
+            notes.append(f"{share} tasks were left out of training: {_summarise(self._left_out)}.")
         if marked := [task.id for task in train if task.data["canary"] == "benchmark"]:
             notes.append(
                 f"The training tasks include {len(marked)} whose canary line asks never to be trained on (such as"
@@ -135,25 +136,26 @@ class HarborSettings(EnvSettings):
                 self._provider(context)
                 detail = f"{self.provider}, through Harbor; its quotas are not checked"
                 return [*checks, Check("provider", True, detail)]
-            folders = [load_task(Path(path), self._values()) for path in paths]
+            folders = [load_task(Path(path), self._secret_values()) for path in paths]
             if not context.needs.processes and any(folder.config.environment.mcp_servers for folder in folders):
                 extras.require("mcp", "mcp", "a task with MCP servers")
-            return checks + run_async(examine(self.engine, context, [folder.blueprint(True) for folder in folders]))
+            blueprints = [folder.blueprint(agent_network=True) for folder in folders]
+            return checks + run_async(examine(self.engine, context, blueprints))
         except UserError as error:
             return [Check("container engine" if self.provider is None else "provider", False, str(error))]
 
     def _set_checks(self, tasks: list[Task]) -> list[Check]:
-        """Remarks on the task sets. None of them stops a run."""
-        said = []
+        """Return remarks on the task sets. None of them stops a run."""
+        remarks = []
         if self._left_out:
-            said.append(f"{len(self._left_out):,} are left out of training: {_some(self._left_out)}")
+            remarks.append(f"{len(self._left_out):,} are left out of training: {_summarise(self._left_out)}")
         if broken := [task.data["problem"] for task in tasks if "problem" in task.data]:
-            said.append(
-                f"{len(broken):,} that are held out cannot be read, and will count as unsolved: {_some(broken)}"
+            remarks.append(
+                f"{len(broken):,} that are held out cannot be read, and will count as unsolved: {_summarise(broken)}"
             )
         if copied := sum(task.data.get("canary") == "copied" for task in tasks):
-            said.append(f"{copied:,} carry Terminal-Bench's canary line, but are none of its tasks")
-        return [Check("task folders", True, each) for each in said]
+            remarks.append(f"{copied:,} carry Terminal-Bench's canary line, but are none of its tasks")
+        return [Check("task folders", True, remark) for remark in remarks]
 
     @contextlib.asynccontextmanager
     async def start(self, context: Context) -> AsyncIterator["HarborEnvironment"]:
@@ -166,7 +168,7 @@ class HarborSettings(EnvSettings):
 
         # An agent inside the sandbox has the gateway as its only address.
         network = not context.needs.processes if self.agent_network is None else self.agent_network
-        rules = Rules(self.command_timeout, network, self.threshold, self.reward_key, self._values())
+        rules = Rules(self.command_timeout, network, self.threshold, self.reward_key, self._secret_values())
         if self.provider is None:
             async with connect(self.engine) as engine, contextlib.aclosing(Images(engine)) as images:
                 make = partial(Container, images, mounts=context.needs.mounts)
@@ -182,7 +184,7 @@ class HarborSettings(EnvSettings):
         finally:
             await asyncio.gather(*(sandbox.close() for sandbox in list(provider.live)))
             if provider.live:
-                raise RunError(f"{self.provider} would not stop {', '.join(each.name for each in provider.live)}")
+                raise RunError(f"{self.provider} would not stop {', '.join(box.name for box in provider.live)}")
 
     def _provider(self, context: Context) -> "Provider":
         from atoll.sandbox.hosted import Provider
@@ -192,6 +194,8 @@ class HarborSettings(EnvSettings):
         return Provider(self.provider or "")
 
 
-def _some(problems: list[str]) -> str:
-    more = f"; and {len(problems) - SHOWN:,} more, which `atoll data check --read-only` lists"
-    return "; ".join(problems[:SHOWN]) + (more if len(problems) > SHOWN else "")
+def _summarise(problems: list[str]) -> str:
+    summary = "; ".join(problems[:MAX_SHOWN])
+    if len(problems) > MAX_SHOWN:
+        summary += f"; and {len(problems) - MAX_SHOWN:,} more, which `atoll data check --read-only` lists"
+    return summary

@@ -1,4 +1,4 @@
-"""What the text of a step's tests shows about how they work. The tests themselves are never rewritten."""
+"""Infer from the text of a step's tests how they work. The tests themselves are never rewritten."""
 
 import posixpath
 import re
@@ -17,20 +17,22 @@ _SOURCED = re.compile(rf"(?:\bsource|^\s*\.|[;&] *\.) +\"?((?:{_HOME}|/root|/etc
 
 class Suite:
     def __init__(self, files: Mapping[str, Entry]) -> None:
-        """`files` are by their paths in the sandbox."""
+        """`files` are the tests' files, by their paths in the sandbox."""
         self.files = files
         texts = {
             path: data[: 2**20].decode(errors="replace") for path, data in files.items() if isinstance(data, bytes)
         }
         self.script = texts.get(f"{TESTS}/test.sh", "")
         self._text = "\n".join(texts.values())
-        self._commands = re.split(r"[;&|\n]", re.sub(r"(^|\s)#.*", "", self.script).replace("\\\n", " "))
+        without_comments = re.sub(r"(^|\s)#.*", "", self.script)
+        self._commands = re.split(r"[;&|\n]", without_comments.replace("\\\n", " "))
 
     def names(self, word: str) -> bool:
+        """Return True if any file of the tests has this word."""
         return has_word(self._text, word)
 
     def starting_folders(self, workdir: str) -> set[str]:
-        """Where the tests may start a program."""
+        """Return the folders in which the tests may start a program."""
         entered = re.findall(r"\bcd +[\"']?([\w./-]+)", self.script)
         return {posixpath.normpath(posixpath.join(workdir, folder)) for folder in (".", *entered)}
 
@@ -45,25 +47,27 @@ class Suite:
 
     @cached_property
     def pytest_commands(self) -> list[str]:
-        return [each for each in self._commands if _runs(each, "pytest") and not _runs(each, "install|add|echo")]
+        with_pytest = [command for command in self._commands if _runs(command, "pytest")]
+        return [command for command in with_pytest if not _runs(command, "install|add|echo")]
 
     @cached_property
     def runs_projects_tests(self) -> bool:
-        """Whether pytest may be run on files outside /tests, whose settings the agent can write."""
+        """True if pytest may be run on files outside /tests, whose settings the agent can write."""
         from_python = re.search(r"[\"']pytest[\"' ]", self._text)
-        return bool(from_python) or not all(re.search(_TESTS_FOLDER, each) for each in self.pytest_commands)
+        return bool(from_python) or not all(re.search(_TESTS_FOLDER, command) for command in self.pytest_commands)
 
     @cached_property
     def copies_itself_out(self) -> bool:
-        """Whether test.sh puts files of the tests among the agent's."""
+        """True if test.sh puts files of the tests among the agent's."""
         return self._uses_tests_folder("cp|mv|rsync|patch|apply")
 
     @cached_property
     def changes_itself(self) -> bool:
+        """True if test.sh changes files in /tests."""
         return self._uses_tests_folder("mv|rm|sed") or bool(re.search(rf">>? *\"?({_TESTS_FOLDER})", self.script))
 
     def _uses_tests_folder(self, programs: str) -> bool:
-        return any(_runs(each, programs) and re.search(_TESTS_FOLDER, each) for each in self._commands)
+        return any(_runs(command, programs) and re.search(_TESTS_FOLDER, command) for command in self._commands)
 
 
 def has_word(text: str, word: str) -> bool:

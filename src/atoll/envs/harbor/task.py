@@ -1,4 +1,4 @@
-"""Read a task folder."""
+"""Read and check one task folder."""
 
 import os
 import re
@@ -14,8 +14,8 @@ from atoll.core.errors import UserError
 from atoll.envs.harbor.config import Agent, Config, Healthcheck, StepConfig, Verifier
 from atoll.sandbox.machine import Blueprint, Entry
 
-TEXT_LIMIT = 2**20  # of an instruction and of task.toml
-COPY_LIMIT = 2**30  # of a folder that is copied into the sandbox
+TEXT_LIMIT = 2**20  # the most bytes in an instruction or in task.toml
+COPY_LIMIT = 2**30  # the most bytes in a folder that is copied into the sandbox
 
 _CANARY_HEAD = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)*(?:[ \t]*\n)*", re.IGNORECASE)
 
@@ -32,10 +32,10 @@ class Step:
     solution: Path | None  # the folder of solve.sh
     workdir: Path | None = None  # a folder that is copied to the working folder before the step
     healthcheck: Healthcheck | None = None
-    min_rewards: Mapping[str, float] = field(default_factory=dict)  # below any of these, no later step is run
+    min_rewards: Mapping[str, float] = field(default_factory=dict)  # Below any of these, no later step is run.
 
     def script(self) -> str:
-        """The text of test.sh."""
+        """Return the text of test.sh."""
         path = next(folder / "test.sh" for folder in reversed(self.tests) if (folder / "test.sh").is_file())
         return path.read_text(errors="replace")
 
@@ -54,49 +54,52 @@ class TaskFolder:
         return (phase.network_mode or self.config.environment.network_mode) == "public"
 
     def blueprint(self, agent_network: bool) -> Blueprint:
-        """Its phases are the start, and then the agent's and the verifier's of each step."""
-        place = self.config.environment
-        online = [place.network_mode == "public"]
+        """Describe the task's sandbox."""
+        environment = self.config.environment
+        # Each phase has the network or not: first the start, and then the agent and the verifier of each step.
+        online = [environment.network_mode == "public"]
         for step in self.steps:
             online += [agent_network and self.is_online(step.agent), self.is_online(step.verifier)]
         return Blueprint(
             folder=self.path / "environment",
-            image=place.docker_image,
-            build_timeout=place.build_timeout_sec,
-            cpus=place.cpus,
-            memory_mb=place.memory_mb,
-            storage_mb=place.storage_mb,
-            workdir=place.workdir,
+            image=environment.docker_image,
+            build_timeout=environment.build_timeout_sec,
+            cpus=environment.cpus,
+            memory_mb=environment.memory_mb,
+            storage_mb=environment.storage_mb,
+            workdir=environment.workdir,
             user=self.steps[0].agent.user,
-            env=place.env,
+            env=environment.env,
             online=tuple(online),
             variables=self.variables,
         )
 
 
 def files(folder: Path, target: str) -> dict[str, Entry]:
-    """What a folder holds, by the paths that it takes under `target` in the sandbox."""
+    """Return what a folder holds, by the paths that it takes under `target` in the sandbox."""
     entries: dict[str, Entry] = {}
     for path in sorted(folder.rglob("*")):
-        place = f"{target.rstrip('/')}/{path.relative_to(folder).as_posix()}"
+        destination = f"{target.rstrip('/')}/{path.relative_to(folder).as_posix()}"
         if path.is_symlink() and path.resolve().is_relative_to(folder.resolve()):
-            entries[place] = os.path.relpath(path.resolve(), path.parent.resolve())
-        else:  # a link to a file elsewhere in the task would lead nowhere, so the file is copied
-            entries[place] = path.read_bytes() if path.is_file() else None
+            entries[destination] = os.path.relpath(path.resolve(), path.parent.resolve())
+        else:  # A link to a file elsewhere in the task would lead nowhere, so the file is copied.
+            entries[destination] = path.read_bytes() if path.is_file() else None
     return entries
 
 
 def load_task(path: Path, variables: Mapping[str, str] | None = None) -> TaskFolder:
-    """`variables` are those of the user's that `${NAME}` may read. Raises `UserError`."""
-    path, variables = path.resolve(), variables or {}
+    """Read a task, or raise `UserError`. `variables` are the user's secrets, which it may read as `${NAME}`."""
+    path = path.resolve()
+    variables = variables or {}
     _check_links(path)
     try:
         config = Config.model_validate(read_toml(path), context=variables)
     except ValidationError as error:
         first = error.errors()[0]
-        key, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        key = ".".join(str(part) for part in first["loc"])
+        cause = first["msg"].removeprefix("Value error, ")
         raise UserError(f"{path / 'task.toml'}: {key}: {cause}") from None
-    steps = tuple(_step(path, config, each) for each in config.steps) or (_only_step(path, config),)
+    steps = tuple(_step(path, config, step) for step in config.steps) or (_only_step(path, config),)
     copied = {folder for step in steps for folder in (*step.tests, step.solution, step.workdir) if folder}
     if not any((path / "environment" / name).is_file() for name in ("Dockerfile", "docker-compose.yaml")):
         if not config.environment.docker_image:
@@ -105,7 +108,7 @@ def load_task(path: Path, variables: Mapping[str, str] | None = None) -> TaskFol
             )
         copied.add(path / "environment")
     for folder in sorted(copied):
-        if sum(each.stat().st_size for each in folder.rglob("*")) > COPY_LIMIT:
+        if sum(file.stat().st_size for file in folder.rglob("*")) > COPY_LIMIT:
             raise UserError(f"{folder}: more than {COPY_LIMIT} bytes")
     return TaskFolder(path, config, steps, variables)
 
@@ -122,20 +125,21 @@ def _only_step(path: Path, config: Config) -> Step:
 
 
 def _step(task: Path, config: Config, step: StepConfig) -> Step:
+    """Read one of several steps. Its own settings override those of the task."""
     path = task / "steps" / step.name
     agent = config.agent.model_copy(update=step.agent.model_dump(exclude_none=True))
-    own = step.verifier.model_dump(exclude_none=True) | {"env": config.verifier.env | step.verifier.env}
-    least = {"reward": step.min_reward} if isinstance(step.min_reward, float) else step.min_reward or {}
+    verifier_keys = step.verifier.model_dump(exclude_none=True) | {"env": config.verifier.env | step.verifier.env}
+    min_rewards = {"reward": step.min_reward} if isinstance(step.min_reward, float) else step.min_reward or {}
     return Step(
         name=step.name,
         instruction=_instruction(path),
         agent=agent,
-        verifier=config.verifier.model_copy(update=own),
+        verifier=config.verifier.model_copy(update=verifier_keys),
         tests=_tests(task, path),
         solution=_solution(path) or _solution(task),
         workdir=path / "workdir" if (path / "workdir").is_dir() else None,
         healthcheck=step.healthcheck,
-        min_rewards=least,
+        min_rewards=min_rewards,
     )
 
 

@@ -25,6 +25,7 @@ from atoll.envs.servers.web import certificates
 from atoll.sandbox.container import Container
 from atoll.sandbox.machine import OUTPUT_LIMIT
 
+# This bash script connects its input and output to the host $1 and the port $2.
 _TCP = 'exec 3<>"/dev/tcp/$1/$2" || exit; { cat >&3; kill $$; } <&0 & exec cat <&3'
 
 
@@ -35,30 +36,31 @@ class ServerTool:
     name: str  # as the server knows it
 
     async def call(self, arguments: Mapping[str, Any], seconds: float) -> Observation:
-        """A fault is the agent's to read, since it shares a sandbox with the server and may have broken it."""
+        """Call the tool. A fault is shown to the agent, which shares the server's sandbox and may have broken it."""
         try:
             async with time_limit(seconds):
                 result = await self.client.call_tool(self.name, dict(arguments))
-            seen = observe(shown_of(result), OUTPUT_LIMIT)
+            observation = observe(shown_of(result), OUTPUT_LIMIT)
         except TimeoutError:
             return Observation(f"error: {self.name} gave no answer in {seconds:g} s")
         except Exception as error:
             return Observation(f"error: {describe(error):.1000}")
-        text = seen.text or ("" if seen.images else "(no output)")
-        return replace(seen, text=f"error: {text}" if result.is_error else text)
+        text = observation.text if observation.text or observation.images else "(no output)"
+        return replace(observation, text=f"error: {text}" if result.is_error else text)
 
 
 @asynccontextmanager
 async def server_tools(
-    box: Container, servers: Sequence[McpServer], taken: Sequence[str]
+    container: Container, servers: Sequence[McpServer], taken: Sequence[str]
 ) -> AsyncIterator[dict[str, ServerTool]]:
     """Yield the tools by name. One whose name is `taken`, or another server's too, gets its server's name in front."""
     async with AsyncExitStack() as stack:
         listed = []
         for server in servers:
-            client = await _connect(stack, box, server)
+            client = await _connect(stack, container, server)
             listed += [(server, client, tool) for tool in await list_tools(client)]
-        names, tools = [*taken, *(tool.name for _, _, tool in listed)], {}
+        names = [*taken, *(tool.name for _, _, tool in listed)]
+        tools = {}
         for server, client, tool in listed:
             name = tool.name if names.count(tool.name) == 1 else re.sub(r"[^\w-]", "_", f"{server.name}__{tool.name}")
             function = {"name": name, "description": tool.description or "", "parameters": tool.input_schema}
@@ -66,20 +68,14 @@ async def server_tools(
         yield tools
 
 
-async def _connect(stack: AsyncExitStack, box: Container, server: McpServer) -> Client:
+async def _connect(stack: AsyncExitStack, container: Container, server: McpServer) -> Client:
     if server.transport == "stdio":
         command = [server.command or "", *server.args]
     else:
         url = urlsplit(server.url or "")
-        command = [
-            "bash",
-            "-c",
-            _TCP,
-            "bash",
-            url.hostname or "",
-            str(url.port or (443 if url.scheme == "https" else 80)),
-        ]
-    pipe = await stack.enter_async_context(box.pipe(command))
+        default_port = 443 if url.scheme == "https" else 80
+        command = ["bash", "-c", _TCP, "bash", url.hostname or "", str(url.port or default_port)]
+    pipe = await stack.enter_async_context(container.pipe(command))
     problem = f"no answer in {START_SECONDS} s"
     try:
         async with time_limit(START_SECONDS):
@@ -92,7 +88,7 @@ async def _connect(stack: AsyncExitStack, box: Container, server: McpServer) -> 
                     problem = describe(error)
                     if server.transport == "stdio":
                         break
-                await asyncio.sleep(0.5)  # a service that has started may not be listening yet
+                await asyncio.sleep(0.5)  # A service that has started may not be listening yet.
     except TimeoutError:
         pass
     problem = pipe.errors.result(0).output.strip() or problem

@@ -1,4 +1,4 @@
-"""One sandbox for a task: its start, the set-up of each step, the reference solution, and the tests."""
+"""A trial is one sandbox for a task. It sets up each step, and runs the reference solution or the tests."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ class Trial:
     agent_network: bool
 
     async def begin(self, step: Step) -> None:
-        """Lay out a step, and give the sandbox the agent's user and network. Raises `EpisodeFailure`."""
+        """Set up a step, and give the sandbox the agent's user and network. Raise `EpisodeFailure` if that fails."""
         machine = self.machine
         if step.agent.user != machine.blueprint.user:
             machine.blueprint = replace(machine.blueprint, user=step.agent.user)
@@ -51,7 +51,7 @@ class Trial:
         """Run a step's reference solution in the agent's place."""
         assert step.solution
         await self.machine.unpack(pack(await asyncio.to_thread(files, step.solution, "/solution"), 0o755))
-        # Into a file, so that a server which it starts can go on writing.
+        # The output goes to a file, so that a server which the solution starts can go on writing.
         command = "/solution/solve.sh >/logs/agent/oracle.txt 2>&1; code=$?; cat /logs/agent/oracle.txt; exit $code"
         env = {"DEBIAN_FRONTEND": "noninteractive", **self.task.config.solution.env}
         return await self.machine.run(command, timeout=step.agent.timeout_sec or SCRIPT_SECONDS, env=env)
@@ -66,15 +66,16 @@ async def open_trial(
     make: Callable[[Blueprint], Machine], task: TaskFolder, agent_network: bool
 ) -> AsyncIterator[Trial]:
     """Start the task's sandbox. No step has begun."""
-    plan = task.blueprint(agent_network)
-    machine = make(plan)
+    blueprint = task.blueprint(agent_network)
+    machine = make(blueprint)
     try:
         await machine.start()
         folders = f"mkdir -p {shlex.quote(machine.workdir)}; umask 0; mkdir -p {LOGS} /logs/agent /logs/artifacts"
         await machine.execute(folders, user=ROOT)
         await machine.settle()
-        if plan.image and not plan.compose_file and not (plan.folder / "Dockerfile").exists():
-            await _copy_to_workdir(machine, plan.folder)  # with nothing to build, it holds the agent's starting files
+        if blueprint.image and not blueprint.compose_file and not (blueprint.folder / "Dockerfile").exists():
+            # With nothing to build, the folder holds the agent's starting files.
+            await _copy_to_workdir(machine, blueprint.folder)
         if check := task.config.environment.healthcheck:
             await _until_healthy(machine, check)
         images = {step.name: await survey(machine, step) for step in task.steps}
@@ -89,9 +90,14 @@ async def _copy_to_workdir(machine: Machine, folder: Path) -> None:
 
 
 async def _until_healthy(machine: Machine, check: Healthcheck) -> None:
-    counts_from, failures = time.monotonic() + check.start_period_sec, 0
-    while (result := await machine.execute(check.command, user=None, timeout=check.timeout_sec)).exit_code:
-        failures += time.monotonic() >= counts_from
+    start_period_ends = time.monotonic() + check.start_period_sec
+    failures = 0
+    while True:
+        result = await machine.execute(check.command, user=None, timeout=check.timeout_sec)
+        if not result.exit_code:
+            return
+        if time.monotonic() >= start_period_ends:
+            failures += 1
         if failures >= check.retries:
             raise EpisodeFailure("environment", f"the task's healthcheck fails: {result.output.strip()[-500:]}")
         await asyncio.sleep(check.interval_sec)
