@@ -21,8 +21,8 @@ from atoll.core.records import Task
 from atoll.envs.base import Context
 from atoll.envs.browser.actions import ASK
 from atoll.envs.browser.chromium import PROGRAMS
-from atoll.envs.browser.settings import BrowserSettings
 from atoll.envs.browser.window import OFF_SITE
+from atoll.recipes.shop.browser import BrowserWithShopSettings
 from tests.support.parts import require
 from tests.support.shoppers import EPISODE, click, in_browser
 
@@ -32,7 +32,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def browsing():
     require(any(map(shutil.which, PROGRAMS)), "Chromium")
-    async with BrowserSettings(site="shop").start(Context(1)) as started:
+    async with BrowserWithShopSettings(site="shop").start(Context(1)) as started:
         yield started
 
 
@@ -42,8 +42,8 @@ def visit(browsing, monkeypatch):
     monkeypatch.setattr("atoll.envs.browser.window.PAGE_SECONDS", 200)
 
     def opened(site, row=None, **keys):
-        settings = BrowserSettings(**{"site": str(site), "viewport": (400, 300)} | keys)
-        return replace(browsing, settings=settings).open(Task("t", "Do it.", {"check": "true"} | (row or {})))
+        settings = BrowserWithShopSettings(**{"site": str(site), "viewport": (400, 300)} | keys)
+        return settings.environment_in(browsing.chromium).open(Task("t", "Do it.", {"check": "true"} | (row or {})))
 
     return opened
 
@@ -195,8 +195,7 @@ async def test_a_broken_check_is_not_a_zero(visit, tmp_path):
                 await reward(check)
         await session.window.page.evaluate("state.total = 0")
         assert await reward("state.total()") == 0  # it works on the untouched page
-        settings = session.browsing.settings.model_copy(update={"verifier": f"{tmp_path}/verify.py:verify"})
-        session.browsing = replace(session.browsing, settings=settings)
+        session.environment = replace(session.environment, verifier=f"{tmp_path}/verify.py:verify")
         assert [await session.grade(answer, EPISODE) for answer in ("Home", "Away")] == [True, False]
 
 
@@ -213,7 +212,7 @@ async def test_a_scripted_agent_scores_1_in_the_shop(browsing):
     (settings,) = load("computer-use").envs
     tasks = [*settings.read(settings.eval_tasks, "eval")[:2], settings.read("atoll.recipes.shop:held_out", "eval")[1]]
     for task in tasks:
-        async with replace(browsing, settings=settings).open(task) as session:
+        async with settings.environment_in(browsing.chromium).open(task) as session:
             assert await in_browser(session, task) == 1
 
 
@@ -247,9 +246,9 @@ def ended(processes):
 HOLD = """
 import asyncio, sys
 from atoll.envs.base import Context
-from atoll.envs.browser.settings import BrowserSettings
+from atoll.recipes.shop.browser import BrowserWithShopSettings
 async def main():
-    async with BrowserSettings(site="shop").start(Context(1)):
+    async with BrowserWithShopSettings(site="shop").start(Context(1)):
         print(flush=True), sys.stdin.readline()
     print(flush=True), sys.stdin.readline()
 asyncio.run(main())
@@ -274,7 +273,7 @@ async def test_doctor_opens_the_site_and_compiles_the_checks(browsing, tmp_path)
     (tmp_path / "index.html").write_text("Hello")
     checks = {"a": "function (answer) { return 1 }", "b": "const a = 1; a", "c": "answer => answer ==", "d": "1"}
     tasks = [Task(name, "Do it.", {"check": check}) for name, check in checks.items()]
-    browser, site = BrowserSettings(site=str(tmp_path)).doctor(Context(1), tasks)
+    browser, site = BrowserWithShopSettings(site=str(tmp_path)).doctor(Context(1), tasks)
     assert browser.ok and not site.ok and "task 'c' is not valid JavaScript: SyntaxError" in site.detail
 
 

@@ -1,4 +1,4 @@
-"""Packaged recipes and their task generators. A recipe's first line says what it is."""
+"""Packaged recipes and their task generators. The comment on a recipe's first line describes it."""
 
 from pathlib import Path
 

@@ -1,13 +1,16 @@
-"""The `taskgen` recipe's database, and its briefs: each asks for a task that changes one column of one table.
+"""The `taskgen` recipe's database, and its prompts. Each asks the policy to write a task about one column of one table.
 
-A brief opens with two worked examples, which a small model needs. Held-out briefs name tables that training never does.
+A prompt opens with two worked examples, which a small model needs. Held-out prompts name tables that training never
+does.
 """
 
 import random
 from collections.abc import Iterator
 from typing import Any
 
-# For each table: its columns of numbers, and the names of its rows.
+from atoll.recipes.messages import chat
+
+# Each table has the names of its numeric columns, and the names of its rows.
 TABLES = {
     "items": ("price stock", "lamp desk chair shelf"),
     "trucks": ("miles fuel", "falcon badger otter heron"),
@@ -22,7 +25,9 @@ TABLES = {
     "drinks": ("sugar bottles cost", "tea juice milk cider"),
     "games": ("players minutes rating", "chess darts poker bingo"),
 }
-EXAMPLES, TRAINED, UNSEEN = [*TABLES][:2], [*TABLES][2:8], [*TABLES][8:]
+EXAMPLES = list(TABLES)[:2]
+TRAINED = list(TABLES)[2:8]
+UNSEEN = list(TABLES)[8:]
 WORDINGS = (
     "Write a task about {column} in {table}.",
     "Write a task that changes {column} in {table}.",
@@ -35,42 +40,51 @@ def verify(db, answer):
 """
 
 
-def _rows(table: str) -> list[list[Any]]:
-    rng, (columns, names) = random.Random(table), TABLES[table]
-    return [[name, *(rng.randrange(1, 60) for _ in columns.split())] for name in names.split()]
+def _columns(table: str) -> list[str]:
+    return TABLES[table][0].split()
+
+
+def _rows(table: str) -> list[tuple[Any, ...]]:
+    rng = random.Random(table)
+    names = TABLES[table][1].split()
+    return [(name, *(rng.randrange(1, 60) for _ in _columns(table))) for name in names]
 
 
 def script() -> str:
-    return "\n".join(
-        f"CREATE TABLE {table} (name TEXT PRIMARY KEY, {', '.join(f'{each} INTEGER' for each in columns.split())});\n"
-        f"INSERT INTO {table} VALUES {', '.join(str(tuple(row)) for row in _rows(table))};"
-        for table, (columns, _) in TABLES.items()
-    )
+    """Return the SQL that creates the database."""
+    statements = []
+    for table in TABLES:
+        columns = ", ".join(f"{column} INTEGER" for column in _columns(table))
+        values = ", ".join(str(row) for row in _rows(table))
+        statements.append(f"CREATE TABLE {table} (name TEXT PRIMARY KEY, {columns});")
+        statements.append(f"INSERT INTO {table} VALUES {values};")
+    return "\n".join(statements)
 
 
 def _example(table: str, wording: str, row: int, value: int) -> list[str]:
-    column, rows = TABLES[table][0].split()[0], _rows(table)
+    """Return a request, a query, its result, and a proposal that sets the first column of `row` to `value`."""
+    column = _columns(table)[0]
+    rows = _rows(table)
     return [
         wording.format(column=column, table=table),
         f"SELECT name, {column} FROM {table};",
-        "\n".join(f"{name} | {number}" for name, number, *_ in [["name", column], *rows]),
+        "\n".join([f"name | {column}", *(f"{name} | {number}" for name, number, *_ in rows)]),
         PROPOSAL.format(column=column, table=table, name=rows[row][0], value=value).strip(),
     ]
 
 
-def _briefs(tables: list[str]) -> Iterator[dict[str, Any]]:
-    shown = _example(EXAMPLES[0], WORDINGS[0], 1, 75) + _example(EXAMPLES[1], WORDINGS[2], 2, 90)
+def _tasks(tables: list[str]) -> Iterator[dict[str, Any]]:
+    examples = _example(EXAMPLES[0], WORDINGS[0], row=1, value=75) + _example(EXAMPLES[1], WORDINGS[2], row=2, value=90)
     for table in tables:
-        for column in TABLES[table][0].split():
+        for column in _columns(table):
             for number, wording in enumerate(WORDINGS):
-                texts = [*shown, wording.format(column=column, table=table)]
-                turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-                yield {"id": f"{table}-{column}-{number}", "prompt": [{"role": "system", "content": SYSTEM}, *turns]}
+                request = wording.format(column=column, table=table)
+                yield {"id": f"{table}-{column}-{number}", "prompt": chat(SYSTEM, *examples, request)}
 
 
 def train() -> Iterator[dict[str, Any]]:
-    return _briefs(TRAINED)
+    return _tasks(TRAINED)
 
 
 def held_out() -> Iterator[dict[str, Any]]:
-    return _briefs(UNSEEN)
+    return _tasks(UNSEEN)

@@ -1,21 +1,24 @@
 """Small tasks for the `multi-domain` recipe. Each set is fixed, and no question is on both sides of its split."""
 
+import operator
 import random
 from collections.abc import Callable, Iterable
 from itertools import product
 from typing import Any
 
+from atoll.core.records import Message
 from atoll.envs.graders import choice
 from atoll.recipes import files
+from atoll.recipes.messages import chat
 
 Rows = list[dict[str, Any]]
-HELD_OUT = 30
+HELD_OUT = 30  # tasks of each domain
 
 _STORIES: dict[str, Callable[[int, int], int]] = {
-    "A box holds {} pens. We put in {} more. How many pens are in it?": int.__add__,
-    "There are {} red cups and {} blue cups. How many cups is that?": int.__add__,
-    "A tree has {} pears, and {} fall. How many are left?": int.__sub__,
-    "There are {} bags of {} nuts each. How many nuts is that?": int.__mul__,
+    "A box holds {} pens. We put in {} more. How many pens are in it?": operator.add,
+    "There are {} red cups and {} blue cups. How many cups is that?": operator.add,
+    "A tree has {} pears, and {} fall. How many are left?": operator.sub,
+    "There are {} bags of {} nuts each. How many nuts is that?": operator.mul,
 }
 _KINDS = {
     "an animal": "tiger rabbit horse monkey wolf sheep",
@@ -34,10 +37,9 @@ _FUNCTIONS = {
 }
 
 
-def _ask(example: str, reply: str, question: str) -> list[dict[str, str]]:
-    """One worked example shows the form of a reply."""
-    turns = [("system", "Reply briefly."), ("user", example), ("assistant", reply), ("user", question)]
-    return [{"role": role, "content": text} for role, text in turns]
+def _ask(example: str, reply: str, question: str) -> list[Message]:
+    """Return a prompt in which one worked example shows the form of a reply."""
+    return chat("Reply briefly.", example, reply, question)
 
 
 def _shuffled(rows: Iterable[dict[str, Any]]) -> Rows:
@@ -48,8 +50,8 @@ def _shuffled(rows: Iterable[dict[str, Any]]) -> Rows:
 def _math() -> Rows:
     example = "A shelf has 10 books. We add 3. How many books are on it?", "10 + 3 = 13"
     return _shuffled(
-        {"prompt": _ask(*example, story.format(a, b)), "answer": work(a, b)}
-        for (story, work), a, b in product(_STORIES.items(), range(2, 13), range(2, 10))
+        {"prompt": _ask(*example, story.format(a, b)), "answer": operation(a, b)}
+        for (story, operation), a, b in product(_STORIES.items(), range(2, 13), range(2, 10))
         if a > b
     )
 
@@ -61,7 +63,8 @@ def _choice() -> Rows:
         others = [word for other in _KINDS.values() if other != words for word in other.split()]
         for word in words.split():
             rng = random.Random(word)
-            for wrong in zip(*[iter(rng.sample(others, 16))] * 2, strict=True):
+            distractors = rng.sample(others, 16)
+            for wrong in zip(distractors[::2], distractors[1::2], strict=True):
                 question = _ask(*example, f"Which of these is {kind}?")
                 rows.append({"prompt": question, "choices": rng.sample([word, *wrong], 3), "answer": word})
     return _shuffled(rows)

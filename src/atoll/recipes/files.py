@@ -1,4 +1,4 @@
-"""The quickstart's tasks: small jobs on files, in thirteen families. They are fixed, so that figures compare.
+"""The quickstart's tasks: small jobs on files, in thirteen families. They are fixed, so that runs can be compared.
 
 Each checker describes the whole folder as it should be afterwards, so doing nothing fails, and so does doing more.
 The last wording of each family is never trained on, and half of the held-out tasks use it.
@@ -10,17 +10,20 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-TRAIN, HELD_OUT = 100, 10  # tasks of each family
+TRAIN = 100  # tasks of each family
+HELD_OUT = 10
 
 _NOUNS = """apple river stone cloud tiger lemon piano ocean bread candle forest silver rocket garden planet winter
 coffee mirror pepper castle dragon engine flower guitar harbor island jacket kitten ladder monkey orange pencil
 rabbit salmon"""
 _PLACES = "archive docs photos build music old inbox drafts assets temp public videos projects cache work games"
 _WORDS = "red green blue yellow purple brown black white north south east west spring summer autumn morning night"
-FILES, FOLDERS, WORDS = [f"{noun}.txt" for noun in _NOUNS.split()], _PLACES.split(), _WORDS.split()
+FILES = [f"{noun}.txt" for noun in _NOUNS.split()]
+FOLDERS = _PLACES.split()
+WORDS = _WORDS.split()
 
 ASK = "Write a Linux command to {}."
-# The examples show the form of a reply, and one look before an act.
+# The examples show the form of a reply, and how to read a file before acting on it.
 OPENING = [
     {"role": "system", "content": "You are a Linux shell expert. Reply with one bash command."},
     {"role": "user", "content": ASK.format('write "hello" to greeting.txt')},
@@ -31,17 +34,17 @@ OPENING = [
     {"role": "assistant", "content": "ls home"},
 ]
 
-Folder = dict[str, list[str] | None]  # the lines of each file; None is a folder
+Folder = dict[str, list[str] | None]  # Each path has the lines of its file, or None if it is a folder.
 
 
 @dataclass(frozen=True)
 class Family:
-    """Texts are filled in with files `a` `b` `c`, a folder `d` and a word `w`."""
+    """One kind of task. Its texts are filled in with three files `a`, `b` and `c`, a folder `d` and a word `w`."""
 
     wordings: str  # separated by |
     solution: str  # one line for each turn
-    given: str = ""  # the files that exist at the start, each with a few lines
-    note: str | None = None  # what `c` says, for a task that starts with a look
+    given: str = ""  # the letters of the files and the folder that exist at the start
+    note: str | None = None  # the instruction in the file `c`, for a task that starts by reading it
 
 
 _LOOK = (
@@ -108,7 +111,7 @@ FAMILIES = {
 
 
 def _changes(family: str, start: Folder, a: str, b: str, c: str, d: str, w: str) -> tuple[Folder, list[str]]:
-    """What a right answer writes, and what it removes."""
+    """Return what a right answer writes, and the paths that it removes."""
     lines = start.get(a) or []
     table: dict[str, tuple[Folder, list[str]]] = {
         "create": ({a: []}, []),
@@ -129,14 +132,18 @@ def _changes(family: str, start: Folder, a: str, b: str, c: str, d: str, w: str)
 
 
 def checker(folder: Folder) -> str:
-    """Only shell built-ins, so that it is quick, and means the same in every sandbox."""
+    """Return a script that passes only if the working folder is exactly `folder`.
+
+    It uses only shell built-ins, so that it is quick, and means the same in every sandbox.
+    """
     folders = {path.split("/")[0] for path, lines in folder.items() if lines is None or "/" in path}
     tests = ["shopt -s nullglob", f"set -- * */*; [ $# = {len(folders | set(folder))} ] || exit 1"]
     for path, lines in folder.items():
-        text = shlex.quote("\n".join(lines or []))
-        tests.append(
-            (f"[ -d {path} ]" if lines is None else f'[ -f {path} ] && [ "$(< {path})" = {text} ]') + " || exit 1"
-        )
+        if lines is None:
+            tests.append(f"[ -d {path} ] || exit 1")
+        else:
+            text = shlex.quote("\n".join(lines))
+            tests.append(f'[ -f {path} ] && [ "$(< {path})" = {text} ] || exit 1')
     return "\n".join(tests)
 
 
@@ -146,7 +153,8 @@ def _task(name: str, wording: str, rng: random.Random) -> dict[str, Any]:
     words = rng.sample(WORDS, 9)
     slots: dict[str, Any] = {"a": a, "b": b, "c": c, "d": rng.choice(FOLDERS), "w": words[0]}
     lines = sorted(words[1:6])
-    contents: Folder = {a: [lines[i] for i in (3, 0, 4, 2, 1)], b: words[6:], c: words[7:]}  # never in order
+    unsorted = [lines[index] for index in (3, 0, 4, 2, 1)]  # A task to sort them must have work to do.
+    contents: Folder = {a: unsorted, b: words[6:], c: words[7:]}
     start: Folder = {slots[key]: contents[slots[key]] for key in family.given if key != "d"}
     if "d" in family.given:
         start[f"{slots['d']}/{b}"] = contents[b]
@@ -155,36 +163,51 @@ def _task(name: str, wording: str, rng: random.Random) -> dict[str, Any]:
     written, removed = _changes(name, start, **slots)
     solution = family.solution.format(**slots).split("\n")
     check = checker({path: lines for path, lines in (start | written).items() if path not in removed})
+    if name == "executable":
+        check += f"\n[ -x {a} ] && [ ! -x {b} ]"
     return {
         "family": name,
         "prompt": [*OPENING, {"role": "user", "content": ASK.format(wording.format(**slots))}],
         "files": {path: "".join(f"{line}\n" for line in lines or []) for path, lines in start.items()},
-        "check": f"{check}\n[ -x {a} ] && [ ! -x {b} ]" if name == "executable" else check,
+        "check": check,
         "max_turns": len(solution),
         "solution": solution,
     }
 
 
+def choose_wording(wordings: str, number: int, held_out: bool) -> str:
+    """Return the wording of a family's task with this number. Every other held-out task gets the last one."""
+    *seen, unseen = wordings.split("|")
+    if held_out and number % 2:
+        return unseen
+    return seen[number // 2 % len(seen)]
+
+
 @functools.cache
 def _generate() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Return the training tasks and the held-out tasks."""
     training: list[dict[str, Any]] = []
     held_out: list[dict[str, Any]] = []
-    # Held-out tasks come first and take their prompts and solutions with them, so that no wording of one is trained on.
-    taken: set[str] = set()
+    # Held-out tasks are made first, and reserve their prompts and solutions, so that none is trained on in any wording.
+    reserved: set[str] = set()
     for tasks, numbers in ((held_out, range(HELD_OUT)), (training, range(HELD_OUT, HELD_OUT + TRAIN))):
+        is_held_out = tasks is held_out
         for name, family in FAMILIES.items():
-            rng, (*seen, unseen) = random.Random(f"{name}{numbers[0]}"), family.wordings.split("|")
+            rng = random.Random(f"{name}{numbers[0]}")
             for number in numbers:
-                wording = unseen if tasks is held_out and number % 2 else seen[number // 2 % len(seen)]
-                while taken & _marks(task := _task(name, wording, rng)):
-                    pass
-                if tasks is held_out:
-                    taken |= _marks(task)
-                tasks.append({"id": f"{name}-{number}", "new_wording": wording is unseen, **task})
+                wording = choose_wording(family.wordings, number, is_held_out)
+                task = _task(name, wording, rng)
+                while reserved & _prompt_and_solution(task):
+                    task = _task(name, wording, rng)
+                if is_held_out:
+                    reserved |= _prompt_and_solution(task)
+                is_new_wording = wording == family.wordings.split("|")[-1]
+                tasks.append({"id": f"{name}-{number}", "new_wording": is_new_wording, **task})
     return training, held_out
 
 
-def _marks(task: dict[str, Any]) -> set[str]:
+def _prompt_and_solution(task: dict[str, Any]) -> set[str]:
+    """The solution's words are sorted, so that `rm a b` and `rm b a` count as the same."""
     return {task["prompt"][-1]["content"], str([sorted(line.split()) for line in task["solution"]])}
 
 

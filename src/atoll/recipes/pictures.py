@@ -1,5 +1,7 @@
-"""Questions about drawn pictures, for the `vlm` recipe. Each of four answers is right equally often, so a policy that
-does not look gets a quarter at best."""
+"""The `vlm` recipe's tasks: questions about drawn pictures.
+
+Each of four answers is right equally often, so a policy that does not look scores a quarter at best.
+"""
 
 import random
 import re
@@ -15,24 +17,32 @@ Row = dict[str, Any]
 COLOURS = {"red": "#d62020", "green": "#20a030", "blue": "#2040e0", "yellow": "#f0d010"}
 NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 DISHES = ("tea", "milk", "bread", "rice", "salad", "jam", "soup", "cake", "fish", "pasta", "juice", "pie")
-SIDE, TRAINED, HELD_OUT = 256, 32, 20
+SIDE = 256  # pixels
+TRAINED = 32  # tasks of each kind
+HELD_OUT = 20
 
 
 def _shapes(draw: ImageDraw.ImageDraw, rng: random.Random, answer: int) -> Row:
-    """Circles of one colour, among squares of another."""
-    (ours, theirs), count = rng.sample(sorted(COLOURS), 2), answer + 1
+    """Draw `answer + 1` circles of one colour, among squares of another."""
+    circle_colour, square_colour = rng.sample(sorted(COLOURS), 2)
+    count = answer + 1
     for index, cell in enumerate(rng.sample(range(9), count + rng.randint(1, 3))):
         x, y = (12 + 80 * along + rng.randint(0, 16) for along in divmod(cell, 3))
-        shape, colour = (draw.ellipse, ours) if index < count else (draw.rectangle, theirs)
-        shape((x, y, x + 54, y + 54), COLOURS[colour])
-    return {"prompt": f"How many {ours} circles are there?", "answer": count}
+        box = (x, y, x + 54, y + 54)
+        if index < count:
+            draw.ellipse(box, COLOURS[circle_colour])
+        else:
+            draw.rectangle(box, COLOURS[square_colour])
+    return {"prompt": f"How many {circle_colour} circles are there?", "answer": count}
 
 
 def _chart(draw: ImageDraw.ImageDraw, rng: random.Random, answer: int) -> Row:
-    """Four bars, each of its own colour."""
-    right, word = sorted(COLOURS)[answer], rng.choice(["tallest", "shortest"])
+    """Draw four bars of different colours, of which the colour with the index `answer` is tallest or shortest."""
+    right = sorted(COLOURS)[answer]
+    word = rng.choice(["tallest", "shortest"])
     heights = sorted((40 + 55 * rank + rng.randint(0, 15) for rank in range(4)), reverse=word == "tallest")
-    bars = list(zip([right, *rng.sample(sorted(COLOURS.keys() - {right}), 3)], heights, strict=True))
+    other_colours = rng.sample(sorted(COLOURS.keys() - {right}), 3)
+    bars = list(zip([right, *other_colours], heights, strict=True))
     for place, (colour, height) in enumerate(rng.sample(bars, 4)):
         draw.rectangle((28 + 56 * place, 240 - height, 68 + 56 * place, 240), COLOURS[colour])
     draw.line([(14, 10), (14, 240), (250, 240)], "black", 2)
@@ -40,8 +50,10 @@ def _chart(draw: ImageDraw.ImageDraw, rng: random.Random, answer: int) -> Row:
 
 
 def _menu(draw: ImageDraw.ImageDraw, rng: random.Random, answer: int) -> Row:
-    """Four lines, each with a dish and its price."""
-    dishes, prices, font = rng.sample(DISHES, 4), rng.sample(range(11, 100), 4), ImageFont.load_default(30)
+    """Draw four dishes with their prices, and ask about the one with the index `answer`."""
+    dishes = rng.sample(DISHES, 4)
+    prices = rng.sample(range(11, 100), 4)
+    font = ImageFont.load_default(30)
     for line, (dish, price) in enumerate(zip(dishes, prices, strict=True)):
         draw.text((24, 24 + 56 * line), dish, "black", font)
         draw.text((180, 24 + 56 * line), str(price), "black", font)
@@ -82,9 +94,11 @@ def menus_held_out() -> list[Row]:
 
 
 def counted(task: Task, reply: str) -> float:
-    """1 if the reply's only number, in digits or as a word, is the answer."""
-    words = re.findall(r"[a-z]+|\d+", reply.lower())
-    said = {
-        str(NUMBERS.index(word)) if word in NUMBERS else word for word in words if word.isdigit() or word in NUMBERS
-    }
-    return float(said == {str(task.data["answer"])})
+    """Return 1 if the reply's only number, in digits or as a word, is the answer."""
+    numbers = set()
+    for word in re.findall(r"[a-z]+|\d+", reply.lower()):
+        if word in NUMBERS:
+            numbers.add(str(NUMBERS.index(word)))
+        elif word.isdigit():
+            numbers.add(word)
+    return float(numbers == {str(task.data["answer"])})

@@ -1,7 +1,7 @@
 """The `compaction` recipe's tasks: two pages that do not fit the context together.
 
 The first holds a password among other facts, and the second asks for it. The recipe keeps no turn beside the summary,
-so only the summary can carry the password across. Held-out tasks have passwords that training never shows.
+so only the summary can preserve the password. Held-out tasks have passwords that training never shows.
 """
 
 import random
@@ -32,9 +32,9 @@ def _tasks(name: str, passwords: list[str], count: int) -> Iterator[dict[str, An
     rng = random.Random(name)
     for number in range(count):
         password = passwords[number % len(passwords)]
-        facts = [f"The {thing} is {rng.choice(COLOURS.split())}." for thing in rng.sample(THINGS.split(), 10)]
-        first = rng.sample([*facts[:5], f"The password is {password}."], 6)
-        pages = [" ".join(first), " ".join(facts[5:]) + "\nWhat is the password?"]
+        sentences = [f"The {thing} is {rng.choice(COLOURS.split())}." for thing in rng.sample(THINGS.split(), 10)]
+        first_page = rng.sample([*sentences[:5], f"The password is {password}."], 6)
+        pages = [" ".join(first_page), " ".join(sentences[5:]) + "\nWhat is the password?"]
         yield {"id": f"{name}-{number}", "prompt": OPENING, "pages": pages, "password": password}
 
 
@@ -46,14 +46,18 @@ def held_out() -> Iterator[dict[str, Any]]:
     return _tasks("test", UNSEEN.split(), 96)
 
 
-class Reading(Session):
+class RecallSession(Session):
     def __init__(self, task: Task) -> None:
-        self.messages, self.password = task.messages(), task.data["password"]
-        self.pages, self.answered = list(task.data["pages"]), False
+        self.messages = task.messages()
+        self.password = task.data["password"]
+        self.pages = list(task.data["pages"])  # those that have not been shown yet
+        self.answered = False
 
     async def act(self, reply: str) -> Observation | None:
-        self.answered = not self.pages
-        return Observation(self.pages.pop(0)) if self.pages else None
+        if self.pages:
+            return Observation(self.pages.pop(0))
+        self.answered = True
+        return None
 
     async def grade(self, reply: str, episode: Episode) -> float:
         named = set(re.findall("[a-z]+", reply.lower())) & {*TRAINED.split(), *UNSEEN.split()}
@@ -63,4 +67,4 @@ class Reading(Session):
 class Recall:
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
-        yield Reading(task)
+        yield RecallSession(task)

@@ -1,7 +1,7 @@
 """The `rao` recipe's tasks: the colours of the doors of two or three places, in order.
 
-`look PLACE` shows a place's page, and the context has room for one page. So the places are either handed to children,
-one each, or visited in turn with a summary of the colours so far. Held-out tasks have places that training never shows.
+`look PLACE` shows a place's page, and the context has room for one page. So the agent either delegates each place to a
+child, or visits them in turn and summarises the colours so far. Held-out tasks have places that training never shows.
 """
 
 import random
@@ -12,6 +12,7 @@ from typing import Any
 
 from atoll.core.environment import Observation, Session
 from atoll.core.records import Episode, Message, Task
+from atoll.recipes.messages import alternating
 
 # Every word is one token for SmolLM2, so all pages are equally long.
 TRAINED = "hall kitchen school hotel church tower castle farm shop bank park museum library station office factory"
@@ -21,28 +22,35 @@ STATES = "old new big small clean wet cold broken"
 COLOURS = "red green blue yellow purple brown black white"
 
 SYSTEM = "Find the colour of the door in each place."
-SUMMARY = "Doors?"  # the flat agent's `agent.compaction.prompt`
+SUMMARY = "Doors?"  # This is `agent.compaction.prompt` for the flat agent, which summarises and does not delegate.
 SHED = "The car is old. The boat is wet. The door is green. The bed is big."
 MILL = "The bed is new. The door is white. The car is small."
-ONE, TWO = "Find the doors of the barn.", "Find the doors of the shed and the mill."
-SO_FAR, BOTH = "\n\nYour summary so far:", "The door is green. The door is white."
-# A worked example for each kind of agent, of about the same length: the user's messages and the replies, in turn.
+ONE_PLACE = "Find the doors of the barn."
+TWO_PLACES = "Find the doors of the shed and the mill."
+SO_FAR = "\n\nYour summary so far:"
+# Each kind of agent gets a worked example of about the same length, as pairs of a user's message and its reply.
 RECURSIVE = [
-    "Find the doors of the barn and the den and the pier.",
-    "delegate: check the barn\ndelegate: check the den\ndelegate: check the pier",
-    "1. The door is red.\n2. The door is black.\n3. The door is blue.",
-    "red, black, blue",
-    *("check the shed", "look shed", SHED, "The door is green."),
-    *("Find the doors of the lab and the inn.", "delegate: check the lab\ndelegate: check the inn"),
-    *("1. The door is yellow.\n2. The door is brown.", "yellow, brown"),
-    *("check the mill", "look mill", MILL, "The door is white."),
+    (
+        "Find the doors of the barn and the den and the pier.",
+        "delegate: check the barn\ndelegate: check the den\ndelegate: check the pier",
+    ),
+    ("1. The door is red.\n2. The door is black.\n3. The door is blue.", "red, black, blue"),
+    ("check the shed", "look shed"),
+    (SHED, "The door is green."),
+    ("Find the doors of the lab and the inn.", "delegate: check the lab\ndelegate: check the inn"),
+    ("1. The door is yellow.\n2. The door is brown.", "yellow, brown"),
+    ("check the mill", "look mill"),
+    (MILL, "The door is white."),
 ]
 FLAT = [
-    *(ONE, "look barn", f"The boat is wet. The door is black.\n\n{SUMMARY}", "The door is black."),
-    *(f"{ONE}{SO_FAR} The door is black.", "black"),
-    *(TWO, "look shed", f"The door is green. The bed is big.\n\n{SUMMARY}", "The door is green."),
-    *(f"{TWO}{SO_FAR} The door is green.", "look mill", f"The door is white.\n\n{SUMMARY}", BOTH),
-    *(f"{TWO}{SO_FAR} {BOTH}", "green, white"),
+    (ONE_PLACE, "look barn"),
+    (f"The boat is wet. The door is black.\n\n{SUMMARY}", "The door is black."),
+    (f"{ONE_PLACE}{SO_FAR} The door is black.", "black"),
+    (TWO_PLACES, "look shed"),
+    (f"The door is green. The bed is big.\n\n{SUMMARY}", "The door is green."),
+    (f"{TWO_PLACES}{SO_FAR} The door is green.", "look mill"),
+    (f"The door is white.\n\n{SUMMARY}", "The door is green. The door is white."),
+    (f"{TWO_PLACES}{SO_FAR} The door is green. The door is white.", "green, white"),
 ]
 
 
@@ -52,8 +60,8 @@ def _tasks(name: str, places: list[str], count: int) -> Iterator[dict[str, Any]]
         doors = {place: rng.choice(COLOURS.split()) for place in rng.sample(places, 2 + number % 2)}
         pages = {}
         for place, colour in doors.items():
-            facts = [f"The {thing} is {rng.choice(STATES.split())}." for thing in rng.sample(THINGS.split(), 7)]
-            pages[place] = " ".join(rng.sample([*facts, f"The door is {colour}."], 8))
+            sentences = [f"The {thing} is {rng.choice(STATES.split())}." for thing in rng.sample(THINGS.split(), 7)]
+            pages[place] = " ".join(rng.sample([*sentences, f"The door is {colour}."], 8))
         prompt = f"Find the doors of the {' and the '.join(doors)}."
         yield {"id": f"{name}-{number}", "prompt": prompt, "doors": doors, "pages": pages}
 
@@ -67,22 +75,26 @@ def held_out() -> Iterator[dict[str, Any]]:
 
 
 def _named(text: str, known: Container[str]) -> list[str]:
+    """Return the known words that a text has, in order."""
     return [word for word in re.findall("[a-z]+", text.lower()) if word in known]
 
 
-class Visit(Session):
+class SurveySession(Session):
     def __init__(self, task: Task, example: list[Message]) -> None:
         self.messages = [{"role": "system", "content": SYSTEM}, *example, *task.messages()]
-        self.doors, self.pages = task.data["doors"], task.data["pages"]
+        self.doors = task.data["doors"]
+        self.pages = task.data["pages"]
 
     async def act(self, reply: str) -> Observation | None:
         look = re.match(r"\s*look (\w+)", reply.lower())
         return Observation(self.pages.get(look[1], "No such place.")) if look else None
 
     def _score(self, reply: str, places: list[str]) -> float:
-        """The share of colours that are right and in their place."""
-        said, true = _named(reply, COLOURS.split()), [self.doors[place] for place in places]
-        return sum(a == b for a, b in zip(said, true, strict=False)) / max(len(said), len(true), 1)
+        """Return the share of colours that are right and in the right position."""
+        answered = _named(reply, COLOURS.split())
+        expected = [self.doors[place] for place in places]
+        correct = sum(answer == colour for answer, colour in zip(answered, expected, strict=False))
+        return correct / max(len(answered), len(expected), 1)
 
     async def judge(self, subtask: str, reply: str, episode: Episode) -> float:
         return self._score(reply, _named(subtask, self.doors))
@@ -93,9 +105,9 @@ class Visit(Session):
 
 class Survey:
     def __init__(self, flat: bool = False) -> None:
-        texts = FLAT if flat else RECURSIVE
-        self.example = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+        exchanges = FLAT if flat else RECURSIVE
+        self.example = alternating(text for exchange in exchanges for text in exchange)
 
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
-        yield Visit(task, self.example)
+        yield SurveySession(task, self.example)

@@ -1,8 +1,9 @@
-"""One episode's window: its newest tab, kept on the site, and looked at once it has settled."""
+"""One episode's browser window. It shows the newest tab, stays on the site, and waits for each page to settle."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Literal
 
 from playwright.async_api import BrowserContext, Dialog, Error, Page, Request, Route
 
@@ -15,11 +16,11 @@ from atoll.envs.browser.chromium import Chromium, cause
 from atoll.envs.browser.sites import Site
 
 PAGE_SECONDS = 60.0  # for one action and what it loads, and for the verifier
-QUIET_SECONDS = 5  # for requests other than a page's own. One that takes longer is taken for a stream
+QUIET_SECONDS = 5  # Any request but a page's own that takes longer is taken for a stream, and not waited for.
 MAX_TABS = 8
 OFF_SITE = "That leads off the site, and was blocked."
-# Errors that say that the site is down. Others, such as a loop of redirects, come of where the policy went.
-DOWN = (
+# These errors mean that the site is down. Others, such as a loop of redirects, result from where the policy went.
+OUTAGE_ERRORS = (
     "ERR_CONNECTION",
     "ERR_NAME",
     "ERR_ADDRESS",
@@ -29,24 +30,27 @@ DOWN = (
     "ERR_SSL",
     "ERR_CERT",
 )
-# The usual list of a <select> is a window of its own, which no click on the page reaches.
-DROP_DOWNS = """{
+# The list of a <select> is usually a window of its own, which no click on the page reaches. This draws it in the page.
+IN_PAGE_DROP_DOWNS = """{
     const sheet = new CSSStyleSheet()
     sheet.replaceSync("select, ::picker(select) { appearance: base-select !important }")
     document.adoptedStyleSheets.push(sheet)
 }"""
-TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+AWAIT_TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
 class Window:
-    def __init__(self, chromium: Chromium, context: BrowserContext, site: Site, start: str) -> None:
-        self.chromium, self.context, self.site, self.start = chromium, context, site, start
+    def __init__(self, chromium: Chromium, context: BrowserContext, site: Site, start_url: str) -> None:
+        self.chromium = chromium
+        self.context = context
+        self.site = site
+        self.start_url = start_url
         self.timeout = PAGE_SECONDS
         self._loading: set[Request] = set()
         self._watched: set[Page] = set()
-        self._popups = 0  # opened, and not yet announced
-        self._notes: list[str] = []
-        self._down = ""
+        self._pending_popups = 0  # that a page has opened, and that Playwright has not yet reported
+        self._notes: list[str] = []  # what the next observation must say, since no screenshot shows it
+        self._outage = ""  # why the site or the page no longer works
 
     @property
     def page(self) -> Page:
@@ -54,7 +58,8 @@ class Window:
 
     @asynccontextmanager
     async def working(self) -> AsyncIterator[None]:
-        async with self.chromium.working:
+        """Take a slot in the browser, and turn a timeout or a fault of the browser into an `EpisodeFailure`."""
+        async with self.chromium.slots:
             try:
                 async with time_limit(self.timeout):
                     yield
@@ -62,48 +67,52 @@ class Window:
                 raise EpisodeFailure("timeout", f"the page took over {self.timeout:g} s") from None
             except (EpisodeFailure, ValueError):
                 raise
-            except Exception as error:  # when its driver is gone, Playwright raises a bare one
+            except Exception as error:  # When its driver is gone, Playwright raises a bare `Exception`.
                 raise EpisodeFailure("environment", f"the browser failed: {cause(error)}") from None
 
     async def require_alive(self) -> None:
         async with self.working():
             await self.context.cookies()
-        if self._down:
-            raise EpisodeFailure("environment", self._down)
+        if self._outage:
+            raise EpisodeFailure("environment", self._outage)
 
     async def open(self) -> Observation:
+        """Load the start page, and return the first observation."""
         context = self.context
         context.on("request", lambda request: self._loading.add(request))
         context.on("requestfinished", lambda request: self._loading.discard(request))
-        context.on("requestfailed", self._failed)
-        context.on("page", lambda _: self._expect(-1))
-        context.on("dialog", self._accept)
+        context.on("requestfailed", self._on_request_failed)
+        context.on("page", lambda _: self._count_popups(-1))
+        context.on("dialog", self._accept_dialog)
         async with self.working():
-            await context.add_init_script(DROP_DOWNS)
+            await context.add_init_script(IN_PAGE_DROP_DOWNS)
             await context.route("**/*", self._route)
-            await self._home()
-            return await self.look()
+            await self._go_to_start()
+            return await self.observe()
 
-    async def back(self) -> None:
-        """In the history, or from a popup's first page to the tab that opened it."""
-        page, before = self.page, self.page.url
-        with suppress(Error):  # where that leads is looked at next
+    async def go_back(self) -> None:
+        """Go back in the history, or from a popup's first page to the tab that opened it."""
+        page = self.page
+        url_before = page.url
+        with suppress(Error):  # `observe` deals with wherever this leads.
             await page.go_back(wait_until="commit")
-        if page.url == before and len(self.context.pages) > 1:
+        if page.url == url_before and len(self.context.pages) > 1:
             await page.close()
 
-    async def look(self) -> Observation:
+    async def observe(self) -> Observation:
+        """Return a screenshot of the settled page. First close any broken or excess tab, and return to the site."""
         while True:
             await self._settle()
-            page, pages = self.page, self.context.pages
-            if self._down:
-                raise EpisodeFailure("environment", self._down)
+            page = self.page
+            pages = self.context.pages
+            if self._outage:
+                raise EpisodeFailure("environment", self._outage)
             if len(pages) > 1 and (len(pages) > MAX_TABS or page.url.startswith("chrome-error:")):
                 await page.close()
-            elif len(pages) == 1 and not self.site.holds(page.url):
-                await self.back()
-                if not self.site.holds(page.url):
-                    await self._home()
+            elif len(pages) == 1 and not self.site.allows(page.url):
+                await self.go_back()
+                if not self.site.allows(page.url):
+                    await self._go_to_start()
             else:
                 try:
                     png = await page.screenshot(animations="disabled")
@@ -111,91 +120,95 @@ class Window:
                     if page.is_closed():
                         continue
                     raise
-                notes, self._notes = dict.fromkeys(self._notes), []
-                return Observation("\n".join(notes), images=[await asyncio.to_thread(Image.read, png)])
+                text = "\n".join(dict.fromkeys(self._notes))
+                self._notes = []
+                return Observation(text, images=[await asyncio.to_thread(Image.read, png)])
 
-    async def _home(self) -> None:
+    async def _go_to_start(self) -> None:
         page = self.page if self.context.pages else await self.context.new_page()
         await self._watch(page)
         try:
-            response = await page.goto(self.start, wait_until="commit")
+            response = await page.goto(self.start_url, wait_until="commit")
             problem = f"status {response.status}" if response and response.status >= 400 else ""
         except Error as error:
             problem = "it leads to an origin that is not in `allow`" if OFF_SITE in self._notes else cause(error)
         if problem:
-            raise EpisodeFailure("environment", f"{self.start} did not open: {problem}")
+            raise EpisodeFailure("environment", f"{self.start_url} did not open: {problem}")
 
     async def _watch(self, page: Page) -> None:
-        """Playwright announces a popup only once it has loaded. Chromium tells its opener at once."""
+        """Listen for a page's crash and popups. Chromium reports a popup at once, and Playwright only once loaded."""
         if page not in self._watched:
             self._watched.add(page)
-            page.on("crash", lambda _: setattr(self, "_down", "the page crashed"))
+            page.on("crash", lambda _: setattr(self, "_outage", "the page crashed"))
             session = await self.context.new_cdp_session(page)
-            session.on("Page.windowOpen", lambda _: self._expect(1))
+            session.on("Page.windowOpen", lambda _: self._count_popups(1))
             await session.send("Page.enable")
 
-    def _expect(self, popups: int) -> None:
-        self._popups = max(0, self._popups + popups)
+    def _count_popups(self, change: int) -> None:
+        self._pending_popups = max(0, self._pending_popups + change)
 
     async def _settle(self) -> None:
-        """Until nothing has been loading for two rounds, since an action's request may start a frame late."""
-        patience = asyncio.create_task(sleep(QUIET_SECONDS, own_share))
+        """Wait until nothing has been loading for two rounds, since an action's request may start a frame late."""
+        stream_timer = asyncio.create_task(sleep(QUIET_SECONDS, own_share))
         try:
-            await self._until_quiet(patience)
+            await self._until_quiet(stream_timer)
         finally:
-            patience.cancel()
+            stream_timer.cancel()
 
-    async def _until_quiet(self, patience: asyncio.Task[None]) -> None:
-        quiet = 0
-        while quiet < 2:
-            if not self.context.pages:  # the site closed its last tab, or the browser is gone and this raises
-                await self._home()
+    async def _until_quiet(self, stream_timer: asyncio.Task[None]) -> None:
+        quiet_rounds = 0
+        while quiet_rounds < 2:
+            if not self.context.pages:  # Either the site closed its last tab, or the browser is gone and this raises.
+                await self._go_to_start()
             page = self.page
             try:
                 await self._watch(page)
-                await page.evaluate(TWO_FRAMES)
+                await page.evaluate(AWAIT_TWO_FRAMES)
             except Error as error:
                 if not page.is_closed() and "context was destroyed" not in str(error):
                     raise
-                quiet = 0
+                quiet_rounds = 0
                 continue
-            if patience.done():
-                self._loading, self._popups = {each for each in self._loading if _of_tab(each)}, 0
-            quiet = 0 if self._loading or self._popups or page not in self.context.pages[-1:] else quiet + 1
+            if stream_timer.done():
+                self._loading = {request for request in self._loading if _tab_loaded_by(request)}
+                self._pending_popups = 0
+            is_newest_tab = page in self.context.pages[-1:]
+            is_quiet = is_newest_tab and not self._loading and not self._pending_popups
+            quiet_rounds = quiet_rounds + 1 if is_quiet else 0
 
     async def _route(self, route: Route) -> None:
-        with suppress(Error):  # the page has gone
-            if self.site.holds(route.request.url):
+        with suppress(Error):  # The page may have gone.
+            if self.site.allows(route.request.url):
                 await self.site.serve(route)
             else:
-                # An abort leaves the page as it was. A new popup needs an error page, or it is never announced.
-                await route.abort("blockedbyclient" if _of_tab(route.request) == "new" else "aborted")
+                # An abort leaves the page as it was. A new popup needs an error page, or it is never reported.
+                await route.abort("blockedbyclient" if _tab_loaded_by(route.request) == "new" else "aborted")
 
-    def _failed(self, request: Request) -> None:
+    def _on_request_failed(self, request: Request) -> None:
         self._loading.discard(request)
         failure = request.failure or ""
-        if not _of_tab(request):
+        if not _tab_loaded_by(request):
             return
-        if not self.site.holds(request.url):
+        if not self.site.allows(request.url):
             self._notes.append(OFF_SITE)
-        elif any(each in failure for each in DOWN):
-            self._down = f"the site did not answer: {failure}"
+        elif any(code in failure for code in OUTAGE_ERRORS):
+            self._outage = f"the site did not answer: {failure}"
         elif "ERR_ABORTED" not in failure:
             self._notes.append("That page did not load.")
 
-    async def _accept(self, dialog: Dialog) -> None:
-        """No screenshot shows one."""
+    async def _accept_dialog(self, dialog: Dialog) -> None:
+        """Accept a dialog and tell the model what it said, since no screenshot shows one."""
         if dialog.message and len(self._notes) < 5:
             self._notes.append(f"A dialog was accepted: {dialog.message[:500]}")
         with suppress(Error):
             await dialog.accept()
 
 
-def _of_tab(request: Request) -> str:
-    """Whether it loads the whole of an `old` tab, or of a `new` one."""
+def _tab_loaded_by(request: Request) -> Literal["existing", "new"] | None:
+    """Return which kind of tab a request loads as a whole, or None if it loads only part of a page."""
     if not request.is_navigation_request():
-        return ""
+        return None
     try:
-        return "" if request.frame.parent_frame or request.frame.is_detached() else "old"
-    except Error:  # it has no frame yet
+        return None if request.frame.parent_frame or request.frame.is_detached() else "existing"
+    except Error:  # The request has no frame yet.
         return "new"

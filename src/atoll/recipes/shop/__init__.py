@@ -1,21 +1,49 @@
-"""The generated catalogue, and the `shop` recipe's tasks.
+"""A small web shop in the manner of WebShop (Yao et al., 2022): the agent searches, chooses options, and buys.
 
-Each kind of product comes in three materials, from two makers each, whose prices and options differ. So a search cannot
-tell which of the two will do. Held-out tasks ask for kinds that training never does.
+`catalogue.py` has the products and the reward, and `visit.py` has the pages. An agent sees those as text (`text.py`)
+or in a real browser (`html.py` and `browser.py`).
+
+This file generates the default catalogue, and the `shop` recipe's tasks. Each kind of product comes in three materials,
+from two makers each, whose prices and options differ. So a search alone cannot tell which of the two to buy. Held-out
+tasks ask for kinds of product that training never does.
 """
 
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from atoll.recipes.messages import chat
 from atoll.recipes.shop.text import SYSTEM
 
-# Materials, the kinds that training asks for, and the held-out kinds.
-RANGES = (
-    ("wool cotton silk linen", "shirt coat hat dress blanket skirt robe vest", "jacket sweater curtain"),
-    ("leather canvas nylon rubber", "bag belt boot glove wallet collar", "backpack helmet"),
-    ("oak pine steel bamboo", "chair table desk shelf bench bed frame", "ladder cabinet stool"),
-    ("glass copper clay plastic", "bowl cup plate jar lamp pot tray", "bottle bucket"),
+
+class Department(NamedTuple):
+    """Kinds of product that come in the same materials. Each field is a list of words."""
+
+    materials: str
+    training_kinds: str
+    held_out_kinds: str
+
+
+class Example(NamedTuple):
+    """A worked example for the prompt. Its product is one that the shop does not have."""
+
+    request: str
+    search: str  # a material and a kind of product
+    prices: dict[str, int]  # by maker
+    option: str
+
+
+class Request(NamedTuple):
+    text: str
+    goal: dict[str, Any]  # the task's columns, which `catalogue.Goal` reads
+    product_name: str  # the product that the request was written from
+
+
+DEPARTMENTS = (
+    Department("wool cotton silk linen", "shirt coat hat dress blanket skirt robe vest", "jacket sweater curtain"),
+    Department("leather canvas nylon rubber", "bag belt boot glove wallet collar", "backpack helmet"),
+    Department("oak pine steel bamboo", "chair table desk shelf bench bed frame", "ladder cabinet stool"),
+    Department("glass copper clay plastic", "bowl cup plate jar lamp pot tray", "bottle bucket"),
 )
 MAKERS = """Atlas Delta Echo Falcon Harbor Luna Maple Metro Nova Orion Phoenix Ridge Sierra Summit Terra Vista
 Alpha Arrow Aurora Beacon Canyon Cedar Crown Eagle Forest Globe Horizon Island Jupiter Liberty Lotus Meadow Mercury
@@ -28,22 +56,26 @@ WORDINGS = (
     "Buy a {value} {thing} for up to ${limit}.",
     "I have ${limit} for a {thing}, and I want it in {value}.",
 )
-# Worked examples, with products that the shop does not have: a request, its search, two offers, and the option.
 EXAMPLES = (
-    ("I need a paper kite in purple, for at most $30.", "paper kite", "Comet 24 Alpine 41", "purple"),
-    ("Buy a large marble statue for up to $70.", "marble statue", "Regal 88 Coral 52", "large"),
-    ("Find me a velvet pillow. It must be gold and cost $50 or less.", "velvet pillow", "Willow 37 Ember 63", "gold"),
-    ("I have $40 for a brass bell, and I want it in small.", "brass bell", "Prism 33 Aspen 59", "small"),
+    Example("I need a paper kite in purple, for at most $30.", "paper kite", {"Comet": 24, "Alpine": 41}, "purple"),
+    Example("Buy a large marble statue for up to $70.", "marble statue", {"Regal": 88, "Coral": 52}, "large"),
+    Example(
+        "Find me a velvet pillow. It must be gold and cost $50 or less.",
+        "velvet pillow",
+        {"Willow": 37, "Ember": 63},
+        "gold",
+    ),
+    Example("I have $40 for a brass bell, and I want it in small.", "brass bell", {"Prism": 33, "Aspen": 59}, "small"),
 )
 
 
 def products() -> Iterator[dict[str, Any]]:
     rng = random.Random("catalogue")
-    for materials, *kinds in RANGES:
-        for kind in " ".join(kinds).split():
-            for maker, material in zip(
-                rng.sample(MAKERS.split(), 6), rng.sample(materials.split(), 3) * 2, strict=True
-            ):
+    for department in DEPARTMENTS:
+        for kind in department.training_kinds.split() + department.held_out_kinds.split():
+            makers = rng.sample(MAKERS.split(), 6)
+            materials = rng.sample(department.materials.split(), 3) * 2
+            for maker, material in zip(makers, materials, strict=True):
                 sizes = SIZES.split()
                 sizes.remove(rng.choice(sizes))
                 yield {
@@ -55,51 +87,60 @@ def products() -> Iterator[dict[str, Any]]:
                 }
 
 
-def goals(held_out: bool, count: int) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """A request, its goal, and the name of the product that it was written from."""
-    rng, kinds = random.Random(f"goals {held_out}"), " ".join(each[1 + held_out] for each in RANGES).split()
-    wishes = [
-        (product, key, value)
+def requests(held_out: bool, count: int) -> Iterator[Request]:
+    """Yield requests that each ask for one product's material and kind, one of its options, and a price limit."""
+    rng = random.Random(f"goals {held_out}")
+    kinds = []
+    for department in DEPARTMENTS:
+        kinds += (department.held_out_kinds if held_out else department.training_kinds).split()
+    candidates = [
+        (product, option, value)
         for product in products()
         if product["category"] in kinds
-        for key, values in product["options"].items()
+        for option, values in product["options"].items()
         for value in values
     ]
-    for product, key, value in rng.sample(wishes, count):
-        limit, thing = (
-            (product["price"] // 10 + rng.randint(1, 3)) * 10,
-            f"{product['attributes'][0]} {product['category']}",
-        )
-        goal = {key: product[key] for key in ("category", "attributes")} | {"options": {key: value}, "max_price": limit}
-        request = rng.choice(WORDINGS).format(thing=thing, value=value, limit=limit).replace(" a oak", " an oak")
-        yield request, goal, product["name"]
+    for product, option, value in rng.sample(candidates, count):
+        limit = (product["price"] // 10 + rng.randint(1, 3)) * 10
+        thing = f"{product['attributes'][0]} {product['category']}"
+        text = rng.choice(WORDINGS).format(thing=thing, value=value, limit=limit).replace(" a oak", " an oak")
+        goal = {
+            "category": product["category"],
+            "attributes": product["attributes"],
+            "options": {option: value},
+            "max_price": limit,
+        }
+        yield Request(text, goal, product["name"])
 
 
-def chat(system: str, *texts: str) -> list[dict[str, str]]:
-    turns = [{"role": "assistant" if n % 2 else "user", "content": text} for n, text in enumerate(texts)]
-    return [{"role": "system", "content": system}, *turns]
+def _example_texts(example: Example) -> list[str]:
+    """Return the pages and the actions of an episode that buys the cheaper product, in turn."""
+    material, kind = example.search.split()
+    prices = {f"{maker} {kind}": price for maker, price in example.prices.items()}
+    cheapest = min(prices, key=lambda name: prices[name])
+    results = "".join(f"[{name}] {material}, ${price}\n" for name, price in prices.items())
+    options = "color: [gold] [purple] [gray]\nsize: [small] [large]"
+    return [
+        f"{example.request}\nSearch the shop.",
+        f"search[{example.search}]",
+        f"{results}[Next]",
+        f"click[{cheapest}]",
+        f"{cheapest}: {material}, ${prices[cheapest]}\n{options}\n[Back] [Buy]\n{example.request}",
+        f"click[{example.option}]",
+        f"Chosen: {example.option}\n[Back] [Buy]",
+        "click[Buy]",
+    ]
 
 
-def _worked() -> Iterator[str]:
-    for request, thing, offers, value in EXAMPLES:
-        (material, kind), words = thing.split(), offers.split()
-        found = [(f"{maker} {kind}", int(price)) for maker, price in zip(words[::2], words[1::2], strict=True)]
-        name, price = min(found, key=lambda each: each[1])
-        yield from (f"{request}\nSearch the shop.", f"search[{thing}]")
-        yield from ("".join(f"[{each}] {material}, ${cost}\n" for each, cost in found) + "[Next]", f"click[{name}]")
-        options = "color: [gold] [purple] [gray]\nsize: [small] [large]"
-        yield f"{name}: {material}, ${price}\n{options}\n[Back] [Buy]\n{request}"
-        yield from (f"click[{value}]", f"Chosen: {value}\n[Back] [Buy]", "click[Buy]")
-
-
-def _shopping(held_out: bool, count: int) -> Iterator[dict[str, Any]]:
-    for request, goal, _ in goals(held_out, count):
-        yield {"prompt": chat(SYSTEM, *_worked(), request), **goal}
+def _tasks(held_out: bool, count: int) -> Iterator[dict[str, Any]]:
+    examples = [text for example in EXAMPLES for text in _example_texts(example)]
+    for request in requests(held_out, count):
+        yield {"prompt": chat(SYSTEM, *examples, request.text), **request.goal}
 
 
 def train() -> Iterator[dict[str, Any]]:
-    return _shopping(False, 800)
+    return _tasks(held_out=False, count=800)
 
 
 def held_out() -> Iterator[dict[str, Any]]:
-    return _shopping(True, 80)
+    return _tasks(held_out=True, count=80)

@@ -1,4 +1,4 @@
-"""The shop in HTML. Sizes follow the window's, so a page looks the same in any."""
+"""The shop's pages in HTML. All sizes are relative to the window, so a page looks the same in any viewport."""
 
 from urllib.parse import parse_qs, urlsplit
 
@@ -6,7 +6,7 @@ from jinja2 import Template
 
 from atoll.recipes.shop.visit import Visit
 
-# Every button carries the page's number, so that going back in the history does not press one again.
+# Every form sends the page's number, so that going back in the history does not press a button again.
 PAGE = Template(
     """<!doctype html><meta charset="utf-8"><title>Shop</title>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -38,16 +38,19 @@ span:first-of-type:not(:last-child) { flex-grow: 0 }
 
 
 class Storefront:
+    """Answers a browser's requests for one visit."""
+
     def __init__(self, visit: Visit) -> None:
-        self.visit, self._number = visit, 0
+        self.visit = visit
+        self._page_number = 0
 
     def get(self, url: str) -> str:
-        """Do what the address asks, and give the page that follows."""
+        """Do the click or the search that the URL asks for, and return the page that follows."""
         query = {key: values[0] for key, values in parse_qs(urlsplit(url).query).items()}
-        if query.get("page") == str(self._number):
-            self._number += 1
+        if query.get("page") == str(self._page_number):
+            self._page_number += 1
             if "button" in query:
                 self.visit.click(query["button"])
             else:
                 self.visit.search(query.get("words", ""))
-        return PAGE.render(lines=self.visit.page(), number=self._number)
+        return PAGE.render(lines=self.visit.page(), number=self._page_number)

@@ -1,4 +1,4 @@
-"""One visit to the shop: the state machine behind both faces."""
+"""The state of one visit to the shop, and its pages. The text shop and the HTML shop both show these."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from atoll.core.environment import Grade
 from atoll.recipes.shop.catalogue import BACK, BUY, NEXT, Catalogue, Goal, Product, fold
 
-PAGE = 4  # results
+RESULTS_PER_PAGE = 4
 
 
 @dataclass(frozen=True)
@@ -16,35 +16,43 @@ class Line:
     before: str = ""
     buttons: tuple[str, ...] = ()
     after: str = ""
-    chosen: str | None = None
+    chosen: str | None = None  # the button that is shown as pressed
 
 
 class Visit:
     def __init__(self, catalogue: Catalogue, goal: Goal) -> None:
-        self.catalogue, self.goal = catalogue, goal
-        self.results: list[Product] | None = None
-        self.offset = 0
-        self.product = catalogue.named[fold(goal.start)] if goal.start else None
-        self.chosen: dict[str, str] = {}
+        self.catalogue = catalogue
+        self.goal = goal
+        self.results: list[Product] | None = None  # None before the first search
+        self.offset = 0  # the index of the first result that is shown
+        self.product = catalogue.named[fold(goal.start)] if goal.start else None  # the one whose page is open
+        self.chosen: dict[str, str] = {}  # the value that is chosen for each of its options
         self.bought = False
 
     def search(self, query: str) -> None:
-        if not self.bought:
-            self.results, self.offset, self.product, self.chosen = self.catalogue.search(query), 0, None, {}
+        if self.bought:
+            return
+        self.results = self.catalogue.search(query)
+        self.offset = 0
+        self._leave_product()
 
     def click(self, label: str) -> bool:
-        """Whether the page has that button."""
-        button = next((each for line in self.page() for each in line.buttons if fold(each) == fold(label)), None)
+        """Click a button. Return False if the page has none with that label."""
+        buttons = (button for line in self.page() for button in line.buttons)
+        button = next((button for button in buttons if fold(button) == fold(label)), None)
         if button is None:
             return False
         if button == BUY:
             self.bought = True
         elif button == BACK and self.product:
-            self.product, self.chosen = None, {}
-        elif button in (BACK, NEXT):
-            self.offset += PAGE if button == NEXT else -PAGE
+            self._leave_product()
+        elif button == BACK:
+            self.offset -= RESULTS_PER_PAGE
+        elif button == NEXT:
+            self.offset += RESULTS_PER_PAGE
         elif self.product:
-            self.chosen.update([_options(self.product)[button]])
+            option, value = _option_buttons(self.product)[button]
+            self.chosen[option] = value
         else:
             self.product = self.catalogue.named[fold(button)]
         return True
@@ -53,32 +61,60 @@ class Visit:
         if self.product and self.bought:
             return [Line(f"You bought {', '.join([self.product.name, *self.chosen.values()])}.")]
         if self.product:
-            lines, options = [Line(f"{self.product.name}: {_summary(self.product)}")], _options(self.product)
-            for key in self.product.options:
-                labels = {value: label for label, (each, value) in options.items() if each == key}
-                lines.append(Line(f"{key}:", tuple(labels.values()), chosen=labels.get(self.chosen.get(key, ""))))
-            return [*lines, Line(buttons=(BACK, BUY))]
+            return self._product_page(self.product)
+        if self.results is None:
+            return [Line("Search the shop.")]
         if not self.results:
-            return [Line("Search the shop." if self.results is None else "Nothing was found.")]
-        lines = [Line("", (each.name,), _summary(each)) for each in self.results[self.offset : self.offset + PAGE]]
-        more = (BACK,) * bool(self.offset) + (NEXT,) * (self.offset + PAGE < len(self.results))
-        return [*lines, Line(buttons=more)] if more else lines
+            return [Line("Nothing was found.")]
+        return self._results_page(self.results)
 
     def grade(self) -> Grade:
         if not (self.product and self.bought):
             return Grade(0.0, {"feedback": "Nothing was bought."})
-        goal, product = self.goal, self.product
-        unmet = goal.unmet(product, self.chosen) if goal.fits(product) else [f"in the category {goal.category}"]
-        feedback = {"feedback": f"What was bought is not {', '.join(unmet)}."} if unmet else {}
-        return Grade(goal.reward(product, self.chosen), {"bought": product.name, "options": self.chosen, **feedback})
+        if self.goal.matches_category(self.product):
+            unmet = self.goal.unmet(self.product, self.chosen)
+        else:
+            unmet = [f"in the category {self.goal.category}"]
+        info = {"bought": self.product.name, "options": self.chosen}
+        if unmet:
+            info["feedback"] = f"What was bought is not {', '.join(unmet)}."
+        return Grade(self.goal.reward(self.product, self.chosen), info)
+
+    def _leave_product(self) -> None:
+        self.product = None
+        self.chosen = {}
+
+    def _product_page(self, product: Product) -> list[Line]:
+        lines = [Line(f"{product.name}: {_summary(product)}")]
+        buttons = _option_buttons(product)
+        for option in product.options:
+            labels = {value: label for label, (name, value) in buttons.items() if name == option}
+            chosen_label = labels.get(self.chosen.get(option, ""))
+            lines.append(Line(f"{option}:", tuple(labels.values()), chosen=chosen_label))
+        return [*lines, Line(buttons=(BACK, BUY))]
+
+    def _results_page(self, results: list[Product]) -> list[Line]:
+        end = self.offset + RESULTS_PER_PAGE
+        lines = [Line(buttons=(product.name,), after=_summary(product)) for product in results[self.offset : end]]
+        navigation = []
+        if self.offset:
+            navigation.append(BACK)
+        if end < len(results):
+            navigation.append(NEXT)
+        if navigation:
+            lines.append(Line(buttons=tuple(navigation)))
+        return lines
 
 
 def _summary(product: Product) -> str:
     return ", ".join([*product.attributes, f"${product.price:.2f}".removesuffix(".00")])
 
 
-def _options(product: Product) -> dict[str, tuple[str, str]]:
-    """By their buttons' labels. A value that would read like another button has its option's name before it."""
-    pairs = [(key, value) for key, values in product.options.items() for value in values]
-    uses = Counter(map(fold, [BUY, BACK, NEXT, *(value for _, value in pairs)]))
-    return {value if uses[fold(value)] == 1 else f"{key}: {value}": (key, value) for key, value in pairs}
+def _option_buttons(product: Product) -> dict[str, tuple[str, str]]:
+    """Return the option and the value that each button chooses, by the button's label.
+
+    The label is the value. If that would read like another button, the option's name goes before it.
+    """
+    pairs = [(option, value) for option, values in product.options.items() for value in values]
+    uses = Counter(fold(label) for label in [BUY, BACK, NEXT, *(value for _, value in pairs)])
+    return {value if uses[fold(value)] == 1 else f"{option}: {value}": (option, value) for option, value in pairs}
