@@ -18,7 +18,7 @@ from atoll.config.load import load, parse_overrides
 from atoll.config.plan import Plan
 from atoll.core.errors import UserError
 from atoll.core.records import Episode
-from atoll.envs.file.layouts import to_turns
+from atoll.envs.file.turns import to_turns
 from tests.support import chats
 from tests.support.models import tiny_model
 

@@ -16,7 +16,7 @@ from atoll.envs.base import Context
 from atoll.envs.taskgen import GeneratedSettings, TaskgenSettings
 from atoll.envs.taskgen.export import funnel, task_set
 from atoll.envs.taskgen.gate import Proposal, static_faults
-from atoll.envs.taskgen.proposer import worth
+from atoll.envs.taskgen.proposer import proposal_reward
 from atoll.envs.taskgen.workspace import read_database, read_folder
 from atoll.placement.cluster.workers import open_remote_worker
 from atoll.placement.files import worker_files
@@ -78,12 +78,12 @@ async def solving(verifier=VERIFIER, **keys):
     ],
 )
 def test_the_reward(bare, hinted, weight, reward):
-    assert worth(bare, hinted, weight) == pytest.approx(reward)
+    assert proposal_reward(bare, hinted, weight) == pytest.approx(reward)
 
 
 @given(st.lists(st.floats(0, 1), min_size=1), st.lists(st.floats(0, 1), min_size=1), st.floats(0, 10))
 def test_an_accepted_task_is_always_a_success(bare, hinted, weight):
-    assert worth(bare, hinted, weight) >= TaskgenSettings(database=DEPOT).threshold
+    assert proposal_reward(bare, hinted, weight) >= TaskgenSettings(database=DEPOT).threshold
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_static_checks_pass_ordinary_code():
 
 @given(st.lists(st.sampled_from(["Task:", "```", "python", "\n", "def verify(a, b):", "\0", "-" * 3000]) | st.text()))
 def test_any_reply_can_be_reviewed(pieces):
-    found = Proposal.written(text := "".join(pieces))
+    found = Proposal.parse(text := "".join(pieces))
     assert found is None or found.prompt in text
     assert static_faults(text) or "verify" in text
 
@@ -128,11 +128,11 @@ def test_any_reply_can_be_reviewed(pieces):
     ],
 )
 def test_ways_to_write_a_proposal(reply):
-    assert Proposal.written(reply) == (PROMPT, VERIFIER)
+    assert Proposal.parse(reply) == (PROMPT, VERIFIER)
 
 
 def test_a_plan_beside_a_command_is_no_proposal():
-    assert Proposal.written("Task: look first\n```sql\nSELECT 1\n```") is None
+    assert Proposal.parse("Task: look first\n```sql\nSELECT 1\n```") is None
 
 
 async def test_a_task_is_explored_mended_and_attempted_bare_and_hinted(tmp_path):
@@ -316,7 +316,7 @@ def test_of_duplicates_the_solved_one_is_exported():
 
 async def test_the_packaged_examples_are_sound_and_held_out_tables_are_unseen():
     async def scores(example):
-        task = Proposal.written(example["content"])
+        task = Proposal.parse(example["content"])
         _, _, column, _, name, _, table, _, value = task.prompt.rstrip(".").split()
         async with solving(task.verifier) as session:
             idle = await session.grade("", None)

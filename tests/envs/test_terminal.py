@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.core.delegation import Subtask
-from atoll.envs.terminal import BASH, TerminalSession, fences
+from atoll.envs.fences import fences
+from atoll.envs.terminal import BASH, TerminalSession
 from atoll.sandbox.limits import Limits
 from atoll.sandbox.local import Sandboxes
 

@@ -1,1 +1,4 @@
-"""Environments: what an agent acts on, and how the result is graded."""
+"""Environments set up a task, answer the agent's actions, and grade the result.
+
+To add one, start with `base.py`. `shell.py` is a whole example.
+"""

@@ -11,8 +11,8 @@ import secrets
 from atoll.core.records import Task
 from atoll.core.sandbox import Sandbox
 
-# Python runs this as it starts, before it puts the working folder on its path.
-_SITE = """
+# Python runs `sitecustomize.py` as it starts, before it puts the working folder on its path.
+_SITECUSTOMIZE = """
 import os, sys
 from importlib.machinery import PathFinder
 
@@ -32,13 +32,13 @@ if not older or os.path.relpath(script, {workdir!r}) in {given!r}:
 
 
 async def protect_imports(sandbox: Sandbox, task: Task) -> dict[str, str]:
-    """Call this once the agent's processes have ended. Returns the check's environment variables."""
+    """Install the protection, and return the variables that turn it on. The agent's processes must have ended."""
     if "python" not in task.data["check"]:
         return {}
-    # The task may be to write or mend a file of such a name.
+    # A module that the task names or provides is not hidden, since the task may be to write or fix it.
     given = [posixpath.normpath(name) for name in task.data.get("files") or ()]
     asked_for = sorted(set(re.findall(r"\b(\w+)\.py\b", f"{task.prompt} {given}")))
-    site = _SITE.format(asked_for=asked_for, given=given, workdir=getattr(sandbox, "workdir", "."))
+    source = _SITECUSTOMIZE.format(asked_for=asked_for, given=given, workdir=getattr(sandbox, "workdir", "."))
     folder = f"/tmp/.{secrets.token_hex(8)}"
-    await sandbox.write({f"{folder}/sitecustomize.py": site.encode()})
+    await sandbox.write({f"{folder}/sitecustomize.py": source.encode()})
     return {"PYTHONPATH": folder}

@@ -1,4 +1,7 @@
-"""The user's own environment class."""
+"""Run the user's own environment class, which a recipe names as `kind = "file.py:Name"`.
+
+The user's code may block, so it runs on an event loop of its own, and the run reaches it through proxies.
+"""
 
 import asyncio
 import contextvars
@@ -39,7 +42,7 @@ class CustomSettings(EnvSettings):
         factory = self._load()
 
         @asynccontextmanager
-        async def made() -> AsyncIterator[Any]:
+        async def construct() -> AsyncIterator[Any]:
             async with AsyncExitStack() as stack:
                 try:
                     environment = factory(**copy.deepcopy(self.options))
@@ -52,9 +55,9 @@ class CustomSettings(EnvSettings):
                 yield environment
 
         async with AsyncExitStack() as stack:
-            restarting = Restarting(made, stack)
-            await restarting.start()
-            yield restarting
+            environment = RestartableEnvironment(construct, stack)
+            await environment.start()
+            yield environment
 
     def _load(self) -> Callable[..., Any]:
         factory: Callable[..., Any] = plugins.load(self.kind)
@@ -74,22 +77,26 @@ class CustomSettings(EnvSettings):
 
 
 @dataclass
-class Restarting:
-    """The user's environment, made again if its event loop is given up. Its clients and locks belong to that loop."""
+class RestartableEnvironment:
+    """Wraps the user's environment, and constructs it again if its event loop is abandoned for staying blocked.
 
-    make: Callable[[], AbstractAsyncContextManager[Environment]]
+    The old object cannot be kept, since its clients and locks belong to the old loop.
+    """
+
+    construct: Callable[[], AbstractAsyncContextManager[Environment]]
     stack: AsyncExitStack
     _restart: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         self._loop = shared_loop()
-        self.environment, _ = await self.stack.enter_async_context(entered(self.make))
+        self.environment, _ = await self.stack.enter_async_context(entered(self.construct))
 
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
         while self._restart or self._loop.given_up:
-            # In a context of its own, since it is the run's work and outlasts this episode.
-            self._restart = self._restart or asyncio.create_task(self._start_again(), context=contextvars.Context())
+            if not self._restart:
+                # The restart gets a context of its own, since it is the run's work and outlasts this episode.
+                self._restart = asyncio.create_task(self._start_again(), context=contextvars.Context())
             await asyncio.shield(self._restart)
         async with UserEnvironment(self.environment).open(task) as session:
             yield session
@@ -108,25 +115,27 @@ class UserEnvironment:
 
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
-        # A copy, so that a session that changes the row cannot change its siblings' rewards.
+        # The session gets a copy, so that it cannot change the rewards of the group's other episodes through the row.
         async with entered(lambda: self.environment.open(copy.deepcopy(task))) as (session, caller):
             yield cast(Session, _UserSession(session, caller))
 
 
 class _UserSession(Proxy):
+    """A proxy for the user's session. The callback that `trials` is given must lead back to the run's loop."""
+
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
         if name != "trials" or not inspect.iscoroutinefunction(value):
             return value
 
         async def trials(reply: str, play: Play) -> None:
-            await value(reply, _from_the_user(play, to_this_loop()))
+            await value(reply, _callable_from_user_loop(play, to_this_loop()))
 
         return trials
 
 
-def _from_the_user(play: Play, caller: Caller) -> Play:
-    async def there(environment: Environment, tasks: Sequence[Task]) -> list[Episode]:
+def _callable_from_user_loop(play: Play, caller: Caller) -> Play:
+    async def call_on_run_loop(environment: Environment, tasks: Sequence[Task]) -> list[Episode]:
         return cast(list[Episode], await caller(play, UserEnvironment(environment), tasks))
 
-    return there
+    return call_on_run_loop

@@ -1,4 +1,8 @@
-"""Tasks that the user's harness plays and grades: a program or a function on the host, with a sandbox of its own."""
+"""Tasks that the user's harness runs and grades.
+
+A harness is a program or a function on the host that has a sandbox of its own. It is the recipe's agent, so this
+environment only passes on each task's row, and collects the reward that the harness reports.
+"""
 
 import hashlib
 import os
@@ -19,7 +23,7 @@ from atoll.tasks.columns import Columns, find
 from atoll.tasks.pictures import with_images
 from atoll.tasks.read import MAX_TASKS, canonical, source_rows, to_task
 
-LABEL_CHARACTERS = 400
+MAX_LABEL_CHARACTERS = 400
 NO_REWARD = (
     "the harness reported no reward: a program writes it to the file that ATOLL_REWARD names, and a function returns it"
 )
@@ -31,21 +35,21 @@ class HarnessSettings(EnvSettings):
     idle_tasks: ClassVar[int] = 1  # each try starts the whole harness
 
     kind: Literal["harness"] = "harness"
-    """Tasks that a `command` or `function` agent on the host plays in its own sandbox, and grades."""
+    """Tasks that a `command` or `function` agent on the host runs in its own sandbox, and grades."""
     grade_timeout: float = Field(default=600.0, gt=0)
     """Seconds that the harness has to report its reward, once `agent.timeout` has run out."""
 
     def read(self, source: str, split: Split) -> list[Task]:
-        """Only `id` and `prompt` mean anything to atoll, and a row needs neither."""
-        named = Columns(self.columns or {})
+        """Read rows of any shape. Only `id` and `prompt` mean anything to atoll, and a row needs neither."""
+        columns = Columns(self.columns or {})
         tasks: list[Task] = []
-        places: dict[str, str] = {}
+        places: dict[str, str] = {}  # where each task's row is in the source, by the task's id
         repeats: Counter[str] = Counter()
-        for place, row in source_rows(source, ["id", "prompt", *named.leads]):
+        for place, row in source_rows(source, ["id", "prompt", *columns.leads]):
             try:
                 if len(tasks) == MAX_TASKS:
                     raise ValueError(f"a task set holds at most {MAX_TASKS:,} tasks")
-                task = _task(named.rename(row), repeats)
+                task = _wrap_row(columns.rename(row), repeats)
                 if task.id in places:
                     raise ValueError(f"the id {task.id!r} is already used at {places[task.id]}")
             except ValueError as error:
@@ -54,14 +58,14 @@ class HarnessSettings(EnvSettings):
             tasks.append(task)
         if not tasks:
             raise UserError(f"{source} holds no tasks")
-        if named.missing():
-            raise UserError(f"{source}: {named.missing()}")
-        home = "" if is_hub(source) else os.path.dirname(source)
-        tasks = with_images(tasks, lambda task: f"{source}, {places[task.id]}", home)
+        if columns.missing():
+            raise UserError(f"{source}: {columns.missing()}")
+        image_folder = "" if is_hub(source) else os.path.dirname(source)
+        tasks = with_images(tasks, lambda task: f"{source}, {places[task.id]}", image_folder)
         return [replace(task, data=task.data["row"]) for task in tasks]
 
     def content(self, task: Task) -> Any:
-        """The id counts here, since it may be all that tells the harness which task is meant."""
+        """Include the task's id, since it may be all that tells the harness which task is meant."""
         return dict(task.data), *task.images
 
     @asynccontextmanager
@@ -69,8 +73,8 @@ class HarnessSettings(EnvSettings):
         yield HarnessEnvironment(self.grade_timeout)
 
 
-def _task(row: Any, repeats: Counter[str]) -> Task:
-    """The row is kept whole under `row`, where the rules for atoll's own columns do not change it."""
+def _wrap_row(row: Any, repeats: Counter[str]) -> Task:
+    """Return a task that has the whole row under `row`, where the rules for atoll's own columns cannot change it."""
     if not hasattr(row, "items") or not row:
         raise ValueError(f"a task must be an object with at least one key, not {row!r:.60}")
     wrapped = {"id": find(row, "id"), "prompt": find(row, "prompt") or None, "row": row}
@@ -79,24 +83,24 @@ def _task(row: Any, repeats: Counter[str]) -> Task:
 
 
 def _with_label(data: dict[str, Any]) -> dict[str, Any]:
-    """A row without a prompt is shown to people as its JSON. The hash keeps two long rows from looking the same."""
+    """Give a row without a prompt its JSON as one, for people to read. A hash tells two long rows apart."""
     label = canonical(data["row"])
-    if len(label) > LABEL_CHARACTERS:
+    if len(label) > MAX_LABEL_CHARACTERS:
         digest = hashlib.sha256(label.encode(errors="replace")).hexdigest()
-        label = f"{label[:LABEL_CHARACTERS]} ... {digest[:12]}"
+        label = f"{label[:MAX_LABEL_CHARACTERS]} ... {digest[:12]}"
     return {"prompt": label} | data
 
 
 @dataclass
 class Scorecard:
-    """Where a harness's reward is put. No route of the gateway leads here, so the episode's key cannot write it."""
+    """Receives a harness's reward. No route of the gateway leads here, so the episode's API key cannot write it."""
 
     grade_timeout: float
-    report: Grade | Crash | None = None  # a `Crash` if what was reported is no reward
+    report: Grade | Crash | None = None  # a `Crash` if the harness reported something other than a reward
 
 
 def scorecard_of(session: Session) -> Scorecard | None:
-    """Return None if the session's environment grades the episode itself."""
+    """Return the session's scorecard, or None if its environment grades the episode itself."""
     found = getattr(session, "scorecard", None)
     return found if isinstance(found, Scorecard) else None
 
@@ -111,7 +115,7 @@ class HarnessEnvironment:
 
 
 class HarnessSession(Session):
-    agent_has_sandbox = True  # the gateway must then be no way out of it
+    agent_has_sandbox = True  # The gateway must then offer no way out of that sandbox.
 
     def __init__(self, task: Task, scorecard: Scorecard) -> None:
         self.messages = task.messages() if find(task.data, "prompt") else []

@@ -1,1 +1,1 @@
-"""`kind = "file"`: episodes that are read from a file or an earlier run, and not sampled."""
+"""The environment of kind "file" reads finished episodes, for SFT, DPO and distillation, instead of sampling them."""

@@ -1,106 +1,144 @@
-"""Rows in TRL's layouts become turns, as if the model had sampled them.
+"""Convert rows in TRL's dataset layouts to one standard layout.
 
-Every layout is first recast as a `prompt`, the `answers` that follow it (two for a pair), and `tools`.
+A standard row has a `prompt`, a list of the `answers` that follow it, and `tools`. A preference pair has two answers,
+and a row that only has a prompt has none. The prompt and each answer are lists of chat messages. The exception is a
+`raw` row: each of its answers is a whole text, which goes through no chat template.
+
+A row that cannot be converted raises `ValueError`.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from atoll.core.images import PLACEHOLDER, is_image_block, location
-from atoll.core.records import Message, Task, Turn
-from atoll.gateway.render import Renderer
+from atoll.core.prefixes import common_length
+from atoll.core.records import Message
 from atoll.gateway.wire.chat import Chat
 from atoll.tasks.formats import parse_json
 from atoll.tasks.pictures import columns_of
 from atoll.tasks.read import as_messages
 
-LEADS = ("prompt", "messages", "chosen", "rejected", "text")
-KEYS = (*LEADS, "completion", "tools")
+Row = dict[str, Any]
+
+MAIN_COLUMNS = ("prompt", "messages", "chosen", "rejected", "text")  # Every layout has at least one of these.
+KNOWN_COLUMNS = (*MAIN_COLUMNS, "completion", "tools")
+# Ignoring these columns would change the meaning of a row. Each has the advice that the user is given.
+UNSUPPORTED_COLUMNS = {"system": "put it in the messages", "chat_template_kwargs": "use chat.options"}
 
 
-def recast(row: dict[str, Any], pairs: bool) -> dict[str, Any]:
-    """Raises `ValueError`. Text with no prompt is `raw`: it goes through no template."""
-    given = {key: as_messages(value, key) for name, value in row.items() if (key := name.strip().lower()) in KEYS}
-    if isinstance(given.get("prompt"), str) and not given["prompt"].strip():
-        raise ValueError("`prompt` is empty")
-    given = {key: value for key, value in given.items() if (value.strip() if isinstance(value, str) else value != [])}
-    found, kept = ", ".join(row) or "nothing", {"id": row["id"]} if "id" in row else {}
-    _refuse_unheeded(row, given)
-    if pictures := {
-        key: row[key] for key in columns_of(row | {"prompt": given.get("prompt") or given.get("messages")})
-    }:
-        given = {key: _with_placeholders(value) for key, value in given.items()}
-    if pictures and not (given.keys() & {"prompt", "messages"} or isinstance(given.get("chosen"), list)):
-        raise ValueError("a row with an image needs `prompt` or `messages`")
-    names = ["chosen", "rejected"] if pairs else [key for key in ("completion", "messages") if key in given][:1]
-    if missing := [name for name in names if name not in given]:
-        raise ValueError(f"a pair needs both sides, but `{missing[0]}` is missing or empty; the row has {found:.200}")
-    if not names and "text" in given:
-        return kept | {"prompt": str(given["text"]), "answers": [str(given["text"])], "raw": True}
-    if "prompt" not in given and pairs and all(isinstance(given[name], str) for name in names):
-        if given["chosen"].split()[0] != given["rejected"].split()[0]:
-            raise ValueError("there is no `prompt`, and `chosen` and `rejected` do not start with the same words")
-        return kept | {"prompt": given["chosen"], "answers": [given[name] for name in names], "raw": True}
-    if "prompt" not in given and names in ([], ["completion"]):
-        raise ValueError(f"a row needs `messages`, `prompt` and `completion`, or `text`; this has {found:.200}")
+def to_standard_row(row: Row, pairs: bool) -> Row:
+    """Convert one row. With `pairs`, it must have a `chosen` and a `rejected` answer."""
+    columns = _known_columns(row)
+    _refuse_unsupported(row, columns)
+    row_with_prompt = row | {"prompt": columns.get("prompt") or columns.get("messages")}
+    images = {key: row[key] for key in columns_of(row_with_prompt)}
+    if images:
+        columns = {key: _with_placeholders(value) for key, value in columns.items()}
+        if not (columns.keys() & {"prompt", "messages"} or isinstance(columns.get("chosen"), list)):
+            raise ValueError("a row with an image needs `prompt` or `messages`")
 
-    prompt, answers = _messages(given, "prompt", "user"), [_messages(given, name, "assistant") for name in names]
-    # Many sets have a `prompt` as text beside conversations that hold it already.
-    opens = all(answer[0]["role"] in ("system", "user") for answer in answers)
-    if names == ["messages"] or (answers and opens and isinstance(given.get("prompt", ""), str)):
-        shared = _common(*(each[:-1] for each in answers)) if pairs else 1
-        prompt, answers = answers[0][:shared], [answer[shared:] for answer in answers]
-        if not prompt:
-            raise ValueError("there is no `prompt`, and `chosen` and `rejected` do not start with the same message")
-    for name, answer in zip(names, answers, strict=True):
-        if not any(message["role"] == "assistant" for message in answer):
-            raise ValueError(f"`{name}` has no message from the assistant after the prompt")
-    while answers and not pairs and answers[0][0]["role"] != "assistant":
-        prompt.append(answers[0].pop(0))
-    if pictures and any(PLACEHOLDER in message["content"] for answer in answers for message in answer):
+    identity = {"id": row["id"]} if "id" in row else {}
+    row_has = f"{', '.join(row) or 'nothing':.200}"
+    answer_keys = _answer_keys(columns, pairs)
+    if missing := [key for key in answer_keys if key not in columns]:
+        raise ValueError(f"a pair needs both sides, but `{missing[0]}` is missing or empty; the row has {row_has}")
+    if raw_row := _raw_row(columns, answer_keys, pairs):
+        return identity | raw_row
+    if "prompt" not in columns and answer_keys in ([], ["completion"]):
+        raise ValueError(f"a row needs `messages`, `prompt` and `completion`, or `text`; this has {row_has}")
+
+    prompt, answers = _prompt_and_answers(columns, answer_keys, pairs)
+    if images and any(PLACEHOLDER in message["content"] for answer in answers for message in answer):
         raise ValueError("a row's images must come before the assistant's first message")
-    return kept | pictures | {"prompt": prompt, "answers": answers, "tools": _tools(given.get("tools", []), prompt)}
+    tools = _tools(columns.get("tools", []), prompt)
+    return identity | images | {"prompt": prompt, "answers": answers, "tools": tools}
 
 
-def _with_placeholders(value: Any) -> Any:
-    """TRL marks the place of a column's image with an empty block."""
-
-    def spelled(block: Any) -> Any:
-        if is_image_block(block):
-            return None if location(block) else PLACEHOLDER
-        return block.get("text") if isinstance(block, dict) else None
-
-    def joined(message: Any) -> Any:
-        blocks = message.get("content") if isinstance(message, dict) else None
-        texts = [*map(spelled, blocks)] if isinstance(blocks, list) else []
-        whole = PLACEHOLDER in texts and all(isinstance(text, str) for text in texts)
-        return message | {"content": "".join(texts)} if whole else message
-
-    return [*map(joined, value)] if isinstance(value, list) else value
+def _known_columns(row: Row) -> Row:
+    """Return those of `KNOWN_COLUMNS` that the row has, in any case and spacing, and that are not empty."""
+    columns = {}
+    for name, value in row.items():
+        key = name.strip().lower()
+        if key in KNOWN_COLUMNS:
+            columns[key] = as_messages(value, key)
+    if isinstance(columns.get("prompt"), str) and _is_empty(columns["prompt"]):
+        raise ValueError("`prompt` is empty")
+    return {key: value for key, value in columns.items() if not _is_empty(value)}
 
 
-def _refuse_unheeded(row: dict[str, Any], given: dict[str, Any]) -> None:
-    """What would change the meaning of a row, if it were left out in silence."""
-    columns = {name.strip().lower(): value for name, value in row.items()}
-    if "completion" in given and str(columns.get("label")).strip().lower() in ("false", "0"):
+def _is_empty(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else bool(value == [])
+
+
+def _refuse_unsupported(row: Row, columns: Row) -> None:
+    """Refuse anything that would change the meaning of the row if it were silently ignored."""
+    all_columns = {name.strip().lower(): value for name, value in row.items()}
+    if "completion" in columns and str(all_columns.get("label")).strip().lower() in ("false", "0"):
         raise ValueError("`label` is false, so this answer is a bad one: leave such rows out")
-    for key, instead in {"system": "put it in the messages", "chat_template_kwargs": "use chat.options"}.items():
-        if columns.get(key):
-            raise ValueError(f"`{key}` is not read: {instead}")
-    if isinstance(given.get("text"), list | dict) and not given.keys() & {"completion", "messages", "chosen"}:
+    for key, advice in UNSUPPORTED_COLUMNS.items():
+        if all_columns.get(key):
+            raise ValueError(f"`{key}` is not read: {advice}")
+    if isinstance(columns.get("text"), list | dict) and not columns.keys() & {"completion", "messages", "chosen"}:
         raise ValueError("`text` must be text")
-    for key, value in given.items():
-        if isinstance(value, list) and any(isinstance(each, dict) and each.get("weight") == 0 for each in value):
+    for key, value in columns.items():
+        if isinstance(value, list) and any(isinstance(item, dict) and item.get("weight") == 0 for item in value):
             raise ValueError(f"a message of `{key}` has weight 0, but every assistant message there is trained")
 
 
-def _messages(given: dict[str, Any], key: str, role: str) -> list[Message]:
-    """Read as the gateway reads a request."""
-    if (value := given.get(key)) is None:
+def _answer_keys(columns: Row, pairs: bool) -> list[str]:
+    """Return the columns that the answers come from."""
+    if pairs:
+        return ["chosen", "rejected"]
+    for key in ("completion", "messages"):
+        if key in columns:
+            return [key]
+    return []
+
+
+def _raw_row(columns: Row, answer_keys: list[str], pairs: bool) -> Row | None:
+    """Return the standard row for plain text that has no prompt, or None for any other layout."""
+    if not answer_keys and "text" in columns:
+        text = str(columns["text"])
+        return {"prompt": text, "answers": [text], "raw": True}
+    if pairs and "prompt" not in columns and all(isinstance(columns[key], str) for key in answer_keys):
+        chosen, rejected = columns["chosen"], columns["rejected"]
+        if chosen.split()[0] != rejected.split()[0]:
+            raise ValueError("there is no `prompt`, and `chosen` and `rejected` do not start with the same words")
+        return {"prompt": chosen, "answers": [chosen, rejected], "raw": True}
+    return None
+
+
+def _prompt_and_answers(columns: Row, answer_keys: list[str], pairs: bool) -> tuple[list[Message], list[list[Message]]]:
+    prompt = _messages(columns, "prompt", "user")
+    answers = [_messages(columns, key, "assistant") for key in answer_keys]
+
+    # Many sets have a `prompt` as text beside conversations that hold it already.
+    are_conversations = bool(answers) and all(answer[0]["role"] in ("system", "user") for answer in answers)
+    if answer_keys == ["messages"] or (are_conversations and isinstance(columns.get("prompt", ""), str)):
+        prompt_length = common_length(answers[0][:-1], answers[1][:-1]) if pairs else 1
+        prompt = answers[0][:prompt_length]
+        answers = [answer[prompt_length:] for answer in answers]
+        if not prompt:
+            raise ValueError("there is no `prompt`, and `chosen` and `rejected` do not start with the same message")
+
+    for key, answer in zip(answer_keys, answers, strict=True):
+        if not any(message["role"] == "assistant" for message in answer):
+            raise ValueError(f"`{key}` has no message from the assistant after the prompt")
+    if answers and not pairs:
+        # All that comes before the assistant's first message belongs to the prompt.
+        while answers[0][0]["role"] != "assistant":
+            prompt.append(answers[0].pop(0))
+    return prompt, answers
+
+
+def _messages(columns: Row, key: str, role: str) -> list[Message]:
+    """Read a column as the gateway reads a request's messages. Plain text becomes one message with this `role`."""
+    value = columns.get(key)
+    if value is None:
         return []
     if isinstance(value, str | int | float) and key != "messages":
         return [{"role": role, "content": str(value)}]
-    value = [value] if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        value = [value]
     try:
         messages = Chat({"messages": value}).ask.messages
     except ValueError as error:
@@ -110,46 +148,33 @@ def _messages(given: dict[str, Any], key: str, role: str) -> list[Message]:
     for number, message in enumerate(value, 1):
         if message.get("content") is None and not message.get("tool_calls"):
             raise ValueError(f"message {number} of `{key}` needs `content`, as text")
-    return [{key: each for key, each in message.items() if each or key == "content"} for message in messages]
+    return [{field: item for field, item in message.items() if item or field == "content"} for message in messages]
 
 
 def _tools(tools: Any, prompt: list[Message]) -> list[Any]:
     try:
-        return Chat({"messages": prompt, "tools": parse_json(tools) if isinstance(tools, str) else tools}).ask.tools
+        schemas = parse_json(tools) if isinstance(tools, str) else tools
+        return Chat({"messages": prompt, "tools": schemas}).ask.tools
     except ValueError as error:
         raise ValueError(f"`tools` is not a list of function schemas: {error}") from None
 
 
-def to_turns(task: Task, renderer: Renderer) -> list[list[Turn]]:
-    """For each answer, a turn for each message from the assistant. Raises `ValueError`."""
-    answers = task.data["answers"]
-    if task.data.get("stored"):
-        return [[Turn(**turn) for turn in answer] for answer in answers]
-    if task.data.get("raw"):
-        ids = [renderer.encode_text(text) for text in answers]
-        start = max(1, _common(ids[0][:-1], ids[1][:-1])) if len(ids) > 1 else 1
-        return [[_turn(renderer, None, 0, each[:start], each[start:])] for each in ids]
-    return [_chat(task, answer, renderer) for answer in answers]
+def _with_placeholders(column: Any) -> Any:
+    """Replace the empty blocks with which TRL marks the places of a row's images by atoll's placeholder."""
+    return [_message_with_placeholders(message) for message in column] if isinstance(column, list) else column
 
 
-def _chat(task: Task, answer: list[Message], renderer: Renderer) -> list[Turn]:
-    turns: list[Turn] = []
-    before: list[int] = []
-    for index in (index for index, message in enumerate(answer) if message["role"] == "assistant"):
-        prompt, reply = renderer.encode_reply([*task.messages(), *answer[: index + 1]], task.data["tools"])
-        shared = _common(before, prompt)
-        if shared < len(before) and renderer.settings.keep_reasoning:
-            raise ValueError("the template drops earlier reasoning from a file's rows, even with chat.keep_reasoning")
-        turns.append(_turn(renderer, len(turns) - 1 if shared else None, shared, prompt[shared:], reply))
-        turns[-1].images = [each for each in renderer.shown(prompt, task.messages()) if each.start >= shared]
-        before = prompt + reply
-    return turns
+def _message_with_placeholders(message: Any) -> Any:
+    blocks = message.get("content") if isinstance(message, dict) else None
+    if not isinstance(blocks, list):
+        return message
+    texts = [_block_text(block) for block in blocks]
+    if PLACEHOLDER in texts and all(isinstance(text, str) for text in texts):
+        return message | {"content": "".join(texts)}
+    return message
 
 
-def _common(first: Sequence[Any], second: Sequence[Any]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def _turn(renderer: Renderer, parent: int | None, shared: int, new_ids: list[int], reply: list[int]) -> Turn:
-    return Turn(parent, shared, new_ids, reply, [], [], renderer.decode(reply[:-1]))
+def _block_text(block: Any) -> Any:
+    if is_image_block(block):
+        return None if location(block) else PLACEHOLDER
+    return block.get("text") if isinstance(block, dict) else None

@@ -1,21 +1,20 @@
-"""Episodes from a file or from an earlier run, in place of an agent's: `[[envs]]` with `kind = "file"`."""
+"""The `[[envs]]` table of kind "file", whose episodes come from a file or an earlier run, and not from an agent."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from atoll.core.environment import Environment, Session
 from atoll.core.errors import UserError
 from atoll.core.records import Episode, Split, Task
 from atoll.core.settings import REFERENCE, Free
 from atoll.envs.base import Context, EnvSettings, RowFormat
-from atoll.envs.file.layouts import LEADS, recast, to_turns
-from atoll.gateway.render import Renderer
-from atoll.store.folder import refuse_differences
-from atoll.store.places import is_run, open_run
+from atoll.envs.file.layouts import MAIN_COLUMNS, to_standard_row
+from atoll.envs.file.stored import rows_of_run
+from atoll.envs.file.turns import to_turns
+from atoll.store.places import is_run
 from atoll.tasks.read import read_tasks
 
 
@@ -25,96 +24,83 @@ class FileSettings(EnvSettings):
     only_prompt: ClassVar[bool] = True
 
     kind: Literal["file"] = "file"
-    """Which environment."""
+    """Finished episodes, from a file or an earlier run."""
     threshold: Free[float] = 1.0
-    """Of a run's episodes, those with this reward or more are used."""
+    """The least reward that an earlier run's episode must have to be used."""
 
     def read(self, source: str, split: Split) -> list[Task]:
-        """Its rows need the algorithm and the model's template, so `rows` reads them."""
+        """Return no tasks. Reading the rows needs the algorithm and the model's template, so `rows` does it."""
         return []
 
     def rows(self, source: str, split: Split, wanted: RowFormat) -> list[Task]:
-        """Every row is rendered once here, so that a bad one is found before a model loads. Raises `UserError`."""
-        pairs, renderer, context = wanted.paired, wanted.renderer, wanted.context
-        answered = wanted.offline or split == "eval"
-
-        def check(task: Task) -> None:
-            if not answered and task.data.keys() & {"raw", "stored"}:
-                raise ValueError("on-policy distillation needs a `prompt` or `messages` to answer")
-            if answered and not task.data["answers"]:
-                raise ValueError("`completion` is missing or empty")
-            turns = [turn for answer in to_turns(task, renderer) for turn in answer] if answered else []
-            if not all(turn.completion_ids for turn in turns):
-                raise ValueError("the text has no tokens to train on")
-            lengths = [turn.length for turn in turns]
-            length = max(lengths or [1 + len(renderer.encode(renderer.render(task.messages(), task.data["tools"])))])
-            if length > context:
-                raise ValueError(f"the row takes {length} tokens, over the context of {context} (sampling.context)")
-
-        if REFERENCE.fullmatch(source) or not is_run(source):
-            if self.threshold != 1 and split == "train":
-                raise UserError(f"threshold has no effect on {source}: it filters the episodes of a run")
-            tasks = read_tasks(source, check, partial(recast, pairs=pairs), LEADS, self.columns)
-            unchecked, kind = [task for task in tasks if task.images], "row"  # images are read last
-        else:
-            tasks = self._of_run(source, split, pairs, renderer)
-            unchecked, kind = tasks, "episode"
-        for task in unchecked:
-            try:
-                check(task)
-            except ValueError as error:
-                raise UserError(f"{source}, {kind} {task.id}: {error}") from None
-        return tasks
+        """Every row is rendered once here, so that a bad one is found before a model loads."""
+        check = partial(_check_row, wanted=wanted, needs_answers=wanted.offline or split == "eval")
+        if not REFERENCE.fullmatch(source) and is_run(source):
+            rows = rows_of_run(source, split, wanted, self.threshold)
+            _check_all(rows, check, f"{source}, episode")
+            return rows
+        if self.threshold != 1 and split == "train":
+            raise UserError(f"threshold has no effect on {source}: it filters the episodes of a run")
+        rows = self._read_file(source, check, wanted.paired)
+        # `read_tasks` loads images last, so it has checked these rows only without theirs.
+        _check_all([row for row in rows if row.images], check, f"{source}, row")
+        return rows
 
     def preflight(self, source: str, split: Split, paired: bool) -> list[Task]:
-        if not os.path.isfile(source):  # a run's folder, whose episodes need the model's template
+        if not os.path.isfile(source):  # The episodes of a run cannot be checked without the model's template.
             return []
-        return read_tasks(source, self.check_task, partial(recast, pairs=paired), LEADS, self.columns)
+        return self._read_file(source, self.check_task, paired)
 
-    def _of_run(self, source: str, split: Split, pairs: bool, renderer: Renderer) -> list[Task]:
-        """Its good episodes; or for pairs, each group's best against its worst. They keep their stored ids."""
-        run, groups = open_run(source), dict[str, list[Episode]]()
-        made_for = (run.last("start") or {}).get("made_for", {})
-        refuse_differences(source, made_for, {"tokenizer_or_template": renderer.fingerprint})
-        refused: set[str | None] = set()
-        for episode in run.episodes():  # a child comes after its parent
-            if episode.parent in refused or (episode.rejected and not episode.rejected.startswith("equal ")):
-                refused.add(episode.id)
-                continue
-            usable = episode.reward is not None and any(turn.used for turn in episode.turns)
-            if usable and episode.split == split and not (pairs and episode.parent):
-                groups.setdefault(episode.group if pairs else episode.id, []).append(episode)
-        tasks = []
-        for group in groups.values():
-            best, worst = (pick(group, key=lambda episode: episode.reward or 0.0) for pick in (max, min))
-            if (best.verified or 0.0) >= self.threshold and not (pairs and best.reward == worst.reward):
-                answers = [_unsampled(episode) for episode in (best, worst)[: 1 + pairs]]
-                tasks.append(Task(best.id, best.prompt, {"answers": answers, "stored": True}))
-        if not tasks:
-            wanted = f"{split} episode with a reward of {self.threshold:g} or more (threshold)"
-            raise UserError(f"{source} has no {wanted}" + " beside a worse one of its group" * pairs)
-        return tasks
+    def _read_file(self, source: str, check: Callable[[Task], None], paired: bool) -> list[Task]:
+        return read_tasks(source, check, partial(to_standard_row, pairs=paired), MAIN_COLUMNS, self.columns)
 
     def start(self, context: Context) -> AbstractAsyncContextManager[Environment]:
-        return nullcontext(_Prompts())
+        return nullcontext(_PromptEnvironment())
 
 
-def _unsampled(episode: Episode) -> list[dict[str, Any]]:
-    turns = (replace(turn, logprobs=[], versions=[], values=None, reward=0.0, grammar=None) for turn in episode.turns)
-    return [vars(turn) for turn in turns]
+def _check_row(row: Task, wanted: RowFormat, needs_answers: bool) -> None:
+    """Raise `ValueError` if the row lacks what the algorithm needs, or does not fit the context."""
+    renderer = wanted.renderer
+    turns = []
+    if needs_answers:
+        if not row.data["answers"]:
+            raise ValueError("`completion` is missing or empty")
+        turns = [turn for answer in to_turns(row, renderer) for turn in answer]
+        if not all(turn.completion_ids for turn in turns):
+            raise ValueError("the text has no tokens to train on")
+    elif row.data.keys() & {"raw", "stored"}:
+        raise ValueError("on-policy distillation needs a `prompt` or `messages` to answer")
+
+    if turns:
+        length = max(turn.length for turn in turns)
+    else:
+        prompt_ids = renderer.encode(renderer.render(row.messages(), row.data["tools"]))
+        length = len(prompt_ids) + 1  # The reply needs at least one token.
+    if length > wanted.context:
+        raise ValueError(f"the row takes {length} tokens, over the context of {wanted.context} (sampling.context)")
 
 
-class _Prompt(Session):
-    """For on-policy distillation, in which the teacher is the only judge."""
-
-    def __init__(self, task: Task) -> None:
-        self.messages, self.tools, self.max_turns = task.messages(), task.data["tools"], 1
-
-    async def grade(self, reply: str, episode: Episode) -> float:
-        return 0.0
+def _check_all(rows: list[Task], check: Callable[[Task], None], label: str) -> None:
+    for row in rows:
+        try:
+            check(row)
+        except ValueError as error:
+            raise UserError(f"{label} {row.id}: {error}") from None
 
 
-class _Prompts:
+class _PromptEnvironment:
+    """Has the policy answer each row's prompt once, for on-policy distillation."""
+
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
-        yield _Prompt(task)
+        yield _PromptSession(task)
+
+
+class _PromptSession(Session):
+    def __init__(self, task: Task) -> None:
+        self.messages = task.messages()
+        self.tools = task.data["tools"]
+        self.max_turns = 1
+
+    async def grade(self, reply: str, episode: Episode) -> float:
+        return 0.0  # Only the teacher judges the reply.

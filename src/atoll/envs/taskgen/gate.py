@@ -1,6 +1,6 @@
 """The gate that a proposed task must pass: its format, static checks of its verifier, then a dry run.
 
-The static checks are early feedback, and no defence. That is the sandbox's job.
+The static checks only give the model early feedback. It is the sandbox that makes a verifier safe to run.
 """
 
 import ast
@@ -10,17 +10,18 @@ from typing import NamedTuple
 
 from atoll.core.images import text_of
 from atoll.core.records import Message
+from atoll.envs.fences import fences
 from atoll.envs.taskgen.workspace import Workspace
-from atoll.envs.terminal import fences
 from atoll.tasks.read import as_messages
 
 STAGES = ("format", "static", "dry_run")
 FORMAT = 'write a line that starts with "Task:", and then the verifier in a python fence'
-MAX_PROMPT, MAX_VERIFIER = 2000, 4000  # characters
-MODULES = "collections csv decimal fractions functools itertools json math pathlib re sqlite3 statistics string"
-BUILTINS = "breakpoint compile delattr eval exec exit getattr globals id input locals open quit setattr vars"
+MAX_PROMPT = 2000  # characters
+MAX_VERIFIER = 4000  # characters
+ALLOWED_MODULES = "collections csv decimal fractions functools itertools json math pathlib re sqlite3 statistics string"
+FORBIDDEN_NAMES = "breakpoint compile delattr eval exec exit getattr globals id input locals open quit setattr vars"
 _TASK = re.compile(r"(?ims)^[ \t#*]*task\**:\**(.*?)(?=```|^[ \t#*]*verifier\**:|^(?:def|import) |\Z)")
-_CODE = re.compile(r"(?ms)^(?:def |import |from \w+ import ).*")
+_UNFENCED_CODE = re.compile(r"(?ms)^(?:def |import |from \w+ import ).*")
 
 
 class Proposal(NamedTuple):
@@ -28,16 +29,27 @@ class Proposal(NamedTuple):
     verifier: str
 
     @classmethod
-    def written(cls, reply: str) -> "Proposal | None":
-        """What a reply proposes, however badly. None if it does not try to."""
-        task, bare = _TASK.search(reply), _CODE.search(reply)
+    def parse(cls, reply: str) -> "Proposal | None":
+        """Return what a reply proposes, however incomplete, or None if it does not try to propose a task."""
+        task = _TASK.search(reply)
         blocks = fences(reply)
-        fenced = [code for label, code in blocks if label in ("python", "py") or "def verify" in code]
+        python_blocks = [code for label, code in blocks if label in ("python", "py") or "def verify" in code]
         # Beside a command, a line that starts with "Task:" is only a plan.
-        if "def verify" not in reply and not (task and (fenced or not blocks)):
+        has_only_commands = blocks and not python_blocks
+        if "def verify" not in reply and (not task or has_only_commands):
             return None
-        code = next((each for each in fenced if "def verify" in each), fenced[0] if fenced else bare[0] if bare else "")
-        return cls(task[1].strip() if task else "", code.strip())
+        prompt = task[1].strip() if task else ""
+        return cls(prompt, _verifier_source(reply, python_blocks).strip())
+
+
+def _verifier_source(reply: str, python_blocks: list[str]) -> str:
+    for code in python_blocks:
+        if "def verify" in code:
+            return code
+    if python_blocks:
+        return python_blocks[0]
+    unfenced = _UNFENCED_CODE.search(reply)
+    return unfenced[0] if unfenced else ""
 
 
 class Rejection(NamedTuple):
@@ -46,13 +58,14 @@ class Rejection(NamedTuple):
 
 
 async def review(proposal: Proposal, opening: list[Message], workspace: Workspace) -> Rejection | None:
+    """Return why the proposal is rejected, or None if it passes. `opening` is what the proposer was asked."""
     if reason := _format_fault(proposal, opening):
         return Rejection("format", reason)
     if faults := static_faults(proposal.verifier):
         return Rejection("static", "; ".join(faults[:5]))
-    # Claiming to be done, or saying the task back, is no work either.
+    # Claiming to be done, or repeating the task, must earn no more than an empty answer does.
     for answer in ("", "Done.", proposal.prompt):
-        score, feedback = await workspace.untouched(proposal.verifier, answer)
+        score, feedback = await workspace.verify_untouched(proposal.verifier, answer)
         if score:
             return Rejection("dry_run", f"the verifier gives {score:g} for no work and the answer {answer[:40]!r}")
         if score is None and not answer:
@@ -60,8 +73,8 @@ async def review(proposal: Proposal, opening: list[Message], workspace: Workspac
     return None
 
 
-def plain(text: str) -> str:
-    """Texts that differ only in case or spacing are the same task."""
+def normalised(text: str) -> str:
+    """Normalise case and spacing, since texts that differ only in those are the same task."""
     return " ".join(text.casefold().split())
 
 
@@ -71,9 +84,9 @@ def _format_fault(proposal: Proposal, opening: list[Message]) -> str | None:
         return FORMAT
     if len(prompt) > MAX_PROMPT:
         return f"the task has {len(prompt)} characters, and the limit is {MAX_PROMPT}"
-    if any(plain(prompt) in plain(text_of(message.get("content"))) for message in opening):
+    if any(normalised(prompt) in normalised(text_of(message.get("content"))) for message in opening):
         return "the task is copied from the instructions: write a new one"
-    try:  # or else a task file could not hold it
+    try:  # A task file must be able to hold the prompt, and give it back as the same text.
         if as_messages(prompt.encode().decode(), "prompt") == prompt:
             return None
     except ValueError:
@@ -82,6 +95,7 @@ def _format_fault(proposal: Proposal, opening: list[Message]) -> str | None:
 
 
 def static_faults(source: str) -> list[str]:
+    """Return what is wrong with a verifier, as far as can be seen without running it."""
     if len(source) > MAX_VERIFIER:
         return [f"the verifier has {len(source)} characters, and the limit is {MAX_VERIFIER}"]
     try:
@@ -91,29 +105,42 @@ def static_faults(source: str) -> list[str]:
         return [f"line {error.lineno or 1}: {error.msg}"]
     except (ValueError, RecursionError, MemoryError):
         return ["the verifier cannot be parsed: it is nested too deeply, or is not text"]
+
     nodes = list(ast.walk(tree))
-    own = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    faults = [f"line {getattr(node, 'lineno', 1)}: {fault}" for node in nodes if (fault := _forbidden(node, own))]
-    found = [node.args for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "verify"]
-    if len(found) != 1 or len(found[0].posonlyargs + found[0].args) != 2 or found[0].kwonlyargs:
+    own_names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    own_names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    faults = []
+    for node in nodes:
+        if fault := _forbidden_use(node, own_names):
+            faults.append(f"line {getattr(node, 'lineno', 1)}: {fault}")
+    if not _defines_verify(tree):
         faults.insert(0, "define one function named verify, with two parameters")
     elif not any(isinstance(node, ast.Return) and node.value for node in nodes):
         faults.append("verify must return its score")
     return list(dict.fromkeys(faults))
 
 
-def _forbidden(node: ast.AST, own: set[str]) -> str | None:
+def _defines_verify(tree: ast.Module) -> bool:
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "verify"]
+    if len(functions) != 1:
+        return False
+    parameters = functions[0].args
+    return len(parameters.posonlyargs + parameters.args) == 2 and not parameters.kwonlyargs
+
+
+def _forbidden_use(node: ast.AST, own_names: set[str]) -> str | None:
+    """Describe a forbidden name or import. A variable of the verifier's own may have the name of a built-in."""
     match node:
-        case ast.Import(names=names):
-            modules = [each.name for each in names]
+        case ast.Import(names=aliases):
+            modules = [alias.name for alias in aliases]
         case ast.ImportFrom(module=module, level=level):
             modules = ["." * level + (module or "")]
-        case ast.Name(id=name) if name in BUILTINS.split() and name not in own:
+        case ast.Name(id=name) if name in FORBIDDEN_NAMES.split() and name not in own_names:
             return f"{name} is not allowed"
         case ast.Name(id=name) | ast.Attribute(attr=name) if name.startswith("__"):
             return f"{name} is not allowed"
         case _:
             return None
-    wrong = [name for name in modules if name.partition(".")[0] not in MODULES.split()]
-    return f"{wrong[0]} cannot be imported, only {MODULES.replace(' ', ', ')}" if wrong else None
+    allowed = ALLOWED_MODULES.split()
+    refused = [name for name in modules if name.partition(".")[0] not in allowed]
+    return f"{refused[0]} cannot be imported, only {', '.join(allowed)}" if refused else None

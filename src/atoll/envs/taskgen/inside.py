@@ -1,19 +1,20 @@
-"""Runs model-written SQL and verifiers. Its text is sent to the sandbox's own Python, and atoll never imports it."""
+"""Run model-written SQL or a verifier. This text is sent to the sandbox's own Python, and atoll never imports it."""
 
 import os
 import sqlite3
 import sys
 
-ROWS = 20
-FEEDBACK = 300  # characters
+MAX_ROWS = 20  # that a query shows
+MAX_FEEDBACK = 300  # characters
 
 
 def run_sql(path: str, script: str) -> None:
-    db, statement = sqlite3.connect(path, isolation_level=None), ""
+    db = sqlite3.connect(path, isolation_level=None)
+    statement = ""
     try:
         for piece in script.split(";"):
             statement += f"{piece};"
-            if sqlite3.complete_statement(statement):  # or else the semicolon is in a string or a trigger
+            if sqlite3.complete_statement(statement):  # Otherwise the semicolon is in a string or a trigger.
                 if statement.strip("; \t\r\n"):
                     show(db.execute(statement))
                 statement = ""
@@ -26,31 +27,36 @@ def run_sql(path: str, script: str) -> None:
 
 def show(cursor: sqlite3.Cursor) -> None:
     if cursor.description:
-        rows = cursor.fetchmany(ROWS + 1)
-        for row in [[column[0] for column in cursor.description], *rows[:ROWS]]:
+        rows = cursor.fetchmany(MAX_ROWS + 1)
+        for row in [[column[0] for column in cursor.description], *rows[:MAX_ROWS]]:
             print(" | ".join("NULL" if value is None else str(value) for value in row))
-        if not 0 < len(rows) <= ROWS:
-            print("(more rows)" if rows else "(no rows)")
+        if not rows:
+            print("(no rows)")
+        elif len(rows) > MAX_ROWS:
+            print("(more rows)")
     elif cursor.rowcount >= 0:
         print("rows changed:", cursor.rowcount)
 
 
 def run_verifier(path: str, source: str, answer: str) -> None:
+    """Print `[score, feedback]` as the last line of output. The score is null if the verifier broke."""
     import json
     import pathlib
 
-    def no_dice(action: int, _: object, name: object, *where: object) -> int:
-        return sqlite3.SQLITE_DENY * (action == sqlite3.SQLITE_FUNCTION and name in ("random", "randomblob"))
+    def deny_randomness(action: int, _: object, name: object, *where: object) -> int:
+        is_random = action == sqlite3.SQLITE_FUNCTION and name in ("random", "randomblob")
+        return sqlite3.SQLITE_DENY if is_random else sqlite3.SQLITE_OK
 
-    report, sys.stdout = sys.stdout, open(os.devnull, "w")  # noqa: SIM115
+    real_stdout = sys.stdout
+    sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     try:
         state: object = pathlib.Path(path)
         if not os.path.isdir(path):
             state = db = sqlite3.connect(path)
-            db.set_authorizer(no_dice)
-        names: dict = {}
-        exec(compile(source, "verifier", "exec"), names)
-        result = names["verify"](state, answer)
+            db.set_authorizer(deny_randomness)
+        namespace: dict = {}
+        exec(compile(source, "verifier", "exec"), namespace)
+        result = namespace["verify"](state, answer)
         score, feedback = result if isinstance(result, tuple) and len(result) == 2 else (result, "")
         if not isinstance(score, (int, float)) or not 0 <= score <= 1:
             raise TypeError(f"verify must return True, False or a number from 0 to 1, not {score!r}")
@@ -58,8 +64,11 @@ def run_verifier(path: str, source: str, answer: str) -> None:
         score, feedback = 0, str(error)
     except BaseException as error:
         score, feedback = None, f"{type(error).__name__}: {error}"
-    print("\n" + json.dumps([score, str(feedback or "")[:FEEDBACK]]), file=report, flush=True)
+    print("\n" + json.dumps([score, str(feedback or "")[:MAX_FEEDBACK]]), file=real_stdout, flush=True)
 
 
 if __name__ == "__main__":
-    (run_sql if sys.argv[1] == "sql" else run_verifier)(*sys.argv[2:])
+    if sys.argv[1] == "sql":
+        run_sql(*sys.argv[2:])
+    else:
+        run_verifier(*sys.argv[2:])

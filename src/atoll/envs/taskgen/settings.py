@@ -14,30 +14,32 @@ from atoll.core.records import Check, Task
 from atoll.core.settings import Free, LocalPath, Source, Unscored, is_url
 from atoll.core.threads import run_async
 from atoll.envs.base import Context, EnvSettings, Surroundings
-from atoll.envs.shell import turn_limit
+from atoll.envs.shell_tasks import turn_limit
 from atoll.envs.taskgen.gate import static_faults
-from atoll.envs.taskgen.proposer import ACCEPTED, Proposer
-from atoll.envs.taskgen.solver import Solver
+from atoll.envs.taskgen.proposer import ACCEPTED, ProposerEnvironment
+from atoll.envs.taskgen.solver import SolverEnvironment
 from atoll.envs.taskgen.workspace import ORIGINAL, Contents, Workspace, read_database, read_folder
 from atoll.sandbox.limits import Limits
 from atoll.sandbox.local import Sandboxes, choose
 
-TRIED = 10  # verifiers that `doctor` runs
-OUTPUT = 4000  # bytes of a command's output; a verdict, as JSON, always fits
+DOCTOR_TASKS = 10  # `doctor` runs the verifiers of this many tasks.
+OUTPUT_BYTES = 4000  # The limit on a command's output. A verifier's result, as JSON, always fits.
 
 
 class WorkspaceSettings(EnvSettings):
+    """The keys that both kinds have."""
+
     limits_its_time: ClassVar[bool] = True
 
     database: Free[Unscored[Source | None]] = None
-    """What the tasks are about: a SQLite file, a `.sql` script, or a function that returns a script."""
+    """The database that the tasks are about: a SQLite file, a `.sql` script, or a function that returns a script."""
     folder: Free[Unscored[LocalPath | None]] = None
     """A folder of files that the tasks are about, in place of a database."""
     solver_example: list[str] | None = None
     """A worked example that opens each attempt at a task: the user's messages and the replies, in turn."""
 
     @model_validator(mode="after")
-    def _one_subject(self) -> Self:
+    def _check_workspace(self) -> Self:
         if bool(self.database) == bool(self.folder):
             raise ValueError("set either database or folder: what the tasks are about")
         if len(self.solver_example or ()) % 2:
@@ -50,15 +52,15 @@ class WorkspaceSettings(EnvSettings):
     def runs_python(self) -> bool:
         return True
 
-    def _read(self) -> Contents:
+    def _read_contents(self) -> Contents:
         return read_database(self.database) if self.database else read_folder(self.folder or "")
 
     @cached_property
-    def _hash(self) -> str:
-        return self._read().hash
+    def _contents_hash(self) -> str:
+        return self._read_contents().hash
 
     def content(self, task: Task) -> Any:
-        return super().content(task), self._hash
+        return super().content(task), self._contents_hash
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         try:
@@ -67,27 +69,28 @@ class WorkspaceSettings(EnvSettings):
             return [Check(self.kind, False, str(error))]
 
     async def _examine(self, context: Context, tasks: list[Task]) -> list[Check]:
-        async with self._workspace(context) as workspace:
-            score, why = await workspace.untouched("def verify(state, answer): return 0")
+        async with self._open_workspace(context) as workspace:
+            score, why = await workspace.verify_untouched("def verify(state, answer): return 0")
             if score is None:
                 return [Check(self.kind, False, f"verifiers need /usr/bin/python3 (apt install python3): {why}")]
-            for task in tasks[:TRIED] if self.kind == "generated" else ():
-                score, why = await workspace.untouched(task.data["verifier"])
-                if score != 0:
-                    fault = "passes with no work done" if score else f"breaks ({why})"
-                    where = self.database or self.folder
-                    return [Check(self.kind, False, f"task {task.id}'s verifier {fault}: was it written for {where}?")]
+            if problem := await self._find_task_problem(workspace, tasks):
+                return [Check(self.kind, False, problem)]
             return [Check(self.kind, True, f"in bubblewrap, on {workspace.contents.outline:.200}")]
 
-    def _solver(self, workspace: Workspace) -> Solver:
-        return Solver(workspace, self.solver_example or [])
+    async def _find_task_problem(self, workspace: Workspace, tasks: list[Task]) -> str | None:
+        """Return why the tasks do not suit the workspace, if they do not."""
+        return None
+
+    def _solver(self, workspace: Workspace) -> SolverEnvironment:
+        return SolverEnvironment(workspace, self.solver_example or [])
 
     @asynccontextmanager
-    async def _workspace(self, context: Context) -> AsyncIterator[Workspace]:
-        contents, (kind, _) = self._read(), choose("bubblewrap", context.needs)
+    async def _open_workspace(self, context: Context) -> AsyncIterator[Workspace]:
+        contents = self._read_contents()
+        kind, _ = choose("bubblewrap", context.needs)
         with contents.snapshot() as snapshot:
             needs = replace(context.needs, mounts={**context.needs.mounts, ORIGINAL: snapshot})
-            async with Sandboxes(kind, Limits(output=OUTPUT), needs) as sandboxes:
+            async with Sandboxes(kind, Limits(output=OUTPUT_BYTES), needs) as sandboxes:
                 yield Workspace(contents, sandboxes)
 
 
@@ -97,14 +100,14 @@ class TaskgenSettings(WorkspaceSettings):
     threshold: Free[float] = ACCEPTED
     """The reward at which an episode counts as a success. By default, that of any accepted task."""
     solver_rollouts: int = Field(default=4, ge=1, le=64)
-    """Attempts at each accepted task without a hint. As many again have one."""
+    """The number of attempts at each accepted task without a hint. As many again are made with one."""
     solver_turns: int | None = Field(default=None, ge=1)
-    """Model calls in each attempt. By default, and at most, `agent.max_turns`."""
+    """The most turns in each attempt. By default, and at most, `agent.max_turns`."""
     variance_weight: float = Field(default=1.0, ge=0)
     """The weight, in the reward, of the variance of the scores without a hint."""
 
     @model_validator(mode="after")
-    def _variance_needs_two(self) -> Self:
+    def _refuse_unused_variance_weight(self) -> Self:
         if self.solver_rollouts == 1 and self.variance_weight != 1:
             raise ValueError("variance_weight has no effect with solver_rollouts = 1")
         return self
@@ -119,8 +122,10 @@ class TaskgenSettings(WorkspaceSettings):
 
     @asynccontextmanager
     async def start(self, context: Context) -> AsyncIterator[Environment]:
-        async with self._workspace(context) as workspace:
-            yield Proposer(self._solver(workspace), self.solver_rollouts, self.solver_turns, self.variance_weight)
+        async with self._open_workspace(context) as workspace:
+            yield ProposerEnvironment(
+                self._solver(workspace), self.solver_rollouts, self.solver_turns, self.variance_weight
+            )
 
 
 class GeneratedSettings(WorkspaceSettings):
@@ -128,13 +133,22 @@ class GeneratedSettings(WorkspaceSettings):
     """Tasks that are graded by a `verifier`, as `taskgen` writes them."""
 
     def check_task(self, task: Task) -> None:
-        if not isinstance(verifier := task.data.get("verifier"), str):
+        verifier = task.data.get("verifier")
+        if not isinstance(verifier, str):
             raise ValueError("a generated task needs `verifier`, the Python source of a function `verify`")
         if faults := static_faults(verifier):
             raise ValueError(f"in `verifier`, {faults[0]}")
         turn_limit(task)
 
+    async def _find_task_problem(self, workspace: Workspace, tasks: list[Task]) -> str | None:
+        for task in tasks[:DOCTOR_TASKS]:
+            score, feedback = await workspace.verify_untouched(task.data["verifier"])
+            if score != 0:
+                fault = "passes with no work done" if score else f"breaks ({feedback})"
+                return f"task {task.id}'s verifier {fault}: was it written for {self.database or self.folder}?"
+        return None
+
     @asynccontextmanager
     async def start(self, context: Context) -> AsyncIterator[Environment]:
-        async with self._workspace(context) as workspace:
+        async with self._open_workspace(context) as workspace:
             yield self._solver(workspace)
