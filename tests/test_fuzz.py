@@ -12,7 +12,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from atoll import recipes
-from atoll.config.load import all_keys, load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
+from atoll.config.tables import all_keys
 from atoll.core.errors import UserError
 from atoll.gateway.parse import split_calls
 from atoll.gateway.server import App

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll import recipes
-from atoll.config.load import all_keys, load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
+from atoll.config.tables import all_keys
 from atoll.core.errors import UserError
 
 ROOT = Path(__file__).parents[2]
@@ -66,7 +68,7 @@ def test_paths_start_at_the_recipe_or_for_an_override_at_the_working_folder(tmp_
     assert load("quickstart").out == f"{tmp_path}/runs/quickstart"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_recipe_loads_as_people_save_it(tmp_path, encoding):
     (tmp_path / "clean.toml").write_text(TEXT, "utf-8")
     (tmp_path / "saved.toml").write_text(TEXT, encoding, newline="\r\n")

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from PIL import Image as Pillow
 
 from atoll import Image, Task
-from atoll.tasks.leaks import Row, first_copies, twins
+from atoll.tasks.leaks import HashedTask, first_copies, training_duplicates
 
 RED, BLUE = (Image.of(Pillow.new("RGB", (2, 2), colour)) for colour in ("red", "blue"))
 
@@ -14,7 +14,9 @@ def task(prompt, *images, **data):
 
 
 def leaks(train, held_out):
-    (twin,) = twins([Row(each, repr(each)) for each in train], [Row(held_out, repr(held_out))])
+    (twin,) = training_duplicates(
+        [HashedTask(each, repr(each)) for each in train], [HashedTask(held_out, repr(held_out))]
+    )
     return twin is not None
 
 
@@ -70,7 +72,7 @@ def test_spelling_hides_no_leak_and_a_word_more_is_none(words, space):
     ],
 )
 def test_copies(tasks, first):
-    assert first_copies([Row(each, repr(each)) for each in tasks]) == first
+    assert first_copies([HashedTask(each, repr(each)) for each in tasks]) == first
 
 
 def review(number):
@@ -80,11 +82,11 @@ def review(number):
 @pytest.mark.parametrize(
     "made",
     [
-        lambda n: Row(task("Can it be solved?", board=n, answer=n % 2), str(n), only_prompt=False),
-        lambda n: Row(task(review(n), answer=n % 2), str(n)),
+        lambda n: HashedTask(task("Can it be solved?", board=n, answer=n % 2), str(n), only_prompt=False),
+        lambda n: HashedTask(task(review(n), answer=n % 2), str(n)),
     ],
 )
 def test_tasks_that_share_a_question_and_an_answer_may_still_differ(made):
-    train, held_out = [*map(made, range(4))], [*map(made, range(4, 8)), made(0)._replace(content="renamed")]
+    train, held_out = [*map(made, range(4))], [*map(made, range(4, 8)), made(0)._replace(content_hash="renamed")]
     assert first_copies(held_out) == [0, 1, 2, 3, 4]
-    assert twins(train, held_out) == [None] * 4 + [train[0].task]
+    assert training_duplicates(train, held_out) == [None] * 4 + [train[0].task]

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import atoll
 from atoll.cli.prepare import prepare
 from atoll.core.errors import UserError
-from atoll.tasks.read import canonical, read_tasks, source_rows
+from atoll.tasks.read import read_tasks, source_rows
+from atoll.tasks.values import canonical_json
 from tests.support.pictures import noise, saved
 
 
@@ -75,8 +76,8 @@ def test_it_says_what_it_dropped_and_why(tmp_path, capsys):
 def test_two_processes_give_what_one_does(tmp_path, monkeypatch):
     rows = [{"question": f"task {n % 1100}"} if n % 100 else {} for n in range(1200)]
     whole = run(tmp_path, rows, "whole", column=["prompt=question"])
-    monkeypatch.setattr("atoll.tasks.prepare.LARGE", 0)
-    monkeypatch.setattr("atoll.tasks.prepare.BATCH", 70)
+    monkeypatch.setattr("atoll.tasks.prepare.PARALLEL_BYTES", 0)
+    monkeypatch.setattr("atoll.tasks.prepare.BATCH_ROWS", 70)
     assert run(tmp_path, rows, column=["prompt=question"]) == whole
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         "dropped.jsonl",
@@ -95,8 +96,8 @@ def test_two_processes_share_parquet_files_and_the_columns_that_they_find(tmp_pa
         gold = ["1" if n == 250 and name == sources[0] else None for n in range(530)]  # in the second process's share
         pq.write_table(pa.table({"prompt": [f"{name} {n}" for n in range(530)], "gold": gold}), name)
     prepare(*sources, out=tmp_path / "whole", column=["answer=gold"])
-    monkeypatch.setattr("atoll.tasks.prepare.LARGE", 0)
-    monkeypatch.setattr("atoll.tasks.prepare.BATCH", 200)
+    monkeypatch.setattr("atoll.tasks.prepare.PARALLEL_BYTES", 0)
+    monkeypatch.setattr("atoll.tasks.prepare.BATCH_ROWS", 200)
     prepare(*sources, out=tmp_path / "out", column=["answer=gold"])
     for side in ("train.parquet", "eval.parquet"):
         assert read(tmp_path / "out" / side) == read(tmp_path / "whole" / side)
@@ -111,7 +112,7 @@ def test_parquet_rows_that_are_not_wanted_are_not_converted(tmp_path):
 
 
 def test_a_later_batch_may_bring_a_column_or_another_kind_of_value(tmp_path, monkeypatch):
-    monkeypatch.setattr("atoll.tasks.prepare.BATCH", 1)
+    monkeypatch.setattr("atoll.tasks.prepare.BATCH_ROWS", 1)
     chat = [{"role": "user", "content": "a"}]
     rows = [{"prompt": chat, "answer": 1}, {"prompt": "b", "answer": "1"}, {"prompt": "c", "answer": 1.5, "new": True}]
     train, _ = run(tmp_path, [{}, *rows], eval_share=0)
@@ -159,7 +160,7 @@ values = st.recursive(
 
 @given(values)
 def test_ids_are_hashed_from_json_as_the_standard_library_writes_it(value):
-    assert canonical(value) == json.dumps(value, sort_keys=True, ensure_ascii=False)
+    assert canonical_json(value) == json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 @settings(max_examples=25)

@@ -6,7 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.core.errors import UserError
 from atoll.tasks.read import read_tasks
 

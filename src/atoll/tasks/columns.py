@@ -1,61 +1,88 @@
-"""Give a row's columns the names that atoll knows."""
+"""Find a row's columns by name, and rename them as the recipe's `columns` setting says."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from atoll.tasks.formats import parse_json
+from atoll.core.records import Task
+from atoll.tasks.formats import parse_json, snake_case
+
+
+def snake_case_row(task: Task) -> dict[str, Any]:
+    """Return the task's row with `Entry Point` as `entry_point`.
+
+    `task.data` keeps the file's own spelling, since the task's id depends on it.
+    """
+    return {snake_case(key): value for key, value in task.data.items()}
 
 
 class Columns:
-    """`names` has, for a key of atoll's, the column that holds it: in any case, with dots to reach inside one."""
+    """Renames a file's columns to atoll's keys, and remembers which of the columns it never found.
+
+    `names` maps each key to the column that holds it, as in `{"answer": "reward_model.ground_truth"}`. Case does not
+    matter, and a dot reaches inside a column.
+    """
 
     def __init__(self, names: Mapping[str, str]) -> None:
         self.names = names
-        self._unseen = dict(names)  # those that no row has had
-        self._others: set[Any] = set()  # what the rows have instead
+        self._not_found = dict(names)  # the entries whose column no row has had yet
+        self._seen_columns: set[Any] = set()  # the columns that rows had instead
 
     @property
-    def leads(self) -> list[str]:
-        """Any of these marks a table's header."""
+    def header_names(self) -> list[str]:
+        """The names by which a table's header can be recognised."""
         return [part.strip().lower() for name in self.names.values() for part in (name, name.split(".")[0])]
 
     def rename(self, row: Any) -> Any:
         if not self.names or not isinstance(row, Mapping):
             return row
-        found = {key: value for key, name in self.names.items() if (value := find(row, name)) is not None}
-        for key in found.keys() & self._unseen.keys():
-            del self._unseen[key]
-        self._others.update(row if self._unseen else ())
-        gone = {name.lower() for key in found for name in (key, self.names[key])}
-        return {name: value for name, value in row.items() if str(name).strip().lower() not in gone} | found
+        renamed = {}
+        for key, name in self.names.items():
+            value = find(row, name)
+            if value is not None:
+                renamed[key] = value
+        for key in renamed:
+            self._not_found.pop(key, None)
+        if self._not_found:
+            self._seen_columns.update(row)
+        replaced = {name.lower() for key in renamed for name in (key, self.names[key])}
+        others = {name: value for name, value in row.items() if str(name).strip().lower() not in replaced}
+        return others | renamed
 
     def merge(self, other: "Columns") -> None:
-        """Take in what another reader found in other rows."""
-        self._unseen = {key: name for key, name in self._unseen.items() if key in other._unseen}
-        self._others |= other._others
+        """Add what another process found in its share of the rows."""
+        self._not_found = {key: name for key, name in self._not_found.items() if key in other._not_found}
+        self._seen_columns |= other._seen_columns
 
     def missing(self, strict: bool = False) -> str:
-        """Unless `strict`, rows that have atoll's key already will do, where the name does not look misspelt."""
-        faults, has = [], {str(name).strip().lower() for name in self._others}
-        for key, name in self._unseen.items():
-            near = get_close_matches(
-                name.lower(), [e for e in has - {name.lower()} if abs(len(e) - len(name)) < 2], 1, 0.8
-            )
-            if strict or near or key.lower() not in has:
-                faults.append(f"found no column {name!r} for `{key}`" + "".join(f", but {each!r}" for each in near))
-        return "; ".join(faults)
+        """Describe the columns that no row had, or return an empty string.
+
+        A file that already has atoll's key needs no renaming, so its column may be absent. That is still reported if
+        the name looks misspelt, or with `strict`.
+        """
+        seen = {str(name).strip().lower() for name in self._seen_columns}
+        problems = []
+        for key, name in self._not_found.items():
+            of_similar_length = [other for other in seen - {name.lower()} if abs(len(other) - len(name)) < 2]
+            similar = get_close_matches(name.lower(), of_similar_length, n=1, cutoff=0.8)
+            if similar:
+                problems.append(f"found no column {name!r} for `{key}`, but {similar[0]!r}")
+            elif strict or key.lower() not in seen:
+                problems.append(f"found no column {name!r} for `{key}`")
+        return "; ".join(problems)
 
 
-def find(value: Any, name: str) -> Any:
-    if isinstance(value, str) and value.startswith("{"):  # a table's cell
-        value = parse_json(value)
-    if not isinstance(value, (dict, Mapping)):
+def find(row: Any, name: str) -> Any:
+    """Return the value of a column, or None. Case does not matter, and `a.b` means `b` inside the column `a`."""
+    if isinstance(row, str) and row.startswith("{"):  # a table's cell holds an object as JSON
+        row = parse_json(row)
+    if not isinstance(row, (dict, Mapping)):
         return None
-    if name in value:
-        return value[name]
-    first, _, rest = name.partition(".")
-    if first in value:
-        return find(value[first], rest)
-    named = {str(key).strip().lower(): item for key, item in value.items()}
-    return named.get(name.lower(), find(named.get(first.lower()), rest) if rest else None)
+    if name in row:
+        return row[name]
+    outer, _, inner = name.partition(".")
+    if outer in row:
+        return find(row[outer], inner)
+    by_lower_name = {str(key).strip().lower(): value for key, value in row.items()}
+    nested = find(by_lower_name.get(outer.lower()), inner) if inner else None
+    return by_lower_name.get(name.lower(), nested)

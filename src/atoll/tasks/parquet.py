@@ -1,4 +1,7 @@
-"""Read Parquet rows as they were before they had to share a schema."""
+"""Read the rows of a Parquet file.
+
+Parquet gives every row the same schema, and fills the gaps with nulls. This module takes those nulls out again.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,40 +10,61 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+Converter = Callable[[Any], Any]
 
-def parquet_rows(data: bytes, limit: int, wanted: Callable[[int], bool] | None) -> Iterator[tuple[str, Any]]:
-    """Raises `ValueError`, also when the columns unpack to more than `limit` bytes."""
-    too_large = ValueError(f"the file unpacks to over the limit of {limit >> 20} MB")
-    number = size = 0
+
+def parquet_rows(data: bytes, max_bytes: int, row_filter: Callable[[int], bool] | None) -> Iterator[tuple[str, Any]]:
+    """Yield each row with its place. Raises `ValueError`, also when the file unpacks to more than `max_bytes`."""
+    too_large = ValueError(f"the file unpacks to over the limit of {max_bytes >> 20} MB")
+    rows_read = 0
+    bytes_read = 0
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
-        if sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups)) > limit:
+        if sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups)) > max_bytes:
             raise too_large
-        restore: Any = _restorer(pa.struct(file.schema_arrow))
+        convert = _struct_converter(pa.struct(file.schema_arrow))
         for batch in file.iter_batches(batch_size=64, use_threads=False):
-            if (size := size + batch.nbytes) > limit:
+            bytes_read += batch.nbytes
+            if bytes_read > max_bytes:
                 raise too_large
-            indices = range(number, number := number + len(batch))
-            skipped = wanted is not None and not any(map(wanted, indices))  # converting is most of the cost
-            for index, row in zip(indices, [None] * len(batch) if skipped else batch.to_pylist(), strict=True):
-                yield f"row {index + 1}", row and restore(row)
+            indices = range(rows_read, rows_read + len(batch))
+            rows_read += len(batch)
+            # Making Python objects is most of the cost, so it is skipped for a batch that the caller does not need.
+            is_needed = row_filter is None or any(map(row_filter, indices))
+            rows = batch.to_pylist() if is_needed else [None] * len(batch)
+            for index, row in zip(indices, rows, strict=True):
+                yield f"row {index + 1}", convert(row) if row else row
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"not a readable Parquet file: {error}") from None
 
 
-def _restorer(kind: Any) -> Callable[[Any], Any] | None:
-    """For values that are not null; None where they stay as they are. Made once, as Arrow's types are slow to ask."""
-    if pa.types.is_struct(kind):
-        fields = {field.name: _restorer(field.type) for field in kind}
-        # A struct has every field of every row, and null where this row had none.
-        return lambda value: {
-            name: restore(item) if (restore := fields[name]) else item
-            for name, item in value.items()
-            if item is not None
-        }
-    if pa.types.is_map(kind):
-        inner = _restorer(kind.item_type)
-        return lambda value: {key: inner(item) if inner and item is not None else item for key, item in value}
-    if hasattr(kind, "value_field") and (inner := _restorer(kind.value_type)):
-        return lambda value: [None if item is None else inner(item) for item in value]
-    return json.loads if getattr(kind, "extension_name", None) == "arrow.json" else None
+def _converter(arrow_type: Any) -> Converter | None:
+    """Return the function that restores a non-null value of this type, or None if such values need no change.
+
+    It is built once for a file, since Arrow's types are slow to inspect.
+    """
+    if pa.types.is_struct(arrow_type):
+        return _struct_converter(arrow_type)
+    if pa.types.is_map(arrow_type):
+        convert = _converter(arrow_type.item_type)
+        return lambda pairs: {key: convert(item) if convert and item is not None else item for key, item in pairs}
+    convert_item = _converter(arrow_type.value_type) if hasattr(arrow_type, "value_field") else None  # any kind of list
+    if convert_item:
+        return lambda items: [None if item is None else convert_item(item) for item in items]
+    if getattr(arrow_type, "extension_name", None) == "arrow.json":
+        return json.loads
+    return None
+
+
+def _struct_converter(struct_type: Any) -> Converter:
+    converters = {field.name: _converter(field.type) for field in struct_type}
+
+    def convert_struct(struct: dict[str, Any]) -> dict[str, Any]:
+        fields = {}
+        for name, value in struct.items():
+            if value is not None:  # a struct has the fields of every row, with null where this row had none
+                convert = converters[name]
+                fields[name] = convert(value) if convert else value
+        return fields
+
+    return convert_struct

@@ -1,62 +1,86 @@
-"""Which tasks are kept, and on which side. The order of the rows decides only which duplicate stays."""
+"""Decide which tasks are kept, and which of those are held out.
+
+The choices follow seeded hashes of the tasks, so the order of the rows decides only which duplicate stays.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
-SIDES = ("train", "eval")
+SPLITS = ("train", "eval")
 
 
 @dataclass(slots=True)
 class Entry:
+    """What is kept in memory of one row."""
+
     id: str
     env: str
-    family: int  # tasks that share it stay on one side
-    rank: int  # a seeded hash of all that duplicates share
-    fate: str  # a side, or the reason why it is dropped; empty until that is decided
-    unfit: str = ""  # a reason that holds only on the training side
-    new_id: str = ""  # if an earlier task has its id
+    question_hash: int  # tasks that share it go to the same split
+    task_hash: int  # tasks that share it are duplicates
+    decision: str  # one of `SPLITS`, or the reason why the row is dropped; empty until that is decided
+    pass_rate_problem: str = ""  # a reason to drop the row, unless it is held out
+    new_id: str = ""  # set if an earlier task has its id
 
 
 def drop_duplicates(entries: list[Entry]) -> int:
-    """Keep the first of each. Returns how many of the others had an id that was taken, and got a suffix."""
-    ranks, ids, renamed = set[int](), set[str](), 0
-    for entry in (entry for entry in entries if not entry.fate):
-        if entry.rank in ranks:
-            entry.fate = "a duplicate"
+    """Keep the first copy of each task. Give a suffix to each id that is already taken, and return how many were."""
+    seen_hashes: set[int] = set()
+    taken_ids: set[str] = set()
+    renamed = 0
+    for entry in entries:
+        if entry.decision:
             continue
-        if entry.id in ids:
-            entry.new_id, renamed = f"{entry.id}-{entry.rank:x}", renamed + 1
-        ranks.add(entry.rank)
-        ids.add(entry.new_id or entry.id)
+        if entry.task_hash in seen_hashes:
+            entry.decision = "a duplicate"
+            continue
+        if entry.id in taken_ids:
+            entry.new_id = f"{entry.id}-{entry.task_hash:x}"
+            renamed += 1
+        seen_hashes.add(entry.task_hash)
+        taken_ids.add(entry.new_id or entry.id)
     return renamed
 
 
-def cap(entries: list[Entry], caps: Mapping[str, int]) -> None:
-    for env, members in _by_env(entries).items() if caps else ():
-        for entry in sorted(members, key=attrgetter("rank"))[caps.get(env, caps.get("", len(members))) :]:
-            entry.fate = "over the cap"
+def drop_over_cap(entries: list[Entry], caps: Mapping[str, int]) -> None:
+    if not caps:
+        return
+    for env, members in _undecided_by_env(entries).items():
+        cap = caps.get(env, caps.get("", len(members)))
+        for entry in sorted(members, key=attrgetter("task_hash"))[cap:]:
+            entry.decision = "over the cap"
 
 
-def split(entries: list[Entry], share: float) -> None:
-    """Hold out `share` of each environment, and at least one task if that leaves one."""
-    held: dict[int, bool] = {}
-    for members in _by_env(entries).values():
-        sizes = Counter(entry.family for entry in members)
-        room = min(max(round(share * len(members)), 1), len(members) - 1) if share else 0
-        room -= sum(size for family, size in sizes.items() if held.get(family))
-        for family in sorted(sizes.keys() - held.keys()):
-            held[family] = sizes[family] <= room
-            room -= sizes[family] * held[family]
+def assign_splits(entries: list[Entry], eval_share: float) -> None:
+    """Hold out `eval_share` of each environment, and at least one task if that leaves one to train on."""
+    is_held_out: dict[int, bool] = {}  # by question, which several environments may share
+    for members in _undecided_by_env(entries).values():
+        sizes = Counter(entry.question_hash for entry in members)
+        room = _eval_size(len(members), eval_share)
+        room -= sum(size for question, size in sizes.items() if is_held_out.get(question))
+        for question in sorted(sizes.keys() - is_held_out.keys()):
+            is_held_out[question] = sizes[question] <= room
+            if is_held_out[question]:
+                room -= sizes[question]
         for entry in members:
-            # Held-out tasks chosen by their luck in one evaluation would show a false change in the next.
-            entry.fate = "eval" if held[entry.family] else entry.unfit or "train"
+            # Pass rates filter only the training tasks. Held-out tasks that were chosen by their luck in one
+            # evaluation would show a false change in the next.
+            if is_held_out[entry.question_hash]:
+                entry.decision = "eval"
+            else:
+                entry.decision = entry.pass_rate_problem or "train"
 
 
-def _by_env(entries: list[Entry]) -> dict[str, list[Entry]]:
+def _eval_size(tasks: int, eval_share: float) -> int:
+    if not eval_share:
+        return 0
+    return min(max(round(eval_share * tasks), 1), tasks - 1)
+
+
+def _undecided_by_env(entries: list[Entry]) -> dict[str, list[Entry]]:
     members: dict[str, list[Entry]] = {}
     for entry in entries:
-        if not entry.fate:
+        if not entry.decision:
             members.setdefault(entry.env, []).append(entry)
     return dict(sorted(members.items()))
