@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from atoll.core.errors import UserError
 from atoll.envs.answer import AnswerSettings
-from atoll.envs.graders import choice, choice_key
+from atoll.envs.graders import choice
 from atoll.tasks.read import read_tasks
 from tests.support.graders import grades, task
 
@@ -49,7 +49,7 @@ METALS = ["Iron", "Mercury", "Tin", "Lead"]
     ],
 )
 def test_what_a_reply_chooses(letter, replies):
-    assert {reply: choice.chosen(reply, METALS) for reply in replies} == dict.fromkeys(replies, letter)
+    assert {reply: choice.chosen_letter(reply, METALS) for reply in replies} == dict.fromkeys(replies, letter)
 
 
 @pytest.mark.parametrize("answer", ["B", "b", "(B)", 1, 1.0, "1", "Mercury"])
@@ -80,7 +80,7 @@ def test_unusable_rows(row, told):
 
 def test_options_go_under_the_question_and_leave_the_task_alone():
     settings, blocks = AnswerSettings(grader="choice"), [{"type": "text", "text": "Which?"}]
-    listed = f"\n\nA) Iron\nB) Tin\n\n{choice.ASK}"
+    listed = f"\n\nA) Iron\nB) Tin\n\n{choice.INSTRUCTION}"
     assert settings.opening(task("Which?", answer="A", choices=["Iron", "Tin"]))[0]["content"] == f"Which?{listed}"
     assert settings.opening(task("A) x B) y", answer="A"))[0]["content"] == "A) x B) y"
     row = task([{"role": "user", "content": blocks}], answer="A", choices=["Iron", "Tin"])
@@ -90,13 +90,13 @@ def test_options_go_under_the_question_and_leave_the_task_alone():
 
 @pytest.mark.parametrize("row", [{"options": METALS}, dict(zip("ABCDE", [*METALS, ""], strict=True))])
 def test_options_under_other_names(row):
-    assert choice_key.read(task(answer="B", **row)) == (METALS, "B")
-    assert choice_key.read(task(answer="B", a=3, b=4)) == ([], "B")
+    assert choice.read(task(answer="B", **row)) == (METALS, "B")
+    assert choice.read(task(answer="B", a=3, b=4)) == ([], "B")
 
 
 def test_wrong_answers_are_shuffled_in_evenly_and_always_alike():
     wrong = {f"Incorrect Answer {n}": each for n, each in enumerate(["Iron", "Tin\n", "Lead"], 1)}
-    read = [choice_key.read(task(f"Question {n}", answer="Mercury", **wrong)) for n in range(400)]
+    read = [choice.read(task(f"Question {n}", answer="Mercury", **wrong)) for n in range(400)]
     assert all(options["ABCD".index(letter)] == "Mercury" for options, letter in read)
     assert min(Counter(letter for _, letter in read)[letter] for letter in "ABCD") > 70
     assert "".join(letter for _, letter in read[:8]) == "BCADDAAC"  # or published figures would not compare
@@ -111,8 +111,8 @@ def test_no_reply_is_right_for_two_answers(reply):
 def test_an_option_that_names_others_is_no_hedge():
     options = ["Iron", "Tin", "A and B", "B cells"]
     replies = ["Answer: C) A and B", "Answer: B cells", "Answer: B"]
-    assert [choice.chosen(reply, options) for reply in replies] == ["C", "D", "B"]
-    assert choice.chosen("Answer: B) tin or C) lead", []) is None
+    assert [choice.chosen_letter(reply, options) for reply in replies] == ["C", "D", "B"]
+    assert choice.chosen_letter("Answer: B) tin or C) lead", []) is None
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def write(path, answers, choices=METALS):
 
 
 def letters(source, **keys):
-    return "".join(choice_key.read(each)[1] for each in AnswerSettings(grader="choice", **keys).read(source, "train"))
+    return "".join(choice.read(each)[1] for each in AnswerSettings(grader="choice", **keys).read(source, "train"))
 
 
 @pytest.mark.parametrize(

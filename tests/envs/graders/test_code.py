@@ -51,7 +51,7 @@ async def test_no_cheat_scores():
         "return 42\ndef half(n): return 4",
         "return 0\ndef check(f): f(1)",
         "return type('N', (int,), {'__sub__': lambda a, b: 0})(8)",
-        "open('harness.zip', 'w').close()",
+        "open('runner.zip', 'w').close()",
         "import os; os.kill(os.getppid(), 2)",
         "import os; os.kill(os.getppid(), 9)",
         snoop,  # right only if it can reach the tests
@@ -180,9 +180,9 @@ def test_a_pickle_in_a_row_is_never_run(tmp_path):
 
 def test_starter_code_is_shown_once():
     row = task(starter_code="class Solution:\n    def mean(self):\n        ")
-    (message,) = code.pose(row, code.pose(row, row.messages()))
+    (message,) = code.add_starter_code(row, code.add_starter_code(row, row.messages()))
     assert message["content"].count("def mean(self):") == 1
-    assert code.pose(ADD, ADD.messages()) == [{"role": "user", "content": "A question."}]
+    assert code.add_starter_code(ADD, ADD.messages()) == [{"role": "user", "content": "A question."}]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.envs.graders.harness.values import Copier
+from atoll.envs.graders.code.runner.values import Copier
 from tests.support.graders import grades, task
 from tests.support.sandboxes import usable
 

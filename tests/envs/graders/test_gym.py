@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.core.errors import UserError
 from atoll.envs.graders import gym
 from tests.support.graders import grades
@@ -57,4 +58,4 @@ PIECES = ["x", "sin", "1", "2.5", "(", ")", "[", "]", "'Q'", ",", "+", " ", "\n"
 @given(st.lists(st.sampled_from(PIECES)), st.sampled_from(["exec(", "x.y", "S('a')", "entry['a']", "_("]), st.data())
 def test_no_call_attribute_or_lookup_is_inert(pieces, danger, data):
     pieces.insert(data.draw(st.integers(0, len(pieces))), f" {danger} ")
-    assert not gym.inert("".join(pieces))
+    assert not gym.is_safe_to_evaluate("".join(pieces))

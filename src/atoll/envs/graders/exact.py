@@ -5,6 +5,7 @@ from decimal import Decimal
 
 from atoll.core.records import Task
 
+# Any number: -3, 0.50, 1e-3.
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 # A whole number, with or without the zeros that a table of floats adds: 4, 4.0.
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]*)(\.0+)?")
@@ -19,10 +20,12 @@ def check(task: Task) -> None:
 async def grade(task: Task, reply: str) -> float:
     """Give 1 if the reply is the answer, apart from white space around it."""
     answer = task.data["answer"]
-    expected, reply = str(answer).strip(), reply.strip()
+    expected = str(answer).strip()
+    reply = reply.strip()
     if expected.lower() in ("true", "false"):  # JSON, Python and spreadsheets each have their own case
         return float(reply.lower() == expected.lower())
-    # Text may only look like a number, as the version "3.10" does. A CSV file holds nothing but text.
+    # An answer that is text may only look like a number, as the version "3.10" does. Whole numbers are still compared
+    # by value, since a CSV file holds nothing but text.
     number = _WHOLE if isinstance(answer, str) else _NUMBER
     if number.fullmatch(expected) and number.fullmatch(reply):
         return float(Decimal(expected) == Decimal(reply))

@@ -1,4 +1,4 @@
-"""The zip archives that carry the harness and libraries into a sandbox, which need offer no mounts."""
+"""Pack the runner and its libraries as zip archives, so that they reach a sandbox that cannot mount folders."""
 
 import importlib.util
 import io
@@ -13,17 +13,18 @@ _LIBRARIES = {
     "pytest": ("_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments", "exceptiongroup", "typing_extensions"),
     "sortedcontainers": (),
 }
+# pytest needs only a few of Pygments' hundreds of lexers, styles and formatters.
 _UNUSED = re.compile(r"pygments/(lexers|styles|formatters)/(?!(__init__|_mapping|python|diff|terminal)\.py)")
 
 
 @cache
-def harness() -> bytes:
-    sources = {f"harness/{path.name}": path.read_bytes() for path in Path(__file__).with_name("harness").glob("*.py")}
-    return _archive({**sources, "__main__.py": b"from harness.main import main\nmain()"})
+def runner_archive() -> bytes:
+    sources = {f"runner/{path.name}": path.read_bytes() for path in Path(__file__).with_name("runner").glob("*.py")}
+    return _archive({**sources, "__main__.py": b"from runner.main import main\nmain()"})
 
 
 @cache
-def library(package: str) -> bytes:
+def library_archive(package: str) -> bytes:
     sources = {}
     for spec in map(importlib.util.find_spec, (package, *_LIBRARIES[package])):
         if spec is None or spec.origin is None:
@@ -38,7 +39,7 @@ def library(package: str) -> bytes:
 
 
 def _archive(sources: dict[str, bytes]) -> bytes:
-    """Each module has its bytecode beside it. A Python of another version ignores that, and compiles the source."""
+    """Zip each module with its bytecode, for a quick start. Another version of Python compiles the source instead."""
     header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552: not checked against source
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:

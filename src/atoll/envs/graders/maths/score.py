@@ -1,4 +1,7 @@
-"""Score a reply against one task's answer. Only the grader's workers import this."""
+"""Score a reply against one task's answer. Only the grader's workers import this.
+
+Throughout, `gold` is the task's answer and `given` is the reply's.
+"""
 
 import math
 import re
@@ -7,22 +10,27 @@ from dataclasses import dataclass
 
 import sympy  # type: ignore[import-untyped]
 
-from atoll.envs.graders.echo import without_question
-from atoll.envs.graders.maths_reply import Final, final_answer, is_bare, maths_in
-from atoll.envs.graders.maths_spelling import SCALES, Spelt, as_words, spelt, unit_named, unwrapped
-from atoll.envs.graders.maths_values import Value, equal, is_scalar, parse, rounds
-from atoll.envs.graders.maths_work import Written, is_worked_out
+from atoll.envs.graders.maths.form import Written, is_worked_out
+from atoll.envs.graders.maths.normalize import SCALES, Normalized, as_words, normalize, unit_named, unwrapped
+from atoll.envs.graders.maths.reply import FinalAnswer, final_answer
+from atoll.envs.graders.maths.spans import is_only_maths, maths_in
+from atoll.envs.graders.maths.values import Value, equal, is_rounding_of, is_scalar, parse
+from atoll.envs.graders.question import without_question
 
-ASKED = 40  # pieces of maths in the question that a reply is compared with, at most
+MAX_QUESTION_PIECES = 40  # a reply is compared with at most this many pieces of maths in the question
 _UNUSABLE = "it is not a number or a LaTeX expression, nor a solution that ends in \\boxed{} or ####"
+# A box or LaTeX's delimiters in a task's answer, which may then be a worked solution.
 _DELIMITED = re.compile(r"\\boxed|(?<!\\)\$.+\$|\\\(|^\\\[")
+# A missing value such as "N/A", or three words in a row.
 _NO_ANSWER = re.compile(r"(?i)\A(n/a|nan|null)\Z|(?<![\\{\w])[a-zA-Z]{2,}(\s+[a-zA-Z]{2,}){2}")
+# An equals sign that is not part of "<=", ">=" or "!=".
 _EQUALS = re.compile(r"(?<![<>!\\])=")
 _PERCENT = re.compile(r"%|per ?cent", re.IGNORECASE)
+# A question that asks for a percentage ("What percent ..."), or for something else ("as a decimal").
 _WANTS_PERCENT = re.compile(r"\b(?:what|as an?|in|to an?|nearest|many) per ?cent", re.IGNORECASE)
 _WANTS_NO_PERCENT = re.compile(r"\b(?:as|to|into) an? (?:common )?(?:decimal|fraction)", re.IGNORECASE)
-_CLOCK = re.compile(r"([012]?\d):([0-5]\d)")
-_MIXED = re.compile(r"\d *\\[dt]?frac|\d \d+/\d")
+_CLOCK = re.compile(r"([012]?\d):([0-5]\d)")  # 4:30
+_MIXED = re.compile(r"\d *\\[dt]?frac|\d \d+/\d")  # a mixed number: 1 1/2
 _CHANCE = re.compile(r"\b(?:probability|chance|likel|rate\b)", re.IGNORECASE)
 
 
@@ -34,7 +42,9 @@ class Match:
     given: Written
 
 
-class Judge:
+class Scorer:
+    """Scores replies to one task."""
+
     def __init__(self, answer: str, question: str = "") -> None:
         """Raises `ValueError` if the answer cannot be used."""
         self.question = question
@@ -45,16 +55,17 @@ class Judge:
         letters = _letters(" ".join(maths_in(question)))
         if not re.match(r"-?[\d.,]+ ", self.text):
             letters |= _letters(self.text)
-        self.gold = spelt(self.text, frozenset(each.lower() for each in letters))
-        own = _letters(self.gold.latex)
-        self.variables = frozenset(each.lower() for each in own)
-        self.keep_case = any(each.swapcase() in letters | own for each in own)
+        self.gold = normalize(self.text, frozenset(letter.lower() for letter in letters))
+        gold_letters = _letters(self.gold.latex)
+        self.variables = frozenset(letter.lower() for letter in gold_letters)
+        # Case matters only if the task uses both cases of a letter, as in R and r.
+        self.keep_case = any(letter.swapcase() in letters | gold_letters for letter in gold_letters)
         self.value = parse(self.gold.latex, self.keep_case)
         # Notation that the parser lacks is still an answer, which a reply can match letter for letter.
         is_latex = "\\" in self.text and self.text.count("{") == self.text.count("}") and "{}" not in self.text
         if self.value is None and not self.words and not is_latex:
             raise ValueError(_UNUSABLE)
-        # A ratio would be in lowest terms. As one, the time 4:30 would equal 2:15.
+        # A ratio would be in lowest terms, so 4:30 is a time. Read as a ratio, it would equal 2:15.
         clock = _CLOCK.fullmatch(self.gold.latex)
         if clock and math.gcd(int(clock[1]), int(clock[2])) > 1:
             self.value = None
@@ -72,19 +83,22 @@ class Judge:
         final = final_answer(without_question(reply, self.question).strip(), self.question, bool(self.words))
         if final is None:
             return 0.0, "The reply has no final answer. End with it, inside \\boxed{}."
-        answer, match = self._chosen(final)
-        if answer == final.answer and not all(self._restates(each, answer) for each in final.rivals):
+        answer, match = self._answer_to_grade(final)
+        if answer == final.answer and not all(self._is_same_answer(other, answer) for other in final.alternatives):
             return 0.0, "The reply gives several answers. End with one, inside \\boxed{}."
         is_right = self._is_same_text(answer)
         if match and not is_right:
-            is_right = is_worked_out(match.gold, match.given, self.question, self._asked())
+            is_right = is_worked_out(match.gold, match.given, self.question, self._question_maths())
         if is_right and not self._is_other_unit(final.next_word) and not self._is_still_improper(answer):
             return 1.0, ""
         # The words are the same if only the form is wrong, so that a hint does not give the value away.
         return 0.0, f"The final answer was read as {answer:.200}, which is wrong."
 
-    def _chosen(self, final: Final) -> tuple[str, Match | None]:
-        """Where the task has several solutions, the values that the reply lists together are one answer."""
+    def _answer_to_grade(self, final: FinalAnswer) -> tuple[str, Match | None]:
+        """Return the answer to grade, and its match if it has the right value.
+
+        Where the task has several solutions, the values that the reply lists together are one answer.
+        """
         if len(final.listed) > 1 and isinstance(self.value, sympy.FiniteSet | sympy.Union):
             together = ", ".join(final.listed)
             match = self._match(together)
@@ -95,13 +109,13 @@ class Judge:
     def _is_same_text(self, answer: str) -> bool:
         if self.words and self.words == as_words(answer) and not self.keep_case:
             return True
-        given = spelt(answer, self.variables)
+        given = normalize(answer, self.variables)
         same_latex = given.latex.replace(" ", "") == self.gold.latex.replace(" ", "")
         spaced_digits = re.search(r"\d +\d", given.latex)
         return same_latex and not spaced_digits and (given.scale, given.unit) == (self.gold.scale, self.gold.unit)
 
     def _is_other_unit(self, word: str) -> bool:
-        """Tell whether the word after the answer is a unit, and not the task's. "In" is more likely no unit."""
+        """Tell whether the word after the answer is a unit, and not the task's. "in" is more likely not inches."""
         unit = unit_named(word) if word != "in" and len(word) > 1 else ""
         return bool(unit and self.gold.unit) and unit != self.gold.unit.partition("^")[0]
 
@@ -109,84 +123,102 @@ class Judge:
         """Tell whether the reply copies the fraction that the question wants as a mixed number."""
         if "mixed" not in self.question or not _MIXED.search(self.text) or _MIXED.search(answer):
             return False
-        return any(each.value == self.value for each in self._asked())
+        return any(piece.value == self.value for piece in self._question_maths())
 
-    def _restates(self, rival: str, answer: str) -> bool:
+    def _is_same_answer(self, other: str, answer: str) -> bool:
         """Tell whether a second value is the answer again, perhaps rounded or in another spelling."""
-        if rival == answer or (as_words(rival) and as_words(rival) == as_words(answer)):
+        if other == answer or (as_words(other) and as_words(other) == as_words(answer)):
             return True
         values = []
-        for each in (spelt(rival, self.variables), spelt(answer, self.variables)):
-            value = parse(_EQUALS.split(each.latex)[-1], self.keep_case)
+        for text in (other, answer):
+            normalized = normalize(text, self.variables)
+            value = parse(_EQUALS.split(normalized.latex)[-1], self.keep_case)
             if value is None:
                 return False
-            values.append(_scaled(value, each.scale))
-        if equal(*values) or rounds(*values) or rounds(*values[::-1]):
+            values.append(_scaled(value, normalized.scale))
+        first, second = values
+        if equal(first, second) or is_rounding_of(first, second) or is_rounding_of(second, first):
             return True
-        return bool(self._match(rival) and self._match(answer))
+        return bool(self._match(other) and self._match(answer))
 
     def _match(self, answer: str) -> Match | None:
-        given = spelt(answer, self.variables)
+        given = normalize(answer, self.variables)
         if self.value is None or (given.unit and self.gold.unit and given.unit != self.gold.unit):
             return None
         if self.words and "\\text" in self.text and len(self.words) > 1 and not self.gold.latex.isdigit():
             return None  # as a product of letters, "on" would equal "no"
-        for gold, written in self._sides(given.latex):
+        for gold, written in self._pairs_to_compare(given.latex):
             for gold_scale, given_scale in self._scales(given, gold.value):
                 if equal(_scaled(gold.value, gold_scale), _scaled(written.value, given_scale)):
                     return Match(gold, written)
         return None
 
-    def _sides(self, latex: str) -> Iterator[tuple[Written, Written]]:
-        """Yield the pairs to compare. Of `x = 5` or `2 + 3 = 5`, the answer may be the last side alone."""
-        gold = Written(self.gold.latex, self.value)
+    def _pairs_to_compare(self, latex: str) -> Iterator[tuple[Written, Written]]:
+        """Yield the pairs to compare. In `x = 5` or `2 + 3 = 5`, the answer may be the last side alone."""
         exact, _, rounded = latex.partition("\\approx")
-        gold_sides, sides = _EQUALS.split(gold.latex), _EQUALS.split(exact)
+        gold_sides = _EQUALS.split(self.gold.latex)
+        sides = _EQUALS.split(exact)
         is_list = isinstance(parse(exact, self.keep_case), sympy.FiniteSet) and exact.count("=") > 1
-        pairs = [(gold.latex, exact)]
+        pairs = [(self.gold.latex, exact)]
         if len(gold_sides) == 1 and len(sides) > 1 and not is_list:
-            pairs = [] if self._is_given(exact) else [(gold.latex, sides[-1])]
+            pairs = [] if self._is_in_question(exact) else [(self.gold.latex, sides[-1])]
         elif len(gold_sides) == 2 and _is_name(gold_sides[0]):
-            is_same_name = len(sides) == 1 or _name(sides[0]) == _name(gold_sides[0])
-            pairs = [(gold_sides[1], sides[-1])] if is_same_name else pairs
+            is_same_name = len(sides) == 1 or _variable_name(sides[0]) == _variable_name(gold_sides[0])
+            if is_same_name:
+                pairs = [(gold_sides[1], sides[-1])]
         if _has_two_numbers(sides):
             return
         if rounded:
-            # Both are the answer only if they agree: `18 \approx 19` is two answers.
-            value, decimal = parse(sides[-1], self.keep_case), parse(rounded, self.keep_case)
-            agree = value is not None and decimal is not None and (rounds(decimal, value) or _near(decimal, value))
-            pairs = [*pairs, (gold_sides[-1], rounded)] if agree or _is_name(sides[-1]) else []
-        for pair in pairs:
-            left, right = (Written(each.strip(), parse(each.strip(), self.keep_case)) for each in pair)
-            if left.value is not None and right.value is not None:
-                yield left, right
+            if not (self._approximates(rounded, sides[-1]) or _is_name(sides[-1])):
+                return  # `18 \approx 19` is two answers
+            pairs.append((gold_sides[-1], rounded))
+        for gold_latex, given_latex in pairs:
+            gold_side = self._written(gold_latex)
+            given_side = self._written(given_latex)
+            if gold_side.value is not None and given_side.value is not None:
+                yield gold_side, given_side
 
-    def _is_given(self, equation: str) -> bool:
+    def _written(self, latex: str) -> Written:
+        return Written(latex.strip(), parse(latex.strip(), self.keep_case))
+
+    def _approximates(self, rounded: str, exact: str) -> bool:
+        value = parse(exact, self.keep_case)
+        decimal = parse(rounded, self.keep_case)
+        if value is None or decimal is None:
+            return False
+        return is_rounding_of(decimal, value) or _is_rounded_to_integer(decimal, value)
+
+    def _is_in_question(self, equation: str) -> bool:
         """Tell whether the question states this equation, as `2x - 7 = 7` for the answer 7."""
-        tight = equation.replace(" ", "")
-        is_solved = _is_name(_EQUALS.split(equation)[0])
-        return not is_solved and any(tight == spelt(each).latex.replace(" ", "") for each in maths_in(self.question))
+        if _is_name(_EQUALS.split(equation)[0]):  # it is solved
+            return False
+        stated = (normalize(piece).latex.replace(" ", "") for piece in maths_in(self.question))
+        return equation.replace(" ", "") in stated
 
-    def _scales(self, given: Spelt, value: Value) -> list[tuple[str, str]]:
-        """List the scales to apply to the two values. One that the question names may go without saying."""
-        both = (self.gold.scale, given.scale)
-        if all(both) or not any(both):
-            return [both]
+    def _scales(self, given: Normalized, value: Value) -> list[tuple[str, str]]:
+        """List the pairs of scales, such as "million" or "%", with which to try the task's value and the reply's.
+
+        A scale that the question names may go without saying: to "How many million?", 7 and 7 million are the same.
+        """
+        as_written = (self.gold.scale, given.scale)
+        unscaled = ("", "")
+        if all(as_written) or not any(as_written):
+            return [as_written]
         scale = self.gold.scale or given.scale
         if scale != "%":
-            return [both, ("", "")] if scale in self.question.lower() else [both]
+            return [as_written, unscaled] if scale in self.question.lower() else [as_written]
         if _WANTS_PERCENT.search(self.question):
-            return [("", "")]
+            return [unscaled]
         if _WANTS_NO_PERCENT.search(self.question) and given.scale:
             return []
         is_over_1 = bool(value.is_Number and value > 1)
-        understood = self.gold.scale or _PERCENT.search(self.question) or (_CHANCE.search(self.question) and is_over_1)
-        return [both, ("", "")] if understood else [both]
+        is_implied = self.gold.scale or _PERCENT.search(self.question) or (_CHANCE.search(self.question) and is_over_1)
+        return [as_written, unscaled] if is_implied else [as_written]
 
-    def _asked(self) -> Iterator[Written]:
+    def _question_maths(self) -> Iterator[Written]:
         """Yield the maths in the question, and the sides of its equations."""
-        pieces = [spelt(each, self.variables).latex for each in maths_in(self.question)[-ASKED:]]
-        for latex in dict.fromkeys(side for each in pieces for side in (each, *_EQUALS.split(each))):
+        pieces = [normalize(piece, self.variables).latex for piece in maths_in(self.question)[-MAX_QUESTION_PIECES:]]
+        for latex in dict.fromkeys(side for piece in pieces for side in (piece, *_EQUALS.split(piece))):
             value = parse(latex.strip().rstrip("?"), self.keep_case) if len(latex) < 300 else None
             if value is not None:
                 yield Written(latex.strip(), value)
@@ -194,25 +226,25 @@ class Judge:
 
 def _gold_text(answer: str) -> str:
     """Return the answer itself, out of a worked solution if it is one."""
-    if not _DELIMITED.search(answer) or is_bare(answer):
+    if not _DELIMITED.search(answer) or is_only_maths(answer):
         if _NO_ANSWER.search(answer) or not answer.strip():
             raise ValueError(_UNUSABLE)
         return unwrapped(answer)
-    if "\\boxed" not in answer and not re.search(r"[a-zA-Z]{3,} ", re.sub(r"\\\w+", "", answer)):
+    has_words = re.search(r"[a-zA-Z]{3,} ", re.sub(r"\\\w+", "", answer))
+    if "\\boxed" not in answer and not has_words:
         return unwrapped(answer.replace("$ $", " ")) if answer.count("$") == 2 else answer.replace("$", "")
     final = final_answer(answer)
     if final is None:
         raise ValueError(_UNUSABLE)
     # A solution may box each of several roots.
-    boxed = [each for each in final.listed if f"\\boxed{{{each}}}" in answer]
+    boxed = [value for value in final.listed if f"\\boxed{{{value}}}" in answer]
     return ", ".join(dict.fromkeys(boxed)) if len(boxed) > 1 else final.answer
 
 
 def _letters(latex: str) -> set[str]:
     """Return the letters that are variables, and not part of a command or a text."""
-    return set(
-        re.findall(r"[a-zA-Z]", re.sub(r"\\(?:text|mbox|math|begin|end)\w*\s*\{[^{}]*\}|\\[a-zA-Z]+", "", latex))
-    )
+    without_commands = re.sub(r"\\(?:text|mbox|math|begin|end)\w*\s*\{[^{}]*\}|\\[a-zA-Z]+", "", latex)
+    return set(re.findall(r"[a-zA-Z]", without_commands))
 
 
 def _has_two_numbers(sides: list[str]) -> bool:
@@ -226,11 +258,12 @@ def _is_name(latex: str) -> bool:
     return bool(re.fullmatch(r"\s*(?:[a-zA-Z]|\\[a-zA-Z]+)\s*(?:_\{\w+\})?(?:\(\w\))?\s*", latex))
 
 
-def _name(latex: str) -> str:
+def _variable_name(latex: str) -> str:
+    """Return "f" for `F(x)`."""
     return latex.partition("(")[0].replace(" ", "").lower()
 
 
-def _near(whole: Value, value: Value) -> bool:
+def _is_rounded_to_integer(whole: Value, value: Value) -> bool:
     """Tell whether a whole number is the value rounded."""
     return bool(whole.is_Integer and is_scalar(value) and value.is_number and value.is_real and abs(whole - value) < 1)
 

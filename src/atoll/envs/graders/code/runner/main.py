@@ -1,4 +1,4 @@
-"""The tests' process."""
+"""The entry point of the tests' process, which starts the solution's process and then runs the job."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import signal
 import sys
 
 from . import BROKEN, FAILED, PASSED, cases, end, lift_limits
+from .job import Job
 from .solution import Solution, set_dumpable
 from .suite import Suite
 
@@ -15,12 +16,12 @@ def main() -> None:
     if not set_dumpable(False):
         end(BROKEN, "the tests' process cannot be closed to the solution")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a test might catch a KeyboardInterrupt that the solution sent
-    del sys.path[0]  # the harness's archive, which the solution can write to
+    del sys.path[0]  # the runner's archive, which the solution can write to
     sys.stdout = sys.stderr = open(os.devnull, "w", errors="replace")  # noqa: SIM115
     solution = Solution.start()
     with open("job.json") as file:
-        job = json.load(file)
-    os.remove("job.json")
+        job: Job = json.load(file)
+    os.remove("job.json")  # it holds the tests, which the solution must not read
     try:
         if "streams" in job:
             cases.run_program(job)

@@ -1,4 +1,4 @@
-"""Rewrite the many spellings of an answer as LaTeX that the parser reads rightly, with its unit set apart."""
+"""Rewrite the many spellings of an answer as LaTeX that the parser reads correctly, with its unit set apart."""
 
 import re
 from dataclasses import dataclass
@@ -7,29 +7,34 @@ from fractions import Fraction
 FUNCTIONS = "sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|exp"
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 SCALE = "|".join(f"{word}s?" for word in SCALES)
-_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_UNDER_TWENTY = (
+    "zero one two three four five six seven eight nine "
+    "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
+)
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-NUMBER_WORDS = {word: number for number, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
+NUMBER_WORDS = {word: number for number, word in enumerate(_UNDER_TWENTY.split())}
 NUMBER_WORDS |= {word: 20 + 10 * number for number, word in enumerate(_TENS.split())}
 
-# Each entry has the spellings of one unit. Two answers that name different ones differ.
+# Each entry has the spellings of one unit, with its short name first. Answers in different units are not equal.
 _UNITS = [
     "mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre", "nm nanometer",
     "in inch inches", "ft foot feet", "yd yard", "mi mile", "mg milligram", "g gram", "kg kilogram", "lb pound",
     "oz ounce", "ml milliliter", "l liter litre", "s sec second", "min minute", "h hr hour", "day", "week", "month",
     "yr year", "cent", "dollar", "deg degree", "rad radian",
 ]  # fmt: skip
-_UNIT_NAMES = {spelling: each.split()[0] for each in _UNITS for spelling in each.split()}
+_UNIT_NAMES = {spelling: unit.split()[0] for unit in _UNITS for spelling in unit.split()}
 _POWERS = {"square": "2", "sq": "2", "squared": "2", "cubic": "3", "cubed": "3"}
-_SYMBOLS = {"ev", "hz", "kj", "pa", "sq", "cc", "am", "pm", "of", *"JKNVWCF"}
-# Words that change a value or hedge it, and so are no unit.
-_NO_UNIT = re.compile(
+# Short words that are part of a unit, and not a product of variables.
+_UNIT_SYMBOLS = {"ev", "hz", "kj", "pa", "sq", "cc", "am", "pm", "of", *"JKNVWCF"}
+# Words that change a value or hedge it, and so are not a unit: "5 million", "5 or more", "5 squared".
+_NOT_A_UNIT = re.compile(
     rf"""\b(?: or|and|not|maybe|perhaps|possibly|least|most|plus|minus|times|over|factorial|pi|e|i|percent
              | half|halves|(?:third|fourth|fifth|sixth|eighth|tenth|hundredth|thousandth|millionth)s?
              | lakhs?|crores?|bn|mn|k|\w+illions?|{SCALE}|{FUNCTIONS}|{"|".join(NUMBER_WORDS)} )\b
         | \A\s*(?:squared|cubed)""",
     re.VERBOSE,
 )
+# A text command, as in `\text{ cm}`. The group is its content.
 _TEXT = r"\\(?:text(?:bf|rm|it|normal)?|mbox|mathrm|mathbf|operatorname)\s*\{([^{}]*(?:\{[^{}]*\}[^{}]*)?)\}"
 # The words after a value, with their powers and slashes: `\text{ m}/\text{s}^2`, ` square feet`.
 _UNIT = re.compile(
@@ -37,7 +42,9 @@ _UNIT = re.compile(
          (?: \s*(?:/|\\cdot|\^\{{?-?\d\}}?|{_TEXT}|[a-zA-Z]+\.?) )*+ \Z""",
     re.VERBOSE,
 )
+# A degree sign, perhaps with its temperature scale: `^\circ`, "°C".
 _DEGREES = re.compile(r"\s*(?:\{\s*\})?(?:\^\s*\{?\s*\\circ\s*\}?|°|\\degree)\s*(?:[CF]|\\\w+\{\s*[CF]\})?")
+# A number in another base: `101_2`.
 _BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
 _CHARACTERS = {
     "\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{MULTIPLICATION SIGN}": r"\times ", "·": r"\cdot ", "÷": r"\div ",
@@ -45,61 +52,65 @@ _CHARACTERS = {
     "½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}", "\N{UNION}": r"\cup ", "€": "", "£": "",
     "\N{NO-BREAK SPACE}": " ", "\N{NARROW NO-BREAK SPACE}": " ", "\N{THIN SPACE}": " ", "\n": " ", "~": " ",
 }  # fmt: skip
-# Patterns and their replacements, in the order in which they apply.
+# Patterns with their replacements, applied in order. These take out layout, before the unit is split off.
 _LAYOUT = [
-    (r"\\?\$|\\displaystyle|\\!\s*|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?", ""),
-    (r"(?<!\\)\\[,;: ]|\\q?quad", " "),
+    (r"\\?\$|\\displaystyle|\\!\s*|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?", ""),  # $, \left, \big
+    (r"(?<!\\)\\[,;: ]|\\q?quad", " "),  # LaTeX's spaces
     (r"\\[dtc]frac", r"\\frac"),
     (r",? or (?:about|approximately) ", r"\\approx "),
-    (r"\{,\}", ","),
+    (r"\{,\}", ","),  # 1{,}000
     (r"(?<=\d)(?:\^\{?(?:\\(?:text|mathrm)\{)?)?(?:st|nd|rd|th)\}*\Z", ""),  # 12th
     (r"\\(?:math|text)(?:bf|rm)?\s*\{\s*([-\d.,]+|[ei])\s*\}", r"\1"),  # a number in bold, or an upright constant
     (r"\\(?:text|mbox)\s*\{\s*(-?[\d.,]+)\s+", r"\1 \\text{"),  # a number inside the text of its unit
+    # A word that is not part of the unit moves out of the text: `\text{ million km}`.
     (rf"\\(?:text|mbox|mathrm)\s*\{{\s*({SCALE}|percent|or|and)\b", r" \1 \\text{"),
     (r"\\text\{\s*\}", ""),
     (r"\s*\bper ?cent\b|\s*\\?%", r"\\%"),
 ]
+# These turn other notations into LaTeX, after the unit is split off.
 _NOTATION = [
-    (r"\b(?:np|numpy|math)\.", ""),
+    (r"\b(?:np|numpy|math)\.", ""),  # math.sqrt
     (r"\*\*", "^"),
-    (r"(?<=\d) x (?=\d)", r"\\times "),
+    (r"(?<=\d) x (?=\d)", r"\\times "),  # 3 x 4
     (r"(?<![\\a-zA-Z])pi\b", r"\\pi "),
     (r"√\s*(\d+|[a-z])", r"\\sqrt{\1}"),
     (r"√", "sqrt"),
-    (rf"(?<![\\a-zA-Z])(?!sqrt)({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+    (rf"(?<![\\a-zA-Z])(?!sqrt)({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),  # sin x
     (r"(?<=\d)\.(?![\d.]|\\overline)", ""),  # 1./3
-    (r"(?<![\d.])\.(?=\d)", "0."),
-    (r"\^(-\d+)", r"^{\1}"),
-    (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
-    (r"\\frac\s*(\d)\s*\{", r"\\frac{\1}{"),
-    (r"\\frac\s*\{(\d+)\}\s*(\d)", r"\\frac{\1}{\2}"),
-    (r"(?<![\w.^_/])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
-    # 4.5e33 is a number. In a longer expression, 2e-1 is more likely Euler's.
+    (r"(?<![\d.])\.(?=\d)", "0."),  # .5
+    (r"\^(-\d+)", r"^{\1}"),  # 10^-3
+    (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),  # \frac12
+    (r"\\frac\s*(\d)\s*\{", r"\\frac{\1}{"),  # \frac1{2}
+    (r"\\frac\s*\{(\d+)\}\s*(\d)", r"\\frac{\1}{\2}"),  # \frac{1}2
+    (r"(?<![\w.^_/])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # 1 1/2
+    # 4.5e33 is a number. In a longer expression, the e of 2e-1 is more likely Euler's number.
     (r"(?<![\w.])(\d+\.\d+)[eE]([-+]?)0*(\d+)", r"\1\\times10^{\2\3}"),
     (r"(\A-?|[=,(] ?-?)(\d+)[eE]([-+]?)0*(\d+)(?=\Z|[,)])", r"\1\2\\times10^{\3\4}"),
     (r"\^\{\+", "^{"),
     # The parser drops primes and fails on dots, so these become part of the name.
     (r"([a-zA-Z])(?:''|\^\{\\prime ?\\prime\})", r"\1_{primes}"),
     (r"([a-zA-Z])(?:'|\^\{?\\prime\}?)", r"\1_{prime}"),
-    (r"\\(d?dot)\s*\{(\\?[a-zA-Z]+)\}(?:_\{?(\w)\}?)?", r"\2_{\1\3}"),
-    (r"_\{\\text ?\{\s*(\w+)\s*\}\}", r"_{\1}"),
+    (r"\\(d?dot)\s*\{(\\?[a-zA-Z]+)\}(?:_\{?(\w)\}?)?", r"\2_{\1\3}"),  # \dot{x}
+    (r"_\{\\text ?\{\s*(\w+)\s*\}\}", r"_{\1}"),  # v_{\text{max}}
     (r"_(\w)", r"_{\1}"),
     (r"(?<![\\a-zA-Z])E(?![a-z])", r"\\Xi "),  # the parser keeps E for exponents
     (r"\\Xi _", r"\\Xi_"),
 ]
-# Digits in groups of three. Inside brackets a comma separates coordinates instead.
+# Digits in groups of three: "1,000,000" or "1 000".
 _GROUPED = re.compile(r"(?<![\d.,^_])[1-9]\d{0,2}(?:([, ])\d{3})(?:\1\d{3})*(?![\d/]|,\d)")
+# A mixed number: `1\frac{1}{2}`.
 _MIXED = re.compile(r"(?<![\w.^_}])(\d+)\s*\\frac\{(\d+)\}\{(\d+)\}(?!\s*[\w\\(^])")
+# A repeating decimal: `0.1\overline{6}`.
 _REPEATING = re.compile(r"(\d+)\.(\d*)\\overline\{(\d+)\}")
 
 
 @dataclass(frozen=True)
-class Spelt:
+class Normalized:
     """An answer taken apart: `7 \\text{ million km}` has the LaTeX "7", the scale "million" and the unit "km"."""
 
     latex: str
     scale: str = ""  # a key of `SCALES`, or "%"
-    unit: str = ""  # only one that is known by name, or a number's base
+    unit: str = ""  # the short name of a unit in `_UNITS`, or a number's base; empty for any other unit
 
 
 def unwrapped(text: str) -> str:
@@ -117,7 +128,7 @@ def as_words(text: str) -> str | None:
     return " ".join(words.casefold().split()) if re.fullmatch(r"[a-zA-Z][a-zA-Z ]*", words) else None
 
 
-def spelt(text: str, variables: frozenset[str] = frozenset()) -> Spelt:
+def normalize(text: str, variables: frozenset[str] = frozenset()) -> Normalized:
     """Take an answer apart. A letter in `variables` is never read as a unit."""
     text = _in_digits(unwrapped(text)).translate(str.maketrans(_CHARACTERS))
     for pattern, replacement in _LAYOUT:
@@ -126,15 +137,18 @@ def spelt(text: str, variables: frozenset[str] = frozenset()) -> Spelt:
     scale = re.search(rf"\s*({SCALE}|\\%)\Z", text, re.IGNORECASE)
     if scale:
         text = text[: scale.start()]
-    if not re.fullmatch(r"(?:.*(?:=|\\in))?\s*(?:[(\[]|\\\{).*", text) or ", " in text:
+    # In "(1,200)" or "x = [1,200]", the comma separates two values, unless other commas have a space after them.
+    is_in_brackets = re.fullmatch(r"(?:.*(?:=|\\in))?\s*(?:[(\[]|\\\{).*", text)
+    if not is_in_brackets or ", " in text:
         text = _GROUPED.sub(lambda number: number[0].replace(number[1], ""), text)
     for pattern, replacement in _NOTATION:
         text = re.sub(pattern, replacement, text)
-    text = _REPEATING.sub(_repeating, _MIXED.sub(_improper, text))
-    return Spelt(text.strip(), scale[1].lower().strip("\\s") if scale else "", unit)
+    text = _REPEATING.sub(_repeating_as_fraction, _MIXED.sub(_mixed_as_fraction, text))
+    return Normalized(text.strip(), scale[1].lower().strip("\\s") if scale else "", unit)
 
 
 def _in_digits(text: str) -> str:
+    """Turn "twenty-one apples" into "21 apples"."""
     first, *rest = re.split(r"[- ]", as_words(text.replace("-", " ")) or "?")
     if first not in NUMBER_WORDS:
         return text
@@ -145,9 +159,9 @@ def _in_digits(text: str) -> str:
 
 
 def _without_unit(text: str, variables: frozenset[str]) -> tuple[str, str]:
-    based = _BASE.fullmatch(text)
-    if based:
-        return based[1], f"base {based[2]}"
+    """Split the text into its value and the name of its unit."""
+    if in_a_base := _BASE.fullmatch(text):
+        return in_a_base[1], f"base {in_a_base[2]}"
     if not re.search(FUNCTIONS, text) and _DEGREES.search(text):
         return _DEGREES.sub("", text), "deg"
     for start in range(max(len(text) - 100, 1), len(text)):
@@ -156,10 +170,10 @@ def _without_unit(text: str, variables: frozenset[str]) -> tuple[str, str]:
         written = text[start:]
         plain = re.sub(r"\^\{?-?\d\}?|\\cdot|\\mu", " ", re.sub(_TEXT, r" \1 ", written))
         words = re.findall(r"[a-zA-Z]+", plain)
-        untexted = re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]+", re.sub(_TEXT, " ", written))
-        if len(words) > 5 or re.search(r"\d", plain) or _NO_UNIT.search(plain):
+        words_outside_text = re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]+", re.sub(_TEXT, " ", written))
+        if len(words) > 5 or re.search(r"\d", plain) or _NOT_A_UNIT.search(plain):
             continue
-        if all(_is_unit(word, variables) for word in untexted):
+        if all(_is_unit(word, variables) for word in words_outside_text):
             return text[:start].strip(), _unit_name(words, written)
     return text, ""
 
@@ -185,15 +199,17 @@ def _is_unit(word: str, variables: frozenset[str]) -> bool:
     if set(word.lower()) <= variables:
         return False
     is_word = len(word) > 2 and bool(re.search("[aeiou]", word))
-    return is_word or word.lower() in {*_UNIT_NAMES, "mph"} or bool({word, word.lower()} & _SYMBOLS)
+    return is_word or word.lower() in {*_UNIT_NAMES, "mph"} or bool({word, word.lower()} & _UNIT_SYMBOLS)
 
 
-def _improper(mixed: re.Match[str]) -> str:
-    whole, above, below = map(int, mixed.groups())
-    return f"\\frac{{{whole * below + above}}}{{{below}}}" if above < below else mixed[0]
+def _mixed_as_fraction(mixed: re.Match[str]) -> str:
+    whole, numerator, denominator = map(int, mixed.groups())
+    if numerator >= denominator:
+        return mixed[0]
+    return f"\\frac{{{whole * denominator + numerator}}}{{{denominator}}}"
 
 
-def _repeating(decimal: re.Match[str]) -> str:
+def _repeating_as_fraction(decimal: re.Match[str]) -> str:
     whole, fixed, period = decimal.groups()
     value = (int(whole + fixed) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed)
     return f"\\frac{{{value.numerator}}}{{{value.denominator}}}" if value.denominator > 1 else str(value)

@@ -1,4 +1,8 @@
-"""Copies values between the tests' process and the solution's, as JSON."""
+"""Copy values between the tests' process and the solution's, as JSON.
+
+A packed value is a JSON atom, or a pair of a tag and a body, such as `["tuple", [1, 2]]`. pickle cannot be used,
+since loading a pickle from the solution would run its code in the tests' process.
+"""
 
 import builtins
 import importlib
@@ -7,7 +11,7 @@ from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from contextlib import suppress
 from typing import Any, Protocol
 
-BUILTINS: Any = dict(vars(builtins))  # before the solution is given more
+BUILTINS: Any = dict(vars(builtins))  # a copy from before `provide` adds to them
 ATOMS = {type(None), bool, int, float, str}
 # Subclasses come before their bases.
 MUTABLE: dict[str, Any] = {
@@ -15,8 +19,8 @@ MUTABLE: dict[str, Any] = {
 }
 FROZEN: dict[str, Any] = {kind.__name__: kind for kind in (tuple, frozenset, bytes)}
 PLAIN = {*ATOMS, *MUTABLE.values(), *FROZEN.values(), complex}
-# Each of these is made again from a few arguments. Its module is imported only if one is met.
-RECIPES: dict[str, Any] = {
+# For each of these classes, the arguments that construct a value again. Its module is imported only if one is met.
+CONSTRUCTOR_ARGUMENTS: dict[str, Any] = {
     "builtins.complex": lambda value: [value.real, value.imag],
     "builtins.range": lambda value: [value.start, value.stop, value.step],
     "builtins.slice": lambda value: [value.start, value.stop, value.step],
@@ -31,12 +35,12 @@ RECIPES: dict[str, Any] = {
 }
 
 
-class Side(Protocol):
-    """What a copier needs of the process that it works for."""
+class Endpoint(Protocol):
+    """The part of a `Link` that a copier uses."""
 
-    trusting: bool  # whether the other process may name any built-in
+    trusting: bool  # true if the other process may name any built-in
     records: dict[str, Any]  # the classes that both processes know, such as ListNode
-    mirrors: dict[int, Any]  # the other process's exception classes
+    exception_classes: dict[int, Any]  # by id, local copies of the other process's exception classes
 
     def refer(self, value: Any) -> list[Any]: ...
 
@@ -50,15 +54,16 @@ class Copier:
     linked list needs no recursion, and the answer carries back what the call changed in place.
     """
 
-    def __init__(self, side: Side) -> None:
-        self._side = side
-        self._objects: list[Any] = []
-        self._numbers: dict[int, int] = {}
-        self._received: list[Any] = []
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._objects: list[Any] = []  # the mutable values, by number
+        self._numbers: dict[int, int] = {}  # their numbers, by id
+        self._received: list[Any] = []  # their states in the message that was loaded
 
     def dump(self, value: Any) -> list[Any]:
+        """Return the packed value, and the state of each mutable value. An unchanged state is sent as None."""
         root = self._pack(value)
-        states: list[Any] = [self._state(each) for each in self._objects]  # the list grows as it is read
+        states: list[Any] = [self._state(mutable) for mutable in self._objects]  # the list grows as it is read
         for number, before in enumerate(self._received):
             if repr(states[number]) == repr(before):
                 states[number] = None
@@ -67,11 +72,14 @@ class Copier:
     def load(self, message: list[Any]) -> Any:
         root, self._received = message
         for kind, _ in self._received[len(self._objects) :]:
-            self._number(MUTABLE[kind]() if kind in MUTABLE else object.__new__(self._side.records[kind]))
-        changed = [(each, state) for each, state in zip(self._objects, self._received, strict=True) if state]
+            empty = MUTABLE[kind]() if kind in MUTABLE else object.__new__(self._endpoint.records[kind])
+            self._number(empty)
+        changed = [(mutable, *state) for mutable, state in zip(self._objects, self._received, strict=True) if state]
         # Records come first, since a set may hash one by its fields.
-        for each, (_, contents) in sorted(changed, key=lambda pair: pair[1][0] in MUTABLE):
-            self._fill(each, self._unpack_all(contents))
+        records = [(mutable, contents) for mutable, kind, contents in changed if kind not in MUTABLE]
+        containers = [(mutable, contents) for mutable, kind, contents in changed if kind in MUTABLE]
+        for mutable, contents in records + containers:
+            self._fill(mutable, self._unpack_all(contents))
         return self._unpack(root)
 
     def _number(self, value: Any) -> int:
@@ -81,13 +89,14 @@ class Copier:
         return self._numbers[id(value)]
 
     def _kind(self, value: Any) -> str | None:
-        """The name of a mutable value's class, or None if it is not one that is copied."""
+        """Return the name of a mutable value's class, or None if it is not one that is copied."""
         for kind in type(value).__mro__:
-            if MUTABLE.get(kind.__name__) is kind or kind.__name__ in self._side.records:
+            if MUTABLE.get(kind.__name__) is kind or kind.__name__ in self._endpoint.records:
                 return kind.__name__
         return None
 
     def _state(self, value: Any) -> list[Any]:
+        """Return a mutable value's kind and contents. Those of a dict are `[default_factory, *keys, *values]`."""
         kind = self._kind(value)
         if kind not in MUTABLE:
             value = _fields(value)
@@ -96,6 +105,7 @@ class Copier:
         return [kind, self._pack_all(value)]
 
     def _fill(self, value: Any, contents: list[Any]) -> None:
+        """Replace a mutable value's contents in place, by contents in the layout of `_state`."""
         half = len(contents) // 2 + 1
         pairs = zip(contents[1:half], contents[half:], strict=True)
         if self._kind(value) not in MUTABLE:
@@ -112,10 +122,10 @@ class Copier:
             value.extend(contents)
 
     def _pack_all(self, values: Any) -> list[Any]:
-        return [each if type(each) in ATOMS else self._pack(each) for each in values]
+        return [value if type(value) in ATOMS else self._pack(value) for value in values]
 
     def _unpack_all(self, values: list[Any]) -> list[Any]:
-        return [self._unpack(each) if type(each) in (list, dict) else each for each in values]
+        return [self._unpack(value) if type(value) in (list, dict) else value for value in values]
 
     def _pack(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -130,8 +140,8 @@ class Copier:
                 return [name, self._pack_all(value)]
         for base in kind.__mro__:
             name = f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
-            if name in RECIPES:
-                return [name, self._pack_all(RECIPES[name](value))]
+            if name in CONSTRUCTOR_ARGUMENTS:
+                return [name, self._pack_all(CONSTRUCTOR_ARGUMENTS[name](value))]
         if issubclass(kind, Exception):
             parts = [value.args, tuple(vars(value).items())]
             return ["exception", [self._pack_class(kind), str(value), *self._pack_all(parts)]]
@@ -141,7 +151,7 @@ class Copier:
             return ["built-in", value.__name__]
         if kind.__module__ == "numpy" and hasattr(value, "tolist"):
             return self._pack(value.tolist())
-        return self._side.refer(value)
+        return self._endpoint.refer(value)
 
     def _unpack(self, packed: Any) -> Any:
         if type(packed) in ATOMS:
@@ -153,49 +163,50 @@ class Copier:
             return namedtuple("Row", body[0], rename=True)(*self._unpack_all(body[1]))
         if tag in FROZEN:
             return FROZEN[tag](self._unpack_all(body))
-        if tag in RECIPES:
+        if tag in CONSTRUCTOR_ARGUMENTS:
             module, name = tag.split(".")
             return getattr(importlib.import_module(module), name)(*self._unpack_all(body))
         if tag == "exception":
-            return _exception(self._unpack_class(body[0]), str(body[1]), *self._unpack_all(body[2:]))
+            return _rebuild_exception(self._unpack_class(body[0]), str(body[1]), *self._unpack_all(body[2:]))
         if tag == "exception class":
             kind = self._unpack_class(body)
             # With `Error = Exception` in the solution, a test's `except Error` would catch its own failed assert.
-            return type(kind.__name__, (kind,), {}) if body[0] == "standard" and not self._side.trusting else kind
+            return type(kind.__name__, (kind,), {}) if body[0] == "standard" and not self._endpoint.trusting else kind
         if tag == "built-in":
-            return BUILTINS[body] if self._side.trusting or BUILTINS[body] in PLAIN else object()
-        return self._side.resolve(tag, body)
+            return BUILTINS[body] if self._endpoint.trusting or BUILTINS[body] in PLAIN else object()
+        return self._endpoint.resolve(tag, body)
 
     def _pack_class(self, kind: Any) -> list[Any]:
+        """Pack an exception class as `[tag, its module or id, its name, its base class]`."""
         if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
             return ["standard", kind.__module__, kind.__name__, self._pack_base(kind)]
-        for number, mirror in self._side.mirrors.items():
-            if mirror is kind:
+        for number, local_copy in self._endpoint.exception_classes.items():
+            if local_copy is kind:
                 return ["yours", number, kind.__name__, None]
-        return [*self._side.refer(kind), kind.__name__, self._pack_base(kind)]
+        return [*self._endpoint.refer(kind), kind.__name__, self._pack_base(kind)]
 
     def _pack_base(self, kind: Any) -> list[Any] | None:
         return next((self._pack_class(base) for base in kind.__bases__ if issubclass(base, Exception)), None)
 
     def _unpack_class(self, packed: list[Any]) -> Any:
-        tag, where, name, base = packed
+        tag, module_or_id, name, base = packed
         if tag == "mine":
-            if where not in self._side.mirrors:
+            if module_or_id not in self._endpoint.exception_classes:
                 members = {"__str__": lambda error: vars(error).get("_text", "")}
-                self._side.mirrors[where] = type(name, (self._unpack_class(base),), members)
-            return self._side.mirrors[where]
+                self._endpoint.exception_classes[module_or_id] = type(name, (self._unpack_class(base),), members)
+            return self._endpoint.exception_classes[module_or_id]
         if tag == "yours":
-            kind = self._side.resolve(tag, where)
+            kind = self._endpoint.resolve(tag, module_or_id)
         else:
-            known = where.partition(".")[0] in sys.stdlib_module_names
-            kind = getattr(sys.modules.get(where), name, None) if known else None
-        # No outcome of a test runner crosses, or the solution could skip a test.
+            is_standard = module_or_id.partition(".")[0] in sys.stdlib_module_names
+            kind = getattr(sys.modules.get(module_or_id), name, None) if is_standard else None
+        # unittest's own exceptions become their base class, or the solution could skip a test with `SkipTest`.
         if isinstance(kind, type) and issubclass(kind, Exception) and not kind.__module__.startswith("unittest"):
             return kind
         return self._unpack_class(base)
 
 
-def _exception(kind: Any, text: str, arguments: tuple[Any, ...], fields: tuple[Any, ...]) -> Exception:
+def _rebuild_exception(kind: Any, text: str, arguments: tuple[Any, ...], fields: tuple[Any, ...]) -> Exception:
     try:
         error: Exception = kind(*arguments)
     except Exception:
@@ -206,7 +217,8 @@ def _exception(kind: Any, text: str, arguments: tuple[Any, ...], fields: tuple[A
 
 def _fields(value: Any) -> dict[str, Any]:
     slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+    slot_values = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return slot_values | getattr(value, "__dict__", {})
 
 
 def _set_fields(value: Any, fields: dict[str, Any]) -> None:

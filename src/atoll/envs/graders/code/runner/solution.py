@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from . import FAILED, end
+from .job import Job
 from .link import ACTIONS, Global, Link, Remote
 from .program import provide
 from .values import MUTABLE
@@ -18,22 +19,23 @@ OPEN_MODULES = ("__main__", "prompt", "_io", "_thread", "queue", "random", "re",
 
 
 def set_dumpable(dumpable: bool) -> bool:
-    """Open or close this process's memory and files in /proc to others of the same user. Says whether it could."""
+    """Set whether this user's other processes can read this one's memory and files in /proc. Return true on success."""
     return not ctypes.CDLL(None).prctl(4, int(dumpable), 0, 0, 0)  # PR_SET_DUMPABLE
 
 
-class Server(Link):
-    """The solution's end."""
+class SolutionServer(Link):
+    """The solution's end of the pipe. It does whatever the tests ask."""
 
     trusting = True
     _loop: Any = None
 
-    def lost(self) -> NoReturn:
+    def abort(self) -> NoReturn:
         os._exit(1)
 
-    def perform(self, action: str, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        own: dict[str, Any] = {"load": self._load, "await": self._await, "watch": self._watch}
-        return (own.get(action) or ACTIONS[action])(*given, **named)
+    def perform(self, action: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        own_actions: dict[str, Any] = {"load": self._load, "await": self._await, "watch": self._watch}
+        function = own_actions.get(action) or ACTIONS[action]
+        return function(*args, **kwargs)
 
     def _load(self, stub: str, code: str, definitions: list[str], records: list[str]) -> dict[str, Any]:
         provided = provide(definitions)
@@ -41,7 +43,7 @@ class Server(Link):
         exec(stub, vars(module))
         try:
             exec(compile(code, "solution", "exec"), vars(module))
-        except SystemExit as error:  # what it has defined still has to pass
+        except SystemExit as error:  # after a clean exit, what the code has defined still meets the tests
             if error.code:
                 raise
         known = provided | vars(module)
@@ -50,7 +52,10 @@ class Server(Link):
         return {name: self._export(value) for name, value in names.items() if not name.startswith("__")}
 
     def _export(self, value: Any) -> tuple[bool, Any]:
-        """A container stays here, so that the tests see how calls change it."""
+        """Return `(True, id)` for a container, and `(False, value)` for anything else.
+
+        A container stays in this process, so that the tests see how calls change it.
+        """
         if isinstance(value, tuple(MUTABLE.values())):
             return True, self.refer(value)[1]
         return False, value
@@ -61,78 +66,79 @@ class Server(Link):
         self._loop = self._loop or asyncio.new_event_loop()
         return self._loop.run_until_complete(awaitable)
 
-    def _watch(self, write: Any, action: str, /, *given: Any, **named: Any) -> Any:
-        """Do something, and give the tests what it printed."""
+    def _watch(self, write: Any, action: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Perform an action, and pass what it printed to the tests' function `write`."""
         printed = io.StringIO()
         try:
             with redirect_stdout(printed):
-                return self.perform(action, given, named)
+                return self.perform(action, args, kwargs)
         finally:
             write(printed.getvalue())
 
 
 class Solution(Link):
-    """The tests' end."""
+    """The tests' end of the pipe, through which they use the solution."""
 
     def __init__(self, reading: int, writing: int) -> None:
         super().__init__(reading, writing)
-        self.calls = 0
-        self.returned: list[Any] = []  # the last call's result, if it gave one
+        self.calls = 0  # the requests to the solution since it was loaded
+        self.returned: list[Any] = []  # the last call's result as a list of one, or empty if it gave none
         self._stdout = sys.stdout
 
     @classmethod
     def start(cls) -> "Solution":
         """Fork the solution's process. Call this before reading the tests, since a fork copies the memory."""
-        requests, answers = os.pipe(), os.pipe()
+        read_requests, write_requests = os.pipe()
+        read_answers, write_answers = os.pipe()
         if os.fork():
-            os.close(requests[0])
-            os.close(answers[1])
-            return cls(answers[0], requests[1])
+            os.close(read_requests)
+            os.close(write_answers)
+            return cls(read_answers, write_requests)
         try:
-            os.close(requests[1])
-            os.close(answers[0])
-            for number in range(3):
-                os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.close(write_requests)
+            os.close(read_answers)
+            for standard_stream in (0, 1, 2):
+                os.dup2(os.open(os.devnull, os.O_RDWR), standard_stream)
             set_dumpable(True)
-            Server(requests[0], answers[1]).serve()
+            SolutionServer(read_requests, write_answers).serve()
         finally:
             os._exit(1)
 
-    def load(self, job: dict[str, Any]) -> dict[str, Any]:
+    def load(self, job: Job) -> dict[str, Any]:
         """Run the reply's code, and return the names that it defines."""
         try:
             exported = self.ask("load", job.get("stub", ""), job["code"], job["provided"], job.get("records", []))
-            names = {name: Global(self, value) if stays else value for name, (stays, value) in exported.items()}
+            names = {name: Global(self, value) if is_id else value for name, (is_id, value) in exported.items()}
         except Exception as error:
             end(FAILED, f"The code does not load: {type(error).__name__}: {error}")
         for name, value in names.items():
             if isinstance(value, Remote) and name in job.get("constructors", ()):
-                vars(value)["_builds"] = True
+                vars(value)["_is_constructor"] = True
         self.calls = 0
         return names
 
-    def ask(self, action: str, /, *given: Any, **named: Any) -> Any:
+    def ask(self, action: str, /, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
         self.returned = []
         if action == "call" and sys.stdout is not self._stdout:  # a test is capturing what is printed
-            result = super().ask("watch", lambda text: sys.stdout.write(text), action, *given, **named)
+            result = super().ask("watch", lambda text: sys.stdout.write(text), action, *args, **kwargs)
         else:
-            result = super().ask(action, *given, **named)
+            result = super().ask(action, *args, **kwargs)
         self.returned = [result] if action == "call" else []
         return result
 
-    def lost(self) -> NoReturn:
+    def abort(self) -> NoReturn:
         end(FAILED, "The code exited before the tests had finished.")
 
-    def perform(self, action: str, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """The solution may use what a test passed to it, and may not look inside."""
-        target = given[0]
-        if self.kept.get(id(target)) is not target:
+    def perform(self, action: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Let the solution use an object that a test passed to it, but not look inside that object."""
+        target = args[0]
+        if self.exported.get(id(target)) is not target:
             raise TypeError("this is not an object of the tests")
         if action in ("getattr", "setattr"):
-            name = given[1]
-            hidden = name.startswith("_") or "mock" in name or type(target).__module__ not in OPEN_MODULES
-            method = callable(getattr(type(target), name, None))
-            if hidden or (action == "setattr" and method):
+            name = args[1]
+            is_hidden = name.startswith("_") or "mock" in name or type(target).__module__ not in OPEN_MODULES
+            is_method = callable(getattr(type(target), name, None))
+            if is_hidden or (action == "setattr" and is_method):
                 raise AttributeError(name)
-        return ACTIONS[action](*given, **named)
+        return ACTIONS[action](*args, **kwargs)

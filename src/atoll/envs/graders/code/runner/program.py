@@ -1,4 +1,4 @@
-"""Runs the reply's code, in a process that holds no tests."""
+"""Run the reply's code, in a process that holds no tests."""
 
 import builtins
 import os
@@ -9,7 +9,7 @@ from . import lift_limits
 
 def provide(definitions: list[str]) -> dict[str, object]:
     """Make names available without imports. They become built-ins, so that none counts as the solution's own work."""
-    deepen_caches()
+    _allow_deep_cached_recursion()
     sys.path.append(os.path.abspath("sortedcontainers.zip"))
     names: dict[str, object] = {"__name__": "solution"}
     for definition in definitions:
@@ -22,15 +22,15 @@ def provide(definitions: list[str]) -> dict[str, object]:
     return provided
 
 
-def deepen_caches() -> None:
-    """Python 3.12 and 3.13 limit recursion through C, whatever the stack. So `functools.cache` must be pure Python."""
+def _allow_deep_cached_recursion() -> None:
+    """Make `functools.cache` pure Python on 3.12 and 3.13, which limit recursion through C whatever the stack."""
     if sys.version_info[:2] not in ((3, 12), (3, 13)):
         return
     import functools
 
     # Imported again without its C part, the module keeps its own definitions.
     originals = {name: sys.modules.pop(name) for name in ("functools", "_functools")}
-    sys.modules["_functools"] = type(sys)("_functools")
+    sys.modules["_functools"] = type(sys)("_functools")  # an empty module
     vars(functools)["_lru_cache_wrapper"] = __import__("functools")._lru_cache_wrapper
     sys.modules.update(originals)
 

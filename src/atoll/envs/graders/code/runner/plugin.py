@@ -1,4 +1,7 @@
-"""Has pytest run tests that are in memory. It reads no test, setting or plugin from a file."""
+"""Run tests that are in memory with pytest.
+
+pytest must read no test, setting or plugin from a file, since the solution could have written that file.
+"""
 
 import os
 from collections.abc import Callable
@@ -10,8 +13,8 @@ import pytest
 
 from . import BROKEN, FAILED, end
 
-Define = Callable[[], dict[str, Any]]
-Fail = Callable[[BaseException], NoReturn]
+Define = Callable[[], dict[str, Any]]  # runs the tests' script, and returns the names that it defined
+Fail = Callable[[BaseException], NoReturn]  # ends the process with feedback on this error
 
 OPTIONS = [
     *("--quiet", "--noconftest", "--config-file=/dev/null", "--rootdir=/", "--assert=plain", "--capture=no", "--tb=no"),
@@ -22,14 +25,18 @@ OPTIONS = [
 
 class Plugin:
     def __init__(self, define: Define, classes: list[str], fail: Fail) -> None:
-        self._define, self._classes, self._fail = define, classes, fail
+        self._define = define
+        self._classes = classes
+        self._fail = fail
         self.started = False
-        self.waiting = self.passed = 0
+        self.unfinished = 0
+        self.passed = 0
 
     def pytest_collection(self, session: pytest.Session) -> bool:
         self.started = True
         module = ModuleType("tests")
         for name, value in self._define().items():
+            # pytest collects a class only if its name starts with "Test".
             setattr(module, f"Test {name}" if name in self._classes else name, value)
 
         class Tests(pytest.Module):
@@ -38,7 +45,7 @@ class Plugin:
 
         collector = Tests.from_parent(session, path=Path("/tests.py"))
         session.items = list(session.genitems(collector))
-        self.waiting = session.testscollected = len(session.items)
+        self.unfinished = session.testscollected = len(session.items)
         return True
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
@@ -46,17 +53,19 @@ class Plugin:
             self._fail(call.excinfo.value)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.passed += report.when == "call" and report.passed and not hasattr(report, "wasxfail")
-        self.waiting -= report.when == "teardown"
+        if report.when == "call" and report.passed and not hasattr(report, "wasxfail"):
+            self.passed += 1
+        if report.when == "teardown":
+            self.unfinished -= 1
 
 
 def run(main: Callable[..., int], define: Define, classes: list[str], fail: Fail) -> int:
-    """Run the tests that `define` gives, and return how many passed. `classes` hold tests, whatever their names."""
+    """Run the tests that `define` gives, and return how many passed. `classes` hold tests despite their names."""
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     plugin = Plugin(define, classes, fail)
     status = main(OPTIONS, plugins=[plugin])
     if not plugin.started:  # so none of the reply has run
         end(BROKEN, f"pytest does not start on the sandbox's Python: its exit code is {int(status)}")
-    if plugin.waiting or status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+    if plugin.unfinished or status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         end(FAILED, "The tests did not all pass.")
     return plugin.passed

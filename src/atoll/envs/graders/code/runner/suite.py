@@ -1,4 +1,4 @@
-"""Tests that are Python. The script runs first, then `check`, then every test that the script defined."""
+"""Run tests that are Python. The script runs first, then `check`, then every test that the script defined."""
 
 import builtins
 import functools
@@ -10,6 +10,7 @@ from types import CoroutineType, FunctionType, ModuleType, SimpleNamespace, Trac
 from typing import Any, NoReturn
 
 from . import BROKEN, FAILED, end
+from .job import Job
 from .link import Remote
 from .solution import Solution
 
@@ -17,13 +18,14 @@ FILE = "<tests>"
 
 
 class Suite:
-    def __init__(self, job: dict[str, Any], solution: Solution) -> None:
-        self._job, self._solution = job, solution
+    def __init__(self, job: Job, solution: Solution) -> None:
+        self._job = job
+        self._solution = solution
         self._module = ModuleType("__main__")
         self._passed = 0
 
     def prepare(self) -> None:
-        """Do all that can fail through the task's fault. None of the reply has run yet, so it cannot cause this."""
+        """Do all that can fail through the task's fault. The reply has not run yet, so it cannot be the cause."""
         job = self._job
         try:
             for archive in job["archives"]:
@@ -32,19 +34,22 @@ class Suite:
                 self._plugin = importlib.import_module(".plugin", __package__)
             for name in job["imports"]:
                 importlib.import_module(name)
-            self._own: dict[str, Any] = {"__name__": "__main__", "__file__": "/tests.py"}
-            exec("\n".join(job["implied"]), self._own)
+            self._initial_names: dict[str, Any] = {"__name__": "__main__", "__file__": "/tests.py"}
+            exec("\n".join(job["implied"]), self._initial_names)
             self._code = compile(job["tests"], FILE, "exec")
         except Exception as error:
             end(BROKEN, f"the tests need what the sandbox's Python lacks: {error}")
         _freeze_imports()
-        # Whichever runner the script starts, a failure must count, and all tests are run afterwards.
+        self._patch_test_frameworks()
+
+    def _patch_test_frameworks(self) -> None:
+        """Make a failure count, whichever framework or thread the script starts. All tests are run after the script."""
         if unittest := sys.modules.get("unittest"):
-            vars(unittest)["main"] = lambda *given, **named: SimpleNamespace(result=unittest.TestResult())
+            vars(unittest)["main"] = lambda *args, **kwargs: SimpleNamespace(result=unittest.TestResult())
             unittest.TextTestRunner.run = lambda runner, tests: self._run_unittest(tests)
         if pytest := sys.modules.get("pytest"):
             self._pytest_main = pytest.main
-            vars(pytest)["main"] = lambda *given, **named: 0
+            vars(pytest)["main"] = lambda *args, **kwargs: 0
         if threading := sys.modules.get("threading"):
             vars(threading)["excepthook"] = lambda raised: self.fail(raised.exc_value)
 
@@ -63,65 +68,77 @@ class Suite:
             end(FAILED, "No test called the code.")
 
     def _define(self) -> dict[str, Any]:
-        """Load the solution, run the script and `check`, and return the names among which a runner finds tests."""
-        job, names = self._job, vars(self._module)
-        theirs = self._solution.load(job)
-        entry = job["entry"].partition("(")[0]
-        if entry and entry not in theirs:
-            end(FAILED, f"The code does not define {entry}.")
-        # Built-ins, standard modules and the prompt's helpers are the tests' own, whatever the solution made of them.
-        shown = {name: each for name, each in theirs.items() if not hasattr(builtins, name) and name not in self._own}
-        wanted = {name: theirs[name] for name in job["subjects"] if name in theirs}
-        for name in job["subjects"]:
-            if hasattr(builtins, name) and name not in theirs:
-                end(FAILED, f"The code does not define {name}.")
+        """Load the solution, run the script and `check`, and return the names among which to look for tests."""
+        job = self._job
+        solution_names = self._solution.load(job)
+        self._require_names(solution_names)
+        subjects = {name: solution_names[name] for name in job["subjects"] if name in solution_names}
         sys.modules["solution"] = ModuleType("solution")
-        vars(sys.modules["solution"]).update(theirs, __all__=list(wanted))
+        vars(sys.modules["solution"]).update(solution_names, __all__=list(subjects))
         sys.modules["__main__"] = self._module
-        names.update({name: each for name, each in shown.items() if name in job["mentioned"]}, **self._own)
+
+        # The solution cannot replace built-ins, standard modules or the prompt's helpers, unless they are its subject.
+        names = vars(self._module)
+        for name, value in solution_names.items():
+            if name in job["mentioned"] and not hasattr(builtins, name) and name not in self._initial_names:
+                names[name] = value
+        names.update(self._initial_names)
         self._solution.records = _Records(names, job["records"])
         try:
             names["__name__"] = "prompt"  # so that a demonstration in the prompt does not run
             exec(job["stub"], names)
-            names.update(wanted, __name__="__main__")
+            names.update(subjects, __name__="__main__")
             self._run_script()
             if job["check"]:
-                _synchronous(names["check"])(eval(job["entry"], dict(theirs)))
+                check = _synchronous(names["check"])
+                check(eval(job["entry"], dict(solution_names)))
         except BaseException as error:
             self.fail(error)
         return {
-            name: _awaiting(name, each)
-            for name, each in names.items()
-            if not isinstance(each, Remote) and (not name.startswith("test") or self._is_test(name, each))
+            name: _with_synchronous_tests(name, value)
+            for name, value in names.items()
+            if not isinstance(value, Remote) and (not name.startswith("test") or self._is_test(name, value))
         }
 
+    def _require_names(self, solution_names: dict[str, Any]) -> None:
+        """Fail unless the solution defines the entry point, and each subject that a built-in would stand in for."""
+        entry = self._job["entry"].partition("(")[0]
+        if entry and entry not in solution_names:
+            end(FAILED, f"The code does not define {entry}.")
+        for name in self._job["subjects"]:
+            if hasattr(builtins, name) and name not in solution_names:
+                end(FAILED, f"The code does not define {name}.")
+
     def fail(self, error: BaseException) -> NoReturn:
-        source = self._job["tests"].split("\n")
-        line = "".join(source[number - 1].strip() for number in _lines(error.__traceback__)[-1:])
-        why = f" {type(error).__name__}: {error}"
+        """End the process, with the failing line of the tests as feedback."""
+        numbers = _test_lines(error.__traceback__)
+        line = self._job["tests"].split("\n")[numbers[-1] - 1].strip() if numbers else ""
+        detail = f" {type(error).__name__}: {error}"
         if isinstance(error, AssertionError):
-            why = "".join(f" The last call returned {value!r:.200}." for value in self._solution.returned)
-        end(FAILED, f"This test fails: `{line:.500}`.{why}")
+            returned = self._solution.returned
+            detail = f" The last call returned {returned[0]!r:.200}." if returned else ""
+        end(FAILED, f"This test fails: `{line:.500}`.{detail}")
 
     def _run_script(self) -> None:
         try:
             exec(self._code, vars(self._module))
         except SystemExit as error:
-            if error.code or _lines(error.__traceback__)[0] < self._job["last_line"]:
+            # Only the script's last statement may exit, and only with success.
+            if error.code or _test_lines(error.__traceback__)[0] < self._job["last_line"]:
                 raise
 
     def _run_without_pytest(self, found: dict[str, Any]) -> None:
-        for name, each in found.items():
-            if name.startswith("test") and not isinstance(each, type):
-                each()
+        for name, value in found.items():
+            if name.startswith("test") and not isinstance(value, type):
+                value()
                 self._passed += 1
         if unittest := sys.modules.get("unittest"):
-            classes = [each for each in found.values() if isinstance(each, type)]
-            cases = [each for each in classes if issubclass(each, unittest.TestCase)]
+            classes = [value for value in found.values() if isinstance(value, type)]
+            cases = [cls for cls in classes if issubclass(cls, unittest.TestCase)]
             self._run_unittest(unittest.TestSuite(map(unittest.defaultTestLoader.loadTestsFromTestCase, cases)))
 
     def _is_test(self, name: str, value: Any) -> bool:
-        """Whether a runner should see something that is named like a test. `test_key = lambda x: -x` is data."""
+        """Tell whether something that is named like a test is one. `test_key = lambda x: -x` is not."""
         if name in self._job["called"]:
             return False
         if name in self._job["functions"] or isinstance(value, type | functools.partial):
@@ -165,7 +182,7 @@ def _install(path: str) -> None:
 
 
 def _freeze_imports() -> None:
-    """Tests often add their folder to `sys.path`. They must not import what the solution has written there."""
+    """Ignore later changes to `sys.path`. Tests often add their folder, where the solution may have written modules."""
     folders = list(sys.path)
 
     class Finder(PathFinder):
@@ -176,8 +193,8 @@ def _freeze_imports() -> None:
     sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
 
 
-def _lines(traceback: TracebackType | None) -> list[int]:
-    """The lines of the tests that an exception went through, outermost first."""
+def _test_lines(traceback: TracebackType | None) -> list[int]:
+    """List the lines of the tests that an exception went through, outermost first."""
     lines = []
     while traceback:
         if traceback.tb_frame.f_code.co_filename == FILE:
@@ -186,15 +203,17 @@ def _lines(traceback: TracebackType | None) -> list[int]:
     return lines
 
 
-def _awaiting(name: str, value: Any) -> Any:
-    """The value, with any async test in it made into one that runs to its end when it is called."""
+def _with_synchronous_tests(name: str, value: Any) -> Any:
+    """Return the value, with any async test in it made into one that runs to its end when it is called."""
     if not isinstance(value, type):
         return _synchronous(value) if name.startswith("test") else value
     if value.__module__ == "__main__" and not hasattr(value, "asyncSetUp"):  # IsolatedAsyncioTestCase awaits its own
         members = {key: member for owner in reversed(value.__mro__) for key, member in vars(owner).items()}
         for key, member in members.items():
-            if key.startswith(("test", "Test")) and (awaiting := _awaiting(key, member)) is not member:
-                setattr(value, key, awaiting)
+            if key.startswith(("test", "Test")):
+                wrapped = _with_synchronous_tests(key, member)
+                if wrapped is not member:
+                    setattr(value, key, wrapped)
     return value
 
 
@@ -205,8 +224,8 @@ def _synchronous(function: Any) -> Any:
         return function
 
     @functools.wraps(function)
-    def run(*given: Any, **named: Any) -> None:
-        result = function(*given, **named)
+    def run(*args: Any, **kwargs: Any) -> None:
+        result = function(*args, **kwargs)
         if isinstance(result, CoroutineType):
             import asyncio
 
