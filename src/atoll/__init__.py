@@ -46,26 +46,37 @@ __all__ = [
     "train",
 ]
 
-# Searched in order and only on use, so that `atoll --help` and a gateway worker import next to nothing.
-_HOMES = (
-    "core.errors",
-    "core.images",
-    "core.records",
-    "core.sandbox",
-    "core.environment",
-    "core.agent",
-    "core.delegation",
-    "algorithms.credit",
-    "algorithms.trees",
-    "islands.sync",
-    "run.api",
-    "learn.losses",
-)
+# A name's module is imported on first use, so that `atoll --help` and a gateway worker import next to nothing.
+_MODULE_OF = {
+    "Agent": "atoll.core.agent",
+    "CannotDelegate": "atoll.core.delegation",
+    "Credit": "atoll.algorithms.credit",
+    "Environment": "atoll.core.environment",
+    "Episode": "atoll.core.records",
+    "Grade": "atoll.core.environment",
+    "Grader": "atoll.core.environment",
+    "GroupHook": "atoll.algorithms.trees",
+    "Image": "atoll.core.images",
+    "Loss": "atoll.learn.losses",
+    "Observation": "atoll.core.environment",
+    "Outage": "atoll.core.errors",
+    "Policy": "atoll.core.agent",
+    "Report": "atoll.report.verdict",
+    "Result": "atoll.core.sandbox",
+    "Rows": "atoll.learn.losses",
+    "RunError": "atoll.core.errors",
+    "Sandbox": "atoll.core.sandbox",
+    "Session": "atoll.core.environment",
+    "Sync": "atoll.islands.sync",
+    "Task": "atoll.core.records",
+    "Turn": "atoll.core.records",
+    "UserError": "atoll.core.errors",
+    "evaluate": "atoll.run.api",
+    "train": "atoll.run.api",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for home in _HOMES:
-            if name in vars(module := importlib.import_module(f"atoll.{home}")):
-                return getattr(module, name)
-    raise AttributeError(f"module 'atoll' has no attribute {name!r}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'atoll' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
