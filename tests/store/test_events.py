@@ -7,15 +7,15 @@ from atoll.store.events import EventLog
 
 
 def write(path, steps=3):
-    tape = EventLog(path)
+    log = EventLog(path)
     for step in range(1, steps + 1):
-        tape.append("step", step=step, note="line\nbreak \u2028")
-    return tape
+        log.append("step", step=step, note="line\nbreak \u2028")
+    return log
 
 
 @given(cut=st.integers(0, 500))
-def test_a_tape_torn_anywhere_keeps_its_whole_lines_and_goes_on(tmp_path_factory, cut):
-    path = tmp_path_factory.mktemp("tape") / "events.jsonl"
+def test_an_event_log_torn_anywhere_keeps_its_whole_lines_and_goes_on(tmp_path_factory, cut):
+    path = tmp_path_factory.mktemp("log") / "events.jsonl"
     events = write(path).events
     path.write_bytes(torn := path.read_bytes()[:cut])
     last = EventLog(path).append("stop")
@@ -32,19 +32,19 @@ def test_an_edit_is_found(tmp_path, old, new, told):
         EventLog(path)
 
 
-def test_a_keyed_tape_needs_its_secret_to_be_checked(tmp_path, monkeypatch):
+def test_a_keyed_event_log_needs_its_secret_to_be_checked(tmp_path, monkeypatch):
     monkeypatch.setenv("ATOLL_SECRET", "right")
     path = write(tmp_path / "events.jsonl").path
-    assert not EventLog(path).locked and b"right" not in path.read_bytes()
+    assert not EventLog(path).lacks_secret and b"right" not in path.read_bytes()
     monkeypatch.setenv("ATOLL_SECRET", "wrong")
     with pytest.raises(UserError, match="ATOLL_SECRET is not this run's"):
         EventLog(path)
     monkeypatch.delenv("ATOLL_SECRET")
-    assert EventLog(path).locked and len(EventLog(path).events) == 3
+    assert EventLog(path).lacks_secret and len(EventLog(path).events) == 3
 
 
 def test_a_rollback_undoes_later_steps(tmp_path):
-    tape = write(tmp_path / "events.jsonl")
-    tape.append("rollback", step=1)
-    tape.append("step", step=2)
-    assert [(event["type"], event["step"]) for event in tape.live()] == [("step", 1), ("rollback", 1), ("step", 2)]
+    log = write(tmp_path / "events.jsonl")
+    log.append("rollback", step=1)
+    log.append("step", step=2)
+    assert [(event["type"], event["step"]) for event in log.live()] == [("step", 1), ("rollback", 1), ("step", 2)]

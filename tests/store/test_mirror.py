@@ -109,7 +109,7 @@ def test_the_remote_is_whole_after_every_write_wherever_machines_die(tmp_path_fa
             try:
                 with writer(remote, str(number)) as run:
                     for action in actions:
-                        run.folder.mirror._pass() if action == "send" else getattr(run, action)()
+                        run.folder.mirror._upload_pending() if action == "send" else getattr(run, action)()
             except RunError as error:
                 assert "killed" in str(error)
             if disk_is_lost:

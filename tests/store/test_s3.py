@@ -67,7 +67,7 @@ def test_a_new_machine_resumes_from_the_url_alone_and_not_from_half_a_checkpoint
     assert run.last("start")["resumed"] == 2 and steps(url) == [1, 2, 3, 4, 5, 6]
     assert (report.out, report.model) == (url, f"{url}/model")
     project.train(*words)
-    assert run.trained().state["files"] == project.state() and list(run.episodes()) == project.episodes()
+    assert run.latest_checkpoint().state["files"] == project.state() and list(run.episodes()) == project.episodes()
     assert {name.split("/")[0] for name in Store(url).files("checkpoints")} == {"step-00000006"}
     assert not any(s3.PASSWORD.encode() in data for data in bucket.fs.cat(bucket.fs.find(url)).values())
 
@@ -89,14 +89,14 @@ def test_training_goes_on_through_an_outage_and_nothing_is_lost(project, bucket,
     assert steps(url) == [1, 2, 3, 4] and any("work again" in message for message in told)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"still in \S+/first/atoll/runs"):
-        patch.setattr(mirror, "PATIENCE", 0)
+        patch.setattr(mirror, "FINAL_RETRY_SECONDS", 0)
         project.train(*EXACT, "steps=6", f"out={url}", watcher=lambda *e: watcher(*e, False))
     with pytest.raises(UserError, match=url):  # and is not taken for an empty place
         project.train(*EXACT, "steps=6", f"out={url}")
     bucket.relay.cut = False
     assert steps(url) == [1, 2, 3, 4]
     project.train(*EXACT, "steps=6", f"out={url}")
-    assert open_run(url).last("start")["resumed"] == open_run(url).trained().step == 6
+    assert open_run(url).last("start")["resumed"] == open_run(url).latest_checkpoint().step == 6
 
 
 def test_tasks_models_critics_and_runs_come_from_urls(project, bucket, machine):

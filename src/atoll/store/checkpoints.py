@@ -1,4 +1,4 @@
-"""Checkpoints: one folder each, atomic, and checked by hash before use."""
+"""Save and find checkpoints. Each is one folder, which is written atomically and checked by hash before use."""
 
 import hashlib
 import json
@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +15,17 @@ from pydantic import Field
 from atoll.core.settings import Settings
 from atoll.store.files import file_hash, remove_folder, write_folder
 
-# Training runs this many times as long as the last checkpoint took before the next is due: a cost of 4%.
+# The next checkpoint is due after this many times the duration of the last one, so that checkpoints cost 4%.
 SPACING = 24
-# Until one has been timed.
+# This write speed is assumed until a checkpoint has been timed.
 BYTES_PER_SECOND = 5e8
 
 
 class CheckpointSettings(Settings):
     every: int | None = Field(default=None, ge=1)
-    """Steps between checkpoints. By default, as often as costs under 5% of the time."""
+    """The number of steps between checkpoints. By default, they are saved as often as costs under 5% of the time."""
     keep: int = Field(default=2, ge=1)
-    """How many of the latest are kept."""
+    """The number of checkpoints to keep. Older ones are deleted."""
 
 
 @dataclass(frozen=True)
@@ -40,22 +39,27 @@ def folder_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
-def latest(folder: Path, reach: float = math.inf) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest whole checkpoint up to step `reach`, and any newer ones, which count as damaged."""
+def latest(folder: Path, max_step: float = math.inf) -> tuple[Checkpoint | None, list[Path]]:
+    """Return the newest intact checkpoint up to `max_step`, and the paths of newer ones, which count as damaged."""
     damaged: list[Path] = []
-    for path in reversed(_all(folder)):
-        if (checkpoint := read(path)) and checkpoint.step <= reach:
+    for path in reversed(_checkpoint_folders(folder)):
+        checkpoint = read(path)
+        if checkpoint and checkpoint.step <= max_step:
             return checkpoint, damaged
         damaged.append(path)
     return None, damaged
 
 
 def read(path: Path) -> Checkpoint | None:
+    """Return the checkpoint in this folder, or None if it is damaged."""
     try:
         state = json.loads((path / "state.json").read_bytes())
-        whole = [*state][:1] == ["step"] or state.pop("sha256") == _state_hash(state)  # early ones have no hash
-        whole = whole and all(file_hash(path / name) == digest for name, digest in state["files"].items())
-        return Checkpoint(path, state["step"], state) if whole else None
+        stored_hash = state.pop("sha256")
+        if stored_hash != _state_hash(state):
+            return None
+        if any(file_hash(path / name) != digest for name, digest in state["files"].items()):
+            return None
+        return Checkpoint(path, state["step"], state)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
 
@@ -64,33 +68,41 @@ def _state_hash(state: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
-def _all(folder: Path) -> list[Path]:
+def _checkpoint_folders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("step-*") if path.name.removeprefix("step-").isdigit())
 
 
-def is_saved(name: str) -> bool:
-    """Whether a checkpoint has a file of this path."""
+def is_checkpoint_file(name: str) -> bool:
+    """Return whether atoll writes this path inside a checkpoint. Any other file there is the user's."""
     return name == "state.json" or name.startswith(("actor/", "critic/", "sync/")) or name == "sync"
 
 
 def _remove(path: Path) -> None:
-    _keep_others_files(path)
+    _keep_user_files(path)
     remove_folder(path)
 
 
-def _keep_others_files(path: Path) -> None:
-    """Move what the user put in a checkpoint's folder to `kept-step-N`."""
-    for entry in [*path.glob("*")]:
-        if not is_saved(entry.name + "/" * entry.is_dir()):
-            names = (path.with_name(f"kept-{path.name}{f'-{n}' if n else ''}") / entry.name for n in count())
-            os.renames(entry, next(name for name in names if not os.path.lexists(name)))
+def _keep_user_files(path: Path) -> None:
+    """Move any files that the user put in a checkpoint's folder to `kept-step-N`, so that they outlive it."""
+    for entry in list(path.glob("*")):
+        if not is_checkpoint_file(f"{entry.name}/" if entry.is_dir() else entry.name):
+            target = path.with_name(f"kept-{path.name}") / entry.name
+            number = 0
+            while os.path.lexists(target):
+                number += 1
+                target = path.with_name(f"kept-{path.name}-{number}") / entry.name
+            os.renames(entry, target)
 
 
 class Checkpoints:
+    """Decides when a run's next checkpoint is due, saves it, and deletes the old ones."""
+
     def __init__(self, folder: Path, settings: CheckpointSettings, step: int, expected_bytes: int) -> None:
-        self.folder, self.settings, self.step = folder, settings, step
-        # The run has gone back from these. Once it had passed their steps again, a whole one could pass for its own.
-        for path in _all(folder):
+        self.folder = folder
+        self.settings = settings
+        self.step = step  # of the last checkpoint
+        # Later checkpoints were rolled back. If they stayed, one could be mistaken for this run's once it got that far.
+        for path in _checkpoint_folders(folder):
             if path.name > folder_name(step):
                 _remove(path)
         self._due_at = time.monotonic() + SPACING * (0.01 + expected_bytes / BYTES_PER_SECOND)
@@ -100,16 +112,18 @@ class Checkpoints:
         return step % every == 0 if every else time.monotonic() >= self._due_at
 
     def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> float:
-        """Returns the seconds that it took."""
+        """Save `state` and the files that `write` puts in the folder that it is given. Return the seconds taken."""
         start = time.monotonic()
-        _keep_others_files(self.folder / folder_name(step))
+        _keep_user_files(self.folder / folder_name(step))
         with write_folder(self.folder / folder_name(step)) as draft:
             write(draft)
-            files = {f.relative_to(draft).as_posix(): file_hash(f) for f in sorted(draft.rglob("*")) if f.is_file()}
-            state = {"step": step, **state, "files": files}
+            files = [file for file in sorted(draft.rglob("*")) if file.is_file()]
+            hashes = {file.relative_to(draft).as_posix(): file_hash(file) for file in files}
+            state = {"step": step, **state, "files": hashes}
             (draft / "state.json").write_text(json.dumps({"sha256": _state_hash(state), **state}))
-        for path in _all(self.folder)[: -self.settings.keep]:
+        for path in _checkpoint_folders(self.folder)[: -self.settings.keep]:
             _remove(path)
         seconds = time.monotonic() - start
-        self.step, self._due_at = step, time.monotonic() + SPACING * seconds
+        self.step = step
+        self._due_at = time.monotonic() + SPACING * seconds
         return seconds

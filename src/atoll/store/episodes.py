@@ -1,4 +1,4 @@
-"""Episodes as JSON: as a run folder stores them, and as `atoll export` prints them."""
+"""Convert episodes to and from JSON: the form that a run folder stores, and the form that `atoll export` prints."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,77 +14,89 @@ def image_file(hash: str) -> str:
     return f"images/{hash}.png"
 
 
-def plain(images: dict[str, Image], value: Any) -> Any:
-    """For `json.dumps`. An image is only named, and added to `images`."""
+def json_default(images: dict[str, Image], value: Any) -> Any:
+    """Convert a record for `json.dumps(default=...)`. An image becomes a reference, and is added to `images`."""
     if isinstance(value, Image):
         images[value.hash] = value
         return {"hash": value.hash, "width": value.width, "height": value.height}
-    # A grader's `info` may hold anything, and must not cost the run its episodes.
+    # A grader's `info` may hold anything, and that must not keep the episodes from being stored.
     if not isinstance(value, Episode | Turn | Shown):
         return redact_error(repr(value))
     fields = {key: item for key, item in vars(value).items() if key != "descendants"}
-    return fields | {"turns": _stored_turns(value.turns)} if isinstance(value, Episode) else fields
+    if isinstance(value, Episode):
+        fields["turns"] = _stored_turns(value.turns)
+    return fields
 
 
 def _stored_turns(turns: list[Turn]) -> list[dict[str, Any]]:
-    """A grammar is written once an episode. A later turn with the same one gives the number of the first."""
-    first: dict[str, int] = {}
+    """Each grammar is stored once in an episode. A later turn with the same grammar has the index of the first."""
+    first_turn_with: dict[str, int] = {}
     rows = [dict(vars(turn)) for turn in turns]
     for index, row in enumerate(rows):
         if not row["bad_call"]:
             del row["bad_call"]
         if not row["grammar"]:
             del row["grammar"]
-        elif first.setdefault(row["grammar"], index) != index:
-            row["grammar"] = first[row["grammar"]]
+        elif row["grammar"] in first_turn_with:
+            row["grammar"] = first_turn_with[row["grammar"]]
+        else:
+            first_turn_with[row["grammar"]] = index
     return rows
 
 
-def restored(row: dict[str, Any], folder: str, read: Callable[[str], bytes]) -> Episode:
-    """`read` gives a file of the run, and is called only when an image's pixels are needed."""
+def restore_episode(row: dict[str, Any], folder: str, read: Callable[[str], bytes]) -> Episode:
+    """Rebuild a stored episode. `read` returns a file of the run, and is called only for an image's pixels."""
 
-    def image(stored: dict[str, Any]) -> Image:
-        name = image_file(stored["hash"])
-        return Image(**stored, file=partial(read, name), path=f"{folder}/{name}")
+    def restore_image(reference: dict[str, Any]) -> Image:
+        name = image_file(reference["hash"])
+        return Image(**reference, file=partial(read, name), path=f"{folder}/{name}")
 
-    turns = [Turn(**turn | {"versions": [*map(tuple, turn["versions"])]}) for turn in row["turns"]]
-    for turn, stored in zip(turns, row["turns"], strict=True):
+    turns: list[Turn] = []
+    for stored in row["turns"]:
+        turn = Turn(**stored)
+        turn.versions = [(version, tokens) for version, tokens in stored["versions"]]
         if isinstance(stored.get("grammar"), int):
             turn.grammar = turns[stored["grammar"]].grammar
-        turn.images = [Shown(**each | {"image": image(each["image"])}) for each in stored.get("images", ())]
+        turn.images = [Shown(**entry | {"image": restore_image(entry["image"])}) for entry in stored["images"]]
         for block in _image_blocks(turn):
-            block["image"] = image(block["image"])
+            block["image"] = restore_image(block["image"])
+        turns.append(turn)
     return replace(Episode(**row), turns=turns)
 
 
-def exported(episode: Episode) -> dict[str, Any]:
-    """Each turn has its whole prompt, and each image its path."""
-    turns = [
-        {
-            "prompt_ids": episode.prompt_ids(index),
-            "policy_version": turn.versions[0][0] if turn.versions else None,
-            **{key: value for key, value in vars(turn).items() if key not in ("parent", "shared", "new_ids")},
-            "images": [{"start": s.start, "end": s.end, "path": s.image.path} for s in episode.prompt_images(index)],
-            "messages": [message | {"content": _by_path(message.get("content"))} for message in turn.messages],
-        }
-        for index, turn in enumerate(episode.turns)
-    ]
-    paths = [*dict.fromkeys(block["image"].path for turn in episode.turns for block in _image_blocks(turn))]
-    paths = [*dict.fromkeys([*paths, *(shown.image.path for turn in episode.turns for shown in turn.images)])]
-    return {**plain({}, episode), "turns": turns, "images": paths, "image_count": len(paths)}
+def export_episode(episode: Episode) -> dict[str, Any]:
+    """Return the episode as `atoll export` prints it: each turn has its whole prompt, and each image is a path."""
+    turns = [_export_turn(episode, index) for index in range(len(episode.turns))]
+    in_messages = [block["image"].path for turn in episode.turns for block in _image_blocks(turn)]
+    in_prompts = [entry.image.path for turn in episode.turns for entry in turn.images]
+    paths = list(dict.fromkeys(in_messages + in_prompts))
+    return {**json_default({}, episode), "turns": turns, "images": paths, "image_count": len(paths)}
+
+
+def _export_turn(episode: Episode, index: int) -> dict[str, Any]:
+    turn = episode.turns[index]
+    images = episode.prompt_images(index)
+    return {
+        "prompt_ids": episode.prompt_ids(index),
+        "policy_version": turn.versions[0][0] if turn.versions else None,
+        **{key: value for key, value in vars(turn).items() if key not in ("parent", "shared", "new_ids")},
+        "images": [{"start": entry.start, "end": entry.end, "path": entry.image.path} for entry in images],
+        "messages": [message | {"content": _with_image_paths(message.get("content"))} for message in turn.messages],
+    }
 
 
 def _image_blocks(turn: Turn) -> list[dict[str, Any]]:
-    lists = (message["content"] for message in turn.messages if isinstance(message.get("content"), list))
-    return [block for each in lists for block in each if _is_image(block)]
+    contents = [message["content"] for message in turn.messages if isinstance(message.get("content"), list)]
+    return [block for content in contents for block in content if _is_image(block)]
 
 
 def _is_image(block: Any) -> bool:
+    """Return whether a block of a message holds an image, or the reference that is stored in its place."""
     image = block.get("image") if isinstance(block, dict) else None
     return isinstance(image, Image) or (isinstance(image, dict) and image.keys() == {"hash", "width", "height"})
 
 
-def _by_path(given: Any) -> Any:
-    if not isinstance(given, list):
-        return given
-    return [{"type": "image", "path": block["image"].path} if _is_image(block) else block for block in given]
+def _with_image_paths(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    return [{"type": "image", "path": block["image"].path} if _is_image(block) else block for block in content]

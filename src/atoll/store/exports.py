@@ -1,4 +1,7 @@
-"""Write `model/` and `merged/`. People keep their own files there too, and edit ours, and none of that is lost."""
+"""Write a run's `model/` and `merged/` folders.
+
+Users keep their own files in those folders, and edit the ones that atoll wrote. A new export loses none of that.
+"""
 
 import filecmp
 import os
@@ -15,14 +18,14 @@ CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def is_exported(name: str, others: Collection[str]) -> bool:
-    """Whether an export writes a file of this name. `others` are the names in some export of the same model."""
-    return name in CONFIGS or name in others or bool(_WEIGHTS.fullmatch(name))
+def is_exported(name: str, known_names: Collection[str]) -> bool:
+    """Return whether an export writes a file of this name. `known_names` are those in any export of the same model."""
+    return name in CONFIGS or name in known_names or bool(_WEIGHTS.fullmatch(name))
 
 
 @contextmanager
 def write_export(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, whose files go into `folder` if the block ends well."""
+    """Yield an empty folder. If the block raises no error, its files replace the export in `folder`."""
     with draft_folder(folder.with_name(folder.name + PARTIAL)) as draft:
         yield draft
         _clear(folder, like=draft)
@@ -32,19 +35,21 @@ def write_export(folder: Path) -> Iterator[Path]:
 
 
 def remove_export(folder: Path, like: Path) -> None:
-    """`like` is an export of the same model."""
+    """Remove the export in `folder`. `like` is an export of the same model, and shows which files are atoll's."""
     _clear(folder, like)
-    with suppress(OSError):  # it holds the user's files
+    with suppress(OSError):  # it stays if it holds the user's files
         folder.rmdir()
 
 
 def _clear(folder: Path, like: Path) -> None:
+    """Delete the files that an export wrote in `folder`. Keep one that the user has edited as NAME.N.bak."""
     names = os.listdir(like)
     for file in sorted(folder.glob("*"), key=lambda file: file.name not in CONFIGS):
         if not file.is_file() or not is_exported(file.name, names):
             continue
-        if _WEIGHTS.fullmatch(file.name) or file.name not in names or filecmp.cmp(file, like / file.name, False):
+        is_comparable = file.name in names and not _WEIGHTS.fullmatch(file.name)
+        if is_comparable and not filecmp.cmp(file, like / file.name, shallow=False):
+            backups = (file.with_name(f"{file.name}.{number}.bak") for number in count(1))
+            file.rename(next(backup for backup in backups if not backup.exists()))
+        else:
             file.unlink()
-        else:  # it was edited
-            spare = (file.with_name(f"{file.name}.{number}.bak") for number in count(1))
-            file.rename(next(each for each in spare if not each.exists()))

@@ -1,4 +1,4 @@
-"""Local files: one writer at a time, and writes that are whole or absent after a kill or a full disk."""
+"""Locks and atomic writes for local files. After a kill or a full disk, a write is either complete or absent."""
 
 import os
 import shutil
@@ -16,13 +16,13 @@ PARTIAL = ".partial"
 LOCK = ".lock"
 
 
-def take_lock(path: Path, busy: str) -> AbstractContextManager[object]:
-    """Held from now until its block ends, or the process does. If another holds it, `busy` is the `UserError`."""
+def take_lock(path: Path, busy_message: str) -> AbstractContextManager[object]:
+    """Take the lock now, and hold it until the `with` block or the process ends. Raise `UserError` if it is taken."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(path, blocking=False, thread_local=False).acquire()
     except Timeout:
-        raise UserError(busy) from None
+        raise UserError(busy_message) from None
     except OSError as error:
         raise UserError(f"{path.parent} cannot be written to: {error.strerror}") from None
 
@@ -39,20 +39,20 @@ def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 
 def replace(draft: Path, path: Path) -> None:
-    """Put a file or a folder in place at once, and so that it outlasts a power cut."""
+    """Move a file or a folder to `path` atomically, and flush it so that it survives a power cut."""
     for file in (draft, *draft.rglob("*")):
         if file.is_file():
-            _sync(file)
+            _fsync(file)
     if draft.is_dir():
         remove_folder(path)
     draft.replace(path)
     if os.name == "posix":
-        _sync(path.parent)
+        _fsync(path.parent)
 
 
 @contextmanager
 def write_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `path` if the block ends well."""
+    """Yield an empty folder. If the block raises no error, that folder replaces `path`."""
     with draft_folder(path.with_name(path.name + PARTIAL)) as draft:
         yield draft
         replace(draft, path)
@@ -60,23 +60,23 @@ def write_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def draft_folder(draft: Path) -> Iterator[Path]:
-    """Yields an empty folder, and then removes what is left of it."""
+    """Yield an empty folder, and afterwards remove whatever is left of it."""
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
-    except SafetensorError as error:  # how it reports a full disk
+    except SafetensorError as error:  # safetensors reports a full disk in this way
         raise OSError(str(error)) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
-    """Renamed first, so that half a folder is never taken for a whole one."""
-    doomed = path.with_name(f"{path.name}.old{PARTIAL}")
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Rename the folder before deleting it, so that a half-deleted folder is never mistaken for a complete one."""
+    renamed = path.with_name(f"{path.name}.old{PARTIAL}")
+    shutil.rmtree(renamed, ignore_errors=True)
     if path.exists():
-        shutil.rmtree(path.rename(doomed))
+        shutil.rmtree(path.rename(renamed))
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
@@ -94,7 +94,7 @@ def file_hash(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
     try:
         os.fsync(descriptor)

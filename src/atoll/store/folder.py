@@ -1,4 +1,4 @@
-"""The run folder: what it holds, and who may write to it."""
+"""The run folder: what it holds, how to read it, and who may write to it."""
 
 import hashlib
 import json
@@ -16,77 +16,84 @@ from atoll.core.errors import UserError
 from atoll.core.images import Image
 from atoll.core.records import Episode, Event
 from atoll.store.checkpoints import Checkpoint, latest
-from atoll.store.episodes import image_file, plain, restored
-from atoll.store.events import EVENT_LOG, SECRET, EventLog, secret
+from atoll.store.episodes import image_file, json_default, restore_episode
+from atoll.store.events import EVENT_LOG, SECRET, EventLog, last_event, secret
 from atoll.store.files import LOCK, PARTIAL, take_lock, write_file
 
 FORMAT = 1
 IN_USE = "{} is in use by another run: wait for it, or choose another `out`"
-PART = "eval_part"  # an event with episodes that the evaluation will store again when it ends
-ISLANDS = "islands"  # holds the run folders of the other islands, which write them themselves
-OWN = {EVENT_LOG, LOCK, ISLANDS, "recipe.toml", "episodes", "images", "checkpoints", "model", "merged", "evals", "logs"}
-OWN |= {"evidence.key", "taste.cache", "hints.cache", "tensorboard", "wandb"}
+# An unfinished evaluation stores its episodes so far with an event of this type. It stores them all again at its end.
+PART = "eval_part"
+# This folder holds the run folders of the other islands, each of which writes its own.
+ISLANDS = "islands"
+# A run may write any of these names in its folder.
+RESERVED_NAMES = {
+    EVENT_LOG,
+    LOCK,
+    ISLANDS,
+    "recipe.toml",
+    "episodes",
+    "images",
+    "checkpoints",
+    "model",
+    "merged",
+    "evals",
+    "logs",
+    "evidence.key",
+    "taste.cache",
+    "hints.cache",
+    "tensorboard",
+    "wandb",
+}
 
 
 class RunFolder:
-    """One on this machine. `places.py` opens those at a URL too."""
+    """A run's folder on this machine. `places.py` has a subclass for a run at a URL."""
 
-    def __init__(self, path: Path, tape: EventLog | None = None, name: str | None = None) -> None:
-        self.path, self.name, self.log = path, name or str(path), tape or EventLog(path / EVENT_LOG)
-        if self.log.events and (found := self.log.events[0].get("format")) != FORMAT:
-            raise UserError(f"{self.name} has format {found}; this atoll reads format {FORMAT}")
+    def __init__(self, path: Path, log: EventLog | None = None, name: str | None = None) -> None:
+        self.path = path
+        self.name = name or str(path)  # as the user knows it: a path or a URL
+        self.log = log or EventLog(path / EVENT_LOG)
+        stored_format = self.log.events[0].get("format") if self.log.events else FORMAT
+        if stored_format != FORMAT:
+            raise UserError(f"{self.name} has format {stored_format}; this atoll reads format {FORMAT}")
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
-        """For reading."""
+        """Open an existing run for reading."""
         if not (path / EVENT_LOG).is_file():
-            raise UserError(
-                f"{path} is not a run folder: {f'it has no {EVENT_LOG}' if path.exists() else 'no such folder'}"
-            )
+            problem = f"it has no {EVENT_LOG}" if path.exists() else "no such folder"
+            raise UserError(f"{path} is not a run folder: {problem}")
         return cls(path)
 
     @classmethod
     @contextmanager
     def claim(cls, path: Path) -> Iterator["RunFolder"]:
-        """For writing. A folder in which nothing was written is removed again."""
+        """Lock a new or existing run for writing. If nothing gets written, the folder is removed again."""
         check_place(path)
         lock = take_lock(path / LOCK, IN_USE.format(path))
         try:
             with lock:
                 folder = cls(path)
-                folder.refuse_locked()
+                folder.require_secret()
                 yield folder
         finally:
-            if [entry.name for entry in path.iterdir()] in ([], [LOCK]):
+            if all(entry.name == LOCK for entry in path.iterdir()):
                 shutil.rmtree(path, ignore_errors=True)
 
-    def refuse_locked(self) -> None:
-        if self.log.locked:
-            raise UserError(f"the tape of {self.name} is keyed: set {SECRET} to go on with it")
+    def require_secret(self) -> None:
+        if self.log.lacks_secret:
+            raise UserError(f"the event log of {self.name} is keyed: set {SECRET} to go on with it")
 
     @property
     def must_stop(self) -> bool:
-        """Whether what is written here can no longer be kept."""
+        """Whether the run must stop because its results can no longer be stored. Only a run at a URL ever must."""
         return False
-
-    def _bytes(self, name: str) -> bytes | None:
-        try:
-            return (self.path / name).read_bytes()
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise UserError(f"{self.path / name}: {error.strerror}") from None
-
-    def _latest(self) -> tuple[Checkpoint | None, list[Path]]:
-        return latest(self.path / "checkpoints", self.step)
-
-    def _has_model(self) -> bool:
-        return (self.path / "model").is_dir()
 
     @property
     def step(self) -> int:
-        """The last that stands. To go on from a later checkpoint would leave trained tasks off the tape."""
-        return next((event["step"] for event in reversed(self.log.live()) if event["type"] == "step"), 0)
+        """The last step in the event log that no rollback has undone."""
+        return last_event(self.log.live(), "step").get("step", 0)
 
     @property
     def has_trained(self) -> bool:
@@ -98,106 +105,143 @@ class RunFolder:
         start = self.last("start")
         return start.get("precision") if start and self.has_trained else None
 
-    def last(self, kind: str) -> Event | None:
-        return next((event for event in reversed(self.log.events) if event["type"] == kind), None)
-
-    def evaluation(self, step: int, settings: str, weights: str | None = None) -> Event | None:
-        """One that stands and can be used again. One with failures cannot: their cause may have been mended."""
-        wanted = {"type": "eval", "step": step, "settings": settings} | ({"weights": weights} if weights else {})
-        return next((e for e in reversed(self.log.live()) if wanted.items() <= e.items() and not e["failures"]), None)
-
     @property
     def model(self) -> str | None:
-        """Where the trained model is, if one was saved after the last step."""
-        kinds = [event["type"] for event in self.log.live() if event["type"] in ("step", "model")]
-        return f"{self.name}/model" if kinds[-1:] == ["model"] and self._has_model() else None
+        """The trained model's folder, or None if no model was saved after the last step."""
+        is_current = last_event(self.log.live(), "step", "model").get("type") == "model"
+        return f"{self.name}/model" if is_current and self._has_model() else None
 
-    def trained(self) -> Checkpoint:
-        """The latest checkpoint, for reading."""
-        saved, damaged = self._latest()
-        if damaged or not saved:
-            raise UserError(f"{damaged[0]} is damaged" if damaged else f"{self.name} has no checkpoint")
-        return saved
+    def last(self, kind: str) -> Event | None:
+        """Return the last event of this type, even if a rollback has undone it."""
+        return last_event(self.log.events, kind) or None
+
+    def evaluation(self, step: int, settings: str, weights: str | None = None) -> Event | None:
+        """Return an earlier evaluation that can be reused. One with failures cannot, as their cause may be fixed."""
+        wanted = {"type": "eval", "step": step, "settings": settings}
+        if weights:
+            wanted["weights"] = weights
+        for event in reversed(self.log.live()):
+            if wanted.items() <= event.items() and not event["failures"]:
+                return event
+        return None
+
+    def latest_checkpoint(self) -> Checkpoint:
+        """Return the latest checkpoint for reading. Unlike a resume, this never falls back to an earlier one."""
+        checkpoint, damaged = self._find_checkpoint()
+        if damaged:
+            raise UserError(f"{damaged[0]} is damaged")
+        if not checkpoint:
+            raise UserError(f"{self.name} has no checkpoint")
+        return checkpoint
 
     def resume_point(self, steps: int) -> tuple[Checkpoint | None, list[Path]]:
-        """Where training goes on from, and any later checkpoints that are damaged."""
-        saved, damaged = self._latest()
-        if not saved and (damaged or self.last("checkpoint")):
-            lost = f"{damaged[0]} is damaged, and there is no earlier one" if damaged else "its checkpoints are gone"
-            raise UserError(f"{self.name} cannot be resumed: {lost}. Choose another `out` to start again")
-        if saved and saved.step > steps:
-            raise UserError(f"{self.name} is already at step {saved.step}, past steps = {steps}")
-        return saved, damaged
+        """Return the checkpoint that training resumes from, and any later checkpoints that are damaged."""
+        checkpoint, damaged = self._find_checkpoint()
+        if not checkpoint and (damaged or self.last("checkpoint")):
+            cause = f"{damaged[0]} is damaged, and there is no earlier one" if damaged else "its checkpoints are gone"
+            raise UserError(f"{self.name} cannot be resumed: {cause}. Choose another `out` to start again")
+        if checkpoint and checkpoint.step > steps:
+            raise UserError(f"{self.name} is already at step {checkpoint.step}, past steps = {steps}")
+        return checkpoint, damaged
 
     def key(self) -> bytes:
-        """Signs verifiers' evidence: the run's secret if its tape is keyed, or else a key kept in the folder."""
+        """Return the key that signs verifiers' evidence: the secret if the log is keyed, or else the folder's own."""
         if self.log.keyed:
             return secret()
-        return self._bytes("evidence.key") or b""
+        return self._read_if_exists("evidence.key") or b""
 
     def make_key(self) -> None:
         if not self.key():
             write_file(self.path / "evidence.key", secrets.token_hex(32).encode(), 0o600)
 
     def write_episodes(self, name: str, episodes: Iterable[Episode]) -> dict[str, Any]:
-        """Returns what the tape says of the file, and of the images that are new with it."""
+        """Store episodes and their new images. Return the fields by which an event refers to them."""
         images: dict[str, Image] = {}
-        nodes = (node for episode in episodes for node in episode.flattened())
-        lines = (json.dumps(node, default=partial(plain, images), separators=(",", ":")) + "\n" for node in nodes)
-        file, data = f"episodes/{name}.jsonl", "".join(lines).encode()
-        # A step that is done again gets a new file, since a copy of the tape elsewhere may still stand by the old one.
-        if file in self.log.named:
+        encoder = json.JSONEncoder(default=partial(json_default, images), separators=(",", ":"))
+        data = "".join(encoder.encode(node) + "\n" for root in episodes for node in root.flattened()).encode()
+        file = f"episodes/{name}.jsonl"
+        # A step that is done again gets a new file, since a copy of the log elsewhere may still refer to the old one.
+        if file in self.log.referenced:
             file = f"episodes/{name}-{len(self.log.events)}.jsonl"
         write_file(self.path / file, data)
-        # By the tape and not the disk: after a kill an image may be here, and yet never have been uploaded.
-        for hash in (new := sorted(hash for hash in images if hash not in self.log.named)):
-            write_file(self.path / image_file(hash), images[hash].png)
-        return {"file": file, "sha256": hashlib.sha256(data).hexdigest()} | ({"images": new} if new else {})
+        fields: dict[str, Any] = {"file": file, "sha256": hashlib.sha256(data).hexdigest()}
+
+        # The log decides what is new, not the disk: after a kill, an image may be here but never have been uploaded.
+        if new_images := sorted(hash for hash in images if hash not in self.log.referenced):
+            for hash in new_images:
+                write_file(self.path / image_file(hash), images[hash].png)
+            fields["images"] = new_images
+        return fields
 
     def file(self, name: str) -> bytes:
-        if (data := self._bytes(name)) is None:
+        data = self._read_if_exists(name)
+        if data is None:
             raise UserError(f"{self.name}/{name}: No such file")
         return data
 
     def episodes(self) -> Iterator[Episode]:
-        """Those of every step and evaluation that stands. A file or evidence that was altered is refused."""
-        signed: list[str] = []
+        """Yield the episodes of every step and evaluation that no rollback has undone, and then those of the islands.
+
+        Raise `UserError` if a file or a verifier's evidence has been altered.
+        """
+        signed_envs: list[str] = []
         key = self.key()
         for event in self.log.live():
-            signed = event.get("signed_envs", signed)
-            if event.get("file") and event["type"] != PART:
-                for episode in self.read(event["file"], event["sha256"]):
-                    # A child has no evidence: no verifier ran for it.
-                    if episode.env in signed and not (episode.parent or episode.depth or self.log.locked):
-                        try:
-                            evidence.verify(episode, key)
-                        except ValueError as error:
-                            raise UserError(f"{self.name}/{event['file']}: {error}") from None
-                    yield episode
+            signed_envs = event.get("signed_envs", signed_envs)
+            if not event.get("file") or event["type"] == PART:
+                continue
+            for episode in self.read(event["file"], event["sha256"]):
+                is_child = episode.parent or episode.depth  # a child has no evidence, since no verifier ran for it
+                if episode.env in signed_envs and not is_child and not self.log.lacks_secret:
+                    try:
+                        evidence.verify(episode, key)
+                    except ValueError as error:
+                        raise UserError(f"{self.name}/{event['file']}: {error}") from None
+                yield episode
         for island in self.islands():
             yield from island.episodes()
 
     def islands(self) -> "list[RunFolder]":
-        return [RunFolder(tape.parent) for tape in sorted(self.path.glob(f"{ISLANDS}/*/{EVENT_LOG}"))]
+        return [RunFolder(log.parent) for log in sorted(self.path.glob(f"{ISLANDS}/*/{EVENT_LOG}"))]
 
     def read(self, file: str, sha256: str) -> Iterator[Episode]:
+        """Yield the episodes of one file, after checking its hash."""
         lines = self.file(file).splitlines()
         if hashlib.sha256(b"".join(line + b"\n" for line in lines)).hexdigest() != sha256:
-            raise UserError(
-                f"{self.name}/{file} is damaged or was edited: it does not have the hash that the tape gives"
-            )
-        for row in map(json.loads, lines):
-            yield restored(row, self.name, self.file)
+            raise UserError(f"{self.name}/{file} is damaged or was edited: its hash is not the one in the event log")
+        for line in lines:
+            yield restore_episode(json.loads(line), self.name, self.file)
 
     def tidy(self) -> None:
         """Remove what a killed run was in the middle of writing."""
         for leftover in [*self.path.glob(f"*{PARTIAL}"), *self.path.glob(f"*/*{PARTIAL}")]:
-            if leftover.parent != self.path / ISLANDS:
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if leftover.parent == self.path / ISLANDS:
+                continue
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
+
+    # A run at a URL overrides the three methods below.
+
+    def _read_if_exists(self, name: str) -> bytes | None:
+        try:
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise UserError(f"{self.path / name}: {error.strerror}") from None
+
+    def _find_checkpoint(self) -> tuple[Checkpoint | None, list[Path]]:
+        """Resuming from a checkpoint past the log's last step would leave trained tasks out of the log."""
+        return latest(self.path / "checkpoints", max_step=self.step)
+
+    def _has_model(self) -> bool:
+        return (self.path / "model").is_dir()
 
 
 def check_place(path: Path) -> None:
-    """Refuse an `out` that holds something else, or cannot be written."""
+    """Refuse an `out` that holds something other than a run, or that cannot be written."""
     nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
     if not nearest.is_dir() or not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
         raise UserError(f"{path} cannot be made: {nearest} is not a folder that you may write to")
@@ -206,14 +250,15 @@ def check_place(path: Path) -> None:
 
 
 def refuse_a_runs_place(out: Path) -> None:
-    """Refuse a command's output where a run keeps its own files, now or later."""
+    """Refuse a command's `--out` if a run keeps its own files there, or may do so later."""
     path = out.resolve()
     for folder in (path, *path.parents):
-        inside = path.relative_to(folder).parts[:1]
-        if (folder / EVENT_LOG).is_file() and (not inside or inside[0] in OWN or path.name.endswith(PARTIAL)):
+        is_reserved = folder == path or path.relative_to(folder).parts[0] in RESERVED_NAMES
+        if (folder / EVENT_LOG).is_file() and (is_reserved or path.name.endswith(PARTIAL)):
             raise UserError(f"{out} is where the run {folder} keeps its own files: choose another --out")
 
 
 def refuse_differences(source: str, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    """Refuse `source` if what it was made for, such as the base model, is not what this recipe has."""
     if different := [key.replace("_", " ") for key in ours if theirs.get(key) != ours[key]]:
         raise UserError(f"{source} was made with another {' and '.join(different)} than this recipe's")

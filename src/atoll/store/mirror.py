@@ -1,7 +1,8 @@
-"""Keep a URL up to date with a run's local folder, from a thread of its own.
+"""Upload a run's local folder to its URL, from a background thread.
 
-The remote tape is the commit: it is always a prefix of the local one, and grows only once all that it names is there.
-Within a folder, the file that makes it usable is written last and removed first.
+The remote event log acts as the commit record. It is always a prefix of the local log, and it grows only once every
+file that it refers to has been uploaded. Each checkpoint or model folder has a marker file, without which it cannot be
+loaded. The marker is uploaded last and removed first, so a half-uploaded folder is never used.
 """
 
 import os
@@ -12,210 +13,269 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Event
-from atoll.store.checkpoints import folder_name, is_saved
+from atoll.store.checkpoints import folder_name, is_checkpoint_file
 from atoll.store.episodes import image_file
-from atoll.store.events import EVENT_LOG, EventLog, live
+from atoll.store.events import EVENT_LOG, EventLog, last_event, live
 from atoll.store.exports import CONFIGS, is_exported
 from atoll.store.files import link_or_copy, remove_folder, write_file
 from atoll.store.objects import StorageError, Store
 
-INTERVAL = 5.0  # seconds between passes, and one more for each MB of tape, which is sent whole
-LOG_INTERVAL = 60.0
-PATIENCE = 120.0  # how long a run that has ended waits for the storage to come back
-SEALS = ("state.json", *CONFIGS)
-FOLDERS = ("checkpoint", "model")  # the events that say that one was written
-LOOSE = ("recipe.toml", "evidence.key")
-PINS = ".uploading"
-SENT = ".sent"  # marks a local folder whose tape the remote has held some of
+T = TypeVar("T")
+
+INTERVAL = 5.0  # seconds between uploads. Each MB of event log adds one more, since the log is sent whole
+LOG_INTERVAL = 60.0  # seconds between uploads of a text log or a TensorBoard file
+FINAL_RETRY_SECONDS = 120.0  # how long a run that has ended waits for the storage to come back
+MARKERS = ("state.json", *CONFIGS)
+SMALL_FILES = ("recipe.toml", "evidence.key")  # no event refers to these, but a resume needs them
+STAGING = ".uploading"  # holds hard links to the folders that are being uploaded
+SENT = ".sent"  # this file marks a local folder whose event log has been uploaded at least in part
+
+
+class _Upload(NamedTuple):
+    mtime_ns: int  # of the file that was uploaded
+    at: float  # by the monotonic clock
 
 
 def checkpoint_names(events: Sequence[Event]) -> list[str]:
-    """The checkpoints that the tape stands by, oldest first. Any other may belong to steps that were rolled back."""
+    """Return the checkpoints that the log records, oldest first. Any other may be of steps that were rolled back."""
     steps = {event["step"] for event in live(events) if event["type"] == "checkpoint"}
     return [f"checkpoints/{folder_name(step)}" for step in sorted(steps)]
 
 
-def pull(store: Store, path: Path, remote: bytes, tell: Callable[[str], None]) -> None:
-    """Make the local folder go on from the remote tape. Checkpoints and episodes are fetched when they are needed."""
-    ours = (path / EVENT_LOG).read_bytes() if (path / EVENT_LOG).exists() else b""
-    if ours and ours.startswith(remote) and (remote or not (path / SENT).exists()):
-        return
-    if not remote.startswith(ours):
-        aside = path.rename(path.with_name(f"{path.name}-{time.time_ns()}"))
-        tell(f"{store.url} has changed since this machine wrote to it. What this machine had is now in {aside}")
+def pull(store: Store, path: Path, remote_log: bytes, notify: Callable[[str], None]) -> None:
+    """Prepare the local folder to continue from the remote event log. Checkpoints and episodes are fetched later."""
+    local_log = (path / EVENT_LOG).read_bytes() if (path / EVENT_LOG).exists() else b""
+    remote_was_deleted = not remote_log and (path / SENT).exists()
+    if local_log and local_log.startswith(remote_log) and not remote_was_deleted:
+        return  # the local folder is up to date, or ahead
+    if not remote_log.startswith(local_log):
+        backup = path.rename(path.with_name(f"{path.name}-{time.time_ns()}"))
+        notify(f"{store.url} has changed since this machine wrote to it. What this machine had is now in {backup}")
     remove_folder(path)
     path.mkdir()
-    if remote:
-        for name in [*LOOSE, *(f"logs/{name}" for name in store.files("logs"))]:
-            if (data := store.read(name)) is not None:
+    if remote_log:
+        for name in [*SMALL_FILES, *(f"logs/{name}" for name in store.files("logs"))]:
+            data = store.read(name)
+            if data is not None:
                 write_file(path / name, data, 0o600)
         (path / SENT).touch()
-        write_file(path / EVENT_LOG, remote)
+        write_file(path / EVENT_LOG, remote_log)
 
 
 class Mirror:
-    def __init__(self, store: Store, tape: EventLog, sent: bytes, keep: int, tell: Callable[[str], None]) -> None:
-        self.store, self.log, self.keep, self.tell = store, tape, keep, tell
-        self.path = tape.path.parent
-        self.sent = self._offered = sent  # a write that seemed to fail may have arrived
-        self._found = sent.count(b"\n")
-        self.failure: str | None = None  # why it has given up
-        self._loose: dict[Path, tuple[int, float]] = {}  # the version of each that was sent, and when
-        self._closing, self._abandoned, self._down = threading.Event(), False, False
+    """Uploads what the run adds to its folder, from now until `close`."""
+
+    def __init__(
+        self, store: Store, log: EventLog, remote_log: bytes, keep: int, notify: Callable[[str], None]
+    ) -> None:
+        self.failure: str | None = None  # why uploading has stopped for good
+        self._store = store
+        self._log = log
+        self._path = log.path.parent
+        self._keep = keep  # checkpoints
+        self._notify = notify
+        self._sent_log = remote_log
+        self._attempted_log = remote_log  # an upload that seemed to fail may have arrived
+        self._events_at_start = remote_log.count(b"\n")
+        self._last_upload: dict[Path, _Upload] = {}  # of each file that no event refers to
+        self._closing = threading.Event()
+        self._abandoned = False
+        self._storage_is_down = False
         self._thread = threading.Thread(target=self._work, name="atoll-upload", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        """Send the rest. Raises `RunError` unless the remote has everything."""
+        """Upload the rest. Raise `RunError` unless the remote then has everything."""
         self._closing.set()
         try:
             self._thread.join(INTERVAL)
             if self._thread.is_alive():
-                self.tell(f"Uploading the rest to {self.store.url}. Ctrl-C leaves it for the next run here.")
+                self._notify(f"Uploading the rest to {self._store.url}. Ctrl-C leaves it for the next run here.")
                 self._thread.join()
         except KeyboardInterrupt:
-            self._abandoned, self.failure = True, "the upload was stopped"
+            self._abandoned = True
+            self.failure = "the upload was stopped"
         if self.failure:
             raise RunError(
-                f"not everything reached {self.store.url} ({self.failure}). It is all still in {self.path}, "
+                f"not everything reached {self._store.url} ({self.failure}). It is all still in {self._path}, "
                 "where the same command on this machine finds it"
             )
 
+    @property
+    def _events_sent(self) -> int:
+        return self._sent_log.count(b"\n")
+
     def _work(self) -> None:
         try:
-            while not self._closing.wait(INTERVAL + len(self.sent) / 1e6):
-                self._pass()
-            self._pass()
-            if self.sent.count(b"\n") < len(self.log.events):
+            while not self._closing.wait(INTERVAL + len(self._sent_log) / 1e6):
+                self._upload_pending()
+            self._upload_pending()
+            if self._events_sent < len(self._log.events):
                 raise RunError("the last checkpoint or model is gone from the local folder")
         except Exception as error:
             self.failure = str(error) if isinstance(error, RunError | StorageError) else describe(error)
 
-    def _pass(self) -> None:
-        events, done = self.log.events[:], self.sent.count(b"\n")
-        saves, exports = ([n for n in range(done, len(events)) if events[n]["type"] == kind] for kind in FOLDERS)
-        # Of several that wait, only the newest is worth sending.
-        checkpoint = checkpoint_names(events)[-1:] if saves else []
-        model = ["model", *["merged"] * (self.path / "merged").exists()] if exports else []
-        shutil.rmtree(self.path / PINS, ignore_errors=True)
-        pinned = all(_pin(self.path / name, self.path / PINS / name) for name in checkpoint + model)
-        self._commit(before := events[: min([*saves, *exports, len(events)])])
-        if not pinned:
-            return  # a newer one has taken its place, and the next pass will see that on the tape
-        if checkpoint:
-            self._prune(before)
-            self._send_folder(checkpoint[0])
-        if model:
-            before = events[: next(n for n in exports if events[n]["hash"] == _model_hash(events))]
-            # The tape moves past the old model first. If a later checkpoint has overtaken the new one, past that too.
-            self._commit(before if checkpoint_names(before) == checkpoint_names(events) else events)
-            if _model_hash(before) != _model_hash(events):  # else it is written over, and never missing
-                ours = partial(is_exported, others=os.listdir(self.path / PINS / "model"))
-                self._remove("model", ours)
-                self._remove("merged", ours)
-            for name in model:
-                self._send_folder(name)
-        self._commit(events)
-        if checkpoint:
-            self._prune(events)
-        shutil.rmtree(self.path / PINS, ignore_errors=True)
+    def _upload_pending(self) -> None:
+        events = self._log.events[:]  # a copy, since the run goes on appending
+        pending = range(self._events_sent, len(events))
+        checkpoint_indices = [index for index in pending if events[index]["type"] == "checkpoint"]
+        model_indices = [index for index in pending if events[index]["type"] == "model"]
+        # If several checkpoints are waiting, only the newest is worth uploading.
+        checkpoint_folders = checkpoint_names(events)[-1:] if checkpoint_indices else []
+        model_folders = []
+        if model_indices:
+            model_folders = ["model", "merged"] if (self._path / "merged").exists() else ["model"]
 
-    def _send_folder(self, name: str) -> None:
-        files = [file for file in (self.path / PINS / name).rglob("*") if file.is_file()]
-        for file in sorted(files, key=lambda file: (file.name in SEALS, -len(file.parts), file)):
-            self._put(file.relative_to(self.path / PINS).as_posix(), file)
+        staging = self._path / STAGING
+        shutil.rmtree(staging, ignore_errors=True)
+        is_staged = all(_stage(self._path / name, staging / name) for name in checkpoint_folders + model_folders)
+        before_folders = events[: min([*checkpoint_indices, *model_indices, len(events)])]
+        self._commit(before_folders)
+        if not is_staged:
+            return  # a newer folder has replaced one of these, and the next upload will find its event
+        if checkpoint_folders:
+            self._prune_checkpoints(before_folders)
+            self._upload_folder(checkpoint_folders[0])
+        if model_folders:
+            first = next(index for index in model_indices if events[index]["hash"] == _model_hash(events))
+            self._replace_model(model_folders, events[:first], events)
+        self._commit(events)
+        if checkpoint_folders:
+            self._prune_checkpoints(events)
+        shutil.rmtree(staging, ignore_errors=True)
+
+    def _replace_model(self, folders: list[str], before_model: list[Event], events: list[Event]) -> None:
+        """Upload the newest model. `before_model` are the events before the one that records it."""
+        # The remote log must first move past the old model, which is about to go. If the checkpoint that was just
+        # uploaded comes after the new model, the log moves past that too.
+        same_checkpoints = checkpoint_names(before_model) == checkpoint_names(events)
+        self._commit(before_model if same_checkpoints else events)
+        # A model with the same weights is simply overwritten, so that it is never missing.
+        if _model_hash(before_model) != _model_hash(events):
+            is_ours = partial(is_exported, known_names=os.listdir(self._path / STAGING / "model"))
+            self._remove_folder("model", is_ours)
+            self._remove_folder("merged", is_ours)
+        for name in folders:
+            self._upload_folder(name)
+
+    def _upload_folder(self, name: str) -> None:
+        staging = self._path / STAGING
+        files = [file for file in (staging / name).rglob("*") if file.is_file()]
+        for file in sorted(files, key=lambda file: (file.name in MARKERS, -len(file.parts), file)):
+            self._put(file.relative_to(staging).as_posix(), file)
 
     def _commit(self, events: list[Event]) -> None:
-        """Send the episodes and images that these events name, and then the tape as far as them."""
-        new = events[self.sent.count(b"\n") :]
-        for event in new:
-            for name in filter(None, [*map(image_file, event.get("images", ())), event.get("file")]):
-                self._put(name, self.path / name)
-        if len(events) > self._found:  # a run that has recorded nothing leaves the remote as it is
-            self._send_loose()
-        if new:
-            self._offered = b"".join(line + b"\n" for line in self.log.path.read_bytes().split(b"\n")[: len(events)])
-            self._put(EVENT_LOG, self._offered)
-            self.sent = self._offered
-            (self.path / SENT).touch()
+        """Upload the episodes and images that these events refer to, and then the log up to the last of them."""
+        new_events = events[self._events_sent :]
+        for event in new_events:
+            names = [image_file(hash) for hash in event.get("images", ())]
+            if event.get("file"):
+                names.append(event["file"])
+            for name in names:
+                self._put(name, self._path / name)
+        if len(events) > self._events_at_start:  # a run that has recorded nothing leaves the remote as it is
+            self._upload_other_files()
+        if new_events:
+            lines = self._log.path.read_bytes().split(b"\n")[: len(events)]
+            self._attempted_log = b"".join(line + b"\n" for line in lines)
+            self._put(EVENT_LOG, self._attempted_log)
+            self._sent_log = self._attempted_log
+            (self._path / SENT).touch()
 
-    def _send_loose(self) -> None:
-        for file in [
-            *(self.path / name for name in LOOSE),
-            *self.path.glob("logs/**/*.log"),
-            *self.path.glob("tensorboard/*"),
-        ]:
-            if file.is_file():
-                (version, at), now = self._loose.get(file, (0, -LOG_INTERVAL)), time.monotonic()
-                due = file.name in LOOSE or self._closing.is_set() or now - at >= LOG_INTERVAL
-                if due and version != (changed := file.stat().st_mtime_ns):
-                    self._put(file.relative_to(self.path).as_posix(), file.read_bytes())
-                    self._loose[file] = changed, now
+    def _upload_other_files(self) -> None:
+        """Upload the files that no event refers to, if they have changed."""
+        files = [self._path / name for name in SMALL_FILES]
+        files += self._path.glob("logs/**/*.log")
+        files += self._path.glob("tensorboard/*")
+        for file in files:
+            if not file.is_file():
+                continue
+            last = self._last_upload.get(file, _Upload(mtime_ns=0, at=-LOG_INTERVAL))
+            now = time.monotonic()
+            if file.name in SMALL_FILES or self._closing.is_set() or now - last.at >= LOG_INTERVAL:
+                mtime_ns = file.stat().st_mtime_ns
+                if mtime_ns != last.mtime_ns:
+                    self._put(file.relative_to(self._path).as_posix(), file.read_bytes())
+                    self._last_upload[file] = _Upload(mtime_ns, now)
 
-    def _prune(self, events: list[Event]) -> None:
-        """Remove the checkpoints past the limit, half-sent ones, and those that the remote tape does not stand by."""
-        there = {f"checkpoints/{name}" for name in self._list("checkpoints")}
-        kept = [name for name in checkpoint_names(events) if f"{name}/state.json" in there][-self.keep :]
-        for name in {match[0] for name in there if (match := re.match(r"checkpoints/step-\d+", name))} - set(kept):
-            self._remove(name, is_saved)
+    def _prune_checkpoints(self, events: list[Event]) -> None:
+        """Remove the remote checkpoints that are too old, are half uploaded, or are not recorded in `events`."""
+        remote_files = {f"checkpoints/{name}" for name in self._list("checkpoints")}
+        matches = [re.match(r"checkpoints/step-\d+", name) for name in remote_files]
+        remote_folders = {match[0] for match in matches if match}
+        complete = [name for name in checkpoint_names(events) if f"{name}/state.json" in remote_files]
+        for name in remote_folders - set(complete[-self._keep :]):
+            self._remove_folder(name, is_checkpoint_file)
 
-    def _remove(self, folder: str, ours: Callable[[str], bool]) -> None:
-        for name in sorted(filter(ours, self._list(folder)), key=lambda name: name not in SEALS):
-            self._insist(partial(self.store.remove, f"{folder}/{name}"))
+    def _remove_folder(self, folder: str, is_ours: Callable[[str], bool]) -> None:
+        """Remove the files that atoll wrote in a remote folder, starting with its marker."""
+        names = [name for name in self._list(folder) if is_ours(name)]
+        for name in sorted(names, key=lambda name: name not in MARKERS):
+            self._with_retries(partial(self._store.remove, f"{folder}/{name}"))
 
     def _list(self, folder: str) -> list[str]:
-        names: list[str] = []
-        self._insist(lambda: names.extend(self.store.files(folder)))
-        return names
+        return list(self._with_retries(partial(self._store.files, folder)))
 
     def _put(self, name: str, content: bytes | Path) -> None:
-        self._insist(partial(self.store.put, name, content))
+        self._with_retries(partial(self._store.put, name, content))
 
-    def _insist(self, action: Callable[[], None]) -> None:
-        """Try for as long as the run lasts, and a little longer. Before each try, see that it is still ours."""
-        pause, deadline = INTERVAL / 5, None
+    def _with_retries(self, action: Callable[[], T]) -> T:
+        """Retry for as long as the run lasts, and a little longer. Check before each try that the URL is ours."""
+        pause = INTERVAL / 5
+        deadline = None
         while not self._abandoned:
             try:
                 self._check_owner()
-                action()
+                result = action()
             except StorageError as error:
-                if not self._down:
-                    self.tell(f"Uploads fail, and are tried again. The run is safe in {self.path}. ({error})")
-                self._down = True
+                if not self._storage_is_down:
+                    self._notify(f"Uploads fail, and are tried again. The run is safe in {self._path}. ({error})")
+                self._storage_is_down = True
                 if not self._closing.is_set():
-                    self._closing.wait(pause := min(2 * pause, 12 * INTERVAL))
-                elif time.monotonic() < (deadline := deadline or time.monotonic() + PATIENCE):
-                    time.sleep(INTERVAL)
-                else:
+                    pause = min(2 * pause, 12 * INTERVAL)
+                    self._closing.wait(pause)
+                    continue
+                if deadline is None:
+                    deadline = time.monotonic() + FINAL_RETRY_SECONDS
+                if time.monotonic() >= deadline:
                     raise
+                time.sleep(INTERVAL)
             else:
-                if self._down:
-                    self.tell(f"Uploads to {self.store.url} work again")
-                self._down = False
-                return
+                if self._storage_is_down:
+                    self._notify(f"Uploads to {self._store.url} work again")
+                self._storage_is_down = False
+                return result
         raise RunError("the upload was stopped")
 
     def _check_owner(self) -> None:
-        """A line holds the hash of the one before, so the tape's end stands for all of it."""
-        size = (self.store.info(EVENT_LOG) or {"size": 0})["size"]
+        """Raise `RunError` unless the remote log is one that this run uploaded.
+
+        Each line holds the hash of the line before, so comparing the end of the log is enough.
+        """
+        info = self._store.info(EVENT_LOG)
+        size = info["size"] if info else 0
         start = max(0, size - 4096)
-        tail = self.store.read(EVENT_LOG, start) if size else b""
-        if not any(len(ours) == size and ours[start:] == tail for ours in (self.sent, self._offered)):
+        tail = self._store.read(EVENT_LOG, start) if size else b""
+        if not any(len(log) == size and log[start:] == tail for log in (self._sent_log, self._attempted_log)):
             raise RunError("another run has written to it, or it was deleted")
 
 
 def _model_hash(events: list[Event]) -> str | None:
-    return next((event["hash"] for event in reversed(events) if event["type"] == "model"), None)
+    return last_event(events, "model").get("hash")
 
 
-def _pin(folder: Path, pin: Path) -> bool:
-    """Hard links keep a folder's files for their upload, whatever retention does to it meanwhile."""
+def _stage(folder: Path, staged: Path) -> bool:
+    """Hard-link a folder's files, so that the upload can finish even if the run deletes the folder meanwhile.
+
+    Return False if the folder is gone, or was replaced while it was being linked.
+    """
     try:
-        seals = {file.name: file.stat().st_ino for file in folder.iterdir() if file.name in SEALS}
-        shutil.copytree(folder, pin, copy_function=link_or_copy)
-        return bool(seals) and all((folder / name).stat().st_ino == before for name, before in seals.items())
+        inodes = {file.name: file.stat().st_ino for file in folder.iterdir() if file.name in MARKERS}
+        shutil.copytree(folder, staged, copy_function=link_or_copy)
+        return bool(inodes) and all((folder / name).stat().st_ino == inode for name, inode in inodes.items())
     except OSError:
         return False

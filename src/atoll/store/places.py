@@ -2,15 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from atoll.core.errors import RunError, UserError
 from atoll.core.settings import is_url
-from atoll.store.checkpoints import Checkpoint, folder_name, latest, read
+from atoll.store.checkpoints import Checkpoint, folder_name, read
 from atoll.store.download import local
-from atoll.store.events import EVENT_LOG, EventLog
+from atoll.store.events import EVENT_LOG, EventLog, has_finished
 from atoll.store.files import LOCK, remove_folder, take_lock, write_folder
 from atoll.store.folder import IN_USE, ISLANDS, RunFolder, check_place
 from atoll.store.mirror import Mirror, checkpoint_names, pull
@@ -18,12 +18,15 @@ from atoll.store.objects import StorageError, Store, cache
 
 
 class RemoteRun(RunFolder):
-    """A run at a URL. Its files are fetched as they are needed, and its writer works in a local folder."""
+    """A run at a URL. Its files are fetched as they are needed.
 
-    def __init__(self, store: Store, tape: bytes | None) -> None:
-        """Without `tape`, the local folder's is used."""
+    A run that is claimed for writing works in a folder in this machine's cache, which its `mirror` uploads.
+    """
+
+    def __init__(self, store: Store, log_data: bytes | None) -> None:
+        """`log_data` is the content of the remote event log. If it is None, the local folder's log is used."""
         path = cache("runs", store.url)
-        super().__init__(path, EventLog(path / EVENT_LOG, tape, f"{store.url}/{EVENT_LOG}"), store.url)
+        super().__init__(path, EventLog(path / EVENT_LOG, log_data, f"{store.url}/{EVENT_LOG}"), store.url)
         self.store = store
         self.mirror: Mirror | None = None
 
@@ -31,38 +34,49 @@ class RemoteRun(RunFolder):
     def must_stop(self) -> bool:
         return bool(self.mirror and self.mirror.failure)
 
-    def _bytes(self, name: str) -> bytes | None:
+    def islands(self) -> list[RunFolder]:
+        runs = []
+        for name, info in self.store.files(ISLANDS).items():
+            island, _, file = name.partition("/")
+            if file == EVENT_LOG and info["size"]:
+                runs.append(open_run(f"{self.name}/{ISLANDS}/{island}"))
+        return runs
+
+    def _read_if_exists(self, name: str) -> bytes | None:
         if not self.mirror:
             return self.store.read(name)
-        # Only episodes and images stay behind, and for anything else an outage must not hold up the run.
-        return super()._bytes(name) or (self.store.read(name) if name.startswith(("episodes/", "images/")) else None)
-
-    def islands(self) -> list[RunFolder]:
-        tapes = [
-            name
-            for name, info in self.store.files(ISLANDS).items()
-            if name.split("/")[1:] == [EVENT_LOG] and info["size"]
-        ]
-        return [open_run(f"{self.name}/{ISLANDS}/{name.split('/')[0]}") for name in tapes]
+        if data := super()._read_if_exists(name):
+            return data
+        # Only episodes and images are not pulled at the start. For anything else, an outage must not hold up the run.
+        return self.store.read(name) if name.startswith(("episodes/", "images/")) else None
 
     def _has_model(self) -> bool:
-        return True  # the tape names nothing that is not there
+        return True  # the remote event log refers only to files that have been uploaded
 
-    def _latest(self) -> tuple[Checkpoint | None, list[Path]]:
-        here, damaged = latest(self.path / "checkpoints", self.step) if self.mirror else (None, [])
+    def _find_checkpoint(self) -> tuple[Checkpoint | None, list[Path]]:
+        """Prefer a checkpoint in the local folder, unless the URL has a newer one."""
+        on_disk, damaged = super()._find_checkpoint() if self.mirror else (None, [])
         for name in reversed(checkpoint_names(self.log.events)):
-            if here and here.path == self.path / name:
+            if on_disk and on_disk.path == self.path / name:
                 break
-            if "state.json" not in (files := self.store.files(name)):
+            files = self.store.files(name)
+            if "state.json" not in files:
                 continue
-            if self.mirror:
-                with write_folder(self.path / name) as draft:
-                    for file in files:
-                        self.store.get(f"{name}/{file}", draft / file)
-            if saved := read(path := self.path / name if self.mirror else local(f"{self.name}/{name}")):
-                return saved, [each for each in damaged if each.name > path.name]
-            damaged += [path] * (path not in damaged)
-        return here, damaged
+            path = self._download_checkpoint(name, files)
+            if checkpoint := read(path):
+                return checkpoint, [other for other in damaged if other.name > path.name]
+            if path not in damaged:
+                damaged.append(path)
+        return on_disk, damaged
+
+    def _download_checkpoint(self, name: str, files: Iterable[str]) -> Path:
+        """A writer needs the checkpoint in its working folder. A reader gets it through the download cache."""
+        if not self.mirror:
+            return local(f"{self.name}/{name}")
+        with write_folder(self.path / name) as draft:
+            for file in files:
+                self.store.get(f"{name}/{file}", draft / file)
+        return self.path / name
 
 
 def is_run(place: str) -> bool:
@@ -70,58 +84,64 @@ def is_run(place: str) -> bool:
 
 
 def open_run(place: str | os.PathLike[str]) -> RunFolder:
-    """For reading."""
-    if not is_url(place := os.fspath(place)):
+    """Open the run in a folder or at a URL for reading."""
+    place = os.fspath(place)
+    if not is_url(place):
         return RunFolder.open(Path(place))
-    if not (tape := (store := Store(place)).read(EVENT_LOG)):
-        raise UserError(f"{place} is not a run: it has no {EVENT_LOG}, or nothing on it yet")
-    return RemoteRun(store, tape)
+    store = Store(place)
+    log_data = store.read(EVENT_LOG)
+    if not log_data:
+        raise UserError(f"{place} is not a run: it has no {EVENT_LOG}, or nothing in it yet")
+    return RemoteRun(store, log_data)
 
 
 def open_checkpoint(place: str | os.PathLike[str]) -> tuple[RunFolder, Checkpoint]:
-    """A run's latest, or the one at `RUN/checkpoints/step-N`, with or without its zeros."""
+    """Open a run's latest checkpoint, or the one at `RUN/checkpoints/step-N`, where N may lack its leading zeros."""
     place = os.fspath(place)
-    if not (
-        named := re.fullmatch(r"(.*)/checkpoints/step-(\d+)/?", place if is_url(place) else os.path.abspath(place))
-    ):
-        return (run := open_run(place)), run.trained()
-    run, name = open_run(named[1]), folder_name(int(named[2]))
+    match = re.fullmatch(r"(.*)/checkpoints/step-(\d+)/?", place if is_url(place) else os.path.abspath(place))
+    if not match:
+        run = open_run(place)
+        return run, run.latest_checkpoint()
+
+    run = open_run(match[1])
+    name = folder_name(int(match[2]))
     if isinstance(run, RemoteRun):
         kept = sorted({file.split("/")[0] for file in run.store.files("checkpoints")})
     else:
         kept = sorted(path.name for path in run.path.glob("checkpoints/step-*"))
     if name not in kept:
         raise UserError(f"{run.name} has no checkpoint {name}; it keeps {', '.join(kept) or 'none'} (checkpoint.keep)")
-    if not (saved := read(local(f"{run.name}/checkpoints/{name}"))):
+    checkpoint = read(local(f"{run.name}/checkpoints/{name}"))
+    if not checkpoint:
         raise UserError(f"{place} is damaged")
-    return run, saved
+    return run, checkpoint
 
 
-def claim(out: str, keep: int, tell: Callable[[str], None]) -> AbstractContextManager[RunFolder]:
-    """For writing. A URL keeps `keep` checkpoints, and `tell` hears of trouble with it, from another thread."""
-    return _claim_url(Store(out), keep, tell) if is_url(out) else RunFolder.claim(Path(out))
+def claim(out: str, keep: int, notify: Callable[[str], None]) -> AbstractContextManager[RunFolder]:
+    """Lock the run in a folder or at a URL for writing.
+
+    A URL keeps `keep` checkpoints. `notify` gets messages about upload problems, from another thread.
+    """
+    return _claim_url(Store(out), keep, notify) if is_url(out) else RunFolder.claim(Path(out))
 
 
 @contextmanager
-def _claim_url(store: Store, keep: int, tell: Callable[[str], None]) -> Iterator[RunFolder]:
+def _claim_url(store: Store, keep: int, notify: Callable[[str], None]) -> Iterator[RunFolder]:
     path = cache("runs", store.url)
     with take_lock(_lock_file(store.url), IN_USE.format(store.url)):
-        pull(store, path, remote := _remote_tape(store), tell)
+        remote_log = _read_remote_log(store)
+        pull(store, path, remote_log, notify)
         folder = RemoteRun(store, None)
-        folder.refuse_locked()
-        if not remote:
-            store.put(EVENT_LOG, b"")  # shows that we may write, and marks what follows as a run's
-        named = {path / name for name in checkpoint_names(folder.log.events)}
-        for unnamed in set(path.glob("checkpoints/step-*")) - named:
-            # A kill came before the tape heard of it.
-            if not unnamed.suffix and (saved := read(unnamed)) and saved.step <= folder.step:
-                folder.log.append("checkpoint", step=saved.step, seconds=0.0)
-        folder.mirror = Mirror(store, folder.log, remote, keep, tell)
-        cause: BaseException | None = None
+        folder.require_secret()
+        if not remote_log:
+            store.put(EVENT_LOG, b"")  # this proves that we may write there, and marks the URL as a run's
+        _record_unlogged_checkpoints(folder)
+        folder.mirror = Mirror(store, folder.log, remote_log, keep, notify)
+        run_failed = False
         try:
             yield folder
-        except Exception as error:
-            cause = error
+        except Exception:
+            run_failed = True
             raise
         finally:
             try:
@@ -131,48 +151,66 @@ def _claim_url(store: Store, keep: int, tell: Callable[[str], None]) -> Iterator
                     with suppress(StorageError):
                         store.remove(EVENT_LOG)
             except RunError as error:
-                if not cause:
+                if not run_failed:
                     raise
-                tell(str(error))
+                notify(str(error))  # raising it would hide the run's own error
+
+
+def _record_unlogged_checkpoints(folder: RunFolder) -> None:
+    """A kill can come between a checkpoint and its event. Add the event, or the checkpoint would never be uploaded."""
+    logged = {folder.path / name for name in checkpoint_names(folder.log.events)}
+    for path in set(folder.path.glob("checkpoints/step-*")) - logged:
+        checkpoint = None if path.suffix else read(path)  # a folder with a suffix is a draft
+        if checkpoint and checkpoint.step <= folder.step:
+            folder.log.append("checkpoint", step=checkpoint.step, seconds=0.0)
 
 
 def _lock_file(place: str) -> Path:
-    """A URL's is beside its working folder, which comes and goes."""
+    """A URL's lock is beside its working folder and not inside it, since that folder is removed and made again."""
     return Path(f"{cache('runs', place)}{LOCK}") if is_url(place) else Path(place, LOCK)
 
 
-def _remote_tape(store: Store) -> bytes:
-    if (tape := store.read(EVENT_LOG) if store.info(EVENT_LOG) else None) is None and not store.is_empty(ISLANDS):
+def _read_remote_log(store: Store) -> bytes:
+    """Return the complete lines of the event log at a URL. Refuse a URL that holds something other than a run."""
+    data = store.read(EVENT_LOG) if store.info(EVENT_LOG) else None
+    if data is None and not store.is_empty(ISLANDS):
         raise UserError(f"{store.url} is not empty and is not a run: choose another `out`")
-    return tape[: tape.rfind(b"\n") + 1] if tape else b""
+    return data[: data.rfind(b"\n") + 1] if data else b""
 
 
 def evaluation_place(out: str, settings: str) -> str:
-    """The last evaluation's folder if it was interrupted, or else a new one. A run's own tape is left as it is."""
+    """Return where `atoll eval` writes. If `out` is a run already, that is `evals/N`, so its event log stays as it is.
+
+    The last evaluation's folder is used again if that evaluation was interrupted and had the same settings.
+    """
     if not is_run(out):
         return out
-    taken = (lambda place: not Store(place).is_empty()) if is_url(out) else os.path.exists
-    last, number = out, 1
-    while taken(place := f"{out.rstrip('/')}/evals/{number}"):
-        last, number = place, number + 1
-    return last if _interrupted(last, settings) else place
+    last = out
+    number = 1
+    while True:
+        place = f"{out.rstrip('/')}/evals/{number}"
+        is_taken = not Store(place).is_empty() if is_url(out) else os.path.exists(place)
+        if not is_taken:
+            return last if _is_interrupted_evaluation(last, settings) else place
+        last = place
+        number += 1
 
 
-def _interrupted(place: str, settings: str) -> bool:
+def _is_interrupted_evaluation(place: str, settings: str) -> bool:
     try:
         with take_lock(_lock_file(place), IN_USE.format(place)):
             events = open_run(place).log.events
     except (OSError, UserError):  # it is under way, or cannot be read
         return False
     starts = [event for event in events if event["type"] == "start"]
-    ours = all(start.get("trains") is False and start["evaluation"] == settings for start in starts)
-    return ours and bool(starts) and events[-1].get("reason") != "finished"
+    is_same_evaluation = all(start.get("trains") is False and start["evaluation"] == settings for start in starts)
+    return bool(starts) and is_same_evaluation and not has_finished(events)
 
 
 def inspect_out(out: str) -> RunFolder:
-    """Open `out` without writing to it or downloading a checkpoint. Raises `UserError` if a run could not use it."""
+    """Open `out` without writing to it or downloading a checkpoint. Raise `UserError` if a run could not use it."""
     if is_url(out):
         store = Store(out)
-        return RemoteRun(store, _remote_tape(store))
+        return RemoteRun(store, _read_remote_log(store))
     check_place(Path(out))
     return RunFolder(Path(out))
