@@ -15,9 +15,10 @@ from atoll.core.errors import FailureClass
 from atoll.core.records import Episode, Sample, Stop
 from atoll.learn.losses import masked_share
 from atoll.learn.protocol import Update
-from atoll.report.findings import Early, diagnose
+from atoll.report.findings import NewFindings, diagnose
 from atoll.report.findings.held_out import tasks_needed
-from atoll.report.statistics import gain_interval, summarise
+from atoll.report.rollout_metrics import summarise
+from atoll.report.statistics import gain_interval
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_whatever_the_episodes_each_finding_is_told_once_and_names_its_setting(s
     identity = {"envs": [{}, {}], "algorithm": {"name": "grpo"}}
     events, early, told = (
         [{"type": "start", "precision": "fp32", "identity": identity, "env_names": [*"ab"]}],
-        Early(),
+        NewFindings(),
         [],
     )
     for number, (episodes, skipped) in enumerate(steps * 4, 1):

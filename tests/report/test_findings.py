@@ -12,8 +12,7 @@ import pytest
 
 from atoll.cli.display import Display
 from atoll.config.load import load
-from atoll.report.signals import signals
-from atoll.report.verdict import judge, report_on
+from atoll.report.verdict import report_on
 from atoll.sample.engine import Engine
 from atoll.store.folder import RunFolder
 from tests.support.runs import Letters
@@ -284,18 +283,3 @@ def test_reward_that_rises_while_held_out_success_is_flat(project):
     project.hold_out(40, pays="coin")
     found, told = train(project, "steps=16", "algorithm.tasks_per_step=6", "eval.every=15", "eval.samples=1")
     assert told == {"no_transfer": 15} and "moved by +0.00" in found["no_transfer"].message
-
-
-def test_a_tape_without_the_newer_facts_still_reports(project):
-    project.tasks([{"reward": 0}, {"outage": True}] * 4)
-    project.hold_out(2)
-    project.train("sampling.episode_tokens=3")
-    newer = {"envs", "env_names", "leaks", "masked", *signals([], None)}
-    events = [{key: event[key] for key in event.keys() - newer} for event in RunFolder.open(project.out).log.live()]
-    assert [(each.code, each.setting) for each in judge(events).findings] == [
-        ("no_signal", "envs.0.tasks"),
-        ("unchanged", None),
-        ("failures", "envs.0.tasks"),
-        ("limit", "sampling.episode_tokens"),
-        ("undecided", "envs.0.eval_tasks"),
-    ]

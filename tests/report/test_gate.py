@@ -37,7 +37,7 @@ def test_a_sampler_that_ignores_an_update(project, monkeypatch):
     assert kinds(project.out) == ["not_served"]
 
 
-def test_any_edit_or_cut_of_a_signed_tape_fails(project, monkeypatch):
+def test_any_edit_or_cut_of_a_signed_event_log_fails(project, monkeypatch):
     monkeypatch.setenv("ATOLL_SECRET", "secret")
     project.train("steps=1")
     project.train()
@@ -52,7 +52,7 @@ def test_any_edit_or_cut_of_a_signed_tape_fails(project, monkeypatch):
     file.write_bytes(b"".join(lines))
     monkeypatch.delenv("ATOLL_SECRET")
     assert kinds(project.out) == ["unchecked"]
-    # A tape that is written afresh without the secret does not pass for a signed one.
+    # An event log that is written afresh without the secret does not pass for a signed one.
     project.train(f"out={project.folder}/plain")
     assert kinds(project.folder / "plain") == []
     monkeypatch.setenv("ATOLL_SECRET", "secret")

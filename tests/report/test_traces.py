@@ -6,11 +6,9 @@ import subprocess
 import pytest
 
 from atoll.cli.export import export
-from atoll.core.errors import UserError
 from atoll.core.images import Image, content
 from atoll.core.records import Episode, Turn
 from atoll.report.traces import chats, trajectories
-from atoll.store.folder import FORMAT, RunFolder
 from tests.support.chats import BASH
 from tests.support.containers import TOOLS
 from tests.support.parts import require
@@ -80,12 +78,3 @@ def test_exported_successes_can_be_fine_tuned_on(project, capsys):
     export(str(project.folder / "sft"), format="chat")
     said = capsys.readouterr()
     assert not said.out and "episodes have no conversation to export" in said.err
-
-
-def test_turns_with_no_messages_are_refused(tmp_path):
-    folder = RunFolder(tmp_path)
-    folder.log.append("start", format=FORMAT)
-    old = Episode("e", "t", "g", turns=[Turn(None, 0, [1], [2], [-0.5], [(0, 1)], "text")])
-    folder.log.append("step", step=1, **folder.write_episodes("train", [old]))
-    with pytest.raises(UserError, match="no messages"):
-        export(str(tmp_path), format="atif")

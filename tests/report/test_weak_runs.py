@@ -1,14 +1,14 @@
-"""Findings on tapes shaped like a first try at text-to-SQL, and on healthy ones that resemble it."""
+"""Findings on event logs shaped like a first try at text-to-SQL, and on healthy ones that resemble it."""
 
 import pytest
 
-from atoll.report.findings import Early
-from atoll.report.verdict import judge
+from atoll.report.findings import NewFindings
+from atoll.report.verdict import make_report
 
-QUIET = {"failures": {}, "stops": {}}
+QUIET = {"failures": {}}
 
 
-def tape(gained=8, lost=11, taught=(1, 3, 2, 2), tokens=(40, 28), rewards=(0.15, 0.15), **algorithm):
+def event_log(gained=8, lost=11, taught=(1, 3, 2, 2), tokens=(40, 28), rewards=(0.15, 0.15), **algorithm):
     """16 steps of 8 groups. Of 133 held-out tasks, 20 are solved at first."""
     settings = {"name": "grpo", "lr": 1e-5, "lr_warmup": 0, "group_size": 8, "drop_equal_groups": False} | algorithm
     start = {"type": "start", "evaluation": "s", "precision": "bf16", "identity": {"steps": 16, "algorithm": settings}}
@@ -17,6 +17,7 @@ def tape(gained=8, lost=11, taught=(1, 3, 2, 2), tokens=(40, 28), rewards=(0.15,
         facts = {"solved": solved, "samples": 1, "episodes": 133, "sampled_tokens": 133 * length, **QUIET}
         share = sum(solved) / 133
         which = {"type": "eval", "step": step, "settings": "s", "weights": str(step)}
+        which["task_ids"] = {"sql": [str(row) for row in range(133)]}
         return which | facts | {"reward": share, "success": share}
 
     def step(number):
@@ -34,7 +35,7 @@ def tape(gained=8, lost=11, taught=(1, 3, 2, 2), tokens=(40, 28), rewards=(0.15,
 
 
 def test_the_first_try_is_told_its_causes_before_it_is_told_to_hold_out_more():
-    report = judge(tape())
+    report = make_report(event_log())
     assert report.verdict == "inconclusive"
     assert [(each.code, each.setting) for each in report.findings] == [
         ("little_signal", "algorithm.drop_equal_groups"),
@@ -47,13 +48,13 @@ def test_the_first_try_is_told_its_causes_before_it_is_told_to_hold_out_more():
 
 
 def test_replies_that_shrink_only_in_training_count_too():
-    events = tape()
+    events = event_log()
     events[-2]["sampled_tokens"] = events[1]["sampled_tokens"]
-    assert "held_out_fall" in [each.code for each in judge(events).findings]
+    assert "held_out_fall" in [each.code for each in make_report(events).findings]
 
 
 def test_too_little_signal_is_told_while_training_and_a_dip_is_not():
-    events, early = [*({"type": "publish", "hash": each} for each in "ab"), *tape()], Early()
+    events, early = [*({"type": "publish", "hash": each} for each in "ab"), *event_log()], NewFindings()
     told = {each.code: end - 4 for end in range(3, len(events)) for each in early(events[:end])}
     assert told == {"little_signal": 12}
 
@@ -71,10 +72,10 @@ def test_too_little_signal_is_told_while_training_and_a_dip_is_not():
     ],
 )
 def test_other_runs(shape, codes):
-    assert [each.code for each in judge(tape(**shape)).findings] == codes
+    assert [each.code for each in make_report(event_log(**shape)).findings] == codes
 
 
 def test_a_fall_that_outages_explain_is_not_blamed_on_the_learning_rate():
-    events = tape(taught=(5, 6, 4, 7))
-    events[-2] |= {"failures": {"grader": 9}, "failure_example": "down"}
-    assert [each.code for each in judge(events).findings] == ["failures", "undecided"]
+    events = event_log(taught=(5, 6, 4, 7))
+    events[-2] |= {"failures": {"grader": 9}, "failure_examples": {"grader": "down"}}
+    assert [each.code for each in make_report(events).findings] == ["failures", "undecided"]

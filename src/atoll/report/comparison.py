@@ -1,4 +1,4 @@
-"""Two evaluations of the same tasks side by side: of all the tasks, or of one environment's."""
+"""Compare the evaluations from before and after training, over all held-out tasks and for each environment."""
 
 from collections.abc import Mapping
 from itertools import groupby
@@ -6,19 +6,21 @@ from statistics import fmean
 from typing import Any
 
 from atoll.core.records import Event
-from atoll.report.pairs import by_task, distinct, reward_gains, success_gains
+from atoll.report.pairs import distinct_tasks, mean_by_task, reward_gains, success_gains
 from atoll.report.statistics import gain_interval, pass_at_k
 
-BY_ROW = ("solved", "rewards", "copy_of", "trained_on")  # what an evaluation says of each held-out row
+# These keys of an `eval` event have one entry for each held-out row.
+PER_ROW_KEYS = ("solved", "rewards", "copy_of", "trained_on")
 
 
 def compare(evaluations: Mapping[str, Event]) -> dict[str, Any]:
-    """`evaluations` has "before", "after" or both. A task is gained if it was never solved before, and is now."""
-    tasks = distinct(evaluations.values())
-    curves = {name: _curve(event, tasks) for name, event in evaluations.items()}
+    """Return the held-out fields of a `Report`. `evaluations` may have the keys "before" and "after"."""
+    tasks = distinct_tasks(evaluations.values())
+    curves = {name: _pass_at_k_curve(event, tasks) for name, event in evaluations.items()}
     figures: dict[str, Any] = {
         "tasks": len(tasks),
-        **{name: curves[name][0] if name in curves else None for name in ("before", "after")},
+        "before": curves["before"][0] if "before" in curves else None,
+        "after": curves["after"][0] if "after" in curves else None,
         "gain": None,
         "gain_ci95": None,
         "reward_gain": None,
@@ -30,45 +32,66 @@ def compare(evaluations: Mapping[str, Event]) -> dict[str, Any]:
     }
     if len(evaluations) < 2:
         return figures
+
     before, after = evaluations["before"], evaluations["after"]
     gains = success_gains(before, after)
-    figures |= {"gain": fmean(gains), "gain_ci95": gain_interval(gains)}
+    figures["gain"] = fmean(gains)
+    figures["gain_ci95"] = gain_interval(gains)
     if graded := reward_gains(before, after):
-        gains, span = graded
-        low, high = gain_interval(gains)
-        figures |= {"reward_gain": fmean(gains) * span, "reward_gain_ci95": (low * span, high * span)}
-    ids = [(env, id) for env, each in _ids(evaluations).items() for id in each]
-    for rows in tasks if ids else ():
-        for _, same_env in groupby(rows, lambda row: ids[row][0]):
+        low, high = gain_interval(graded.gains)
+        figures["reward_gain"] = fmean(graded.gains) * graded.span
+        figures["reward_gain_ci95"] = (low * graded.span, high * graded.span)
+    figures["gained"], figures["lost"] = _gained_and_lost(before, after, tasks)
+    return figures
+
+
+def compare_by_environment(evaluations: Mapping[str, Event]) -> dict[str, dict[str, Any]]:
+    """Return what `compare` does, for each environment by itself."""
+    if not evaluations:
+        return {}
+    # The evaluations have the same tasks, and each lists its rows one environment after another.
+    task_ids = next(iter(evaluations.values()))["task_ids"]
+    figures = {}
+    start = 0
+    for env, ids in task_ids.items():
+        rows = slice(start, start + len(ids))
+        figures[env] = compare({name: _restrict(event, env, rows) for name, event in evaluations.items()})
+        start = rows.stop
+    return figures
+
+
+def _restrict(evaluation: Event, env: str, rows: slice) -> Event:
+    """Return the part of an evaluation that is about one environment."""
+    return {
+        "samples": evaluation["samples"],
+        **{key: evaluation[key][rows] for key in PER_ROW_KEYS if key in evaluation},
+        "failures": evaluation.get("envs", {}).get(env, {}).get("failures", {}),
+        "task_ids": {env: evaluation["task_ids"][env]},
+    }
+
+
+def _gained_and_lost(before: Event, after: Event, tasks: list[list[int]]) -> tuple[list[str], list[str]]:
+    """Return the ids of the tasks that are solved only after training, and of those that were solved only before."""
+    env_of_row = [env for env, ids in before["task_ids"].items() for _ in ids]
+    id_of_row = [task_id for ids in before["task_ids"].values() for task_id in ids]
+    gained, lost = [], []
+    for rows in tasks:
+        for _, same_env in groupby(rows, lambda row: env_of_row[row]):
             copies = list(same_env)
-            was, now = (any(event["solved"][row] for row in copies) for event in (before, after))
-            if was != now:
-                figures["gained" if now else "lost"].append(ids[copies[0]][1])
-    return figures
+            solved_before = any(before["solved"][row] for row in copies)
+            solved_after = any(after["solved"][row] for row in copies)
+            if solved_after and not solved_before:
+                gained.append(id_of_row[copies[0]])
+            elif solved_before and not solved_after:
+                lost.append(id_of_row[copies[0]])
+    return gained, lost
 
 
-def by_environment(evaluations: Mapping[str, Event]) -> dict[str, dict[str, Any]]:
-    figures, start = {}, 0
-    for env, ids in _ids(evaluations).items():
-        parts = {
-            name: {
-                "samples": event["samples"],
-                **{key: event[key][start : start + len(ids)] for key in BY_ROW if key in event},
-                "failures": event.get("envs", {}).get(env, {}).get("failures", {}),
-                "task_ids": {env: ids},
-            }
-            for name, event in evaluations.items()
-        }
-        figures[env], start = compare(parts), start + len(ids)
-    return figures
-
-
-def _ids(evaluations: Mapping[str, Event]) -> dict[str, list[str]]:
-    """By environment, in the order of `solved`. Not every tape has them."""
-    return next((event["task_ids"] for event in evaluations.values() if "task_ids" in event), {})
-
-
-def _curve(evaluation: Event, tasks: list[list[int]]) -> list[float]:
+def _pass_at_k_curve(evaluation: Event, tasks: list[list[int]]) -> list[float]:
+    """Return pass@1, pass@2 and so on, up to the number of rollouts of each task."""
     samples = evaluation["samples"]
-    chances = ([pass_at_k(solved, samples, k) for solved in evaluation["solved"]] for k in range(1, samples + 1))
-    return [fmean(by_task(each, tasks)) for each in chances]
+    curve = []
+    for k in range(1, samples + 1):
+        by_row = [pass_at_k(solved, samples, k) for solved in evaluation["solved"]]
+        curve.append(fmean(mean_by_task(by_row, tasks)))
+    return curve

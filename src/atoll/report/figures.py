@@ -1,25 +1,31 @@
-"""The numbers of an event, under the flat names that trackers take."""
+"""Flatten the numbers in an event into the metric names that trackers such as TensorBoard take."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from atoll.core.records import Event
 
-_SECTIONS = {"step": "train", "eval": "eval", "held_out": "held_out"}
+_PREFIX_OF_EVENT = {"step": "train", "eval": "eval", "held_out": "held_out"}
 
 
 def figures(event: Event) -> dict[str, float]:
-    """Such as `train/reward`, `train/gap/0/mean` and, if there are several environments, `eval/envs/NAME/success`."""
-    if not (section := _SECTIONS.get(event["type"])):
+    """Return the event's numbers under names such as `train/reward`, `train/gap/0/mean` or `eval/envs/NAME/success`."""
+    prefix = _PREFIX_OF_EVENT.get(event["type"])
+    if not prefix:
         return {}
-    left_out = {"time", "step", "resumed", *["envs"] * (len(event.get("envs", ())) < 2)}
-    values = event["measures"] if section == "held_out" else {key: event[key] for key in event.keys() - left_out}
-    return dict(sorted(_numbers(values, section)))
+    if event["type"] == "held_out":
+        values = event["measures"]
+    else:
+        left_out = {"time", "step", "resumed"}
+        if len(event.get("envs", ())) < 2:
+            left_out.add("envs")  # a single environment's numbers would repeat the totals
+        values = {key: value for key, value in event.items() if key not in left_out}
+    return dict(sorted(_flatten(values, prefix)))
 
 
-def _numbers(value: Any, name: str) -> Iterator[tuple[str, float]]:
+def _flatten(value: Any, name: str) -> Iterator[tuple[str, float]]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _numbers(item, f"{name}/{key}")
-    elif type(value) in (int, float):
+            yield from _flatten(item, f"{name}/{key}")
+    elif type(value) in (int, float):  # which leaves out booleans
         yield name, value

@@ -1,4 +1,8 @@
-"""The gate: did the policy change, did the samplers serve it, and do the islands agree?"""
+"""`atoll gate` asks three questions: did the policy change, did the samplers serve it, and do the islands agree?
+
+This module answers them from event logs or from LoRA adapter files. `gate_logs.py` first checks that the logs are
+genuine.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,132 +14,162 @@ from safetensors import SafetensorError, deserialize
 
 from atoll.core.errors import UserError
 from atoll.core.records import Event
-from atoll.report.findings import replayed
+from atoll.report.findings.ending import was_replayed
+from atoll.store.events import has_finished, last_event
 
-Kind = Literal[
+FailureKind = Literal[
     "edited", "truncated", "unchecked", "unsigned", "unchanged", "not_served", "missing", "unfinished", "diverged"
 ]
+# For each run folder, the events that no rollback undid.
+Logs = Mapping[str, Sequence[Event]]
 ADAPTER = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Kind
+    kind: FailureKind
     message: str
 
 
 @dataclass(frozen=True)
 class Proof:
-    """An answer is None where the evidence cannot give it."""
+    """The gate's answers. An answer is None if the evidence cannot give it."""
 
-    source: str  # "signed tapes", "tapes" or "adapter files"
+    source: str  # "signed event logs", "event logs" or "adapter files"
     failures: list[Failure]
     changed: bool | None = None
     served: bool | None = None
     agreed: bool | None = None
-    hashes: dict[str, str] = field(default_factory=dict)  # of the last weights, by folder
+    hashes: dict[str, str] = field(default_factory=dict)  # the hash of each folder's last weights
 
 
-def from_tapes(tapes: Mapping[str, Sequence[Event]], source: str) -> Proof:
-    """By folder, the events that no rollback undid, of tapes whose hashes have been checked."""
-    ignored = [failure for name, events in tapes.items() for failure in _ignored(name, events)]
-    apart = [*_apart(tapes)]
-    changed = any(map(_changed, tapes.values()))
-    unchanged = [] if changed else [Failure("unchanged", f"no step changed the sampler's weights: {_cause(tapes)}")]
-    hashes = {name: each["hash"] for name, events in tapes.items() if (each := _last(events, "publish"))}
-    agreed = not apart if len(tapes) > 1 or any(map(_islands, tapes.values())) else None
-    return Proof(source, ignored + unchanged + apart, changed, not ignored, agreed, hashes)
+def from_logs(logs: Logs, source: str) -> Proof:
+    """Answer from event logs whose hash chains the caller has checked."""
+    not_served = [failure for name, events in logs.items() for failure in _serving_failures(name, events)]
+    disagreements = list(_island_failures(logs))
+    changed = any(_weights_changed(events) for events in logs.values())
+    unchanged = []
+    if not changed:
+        unchanged.append(Failure("unchanged", f"no step changed the sampler's weights: {_why_unchanged(logs)}"))
+
+    last_published = {name: last_event(events, "publish") for name, events in logs.items()}
+    has_islands = len(logs) > 1 or any(_island_settings(events) for events in logs.values())
+    return Proof(
+        source,
+        not_served + unchanged + disagreements,
+        changed=changed,
+        served=not not_served,
+        agreed=not disagreements if has_islands else None,
+        hashes={name: event["hash"] for name, event in last_published.items() if event},
+    )
 
 
 def from_adapters(folders: Sequence[Path]) -> Proof:
-    """A LoRA adapter changes nothing until one of its B matrices has left zero. Files cannot say what was served."""
-    hashes, changed = {}, False
+    """Answer from LoRA adapter files, which cannot show what a sampler served.
+
+    An adapter's B matrices start at zero, and it changes nothing until one of them has moved.
+    """
+    hashes = {}
+    changed = False
     for folder in folders:
         try:
-            tensors = sorted(deserialize((folder / ADAPTER).read_bytes()), key=lambda each: each[0])
+            tensors = dict(deserialize((folder / ADAPTER).read_bytes()))
         except (OSError, SafetensorError) as error:
             raise UserError(f"{folder / ADAPTER} cannot be read: {error}") from None
         digest = hashlib.sha256()
-        for name, tensor in tensors:
+        for name in sorted(tensors):
+            tensor = tensors[name]
             digest.update(f"{name}{tensor['shape']}{tensor['dtype']}".encode() + tensor["data"])
             starts_at_zero = "lora_B" in name or "lora_embedding_A" in name
-            changed |= starts_at_zero and bool(tensor["data"].strip(b"\0"))
+            if starts_at_zero and tensor["data"].strip(b"\0"):
+                changed = True
         hashes[str(folder)] = digest.hexdigest()[:32]
+
     agreed = len(set(hashes.values())) == 1
-    failures = [] if changed else [Failure("unchanged", "every B matrix is zero, so the policy is the base model")]
-    failures += [] if agreed else [Failure("diverged", f"the adapters differ: {_told(hashes)}")]
-    return Proof("adapter files", failures, changed, None, agreed if len(hashes) > 1 else None, hashes)
-
-
-def _changed(events: Sequence[Event]) -> bool:
-    """The last weights published differ from the first, and a step that could move them came between."""
-    published = [event for event in events if event["type"] == "publish"]
-    if not published or not _last(events, "start")["identity"]["algorithm"]["lr"]:
-        return False
-    first, last = published[0], published[-1]
-    stepped = any(e["type"] == "step" and not e["skipped"] and e["step"] <= last["step"] for e in events)
-    return stepped and not replayed(events) and first["hash"] != last["hash"]
-
-
-def _cause(tapes: Mapping[str, Sequence[Event]]) -> str:
-    skipped = {event["skipped"] for events in tapes.values() for event in events if event["type"] == "step"}
-    if any(map(replayed, tapes.values())):
-        return "the syncer had counted these steps already, so its folder is that of an earlier run"
-    if None in skipped:
-        return "algorithm.lr is 0, or too low to move them"
-    return f"every step was skipped ({', '.join(sorted(skipped))})" if skipped else "there are no steps"
-
-
-def _ignored(name: str, events: Sequence[Event]) -> Iterator[Failure]:
-    published = [event for event in events if event["type"] == "publish"]
-    if wrong := next((event for event in published if event["hash"] != event["acknowledged"]), None):
-        told = f"{wrong['acknowledged']} when version {wrong['step']} was {wrong['hash']}"
-        yield Failure("not_served", f"{name}: a sampler served {told}")
-    elif (
-        _finished(events) and (step := _last(events, "step").get("step")) and all(e["step"] != step for e in published)
-    ):
-        yield Failure("not_served", f"{name}: the weights of step {step} were never published")
-
-
-def _apart(tapes: Mapping[str, Sequence[Event]]) -> Iterator[Failure]:
-    """Those that the syncer counted as finished must show the same weights. Others may have died for good."""
-    settings = [each for events in tapes.values() if (each := _islands(events))]
-    ends = {name: _last(events, "synced") for name, events in tapes.items() if _finished(events)}
-    latest = max((sum(end.get("rounds", {}).values()) for end in ends.values()), default=0)
-    # An earlier end is of an island that the others went on without.
-    ends = {name: end for name, end in ends.items() if end and sum(end.get("rounds", {}).values()) == latest}
-    if len(settings) < len(tapes):
-        if len(tapes) > 1:
-            yield Failure("diverged", "these are not all islands of one run: gate each by itself")
-        return
-    folders = {island_index(events): name for name, events in tapes.items()}
-    owed = {index for end in ends.values() for index in end.get("finished", range(settings[0]["count"]))}
-    for index in sorted(owed or folders):
-        if index not in folders:
-            yield Failure("missing", f"there is no tape of island {index}: give its run folder too")
-        elif folders[index] not in ends:
-            yield Failure("unfinished", f"{folders[index]}: island {index} did not end with the final weights")
-    for model in sorted({model for end in ends.values() for model in end["weights"]}):
-        hashes = {name: end["weights"].get(model) for name, end in ends.items()}
-        if len(set(hashes.values())) > 1:
-            yield Failure("diverged", f"the final weights of the {model} differ: {_told(hashes)}")
+    failures = []
+    if not changed:
+        failures.append(Failure("unchanged", "every B matrix is zero, so the policy is the base model"))
+    if not agreed:
+        failures.append(Failure("diverged", f"the adapters differ: {_describe_hashes(hashes)}"))
+    return Proof("adapter files", failures, changed=changed, agreed=agreed if len(hashes) > 1 else None, hashes=hashes)
 
 
 def island_index(events: Sequence[Event]) -> int:
-    return int(_islands(events).get("index", 0))
+    return int(_island_settings(events).get("index", 0))
 
 
-def _islands(events: Sequence[Event]) -> Event:
-    return _last(events, "start").get("identity", {}).get("islands", {})
+def _island_settings(events: Sequence[Event]) -> dict:
+    return last_event(events, "start").get("identity", {}).get("islands", {})
 
 
-def _finished(events: Sequence[Event]) -> bool:
-    return bool(events) and events[-1]["type"] == "stop" and events[-1]["reason"] == "finished"
+def _weights_changed(events: Sequence[Event]) -> bool:
+    """Return whether the last published weights differ from the first, after a step that could have moved them."""
+    published = [event for event in events if event["type"] == "publish"]
+    if not published or not last_event(events, "start")["identity"]["algorithm"]["lr"]:
+        return False
+    first, last = published[0], published[-1]
+    steps = [event for event in events if event["type"] == "step"]
+    updated = any(not step["skipped"] and step["step"] <= last["step"] for step in steps)
+    return updated and not was_replayed(events) and first["hash"] != last["hash"]
 
 
-def _last(events: Sequence[Event], kind: str) -> Event:
-    return next((event for event in reversed(events) if event["type"] == kind), {})
+def _why_unchanged(logs: Logs) -> str:
+    if any(was_replayed(events) for events in logs.values()):
+        return "the syncer had counted these steps already, so its folder is that of an earlier run"
+    skip_reasons = {event["skipped"] for events in logs.values() for event in events if event["type"] == "step"}
+    if not skip_reasons:
+        return "there are no steps"
+    if None in skip_reasons:
+        return "algorithm.lr is 0, or too low to move them"
+    return f"every step was skipped ({', '.join(sorted(skip_reasons))})"
 
 
-def _told(hashes: Mapping[str, str]) -> str:
-    return ", ".join(f"{name} has {each}" for name, each in hashes.items())
+def _serving_failures(name: str, events: Sequence[Event]) -> Iterator[Failure]:
+    """Yield a failure if a sampler acknowledged the wrong weights, or if the final weights never reached one."""
+    published = [event for event in events if event["type"] == "publish"]
+    for event in published:
+        if event["hash"] != event["acknowledged"]:
+            mismatch = f"{event['acknowledged']} when version {event['step']} was {event['hash']}"
+            yield Failure("not_served", f"{name}: a sampler served {mismatch}")
+            return
+    last_step = last_event(events, "step").get("step")
+    if has_finished(events) and last_step and all(event["step"] != last_step for event in published):
+        yield Failure("not_served", f"{name}: the weights of step {last_step} were never published")
+
+
+def _island_failures(logs: Logs) -> Iterator[Failure]:
+    """Every island that the syncer counted as finished must have the same weights. Others may have died for good."""
+    settings = [_island_settings(events) for events in logs.values()]
+    if not all(settings):
+        if len(logs) > 1:
+            yield Failure("diverged", "these are not all islands of one run: gate each by itself")
+        return
+
+    final_syncs = _final_syncs(logs)
+    folder_of_island = {island_index(events): name for name, events in logs.items()}
+    finished = {index for sync in final_syncs.values() for index in sync.get("finished", range(settings[0]["count"]))}
+    for index in sorted(finished or folder_of_island):
+        if index not in folder_of_island:
+            yield Failure("missing", f"there is no event log of island {index}: give its run folder too")
+        elif folder_of_island[index] not in final_syncs:
+            yield Failure("unfinished", f"{folder_of_island[index]}: island {index} did not end with the final weights")
+
+    for model in sorted({model for sync in final_syncs.values() for model in sync["weights"]}):
+        hashes = {name: sync["weights"].get(model) for name, sync in final_syncs.items()}
+        if len(set(hashes.values())) > 1:
+            yield Failure("diverged", f"the final weights of the {model} differ: {_describe_hashes(hashes)}")
+
+
+def _final_syncs(logs: Logs) -> dict[str, Event]:
+    """Return the last `synced` event of each island that finished at the run's last round.
+
+    An island that finished at an earlier round is one that the others went on without.
+    """
+    syncs = {name: last_event(events, "synced") for name, events in logs.items() if has_finished(events)}
+    rounds = {name: sum(sync.get("rounds", {}).values()) for name, sync in syncs.items()}
+    last_round = max(rounds.values(), default=0)
+    return {name: sync for name, sync in syncs.items() if sync and rounds[name] == last_round}
+
+
+def _describe_hashes(hashes: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} has {digest}" for name, digest in hashes.items())

@@ -1,102 +1,116 @@
-"""Why a run may have learned less than it could: the cause, the evidence, and the setting to change."""
+"""Findings are likely reasons why a run learned less than it could. Each gives its evidence and a setting to change.
+
+The modules of this package look for them, one topic each, and docs/troubleshooting.md lists them all. This file
+decides which are looked for, and in which order they are reported.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from atoll.core.records import Event
-from atoll.core.settings import REFERENCE
-from atoll.report.findings import episodes, held_out, revised, rewards, updates
+from atoll.report.findings import ending, episodes, held_out, hints_and_taste, rewards, updates
 from atoll.report.findings.history import Finding, History
 
-__all__ = ["Early", "Finding", "diagnose", "replayed"]
+__all__ = ["Finding", "NewFindings", "diagnose"]
+
+# A finding's `code` and `about`. Two findings with the same key are about the same problem.
+_Key = tuple[str, str | None]
 
 
 def diagnose(
-    events: Sequence[Event], evaluations: Mapping[str, Event], changed: bool, undecided: bool
+    events: Sequence[Event], evaluations: Mapping[str, Event], changed: bool, inconclusive: bool
 ) -> list[Finding]:
-    """`evaluations` are those `before` and `after` training. `undecided` says that they were inconclusive."""
-    run = History(events)
-    # One that is under way, or that will be resumed, is held to the evidence that it would be told on.
-    so_far = History(events, live=bool(events) and events[-1].get("reason") not in ("finished", "failed"))
-    found = [*_tasks(run), *_ending(run), *_training(so_far, changed)]
-    places = {"training": run.steps} | {f"the evaluation {name} training": [e] for name, e in evaluations.items()}
-    broken = [finding for where, each in places.items() for finding in episodes.failures(run, where, each)]
-    found += [finding for finding in broken if finding.code == "failures"]
-    found += _new((finding for finding in broken if finding.code == "crashes"), set())
-    found += episodes.tampering(run)
-    found += _new(
-        (finding for where, each in places.items() for finding in episodes.limits(so_far, where, each)), set()
-    )
-    return found + ([held_out.undecided(run, evaluations, changed)] if undecided else [])
+    """Return the findings of a report.
+
+    `evaluations` may have the keys "before" and "after". `changed` says whether the policy's weights changed, and
+    `inconclusive` whether that is the verdict.
+    """
+    # A run that is under way, or that will be resumed, needs as much evidence here as it does while it trains.
+    in_progress = bool(events) and events[-1].get("reason") not in ("finished", "failed")
+    run = History(events, in_progress)
+    findings = [*_about_tasks(run), *ending.how_it_ended(run), *_about_training(run, changed)]
+
+    stages = {"training": run.steps}
+    for name, evaluation in evaluations.items():
+        stages[f"the evaluation {name} training"] = [evaluation]
+    # A report lists even a single failure or crash, however early in the run.
+    as_ended = History(events)
+    failures: list[Finding] = []
+    crashes: list[Finding] = []
+    limits: list[Finding] = []
+    for stage, stage_events in stages.items():
+        failures += episodes.failed(as_ended, stage, stage_events)
+        crashes += episodes.crashed(as_ended, stage, stage_events)
+        limits += episodes.limits(run, stage, stage_events)
+    findings += [*failures, *_without_repeats(crashes, set()), *episodes.tampering(run)]
+    findings += _without_repeats(limits, set())
+
+    if inconclusive:
+        findings.append(held_out.why_inconclusive(run, evaluations["before"], evaluations["after"], changed))
+    return findings
 
 
-class Early:
-    """The findings of a run that is under way, each once."""
+class NewFindings:
+    """Call this with the events of a run that is under way. It returns the findings that it has not returned before."""
 
     def __init__(self) -> None:
-        self._told: set[tuple[str, str | None]] = set()
+        self._reported: set[_Key] = set()
 
     def __call__(self, events: Sequence[Event]) -> list[Finding]:
-        run = History(events, live=True)
+        run = History(events, in_progress=True)
         changed = len({event["hash"] for event in events if event["type"] == "publish"}) > 1
-        found = [*_tasks(run), *held_out.too_few(run), *_training(run, changed), *episodes.tampering(run)]
-        for where, each in {"training": run.steps, "the latest evaluation": run.evaluations[-1:]}.items():
-            found += [*episodes.failures(run, where, each), *episodes.limits(run, where, each)]
-        return _new(found, self._told)
+        findings = [
+            *_about_tasks(run),
+            *held_out.too_few_tasks(run),
+            *_about_training(run, changed),
+            *episodes.tampering(run),
+        ]
+        for stage, stage_events in {"training": run.steps, "the latest evaluation": run.evaluations[-1:]}.items():
+            findings += episodes.failures(run, stage, stage_events)
+            findings += episodes.limits(run, stage, stage_events)
+        return _without_repeats(findings, self._reported)
 
 
-def _new(findings: Iterable[Finding], told: set[tuple[str, str | None]]) -> list[Finding]:
+def _without_repeats(findings: Iterable[Finding], seen: set[_Key]) -> list[Finding]:
+    """Return the first finding about each problem that is not in `seen`, and add those problems to `seen`."""
     new = []
     for finding in findings:
-        if (finding.code, finding.about) not in told:
-            told.add((finding.code, finding.about))
+        key = (finding.code, finding.about)
+        if key not in seen:
+            seen.add(key)
             new.append(finding)
     return new
 
 
-def _tasks(run: History) -> list[Finding]:
-    notes = [Finding("tasks", note, about=f"note {n}") for n, note in enumerate(run.start.get("notes", []), 1)]
-    return [*notes, *held_out.leaks(run), *held_out.copies(run)]
+def _about_tasks(run: History) -> Iterator[Finding]:
+    for number, note in enumerate(run.start.get("notes", []), 1):
+        yield Finding("tasks", note, about=f"note {number}")
+    yield from held_out.leaks(run)
+    yield from held_out.copies(run)
 
 
-def _training(run: History, changed: bool) -> Iterator[Finding]:
-    if run.steps:
-        collapsed = [*updates.collapse(run)]  # then it is why steps are skipped, and larger ones would not help
-        silent = [each for each in rewards.signal(run) if not (collapsed and each.code == "skipped")]
-        yield from collapsed + silent
-        if not (collapsed or any(each.code != "skipped" for each in silent) or held_out.learns(run)):
-            yield from rewards.little_signal(run)
-        yield from held_out.fall(run)
-        yield from updates.lost(run, changed)
-        for look in (updates.off_policy, updates.critic, held_out.no_transfer, revised.hints, revised.taste):
-            yield from look(run)
+def _about_training(run: History, changed: bool) -> Iterator[Finding]:
+    if not run.steps:
+        return
+    collapse = list(updates.entropy_collapse(run))
+    no_signal = list(rewards.no_signal(run))
+    if collapse:
+        # The collapse is why steps are skipped, so the advice to make them larger would not help.
+        no_signal = [finding for finding in no_signal if finding.code != "skipped"]
+    yield from collapse
+    yield from no_signal
 
-
-def _ending(run: History) -> Iterator[Finding]:
-    events = run.events
-    if events and not (events[-1]["type"] == "stop" and events[-1]["reason"] == "finished"):
-        why = events[-1].get("error") or (
-            "it was interrupted" if events[-1]["type"] == "stop" else "it is running, or was killed"
-        )
-        yield Finding("unfinished", f"The run has not finished: {why}.")
-    last = next((event for event in reversed(events) if event["type"] in ("step", "mastered")), {})
-    if last.get("type") == "mastered":
-        message = f"Training ended after {last['step']} of {run.value('steps')} steps, as the tasks had nothing left to"
-        yield Finding("mastered", f"{message} teach: {last['message']}. To go on, train on harder tasks.")
-    if replayed(events):
-        message = "The syncer had counted this island's steps before, so the weights are those of an earlier life."
-        yield Finding("replayed", f"{message} For a new run, give the syncer a new --folder.")
-    end = next((event for event in reversed(events) if event["type"] in ("step", "synced")), {})
-    if end.get("type") == "synced" and end["step"] < (wanted := run.value("steps")):
-        message = f"This island was told to stop after {end['step']} of {wanted} steps, and took the others' weights."
-        message += " If a quorum finished without it, raise islands.grace."
-        yield Finding("stopped_early", message, "islands.grace")
-
-
-def replayed(events: Sequence[Event]) -> bool:
-    """Whether an island's first life found its steps counted already."""
-    starts = [event for event in events if event["type"] == "start"]
-    facts = [event.get("sync") or {} for event in events] + [event for event in events if event["type"] == "synced"]
-    own = len(starts) == 1 and not REFERENCE.fullmatch(
-        starts[0].get("identity", {}).get("islands", {}).get("syncer", "")
-    )
-    return own and any(each["outcome"] == "replayed" for fact in facts for each in fact.get("landed", ()))
+    is_explained = bool(collapse) or any(finding.code != "skipped" for finding in no_signal)
+    if not is_explained and not held_out.is_learning(run):
+        yield from rewards.little_signal(run)
+    yield from held_out.fall(run)
+    yield from updates.not_finite(run)
+    if not changed:
+        yield from updates.unchanged(run)
+    yield from updates.sampler_gap(run)
+    yield from updates.stale(run)
+    yield from updates.masked(run)
+    yield from updates.weak_critic(run)
+    yield from held_out.no_transfer(run)
+    yield from hints_and_taste.no_hint(run)
+    yield from hints_and_taste.not_rescued(run)
+    yield from hints_and_taste.judge_failed(run)

@@ -1,35 +1,38 @@
-"""Tell the findings of a run while it trains."""
+"""Report a run's findings while it trains."""
 
 from collections.abc import Callable, Sequence
 
 from atoll.core.records import Episode, Event
-from atoll.report.findings import Early
+from atoll.report.findings import NewFindings
 
 
 class Alerts:
-    """A watcher that passes each event on to another, and adds an event for each new finding."""
+    """A watcher that passes each event on to another watcher, and adds a `finding` event for each new finding."""
 
     def __init__(
-        self, tape: Callable[[], Sequence[Event]], watcher: Callable[[Event, Sequence[Episode]], None]
+        self, read_events: Callable[[], Sequence[Event]], watcher: Callable[[Event, Sequence[Episode]], None]
     ) -> None:
-        self._tape, self._watcher, self._early = tape, watcher, Early()
-        self._steps, self._looked = 0, False
+        self._read_events = read_events
+        self._watcher = watcher
+        self._new_findings = NewFindings()
+        self._planned_steps = 0
+        self._has_checked = False
 
     def __call__(self, event: Event, episodes: Sequence[Episode]) -> None:
         self._watcher(event, episodes)
         if event["type"] == "start":
-            self._steps = event["identity"]["steps"]
-        elif self._due(event):
-            self._looked = True
-            for finding in self._early(self._tape()):
+            self._planned_steps = event["identity"]["steps"]
+        elif self._check_is_due(event):
+            self._has_checked = True
+            for finding in self._new_findings(self._read_events()):
                 self._watcher({"type": "finding", **vars(finding)}, ())
 
-    def _due(self, event: Event) -> bool:
+    def _check_is_due(self, event: Event) -> bool:
         match event["type"]:
-            case "publish":  # the first comes after any rollback, and before any rollout
-                return not self._looked
-            case "step":  # ever more rarely, since a look reads the whole tape
+            case "publish":  # the first one comes after any rollback, and before any rollout
+                return not self._has_checked
+            case "step":  # a check reads the whole event log, so checks get rarer as the log grows
                 return event["step"] % (1 + event["step"] // 100) == 0
-            case "eval":  # the report follows the last
-                return event["step"] < self._steps
+            case "eval":  # the last evaluation needs no check, since the report follows it
+                return event["step"] < self._planned_steps
         return False

@@ -1,4 +1,4 @@
-"""A finding, and the tape as findings read it."""
+"""What the modules that look for findings share: the `Finding` record, and ways to read a run's events."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from atoll.core.records import Event
+from atoll.store.events import last_event
 
-# With this share of successes, there is little left to learn, and signs of that are no fault.
+# At this success rate there is little left to learn, so equal rewards and skipped steps are no fault.
 SOLVED = 0.9
 
 
@@ -18,24 +19,20 @@ class Finding:
     code: str
     message: str
     setting: str | None = None  # the recipe key to change first, which the message names too
-    about: str | None = None  # which environment, limit or class of failure, where a code may come more than once
-
-
-def advise(code: str, evidence: str, advice: str, setting: str, about: str | None = None) -> Finding:
-    """`advice` has `{}` where it names the setting."""
-    return Finding(code, f"{evidence} {advice.replace('{}', setting)}", setting, about)
+    about: str | None = None  # the environment, limit or class of failure, if the code can occur more than once
 
 
 @dataclass(frozen=True)
 class History:
-    """While a run is `live`, more evidence is on its way, so a finding waits until chance is ruled out."""
+    """A run's events. While the run is `in_progress`, a finding waits for enough evidence to rule out chance."""
 
     events: Sequence[Event]
-    live: bool = False
+    in_progress: bool = False
 
     @cached_property
     def start(self) -> Event:
-        return next((event for event in reversed(self.events) if event["type"] == "start"), {})
+        """The latest `start` event, which holds the recipe."""
+        return last_event(self.events, "start")
 
     @cached_property
     def steps(self) -> list[Event]:
@@ -43,38 +40,41 @@ class History:
 
     @cached_property
     def evaluations(self) -> list[Event]:
-        """Those under the latest settings."""
-        return [e for e in self.events if e["type"] == "eval" and e["settings"] == self.start.get("evaluation")]
+        """The `eval` events that were made under the run's latest evaluation settings."""
+        settings = self.start.get("evaluation")
+        return [event for event in self.events if event["type"] == "eval" and event["settings"] == settings]
 
-    def value(self, key: str) -> Any:
-        """Of a dotted key of the recipe, or None."""
+    def setting(self, key: str) -> Any:
+        """Return the recipe's value for a dotted key such as "envs.0.tasks", or None if it has none."""
         value = self.start.get("identity")
         for part in key.split("."):
             value = value[int(part)] if isinstance(value, list) else (value or {}).get(part)
         return value
 
-    def env_key(self, name: str | None, key: str) -> str:
+    def env_key(self, env: str | None, key: str) -> str:
+        """Return the dotted key of one of an environment's settings. None stands for the first environment."""
         names = self.start.get("env_names", [])
-        return f"envs.{names.index(name) if name in names else 0}.{key}"
+        index = names.index(env) if env in names else 0
+        return f"envs.{index}.{key}"
 
-    def by_env(self, events: Sequence[Event]) -> dict[str | None, Sequence[Event]]:
-        """What they say of each environment. If there is only one, it goes unnamed."""
-        parts: dict[str | None, list[Event]] = {}
+    def by_env(self, events: Sequence[Event]) -> dict[str | None, list[Event]]:
+        """Return each environment's metrics from these events.
+
+        If the run has only one environment, its key is None, so that messages do not name it.
+        """
+        if len(self.start.get("env_names", ())) < 2:
+            return {None: list(events)}
+        metrics_of: dict[str | None, list[Event]] = {}
         for event in events:
-            for name, part in event.get("envs", {}).items():
-                parts.setdefault(name, []).append(part)
-        several = len(self.start.get("env_names", ())) > 1 and all("envs" in event for event in events)
-        return {**parts} if several else {None: events}
-
-
-def finished(events: Sequence[Event]) -> bool:
-    """Whether the run's latest start came to its end."""
-    last = next((event for event in reversed(events) if event["type"] in ("start", "stop")), {})
-    return last.get("reason") == "finished"
+            for env, metrics in event["envs"].items():
+                metrics_of.setdefault(env, []).append(metrics)
+        return metrics_of
 
 
 def mean(events: Sequence[Event], key: str) -> float:
-    return fmean([event[key] for event in events if event.get(key) is not None] or [0])
+    """Return the mean of a metric over the events that have it, or 0 if none has."""
+    values = [event[key] for event in events if event.get(key) is not None]
+    return fmean(values) if values else 0.0
 
 
 def total(events: Sequence[Event], key: str) -> int:
@@ -82,11 +82,13 @@ def total(events: Sequence[Event], key: str) -> int:
 
 
 def tally(events: Sequence[Event], key: str) -> Counter[str]:
+    """Add up a metric that is a count for each of several names, such as `failures`."""
     counts: Counter[str] = Counter()
     for event in events:
         counts.update(event.get(key, {}))
     return counts
 
 
-def solved(steps: Sequence[Event]) -> bool:
+def tasks_are_learned(steps: Sequence[Event]) -> bool:
+    """Return whether success has reached `SOLVED`, over the last 3 steps or over the last 20."""
     return max(mean(steps[-3:], "success"), mean(steps[-20:], "success")) >= SOLVED

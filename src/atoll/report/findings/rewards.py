@@ -1,98 +1,146 @@
-"""Rewards that teach nothing: in the whole run, in one environment, or in many steps."""
+"""Findings about rewards that give no learning signal: in the whole run, in one environment, or in many steps.
+
+A group has a signal if one of its episodes has a non-zero advantage. A step's `taught` counts such groups.
+"""
 
 from collections.abc import Iterator, Sequence
 
 from atoll.core.records import Event
-from atoll.report.findings.history import SOLVED, Finding, History, advise, mean, solved, total
+from atoll.report.findings.history import SOLVED, Finding, History, mean, tasks_are_learned, total
 
-RARE = 0.05  # of groups with an advantage
-FEW = 0.4  # likewise. Below this, most of a step's rollouts are wasted, and a few tasks steer its update
-ENOUGH = 24  # groups. If one in five had an advantage, so many would have none once in 200 times
-LATELY = 96  # groups. More than enough, since every step is another look
-# These compare a reward with a critic's value or with the whole step, so a group's rewards need not differ.
+# With a signal in at most this share of the groups, a run has next to none.
+NO_SIGNAL = 0.05
+# With a signal in at most this share, most of a step's rollouts are wasted, and a few tasks steer its update.
+LITTLE_SIGNAL = 0.4
+# If one group in five had a signal, this many groups would show none only once in 200 times.
+MIN_GROUPS = 24
+# The window of recent groups is larger than MIN_GROUPS, because it gets another chance to be wrong at every step.
+RECENT_GROUPS = 96
+# These presets compare a reward with a critic's value or with the whole step, so a group's rewards need not differ.
 ACROSS_TASKS = ("ppo", "sao", "reinforce_pp")
-UNREWARDED = ("sft", "dpo", "distill")
+WITHOUT_REWARDS = ("sft", "dpo", "distill")
 
 
-def signal(run: History) -> Iterator[Finding]:
-    if run.value("algorithm.name") in UNREWARDED or run.value("algorithm.loss"):
+def no_signal(run: History) -> Iterator[Finding]:
+    """Report that the run or one of its environments has next to no signal, or that many steps had none."""
+    if run.setting("algorithm.name") in WITHOUT_REWARDS or run.setting("algorithm.loss"):
         return
-    steps, envs = run.steps, run.by_env(run.steps)
-    # Once it has learned its tasks, steps with nothing to learn are what success looks like.
-    updated = any(step["skipped"] is None for step in steps)
-    open_steps = [step for step in steps if not (updated and (step.get("success") or 0) >= SOLVED)]
-    idle = 0 if updated and solved(steps) else sum(step["skipped"] == "no gradient" for step in open_steps)
-    count = f"In {idle} of {len(steps)} steps every advantage was zero"
-    quiet = {name: window for name, each in envs.items() if (window := _quiet(run, each, ENOUGH))}
-    whole = _quiet(run, steps, ENOUGH if run.live else 1)
-    if whole and (None in envs or len(quiet) != 1):
-        what = f"There is {'little' if total(whole, 'taught') else 'no'} signal in the last {len(whole)} steps"
-        yield explain(run, "no_signal", what, whole, None)
+    steps_of_env = run.by_env(run.steps)
+    windows = {env: _window_without_signal(run, steps, MIN_GROUPS) for env, steps in steps_of_env.items()}
+    silent_envs = {env: window for env, window in windows.items() if window}
+
+    run_window = _window_without_signal(run, run.steps, MIN_GROUPS if run.in_progress else 1)
+    one_env_explains_it = None not in steps_of_env and len(silent_envs) == 1
+    if run_window and not one_env_explains_it:
+        amount = "little" if total(run_window, "taught") else "no"
+        headline = f"There is {amount} signal in the last {len(run_window)} steps"
+        yield explain(run, "no_signal", headline, run_window, None)
         return
-    for name, window in quiet.items():
-        yield explain(run, "env_no_signal", f"The environment {name} gives no signal", window, name)
-    if idle > len(steps) / 2 and not run.live and not quiet:
-        yield explain(run, "no_signal", count, steps, None)
-    elif updated and idle > len(steps) / 4 and idle >= 4:
-        advice = "Raise {}, or algorithm.group_size."
-        yield advise("skipped", f"{count}, so they were skipped.", advice, "algorithm.tasks_per_step")
+    for env, window in silent_envs.items():
+        yield explain(run, "env_no_signal", f"The environment {env} gives no signal", window, env)
+
+    steps = len(run.steps)
+    has_updated = any(step["skipped"] is None for step in run.steps)
+    skipped = _steps_without_signal(run.steps, has_updated)
+    headline = f"In {skipped} of {steps} steps every advantage was zero"
+    if skipped > steps / 2 and not run.in_progress and not silent_envs:
+        yield explain(run, "no_signal", headline, run.steps, None)
+    elif has_updated and skipped > steps / 4 and skipped >= 4:
+        message = f"{headline}, so they were skipped. Raise algorithm.tasks_per_step, or algorithm.group_size."
+        yield Finding("skipped", message, "algorithm.tasks_per_step")
 
 
 def little_signal(run: History) -> Iterator[Finding]:
-    """Most groups have equal rewards and are not replaced, in a run that has not been seen to learn."""
-    if run.value("algorithm.drop_equal_groups") is not False or run.value("algorithm.loss") or solved(run.steps):
+    """Report that most groups have equal rewards and are not replaced. This is for a run that is not learning."""
+    keeps_equal_groups = run.setting("algorithm.drop_equal_groups") is False  # it is None if the preset lacks the key
+    if not keeps_equal_groups or run.setting("algorithm.loss") or tasks_are_learned(run.steps):
         return
     steps = [step for step in run.steps if step.get("groups")]
-    groups, taught, equal = (total(steps, key) for key in ("groups", "taught", "equal"))
-    if groups < (LATELY if run.live else 2 * ENOUGH) or taught > FEW * groups or equal < groups / 2:
+    groups = total(steps, "groups")
+    with_signal = total(steps, "taught")
+    equal = total(steps, "equal")
+    min_groups = RECENT_GROUPS if run.in_progress else 2 * MIN_GROUPS
+    if groups < min_groups or with_signal > LITTLE_SIGNAL * groups or equal < groups / 2:
         return
-    evidence = f"Only {taught} of {groups} groups had any signal, {taught / len(steps):.1f} a step: in {equal}, every"
-    evidence += " rollout had the same reward. So each update followed a few tasks."
-    advice = "Set {} = true, which draws other tasks in their place, or raise algorithm.group_size."
-    yield advise("little_signal", evidence, advice, "algorithm.drop_equal_groups")
+    message = (
+        f"Only {with_signal} of {groups} groups had any signal ({with_signal / len(steps):.1f} a step), "
+        f"so each update followed a few tasks. In {equal} groups, every rollout had the same reward. "
+        "Set algorithm.drop_equal_groups = true, which draws other tasks in their place, or raise algorithm.group_size."
+    )
+    yield Finding("little_signal", message, "algorithm.drop_equal_groups")
 
 
-def _quiet(run: History, steps: Sequence[Event], least: int) -> Sequence[Event]:
-    """All of the steps, or else the latest, if they taught next to nothing and the tasks have not been learned."""
+def explain(run: History, code: str, headline: str, steps: Sequence[Event], env: str | None) -> Finding:
+    """Return a finding that adds to `headline` the evidence that these steps had no signal, and what to change."""
+    groups, equal = total(steps, "groups"), total(steps, "equal")
+    only_reward = _only_reward(steps)
+    if only_reward is not None:
+        evidence = f"every reward in {groups} groups was {only_reward:g}"
+    else:
+        tasks = f"{equal} of {groups} tasks" if groups else "each task"
+        evidence = f"the rollouts of {tasks} had equal rewards (mean {mean(steps, 'reward'):.2f})"
+
+    success = mean(steps, "success")
+    if run.setting("algorithm.group_size") == 1 and run.setting("algorithm.name") not in ACROSS_TASKS:
+        setting = "algorithm.group_size"
+        advice = f"A group of one has nothing to be compared with: raise {setting}."
+    elif equal < groups / 2:
+        setting = "algorithm.group_hook" if run.setting("algorithm.group_hook") else "algorithm.credit"
+        advice = f"The other groups were rejected or given no advantage: check {setting}."
+    elif success >= SOLVED:
+        setting = run.env_key(env, "tasks")
+        advice = f"The model solves these already: set {setting} to harder ones."
+    elif only_reward is None and success > NO_SIGNAL:
+        setting = "algorithm.group_size"
+        advice = f"Rollouts are too alike: raise {setting}, or sampling.temperature."
+    else:
+        setting = run.env_key(env, "tasks")
+        advice = f"Check that a right answer is rewarded, and set {setting} to tasks that the model sometimes solves."
+    return Finding(code, f"{headline}: {evidence}. {advice}", setting, about=env)
+
+
+def _steps_without_signal(steps: Sequence[Event], has_updated: bool) -> int:
+    """Count the steps that were skipped because every advantage was zero."""
+    if has_updated:
+        # Once a policy has learned its tasks, a step with nothing to learn is what success looks like.
+        if tasks_are_learned(steps):
+            return 0
+        steps = [step for step in steps if (step.get("success") or 0) < SOLVED]
+    return sum(step["skipped"] == "no gradient" for step in steps)
+
+
+def _window_without_signal(run: History, steps: Sequence[Event], min_groups: int) -> Sequence[Event]:
+    """Return all the steps if they had next to no signal, or else the recent ones if those had none, or else none."""
     steps = [step for step in steps if step.get("groups")]
-    if solved(steps) and any(step["taught"] and step["success"] < 1 for step in steps):
+    # Tasks that the policy has learned rightly give no signal. Tasks that it solved from the start are a finding.
+    if tasks_are_learned(steps) and any(step["taught"] and step["success"] < 1 for step in steps):
         return []
-    first, groups = len(steps), 0
-    while first and groups < LATELY:
-        first -= 1
-        groups += steps[first]["groups"]
-    for window, fewest, share in ((steps, least, RARE), (steps[first:], LATELY, 0)):
-        if (groups := total(window, "groups")) >= fewest:
-            # A critic's errors give advantages even then.
-            alike = run.value("algorithm.name") in ACROSS_TASKS and _the_reward(window) is not None
-            if alike or total(window, "taught") <= share * groups:
-                return window
+    if total(steps, "groups") >= min_groups and _lacks_signal(run, steps, NO_SIGNAL):
+        return steps
+    recent = _recent_steps(steps)
+    if total(recent, "groups") >= RECENT_GROUPS and _lacks_signal(run, recent, 0):
+        return recent
     return []
 
 
-def _the_reward(steps: Sequence[Event]) -> float | None:
-    """If all were the same."""
+def _recent_steps(steps: Sequence[Event]) -> Sequence[Event]:
+    """Return the fewest last steps that have `RECENT_GROUPS` groups between them, or all if there are not enough."""
+    first = len(steps)
+    groups = 0
+    while first > 0 and groups < RECENT_GROUPS:
+        first -= 1
+        groups += steps[first]["groups"]
+    return steps[first:]
+
+
+def _lacks_signal(run: History, steps: Sequence[Event], max_share: float) -> bool:
+    # A critic's errors give advantages even when every reward is the same, but those teach nothing.
+    if run.setting("algorithm.name") in ACROSS_TASKS and _only_reward(steps) is not None:
+        return True
+    return total(steps, "taught") <= max_share * total(steps, "groups")
+
+
+def _only_reward(steps: Sequence[Event]) -> float | None:
+    """Return the reward that every episode of these steps got, or None if the rewards differ."""
     rewards = {reward for step in steps for reward in step.get("reward_range") or ()}
     return rewards.pop() if len(rewards) == 1 else None
-
-
-def explain(run: History, code: str, what: str, steps: Sequence[Event], env: str | None) -> Finding:
-    groups, equal, reward = total(steps, "groups"), total(steps, "equal"), _the_reward(steps)
-    if reward is not None:
-        evidence = f"every reward in {groups} groups was {reward:g}"
-    else:
-        which = f"{equal} of {groups} tasks" if groups else "each task"
-        evidence = f"the rollouts of {which} had equal rewards (mean {mean(steps, 'reward'):.2f})"
-    setting = run.env_key(env, "tasks")
-    if run.value("algorithm.group_size") == 1 and run.value("algorithm.name") not in ACROSS_TASKS:
-        advice, setting = "A group of one has nothing to be compared with: raise {}.", "algorithm.group_size"
-    elif equal < groups / 2:
-        setting = "algorithm.group_hook" if run.value("algorithm.group_hook") else "algorithm.credit"
-        advice = "The others were rejected or given no advantage: look at {}."
-    elif mean(steps, "success") >= SOLVED:
-        advice = "The model solves these already: set {} to harder ones."
-    elif reward is None and mean(steps, "success") > RARE:
-        advice, setting = "Rollouts are too alike: raise {}, or sampling.temperature.", "algorithm.group_size"
-    else:
-        advice = "Check that a right answer is rewarded, and set {} to tasks that the model sometimes solves."
-    return advise(code, f"{what}: {evidence}.", advice, setting, env)

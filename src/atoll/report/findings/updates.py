@@ -1,80 +1,133 @@
-"""Updates that were lost, wrong or harmful."""
+"""Findings about updates that were skipped, were computed from the wrong probabilities, or did harm."""
 
 from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean, median
 
-from atoll.report.findings.history import Finding, History, advise, mean, solved
+from atoll.report.findings.history import Finding, History, mean, tasks_are_learned
 
-# A mean gap above this is more than rounding.
-GAP = {"fp32": 1e-3, "bf16": 0.1}
-# SAO masks only what is far off, and GSPO's narrow bounds are meant to mask much.
-MASKED = {"sao": 0.1, "gspo": 0.6}
-CRITIC_STEPS = 16
-
-
-def lost(run: History, changed: bool) -> Iterator[Finding]:
-    steps, skipped = run.steps, Counter(step["skipped"] for step in run.steps)
-    of_critic = sum(step.get("critic", {}).get("skipped") == "not finite" for step in steps)
-    if count := of_critic or skipped["not finite"]:
-        evidence = f"{count} of {len(steps)} steps were skipped as their gradient was not finite."
-        if of_critic:
-            yield advise("not_finite", evidence, "Lower {} and head_lr.", "algorithm.critic.lr")
-        else:
-            own = ", or mend algorithm.loss" if run.value("algorithm.loss") else ""
-            yield advise("not_finite", evidence, f"Lower {{}}{own}.", "algorithm.lr")
-    same = f"The sampler's weights never changed in {len(steps)} steps:"
-    if not changed and skipped[None] > (2 * (run.value("publish_every") or 1) if run.live else 0):
-        yield advise("unchanged", same, "{} is too low to move them.", "algorithm.lr")
-    elif not changed and not run.live and skipped["critic warm-up"] == len(steps):
-        yield advise("unchanged", same, "the run ended within {}.", "algorithm.critic.warmup_steps")
-    elif not changed and not run.live:
-        yield Finding("unchanged", f"{same} every step was skipped.")
+# Rounding explains a mean gap up to this between the sampler's and the learner's log-probabilities.
+MAX_GAP = {"fp32": 1e-3, "bf16": 0.1}
+# The share of tokens that the loss may mask. SAO masks only what is far off, and GSPO is meant to mask much.
+MAX_MASKED = 0.25
+MAX_MASKED_BY_PRESET = {"sao": 0.1, "gspo": 0.6}
+CRITIC_STEPS = 16  # a critic is judged on this many of the latest steps
 
 
-def off_policy(run: History) -> Iterator[Finding]:
-    precision, gaps = run.start["precision"], [step["gap"]["0"]["mean"] for step in run.steps if "0" in step["gap"]]
-    if gaps and fmean(gaps) > GAP[precision]:
-        evidence = f"With equal weights, the sampler's and the learner's log-probabilities differ by {fmean(gaps):.3g},"
-        evidence += f" where rounding in {precision} explains {GAP[precision]:g}."
-        if precision != "fp32":
-            advice, key = "Try {} = 'fp32'.", "model.precision"
-        elif run.value("sampler.kind") != "embedded":
-            advice, key = "Look in {} for what changes the server's arithmetic, such as quantisation.", "sampler.args"
-        else:
-            advice, key = "Try {} = 'unfused'.", "model.attention"
-        yield advise("sampler_gap", evidence, advice, key)
-    account, lag = run.steps[-1]["account"], run.value("max_lag") or 0
-    if account["stale"] > account["drawn"] / 5 and account["stale"] > 4 * run.live:
-        evidence = f"{account['stale']} of {account['drawn']} tasks went stale, and their rollouts were thrown away."
-        yield advise("stale", evidence, f"Raise {{}} from {lag}.", "max_lag")
-    shares, name = [step["masked"] for step in run.steps if step.get("masked") is not None], run.value("algorithm.name")
-    if len(shares := shares[-20:]) > 2 * run.live and fmean(shares) > MASKED.get(name, 0.25):
-        evidence = f"In the last {len(shares)} updated steps, {fmean(shares):.0%} of the tokens with an advantage were"
-        evidence += " masked, as the policy had moved too far from the one that sampled them."
-        causes = ["max_lag"] * bool(lag and name == "sao")
-        causes += [key for key in ("algorithm.epochs", "algorithm.mini_batches") if run.value(key) > 1]
-        advice = f"Lower {' or '.join(['{}', *causes])}, or widen algorithm.bounds."
-        yield advise("masked", evidence, advice, "algorithm.lr")
+def not_finite(run: History) -> Iterator[Finding]:
+    of_critic = sum(step.get("critic", {}).get("skipped") == "not finite" for step in run.steps)
+    of_actor = sum(step["skipped"] == "not finite" for step in run.steps)
+    if of_critic:
+        setting = "algorithm.critic.lr"
+        advice = f"Lower {setting} and head_lr."
+    elif of_actor:
+        setting = "algorithm.lr"
+        advice = f"Lower {setting}, or fix algorithm.loss." if run.setting("algorithm.loss") else f"Lower {setting}."
+    else:
+        return
+    evidence = f"{of_critic or of_actor} of {len(run.steps)} steps were skipped as their gradient was not finite."
+    yield Finding("not_finite", f"{evidence} {advice}", setting)
 
 
-def collapse(run: History) -> Iterator[Finding]:
-    """A policy that is sure and right has learned, so this takes one that is sure and mostly wrong."""
-    steps = [step for step in run.steps if step.get("entropy") is not None and step["reward"] is not None]
-    first, last = max((step["entropy"] for step in steps[:3]), default=0), steps[3:][-3:]
-    if len(last) == 3 and mean(last, "entropy") < first / 10 and all(step["success"] < 0.5 for step in last):
-        evidence = f"Entropy collapsed from {first:.2f} to {mean(last, 'entropy'):.3f} nats a token by step"
-        evidence += (
-            f" {last[-1]['step']}, with success at {mean(last, 'success'):.2f}: the policy has stopped exploring."
+def unchanged(run: History) -> Iterator[Finding]:
+    """Explain why the sampler's weights never changed, in a run where they did not."""
+    skip_reasons = Counter(step["skipped"] for step in run.steps)
+    updates = skip_reasons[None]
+    # While the run trains, its first updates may not have been published yet.
+    unpublished = 2 * (run.setting("publish_every") or 1) if run.in_progress else 0
+    evidence = f"The sampler's weights never changed in {len(run.steps)} steps"
+    if updates > unpublished:
+        yield Finding("unchanged", f"{evidence}: algorithm.lr is too low to move them.", "algorithm.lr")
+    elif run.in_progress:
+        return
+    elif skip_reasons["critic warm-up"] == len(run.steps):
+        setting = "algorithm.critic.warmup_steps"
+        yield Finding("unchanged", f"{evidence}: the run ended within {setting}.", setting)
+    else:
+        yield Finding("unchanged", f"{evidence}: every step was skipped.")
+
+
+def sampler_gap(run: History) -> Iterator[Finding]:
+    """Report that the sampler and the learner disagree on tokens with a lag of 0, where their weights are the same."""
+    precision = run.start["precision"]
+    gaps = [step["gap"]["0"]["mean"] for step in run.steps if "0" in step["gap"]]
+    if gaps and fmean(gaps) > MAX_GAP[precision]:
+        evidence = (
+            f"With equal weights, the sampler's and the learner's log-probabilities differ by {fmean(gaps):.3g}, "
+            f"but rounding in {precision} explains only {MAX_GAP[precision]:g}."
         )
-        yield advise("entropy_collapse", evidence, "Lower {}, or raise algorithm.entropy.", "algorithm.lr")
+        if precision != "fp32":
+            setting = "model.precision"
+            advice = f"Try {setting} = 'fp32'."
+        elif run.setting("sampler.kind") != "embedded":
+            setting = "sampler.args"
+            advice = f"Look in {setting} for what changes the server's arithmetic, such as quantisation."
+        else:
+            setting = "model.attention"
+            advice = f"Try {setting} = 'unfused'."
+        yield Finding("sampler_gap", f"{evidence} {advice}", setting)
 
 
-def critic(run: History) -> Iterator[Finding]:
-    fits = [step["critic"].get("explained_variance") for step in run.steps if step.get("critic")]
-    fits = [each for each in fits[run.value("algorithm.critic.warmup_steps") :] if each is not None][-CRITIC_STEPS:]
-    if len(fits) == CRITIC_STEPS and median(fits) < 0.02 and not solved(run.steps):
-        evidence = f"The critic explains nothing: its explained variance was {median(fits):.2f} over the last"
-        evidence += f" {len(fits)} steps, so advantages are as noisy as without it."
-        advice = f"{'Lower' if median(fits) < -0.25 else 'Raise'} {{}} and head_lr, or set algorithm.critic.pretrained."
-        yield advise("critic", evidence, advice, "algorithm.critic.lr")
+def stale(run: History) -> Iterator[Finding]:
+    account = run.steps[-1]["account"]
+    min_tasks = 5 if run.in_progress else 1
+    if account["stale"] > account["drawn"] / 5 and account["stale"] >= min_tasks:
+        message = (
+            f"{account['stale']} of {account['drawn']} tasks went stale, and their rollouts were thrown away. "
+            f"Raise max_lag from {run.setting('max_lag') or 0}."
+        )
+        yield Finding("stale", message, "max_lag")
+
+
+def masked(run: History) -> Iterator[Finding]:
+    """Report that the loss clips or masks too many tokens."""
+    preset = run.setting("algorithm.name")
+    shares = [step["masked"] for step in run.steps if step.get("masked") is not None][-20:]
+    min_steps = 3 if run.in_progress else 1
+    if len(shares) >= min_steps and fmean(shares) > MAX_MASKED_BY_PRESET.get(preset, MAX_MASKED):
+        to_lower = ["algorithm.lr"]
+        if preset == "sao" and run.setting("max_lag"):
+            to_lower.append("max_lag")
+        to_lower += [key for key in ("algorithm.epochs", "algorithm.mini_batches") if run.setting(key) > 1]
+        message = (
+            f"In the last {len(shares)} updated steps, {fmean(shares):.0%} of the tokens with an advantage were "
+            "masked, as the policy had moved too far from the one that sampled them. "
+            f"Lower {' or '.join(to_lower)}, or widen algorithm.bounds."
+        )
+        yield Finding("masked", message, "algorithm.lr")
+
+
+def entropy_collapse(run: History) -> Iterator[Finding]:
+    """Report a policy that is sure and mostly wrong. One that is sure and right has simply learned its tasks."""
+    steps = [step for step in run.steps if step.get("entropy") is not None and step["reward"] is not None]
+    if len(steps) < 6:
+        return
+    first_steps, last_steps = steps[:3], steps[-3:]
+    at_first = max(step["entropy"] for step in first_steps)
+    at_last = mean(last_steps, "entropy")
+    if at_last < at_first / 10 and all(step["success"] < 0.5 for step in last_steps):
+        message = (
+            f"Entropy collapsed from {at_first:.2f} to {at_last:.3f} nats a token by step {steps[-1]['step']}, "
+            f"with success at {mean(last_steps, 'success'):.2f}: the policy has stopped exploring. "
+            "Lower algorithm.lr, or raise algorithm.entropy."
+        )
+        yield Finding("entropy_collapse", message, "algorithm.lr")
+
+
+def weak_critic(run: History) -> Iterator[Finding]:
+    """Report a critic whose values explain none of the variance of the returns."""
+    by_step = [step["critic"].get("explained_variance") for step in run.steps if step.get("critic")]
+    after_warmup = by_step[run.setting("algorithm.critic.warmup_steps") :]
+    recent = [value for value in after_warmup if value is not None][-CRITIC_STEPS:]
+    if len(recent) < CRITIC_STEPS:
+        return
+    explained = median(recent)
+    if explained < 0.02 and not tasks_are_learned(run.steps):
+        # A critic that does much worse than a constant is diverging. One near zero is learning too slowly.
+        change = "Lower" if explained < -0.25 else "Raise"
+        message = (
+            f"The critic explains nothing: its explained variance was {explained:.2f} over the last {len(recent)} "
+            "steps, so advantages are as noisy as without it. "
+            f"{change} algorithm.critic.lr and head_lr, or set algorithm.critic.pretrained."
+        )
+        yield Finding("critic", message, "algorithm.critic.lr")
