@@ -24,7 +24,7 @@ def expect(what):
 
 
 def show(page, url, place):
-    """Once every tape has been read, so that no list is drawn again under a click."""
+    """Once every event log has been read, so that no list is drawn again under a click."""
     while not all("stamp" in run for run in httpx.get(f"{url}runs", timeout=None).json()):
         pass
     page.goto(f"{url}#{place}")
@@ -152,10 +152,10 @@ def test_one_task_is_shown_before_and_after(page, visit, root):
         expect(column.locator(".id")).to_have_text(samples[-1].id)
 
 
-def test_it_follows_a_run_and_outlives_a_torn_line_and_a_damaged_tape(page, url, copy):
+def test_it_follows_a_run_and_outlives_a_torn_line_and_a_damaged_event_log(page, url, copy):
     live, broken = copy("live"), copy("broken")
-    tape = broken / "events.jsonl"
-    tape.write_bytes(tape.read_bytes().replace(b'"step": 2', b'"step": 9', 1))
+    log = broken / "events.jsonl"
+    log.write_bytes(log.read_bytes().replace(b'"step": 2', b'"step": 9', 1))
     with (live / "events.jsonl").open("ab") as file:
         file.write(b'{"type": "st')
     show(page, url, "run=copies/live&tab=episodes&split=train")
@@ -169,7 +169,7 @@ def test_it_follows_a_run_and_outlives_a_torn_line_and_a_damaged_tape(page, url,
     page.get_by_role("link", name="Overview").click()
     expect(page.locator(".verdict h2")).to_have_text("No verdict yet")
     page.get_by_role("link", name="copies/broken damaged").click()
-    expect(page.locator(".problem")).to_contain_text("the tape was edited")
+    expect(page.locator(".problem")).to_contain_text("the event log was edited")
 
 
 def test_islands_are_compared_and_other_runs_can_join_them(page, url, copy):

@@ -43,10 +43,10 @@ def whole(run, **filters):
 
 
 def rewrite(path, change):
-    """Change every stored episode, and make the tape agree."""
+    """Change every stored episode, and make the event log agree."""
     events = EventLog(path / "events.jsonl").events
     (path / "events.jsonl").unlink()
-    tape = EventLog(path / "events.jsonl")
+    log = EventLog(path / "events.jsonl")
     for event in events:
         if file := event.get("file"):
             rows = [*map(json.loads, (path / file).read_bytes().splitlines())]
@@ -54,7 +54,7 @@ def rewrite(path, change):
                 change(row)
             (path / file).write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
             event["sha256"] = hashlib.sha256((path / file).read_bytes()).hexdigest()
-        tape.append(event["type"], **{k: v for k, v in event.items() if k not in ("type", "prev", "seal", "keyed")})
+        log.append(event["type"], **{k: v for k, v in event.items() if k not in ("type", "prev", "seal", "keyed")})
 
 
 def maybe(*values):
@@ -85,10 +85,10 @@ def test_filters_leave_the_episodes_that_they_describe(root, first, last, split,
 
 
 def test_a_search_that_runs_out_of_time_answers_and_gets_further_each_time(root, monkeypatch):
-    monkeypatch.setattr(episodes, "PATIENCE", 0)
+    monkeypatch.setattr(episodes, "READ_SECONDS", 0)
     monkeypatch.setattr(episodes, "PAGE", 4)
     run = opened(root / "real")
-    assert [search(run, Query())["unread"] for _ in run.stored] == [4, 3, 2, 1, 0]
+    assert [search(run, Query())["unread"] for _ in run.episode_files] == [4, 3, 2, 1, 0]
     stored = [*run.folder.episodes()]
     pages = [search(run, Query(page=page))["rows"] for page in range(math.ceil(len(stored) / 4))]
     assert len({row["at"] for page in pages for row in page}) == len(stored)
@@ -108,7 +108,7 @@ def test_curves_and_times_are_the_tapes(root):
 
 @given(st.integers(0, 2000))
 def test_a_long_line_is_thinned_and_keeps_its_last_step(count):
-    points = overview._thinned([(step, 0.25) for step in range(count)])
+    points = overview._downsample([(step, 0.25) for step in range(count)])
     assert len(points) <= overview.POINTS and points[-1:] == [[count - 1, 0.25]][:count]
 
 
@@ -238,12 +238,12 @@ def test_mistakes_on_the_command_line_name_their_cause(root, tmp_path):
 def test_a_shared_file_keeps_to_its_limits_and_to_whole_tasks(copy, monkeypatch):
     with RunFolder.claim(copy("long")) as folder:
         add_step(folder, [*folder.episodes()])
-    monkeypatch.setattr(share, "EPISODES", 20)
+    monkeypatch.setattr(share, "MAX_EPISODES", 20)
     sample = share._sample(run := Run("long", folder))
     assert len(sample["rows"]) == len(sample["episode"]) == 20
     assert {row["split"] for row in sample["rows"]} == {"train", "eval"}
     assert sample["pairs"]["tasks"] and all(task in episodes.pairs(run)["tasks"] for task in sample["pairs"]["tasks"])
-    monkeypatch.setattr(share, "BYTES", 10_000)
+    monkeypatch.setattr(share, "MAX_BYTES", 10_000)
     assert 1000 < len(json.dumps(share._sample(run)["episode"])) <= 10_000
 
 

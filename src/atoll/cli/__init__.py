@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import TextIO
 
 from atoll.core.errors import RunError, UserError
 
@@ -25,7 +26,7 @@ def main() -> None:
     except KeyboardInterrupt:
         _fail(130, "stopped")
     except BrokenPipeError:  # as in `atoll export RUN | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _silence(sys.stdout)
     except OSError as error:
         _fail(1, f"error: {error}")
 
@@ -36,5 +37,10 @@ def _fail(status: int, message: str) -> None:
     try:
         print(f"atoll: {printable(message)}", file=sys.stderr, flush=True)
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        _silence(sys.stderr)
     sys.exit(status)
+
+
+def _silence(stream: TextIO) -> None:
+    """Point a broken stream at /dev/null, or Python's flush at exit would fail on it again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

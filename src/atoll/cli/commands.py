@@ -1,4 +1,4 @@
-"""The commands."""
+"""The table of atoll's commands, and the commands that need no module of their own. Their docstrings are `--help`."""
 
 import json as jsonlib
 import sys
@@ -31,7 +31,7 @@ app.command("atoll.cli.data:app", name="data", help="Work on task sets.")
 
 @app.command
 def train(recipe: str, /, *overrides: str) -> None:
-    """Train. Run again, the same command resumes.
+    """Train a model. Run the same command again to resume.
 
     Args:
         recipe: A TOML file, or the name of a packaged recipe.
@@ -55,7 +55,7 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, jso
     Args:
         recipe: A TOML file, or the name of a packaged recipe.
         overrides: key=value with a dotted key, such as eval.samples=8.
-        checkpoint: A run, for its latest checkpoint, or RUN/checkpoints/step-N; either may be a URL.
+        checkpoint: RUN/checkpoints/step-N, or just RUN for its latest checkpoint. Either may be a URL.
         json: Print the result as JSON.
     """
     from atoll.cli.display import Display
@@ -77,7 +77,7 @@ def report(run: str, /, *, json: bool = False, html: bool = False, out: Path | N
         run: A run folder, or its URL.
         json: Print the report as JSON.
         html: Also write one file to share, with the curves and a sample of the episodes.
-        out: Where --html writes. By default NAME.html in the working folder, for a run named NAME.
+        out: The file that --html writes. By default, NAME.html in the working folder, for a run named NAME.
     """
     from atoll.cli.text import describe_report
 
@@ -89,9 +89,9 @@ def report(run: str, /, *, json: bool = False, html: bool = False, out: Path | N
     result = report_on(folder)
     print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))
     if html:
-        from atoll.viewer.share import write
+        from atoll.viewer.share import write_report
 
-        print(f"Wrote {write(folder, out)}", file=sys.stderr if json else sys.stdout)
+        print(f"Wrote {write_report(folder, out)}", file=sys.stderr if json else sys.stdout)
 
 
 @app.command
@@ -104,8 +104,9 @@ def recipes(name: str | None = None, /) -> None:
     from atoll import recipes as packaged
 
     if name is None:
-        for each in packaged.names():
-            print(f"{each:16}{packaged.path(each).read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+        for recipe in packaged.names():
+            first_line = packaged.path(recipe).read_text("utf-8").splitlines()[0]
+            print(f"{recipe:16}{first_line.removeprefix('# ')}")
     elif name in packaged.names():
         print(packaged.path(name).read_text("utf-8"), end="")
     else:
@@ -119,7 +120,7 @@ def doctor(recipe: str | None = None, /, *overrides: str, probe: bool = False) -
     Args:
         recipe: A TOML file, or the name of a packaged recipe.
         overrides: key=value with a dotted key.
-        probe: Then load the model and sample a few groups: is there a signal to learn from, and how long is a step?
+        probe: Also load the model and sample a few groups, to look for a learning signal and to time a step.
     """
     from atoll.cli.doctor import idle
     from atoll.cli.doctor.checks import examine
@@ -129,16 +130,17 @@ def doctor(recipe: str | None = None, /, *overrides: str, probe: bool = False) -
     loaded = load(recipe, parse_overrides(overrides)) if recipe else None
     if probe and not (loaded and any(env.tasks for env in loaded.envs)):
         raise UserError("--probe needs a recipe with tasks to train on, such as: atoll doctor quickstart --probe")
-    print(describe_checks(checks := examine(loaded)), flush=True)
-    # A grader that pays for no work can still be probed.
-    if probe and loaded and all(check.ok or check.name.startswith(idle.NAME) for check in checks):
+    checks = examine(loaded)
+    print(describe_checks(checks), flush=True)
+    # A recipe whose grader rewards replies that do no work can still be probed.
+    if probe and loaded and all(check.ok or check.name.startswith(idle.CHECK_PREFIX) for check in checks):
         interrupt_on_sigterm()
         print("Probing with a few steps, which change nothing", file=sys.stderr)
-        from atoll.cli.doctor.probe import probe_recipe  # which imports torch
+        from atoll.cli.doctor.probe import probe_recipe  # this imports torch
 
-        probed = probe_recipe(loaded)
-        print(describe_checks(probed))
-        checks += probed
+        probe_checks = probe_recipe(loaded)
+        print(describe_checks(probe_checks))
+        checks += probe_checks
     elif probe:
         print("Not probed, since a check failed", file=sys.stderr)
     sys.exit(0 if all(check.ok for check in checks) else 1)
@@ -160,12 +162,12 @@ def serve(
 
     Args:
         model: A hub name, or a model's folder.
-        port: By default, a free one.
-        host: The address to listen on. Any but loopback needs a key.
+        port: The port to listen on. By default, a free one.
+        host: The address to listen on. Any address other than loopback needs --key.
         key: The API key that clients must send. Without one, any key is accepted.
-        temperature: For a request that names none. 0 is greedy.
-        max_tokens: Tokens of one reply, at most.
-        precision: What the model computes in.
+        temperature: The temperature of a request that sets none. 0 is greedy.
+        max_tokens: The most tokens in one reply.
+        precision: The floating-point format that the model computes in.
     """
     from atoll.cli.serve import serve_model
 

@@ -1,4 +1,4 @@
-"""`atoll critic`."""
+"""`atoll critic` pretrains a critic on stored episodes, or measures one."""
 
 import json as jsonlib
 from pathlib import Path
@@ -17,9 +17,9 @@ def pretrain(recipe: str, /, *overrides: str, episodes: list[str], out: str, epo
     Args:
         recipe: A TOML file, or the name of a packaged recipe. It gives the model and the critic's settings.
         overrides: key=value with a dotted key.
-        episodes: A run folder. Give it again for more.
-        out: The folder to make.
-        epochs: Passes over the episodes.
+        episodes: A run folder whose episodes are used. Repeat the option for more runs.
+        out: The new folder to save the critic in.
+        epochs: The number of passes over the episodes.
     """
     from atoll.config.load import load, parse_overrides
     from atoll.config.plan import Plan
@@ -30,8 +30,9 @@ def pretrain(recipe: str, /, *overrides: str, episodes: list[str], out: str, epo
         raise UserError("--out must be a folder on this machine")
     if epochs < 1:
         raise UserError("--epochs must be at least 1")
-    made = critics.pretrain(Plan.make(load(recipe, parse_overrides(overrides)), ()), episodes, Path(out), epochs, print)
-    print(f"Saved in {out}, bound to its data ({made['data']}), base model, tokenizer and template.")
+    plan = Plan.make(load(recipe, parse_overrides(overrides)), ())
+    manifest = critics.pretrain(plan, episodes, Path(out), epochs, print)
+    print(f"Saved in {out}, bound to its data ({manifest['data']}), base model, tokenizer and template.")
 
 
 @app.command(name="eval")
@@ -54,20 +55,19 @@ def evaluate(
 
     if not episodes and not is_run(critic):
         raise UserError(f"{critic} is not a run folder, so say which episodes to use with --episodes RUN")
-    result = critics.measure(Plan.make(load(recipe, parse_overrides(overrides)), ()), critic, episodes or [critic])
+    plan = Plan.make(load(recipe, parse_overrides(overrides)), ())
+    result = critics.measure(plan, critic, episodes or [critic])
     if json:
         print(jsonlib.dumps(result, indent=2))
     elif not result["sets"]:
-        count = result["held_out_episodes"]
-        why = (
-            f"the {count} held-out episodes of each policy have equal rewards"
-            if count
-            else "there are no held-out episodes"
-        )
+        if count := result["held_out_episodes"]:
+            why = f"the {count} held-out episodes of each policy have equal rewards"
+        else:
+            why = "there are no held-out episodes"
         print(f"Explained variance is undefined: {why}. It needs a set with mixed rewards.")
     else:
-        for found in result["sets"]:
+        for measured in result["sets"]:
             print(
-                f"Policy of step {found['step']}, {found['episodes']} held-out episodes: explained variance "
-                f"{found['by_episode']:.3f} by episode, {found['by_token']:.3f} by token"
+                f"Policy of step {measured['step']}, {measured['episodes']} held-out episodes: explained variance "
+                f"{measured['by_episode']:.3f} by episode, {measured['by_token']:.3f} by token"
             )

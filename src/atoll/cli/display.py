@@ -15,25 +15,29 @@ from rich.text import Text
 
 from atoll.cli.text import printable
 from atoll.core.records import Episode, Event
-from atoll.report.revisions import brief
+from atoll.report.hints_and_taste import describe_hints_and_taste
 
 BARS = "▁▂▃▄▅▆▇█"
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Go on unseen. Ctrl-C ends a `tee` first, and the run has yet to save."""
+        """Carry on without output. Ctrl-C ends a `tee` at once, while the run has yet to save."""
         self.quiet = True
 
 
 class Display:
+    """The watcher of `atoll train` and `atoll eval`."""
+
     def __init__(self, training: bool) -> None:
         self.console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        # Drawn only on events: a thread that redraws would take time from the sampler.
+        # The panel is redrawn only on events, since a thread that refreshed it would take time from the sampler.
         self.live = Live(console=self.console, auto_refresh=False, transient=True, redirect_stdout=False)
-        self.training, self.steps, self.evaluation_seconds = training, 0, 0.0
-        self.rewards: list[float] = []
-        self.seconds: deque[float] = deque(maxlen=10)
+        self.training = training
+        self.planned_steps = 0
+        self.evaluation_seconds = 0.0
+        self.curve: list[float] = []  # each step's reward, or its loss if it has no reward
+        self.step_seconds: deque[float] = deque(maxlen=10)
 
     def __enter__(self) -> Self:
         return self
@@ -44,80 +48,95 @@ class Display:
     def __call__(self, event: Event, episodes: Sequence[Episode]) -> None:
         match event["type"]:
             case "loading":
-                self._say(f"Loading {event['model']}")
+                self._print(f"Loading {event['model']}")
             case "start":
-                self.steps = event["identity"]["steps"]
-                rows = "" if event["shares_prefixes"] else ", in separate rows (it cannot share a prefix)"
-                self._say(f"Model: on {event['device']} in {event['precision']}{rows}")
-                for name, detail in event["checks"].items():
-                    self._say(f"{name.capitalize()}: {detail}")
-                if event["resumed"]:
-                    self._say(f"Resuming from step {event['resumed']}")
+                self._show_start(event)
             case "rollback" if self.training:
-                self._say(f"The steps after {event['step']} were not saved, and are done again")
+                self._print(f"The steps after {event['step']} were not saved, and are done again")
             case "waiting" | "storage" | "tracker" | "lost":
-                self._say(event["message"])
+                self._print(event["message"])
             case "mastered":
-                self._say(f"The tasks have nothing left to teach, so training ends at step {event['step']}")
+                self._print(f"The tasks have nothing left to teach, so training ends at step {event['step']}")
             case "finding":
-                self._say(f"! {event['message']}")
+                self._print(f"! {event['message']}")
             case "replaced":
-                self._say(f"Replacing a {event['part']} that died: {event['cause']}")
+                self._print(f"Replacing a {event['part']} that died: {event['cause']}")
             case "evaluating" if event["done"] % 16 == 0:
-                self._show(_bar("Evaluating", event["done"], event["total"], ""))
+                self._redraw(_bar("Evaluating", event["done"], event["total"], ""))
             case "eval":
                 self.evaluation_seconds = event["seconds"]
-                kept = f" ({event['resumed']} tasks were played before the interruption)" * bool(event.get("resumed"))
-                self._say(f"Held-out success at step {event['step']}: {event['success']:.3f}{kept}")
+                line = f"Held-out success at step {event['step']}: {event['success']:.3f}"
+                if event.get("resumed"):
+                    line += f" ({event['resumed']} tasks were finished before the interruption)"
+                self._print(line)
             case "held_out":
-                told = ", ".join(f"{name} {value:.3f}" for name, value in event["measures"].items())
-                self._say(f"Held-out rows at step {event['step']}: {told}")
+                measures = ", ".join(f"{name} {value:.3f}" for name, value in event["measures"].items())
+                self._print(f"Held-out rows at step {event['step']}: {measures}")
             case "step":
-                self._step(event, episodes)
+                self._show_step(event, episodes)
             case "stopping":
-                self._say(
+                self._print(
                     "Saving, then stopping. Ctrl-C again stops at once, and leaves any containers to the next run."
                 )
             case "stop" if event["reason"] == "interrupted":
-                self._say("Saved. The same command resumes.")
+                self._print("Saved. The same command resumes.")
 
-    def _step(self, event: Event, episodes: Sequence[Episode]) -> None:
-        # Rows of a file have no reward.
-        name, value = ("loss", event["loss"] or 0.0) if event["reward"] is None else ("reward", event["reward"])
-        self.rewards.append(value)
-        self.seconds.append(event["seconds"])
-        left = round((self.steps - event["step"]) * fmean(self.seconds) + self.evaluation_seconds)
-        facts = f"{name} {value:.2f}  {event['seconds']:.1f} s a step  {datetime.timedelta(seconds=left)} left"
-        facts += f"  skipped: {event['skipped']}" if event["skipped"] else ""
-        facts += f"  {sum(event['failures'].values())} failed" if event["failures"] else ""
-        facts += f"  {sum(event['crashes'].values())} crashed" if event.get("crashes") else ""
-        facts += brief(event)
+    def _show_start(self, event: Event) -> None:
+        self.planned_steps = event["identity"]["steps"]
+        rows = "" if event["shares_prefixes"] else ", in separate rows (it cannot share a prefix)"
+        self._print(f"Model: on {event['device']} in {event['precision']}{rows}")
+        for name, detail in event["checks"].items():
+            self._print(f"{name.capitalize()}: {detail}")
+        if event["resumed"]:
+            self._print(f"Resuming from step {event['resumed']}")
+
+    def _show_step(self, event: Event, episodes: Sequence[Episode]) -> None:
+        metric = "loss" if event["reward"] is None else "reward"  # episodes from a file have no reward
+        value = event[metric] if event[metric] is not None else 0.0
+        self.curve.append(value)
+        self.step_seconds.append(event["seconds"])
+        steps_left = self.planned_steps - event["step"]
+        time_left = datetime.timedelta(seconds=round(steps_left * fmean(self.step_seconds) + self.evaluation_seconds))
+
+        status = f"{metric} {value:.2f}  {event['seconds']:.1f} s a step  {time_left} left"
+        if event["skipped"]:
+            status += f"  skipped: {event['skipped']}"
+        if event["failures"]:
+            status += f"  {sum(event['failures'].values())} failed"
+        if event.get("crashes"):
+            status += f"  {sum(event['crashes'].values())} crashed"
+        status += describe_hints_and_taste(event)
+
         if not self.console.is_terminal:
-            return self._say(f"Step {event['step']}/{self.steps}  {facts}")
-        recent = self.rewards[-60:]
-        low, high = min(0.0, *recent), max(1.0, *recent)
-        curve = "".join(BARS[round((reward - low) / (high - low) * (len(BARS) - 1))] for reward in recent)
-        sample = next(episode for episode in episodes if episode.status == "ok")
-        self._show(
-            _bar("Step", event["step"], self.steps, facts), Text(f"{name.capitalize()} {curve}"), _sample(sample)
+            self._print(f"Step {event['step']}/{self.planned_steps}  {status}")
+            return
+        self._redraw(
+            _bar("Step", event["step"], self.planned_steps, status),
+            Text(f"{metric.capitalize()} {_sparkline(self.curve[-60:])}"),
+            _episode_panel(next(episode for episode in episodes if episode.status == "ok")),
         )
 
-    def _say(self, line: str) -> None:
+    def _print(self, line: str) -> None:
         self.console.print(printable(line))
 
-    def _show(self, *parts: Table | Text | Panel) -> None:
+    def _redraw(self, *parts: Table | Text | Panel) -> None:
         if self.console.is_terminal:
             self.live.start()
             self.live.update(Group(*parts), refresh=True)
 
 
-def _bar(label: str, done: int, total: int, facts: str) -> Table:
+def _bar(label: str, done: int, total: int, status: str) -> Table:
     row = Table.grid(padding=(0, 1))
-    row.add_row(Text(f"{label} {done}/{total}"), ProgressBar(total, done, width=20), Text(facts))
+    row.add_row(Text(f"{label} {done}/{total}"), ProgressBar(total, done, width=20), Text(status))
     return row
 
 
-def _sample(episode: Episode) -> Panel:
+def _sparkline(values: list[float]) -> str:
+    low, high = min(0.0, *values), max(1.0, *values)
+    return "".join(BARS[round((value - low) / (high - low) * (len(BARS) - 1))] for value in values)
+
+
+def _episode_panel(episode: Episode) -> Panel:
     def short(text: str) -> str:
         return printable(text.strip().replace("\n", " ⏎ ")[:240])
 

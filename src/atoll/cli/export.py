@@ -1,12 +1,11 @@
-"""`atoll export`."""
+"""`atoll export` prints a run's episodes."""
 
 import json
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 from atoll.cli.shared import read_run
-from atoll.core.errors import UserError
 
 if TYPE_CHECKING:
     from atoll.core.records import Episode
@@ -24,42 +23,47 @@ def export(
 
     Args:
         run: A run folder, or its URL.
-        format: atoll's own, with token ids; chat messages, for fine-tuning; or Harbor's trajectories.
-        split: Only the episodes of training, or of evaluation.
-        solved: Only successes, with their children.
+        format: `atoll` has token ids, `chat` has messages for fine-tuning, and `atif` is Harbor's trajectory format.
+        split: Print only the training episodes, or only the evaluation episodes.
+        solved: Print only the successes, with their children.
     """
-    from atoll.report.traces import chats, trajectories
-    from atoll.store.episodes import exported
+    from atoll.report.traces import trajectories
+    from atoll.store.episodes import export_episode
 
     folder = read_run(run)
-
-    def chosen() -> Iterator["Episode"]:
-        wanted = False
-        for episode in folder.episodes():
-            wanted = wanted if episode.parent else split in (None, episode.split) and (episode.success or not solved)
-            if wanted and format != "atoll" and any(turn.logprobs and not turn.reply for turn in episode.turns):
-                raise UserError(
-                    f"the episodes of step {episode.step} hold token ids but no messages: leave out --format"
-                )
-            if wanted:
-                yield episode
-
-    def conversations() -> Iterator[dict[str, object]]:
-        left_out = 0
-        for episode in chosen():
-            left_out += not (rows := [*chats(episode)])
-            yield from rows
-        if left_out:
-            why = "they were read from a file, or ended before any reply"
-            print(f"atoll: warning: {left_out} episodes have no conversation to export: {why}", file=sys.stderr)
-
-    start = folder.last("start") or {}
-    model = start.get("identity", {}).get("model", {}).get("name")
-    agent = {"name": "atoll", "version": start.get("atoll", ""), "model_name": model}
-    rows = {
-        "atoll": map(exported, chosen()),
-        "chat": conversations(),
-        "atif": trajectories(chosen(), agent),
-    }
-    for row in rows[format]:
+    episodes = _select(folder.episodes(), split, solved)
+    rows: Iterable[dict[str, Any]]
+    if format == "atoll":
+        rows = (export_episode(episode) for episode in episodes)
+    elif format == "chat":
+        rows = _chat_rows(episodes)
+    else:
+        start = folder.last("start") or {}
+        model = start.get("identity", {}).get("model", {}).get("name")
+        rows = trajectories(episodes, agent={"name": "atoll", "version": start.get("atoll", ""), "model_name": model})
+    for row in rows:
         print(json.dumps(row))
+
+
+def _select(episodes: Iterable["Episode"], split: str | None, solved: bool) -> Iterator["Episode"]:
+    """Yield the root episodes that match, each with its children, which are stored right after it."""
+    root_matches = False
+    for episode in episodes:
+        if not episode.parent:
+            root_matches = split in (None, episode.split) and (episode.success or not solved)
+        if root_matches:
+            yield episode
+
+
+def _chat_rows(episodes: Iterable["Episode"]) -> Iterator[dict[str, Any]]:
+    from atoll.report.traces import chats
+
+    left_out = 0
+    for episode in episodes:
+        rows = list(chats(episode))
+        if not rows:
+            left_out += 1
+        yield from rows
+    if left_out:
+        why = "they were read from a file, or ended before any reply"
+        print(f"atoll: warning: {left_out} episodes have no conversation to export: {why}", file=sys.stderr)

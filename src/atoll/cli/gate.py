@@ -1,4 +1,4 @@
-"""`atoll gate`."""
+"""`atoll gate` proves that training reached the samplers. `report/gate.py` has the reasoning."""
 
 import json as jsonlib
 import sys
@@ -9,7 +9,7 @@ from atoll.cli.text import describe_proof
 
 
 def gate(run: str, /, *others: str, json: bool = False) -> None:
-    """Exit 0 if the tapes prove that the policy changed, that the samplers served it, and that the islands agree.
+    """Exit 0 if the event logs prove that the policy changed, that the samplers served it, and that the islands agree.
 
     Args:
         run: A run folder, with any islands under it. Or a LoRA adapter's folder, which cannot show what was served.
@@ -20,7 +20,9 @@ def gate(run: str, /, *others: str, json: bool = False) -> None:
     from atoll.report.gate_logs import from_runs
 
     places = [run, *others]
-    adapters = all(Path(place, ADAPTER).is_file() for place in places)
-    proof = from_adapters([*map(Path, places)]) if adapters else from_runs(places)
+    if all(Path(place, ADAPTER).is_file() for place in places):
+        proof = from_adapters([Path(place) for place in places])
+    else:
+        proof = from_runs(places)
     print(jsonlib.dumps({"proven": not proof.failures, **asdict(proof)}, indent=2) if json else describe_proof(proof))
-    sys.exit(bool(proof.failures))
+    sys.exit(1 if proof.failures else 0)

@@ -1,4 +1,4 @@
-"""The gateway alone, over the embedded sampler."""
+"""`atoll serve` runs the gateway by itself, on the embedded sampler and with no training."""
 
 import asyncio
 from collections.abc import Callable
@@ -25,13 +25,15 @@ def serve_model(
     ready: Callable[[str], None],
 ) -> None:
     """Serve until interrupted."""
-    settings, listening = build(ModelSettings, model, "", Path.cwd()), build(GatewaySettings, gateway, "", Path.cwd())
+    model_settings = build(ModelSettings, model, "", Path.cwd())
+    gateway_settings = build(GatewaySettings, gateway, "", Path.cwd())
     if max_tokens < 1 or not (temperature == 0 or 0.01 <= temperature <= 100):
         raise UserError("--max-tokens must be at least 1, and --temperature 0 or from 0.01 to 100")
-    folder = fetch(settings.name)
-    # No recipe is here to ask for the tower of a model that loads it only if asked.
-    config, processor = read_json(folder / "config.json"), any(folder.glob("*processor_config.json"))
-    vision = VisionSettings() if config.get("model_type") in IF_ASKED and processor else None
+    folder = fetch(model_settings.name)
+    # Some models load their vision tower only if the recipe asks. There is no recipe here, so it is always loaded.
+    config = read_json(folder / "config.json")
+    has_processor = any(folder.glob("*processor_config.json"))
+    vision = VisionSettings() if config.get("model_type") in IF_ASKED and has_processor else None
     renderer = Renderer.load(folder, ChatSettings(), vision)
     budget = Budget(0, max_tokens, context_length(folder) or DEFAULT_CONTEXT, temperature=temperature)
 
@@ -42,8 +44,9 @@ def serve_model(
 
     async def main() -> None:
         with Compute() as compute:
-            hardware = await compute(choose, settings)
+            hardware = await compute(choose, model_settings)
             engine = Engine(await compute(Network.for_sampling, folder, hardware, None, vision), compute)
-            await asyncio.gather(engine.run(), serve(renderer, engine, listening, budget, key=key, ready=ready))
+            server = serve(renderer, engine, gateway_settings, budget, key=key, ready=ready)
+            await asyncio.gather(engine.run(), server)
 
     asyncio.run(main())

@@ -1,4 +1,4 @@
-"""What several commands do alike."""
+"""Helpers that several commands use."""
 
 import signal
 import sys
@@ -9,15 +9,15 @@ if TYPE_CHECKING:
 
 
 def read_run(run: str) -> "RunFolder":
-    """Open it, with a warning if it cannot be checked."""
+    """Open a run for reading, and warn if its event log cannot be checked."""
     from atoll.store.places import open_run
 
     folder = open_run(run)
-    if folder.log.locked:
+    if folder.log.lacks_secret:
         print("atoll: warning: this run is keyed, and nothing in it is checked without ATOLL_SECRET", file=sys.stderr)
     return folder
 
 
 def interrupt_on_sigterm() -> None:
-    """A scheduler's notice then stops the command cleanly, as Ctrl-C does."""
+    """Make SIGTERM, which a job scheduler sends before it kills, stop the command as cleanly as Ctrl-C does."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,6 +1,7 @@
-"""Plain text for a terminal."""
+"""Format reports, checks and proofs as plain text for a terminal."""
 
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,49 +13,23 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file must not steer the terminal."""
+    """Escape control characters, so that text from a model or a file cannot steer the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def describe_report(report: "Report") -> str:
-    measured = [(name, value) for name in ("before", "after") if (value := getattr(report, name)) is not None]
     lines = []
-    if report.steps or not (measured or report.held_out):
+    # A plain evaluation, with no training, has no verdict to give.
+    was_evaluated = report.before is not None or report.after is not None or report.held_out
+    if report.steps or not was_evaluated:
         lines.append(f"Verdict: {report.verdict.replace('_', ' ')}, after {report.steps} steps")
-    if measured:
-        values = ", ".join(f"{value:.3f} {name}" if report.steps else f"{value:.3f}" for name, value in measured)
-        lines.append(f"Held-out success (pass@1, {report.tasks} tasks): {values}")
-    for name, curve in report.pass_at_k.items():
-        if len(curve) > 1:
-            values = ", ".join(f"{value:.3f}" for value in curve[:8])
-            lines.append(f"pass@1 to pass@{len(curve[:8])}{f' {name}' * bool(report.steps)}: {values}")
-    if report.gain is not None and report.gain_ci95:
-        lines.append(
-            f"Gain: {report.gain:+.3f} (95% interval {report.gain_ci95[0]:+.3f} to {report.gain_ci95[1]:+.3f})"
-        )
-    if report.reward_gain is not None and report.reward_gain_ci95:
-        low, high = report.reward_gain_ci95
-        lines.append(f"Held-out reward: {report.reward_before:.3f} before, {report.reward_after:.3f} after")
-        interval = f"95% interval {low:+.3f} to {high:+.3f}"
-        lines.append(f"Gain in reward, on which the verdict rests: {report.reward_gain:+.3f} ({interval})")
-    for name, failed in report.failed.items():
-        if failed:
-            classes = ", ".join(f"{count} {kind}" for kind, count in failed.items())
-            lines.append(f"Failed rollouts{f' {name}' * bool(report.steps)}, counted as unsolved: {classes}")
-    for name, ids in {"gained": report.gained, "lost": report.lost}.items():
-        if report.gained or report.lost:
-            some = ", ".join(id[:40] for id in ids[:3]) + ", …" * (len(ids) > 3)
-            lines.append(f"Tasks {name}: {len(ids)}" + f" ({some})" * bool(ids))
-    if len(report.envs) > 1:
-        width = max(map(len, report.envs))
-        lines += [f"  {name:{width}}  {_environment(figures)}" for name, figures in report.envs.items()]
-    for measure in next(iter(report.held_out.values()), ()):
-        values = ", ".join(f"{each[measure]:.3f} {name}" for name, each in report.held_out.items())
-        lines.append(f"Held-out rows, {measure.replace('_', ' ').replace('kl ', 'KL ')}: {values}")
+    lines += _success_lines(report)
+    lines += _gain_lines(report)
+    lines += _task_lines(report)
+    lines += _held_out_row_lines(report)
     if report.train_reward_first is not None:
-        lines.append(
-            f"Training reward: {report.train_reward_first:.3f} at first, {report.train_reward_last:.3f} at last"
-        )
+        first, last = report.train_reward_first, report.train_reward_last
+        lines.append(f"Training reward: {first:.3f} at first, {last:.3f} at last")
     if served := report.served:
         lines.append(f"Served: {served['checkpoint']}, acknowledged by the sampler as {served['hash']}")
         lines.append(f"Changed: {served['changed']} of its {served['tensors']} trained tensors differ from the base")
@@ -63,29 +38,95 @@ def describe_report(report: "Report") -> str:
     return printable("\n".join(lines))
 
 
-def _environment(figures: dict[str, Any]) -> str:
+def _when(report: "Report", evaluation: str) -> str:
+    """Return " before" or " after", or nothing if there was no training to come before or after."""
+    return f" {evaluation}" if report.steps else ""
+
+
+def _success_lines(report: "Report") -> Iterator[str]:
+    success = {"before": report.before, "after": report.after}
+    if values := [f"{value:.3f}{_when(report, name)}" for name, value in success.items() if value is not None]:
+        yield f"Held-out success (pass@1, {report.tasks} tasks): {', '.join(values)}"
+    for name, curve in report.pass_at_k.items():
+        if len(curve) > 1:
+            values = [f"{value:.3f}" for value in curve[:8]]
+            yield f"pass@1 to pass@{len(values)}{_when(report, name)}: {', '.join(values)}"
+
+
+def _gain_lines(report: "Report") -> Iterator[str]:
+    if report.gain is not None and report.gain_ci95:
+        yield f"Gain: {report.gain:+.3f} (95% interval {_interval(report.gain_ci95)})"
+    if report.reward_gain is not None and report.reward_gain_ci95:
+        yield f"Held-out reward: {report.reward_before:.3f} before, {report.reward_after:.3f} after"
+        interval = _interval(report.reward_gain_ci95)
+        yield f"Gain in reward, on which the verdict rests: {report.reward_gain:+.3f} (95% interval {interval})"
+
+
+def _interval(bounds: tuple[float, float]) -> str:
+    low, high = bounds
+    return f"{low:+.3f} to {high:+.3f}"
+
+
+def _task_lines(report: "Report") -> Iterator[str]:
+    for name, failed in report.failed.items():
+        if failed:
+            classes = ", ".join(f"{count} {kind}" for kind, count in failed.items())
+            yield f"Failed rollouts{_when(report, name)}, counted as unsolved: {classes}"
+    if report.gained or report.lost:
+        yield f"Tasks gained: {_count_with_examples(report.gained)}"
+        yield f"Tasks lost: {_count_with_examples(report.lost)}"
+    if len(report.envs) > 1:
+        width = max(len(name) for name in report.envs)
+        for name, figures in report.envs.items():
+            yield f"  {name:{width}}  {_describe_environment(figures)}"
+
+
+def _count_with_examples(task_ids: list[str]) -> str:
+    if not task_ids:
+        return "0"
+    examples = [task_id[:40] for task_id in task_ids[:3]]
+    if len(task_ids) > 3:
+        examples.append("…")
+    return f"{len(task_ids)} ({', '.join(examples)})"
+
+
+def _describe_environment(figures: dict[str, Any]) -> str:
     curves = figures["pass_at_k"].values()
-    most = max(map(len, curves))
+    largest_k = max(len(curve) for curve in curves)
     parts = [f"{figures['tasks']} tasks"]
-    parts += [f"pass@{k} " + " to ".join(f"{curve[k - 1]:.3f}" for curve in curves) for k in sorted({1, most})]
-    if interval := figures["gain_ci95"]:
-        parts.append(f"gain {figures['gain']:+.3f} ({interval[0]:+.3f} to {interval[1]:+.3f})")
+    for k in sorted({1, largest_k}):
+        parts.append(f"pass@{k} " + " to ".join(f"{curve[k - 1]:.3f}" for curve in curves))
+    if figures["gain_ci95"]:
+        parts.append(f"gain {figures['gain']:+.3f} ({_interval(figures['gain_ci95'])})")
     if any(figures["failed"].values()):
-        parts.append(" to ".join(str(sum(each.values())) for each in figures["failed"].values()) + " failed")
+        parts.append(" to ".join(str(sum(counts.values())) for counts in figures["failed"].values()) + " failed")
     return ", ".join(parts)
+
+
+def _held_out_row_lines(report: "Report") -> Iterator[str]:
+    for measure in next(iter(report.held_out.values()), ()):
+        values = ", ".join(f"{measures[measure]:.3f} {name}" for name, measures in report.held_out.items())
+        yield f"Held-out rows, {measure.replace('_', ' ').replace('kl ', 'KL ')}: {values}"
 
 
 def describe_checks(checks: "list[Check]") -> str:
     width = max(len(check.name) for check in checks) + 2
-    return printable("\n".join(f"{'ok' if c.ok else 'FAIL':6}{c.name:{width}}{c.detail}" for c in checks))
+    lines = [f"{'ok' if check.ok else 'FAIL':6}{check.name:{width}}{check.detail}" for check in checks]
+    return printable("\n".join(lines))
 
 
 def describe_proof(proof: "Proof") -> str:
     lines = [f"{'Not proven' if proof.failures else 'Proven'}, from {proof.source}"]
-    answers = {"The policy changed": proof.changed, "The samplers served it": proof.served}
-    for question, answer in (answers | {"The islands agree": proof.agreed}).items():
-        if answer is not None or proof.source == "adapter files":
-            lines.append(f"{question}: {'not shown' if answer is None else 'yes' if answer else 'no'}")
-    lines += [f"Last weights of {name}: {each}" for name, each in proof.hashes.items()]
+    answers = {
+        "The policy changed": proof.changed,
+        "The samplers served it": proof.served,
+        "The islands agree": proof.agreed,
+    }
+    for question, answer in answers.items():
+        if answer is not None:
+            lines.append(f"{question}: {'yes' if answer else 'no'}")
+        elif proof.source == "adapter files":
+            lines.append(f"{question}: not shown")
+    lines += [f"Last weights of {name}: {digest}" for name, digest in proof.hashes.items()]
     lines += [f"! {failure.kind}: {failure.message}" for failure in proof.failures]
     return printable("\n".join(lines))

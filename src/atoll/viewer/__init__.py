@@ -1,1 +1,1 @@
-"""The web page over runs: served by `atoll view`, or as the one file of `atoll report --html`."""
+"""The viewer is a web page that shows runs. `atoll view` serves it, and `atoll report --html` writes it as one file."""

@@ -1,92 +1,139 @@
-"""What the tape alone says of a run: its report, its curves, and where its time went."""
+"""Build a run's overview from its event log alone: its report, its curves, and where its time went."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from atoll.core.records import Event
 from atoll.viewer.runs import Json, Run, summary
 
-POINTS = 300  # of a line, at most; past that, each is the mean of several steps
-ALL = ""  # the line of all environments together
+POINTS = 300  # the most points in a line. In a longer run, each point is the mean of several steps
+ALL = ""  # the name of the line for all environments together
+
+# Returns a curve's value from an event, or from the event's metrics for one environment.
+Reader = Callable[[Json], float | None]
 
 
-def _each(key: str) -> Callable[[Json], float | None]:
-    return lambda facts: facts[key] / facts["episodes"] if facts.get("episodes") and key in facts else None
+class Curve(NamedTuple):
+    event_type: str
+    read: Reader
 
 
-def _share(key: str) -> Callable[[Json], float | None]:
-    return lambda facts: sum(facts[key].values()) / facts["episodes"] if key in facts and facts["episodes"] else None
+def _metric(*path: str) -> Reader:
+    def read(metrics: Json) -> float | None:
+        for key in path[:-1]:
+            metrics = metrics.get(key, {})
+        return metrics.get(path[-1])
+
+    return read
 
 
-# Each is read from an event, and from what it says of each environment.
-CURVES: dict[str, tuple[str, Callable[[Json], float | None]]] = {
-    "Held-out success": ("eval", lambda facts: facts.get("success")),
-    "Training reward": ("step", lambda facts: facts.get("reward")),
-    "Training success": ("step", lambda facts: None if facts.get("reward") is None else facts.get("success")),
-    "Taste": ("step", lambda facts: facts.get("taste", {}).get("mean")),
-    "Groups rescued by a hint": ("step", lambda facts: facts.get("hints", {}).get("rescued")),
-    "Entropy": ("step", lambda facts: facts.get("entropy")),
-    "Sampled tokens an episode": ("step", _each("sampled_tokens")),
-    "Share of episodes failed": ("step", _share("failures")),
-    "Share of episodes crashed": ("step", _share("crashes")),
-    "Loss": ("step", lambda facts: facts.get("loss")),
-    "Gradient norm": ("step", lambda facts: facts.get("grad_norm")),
-    "Share of tokens masked": ("step", lambda facts: facts.get("masked")),
-    "Critic's explained variance": ("step", lambda facts: facts.get("critic", {}).get("explained_variance")),
-    "Sampler's gap to the learner": ("step", lambda facts: facts.get("gap", {}).get("0", {}).get("mean")),
+def _per_episode(key: str) -> Reader:
+    return lambda metrics: metrics[key] / metrics["episodes"] if metrics.get("episodes") and key in metrics else None
+
+
+def _share_of_episodes(key: str) -> Reader:
+    def read(metrics: Json) -> float | None:
+        return sum(metrics[key].values()) / metrics["episodes"] if key in metrics and metrics["episodes"] else None
+
+    return read
+
+
+def _success_if_rewarded(metrics: Json) -> float | None:
+    return None if metrics.get("reward") is None else metrics.get("success")
+
+
+CURVES = {
+    "Held-out success": Curve("eval", _metric("success")),
+    "Training reward": Curve("step", _metric("reward")),
+    "Training success": Curve("step", _success_if_rewarded),
+    "Taste": Curve("step", _metric("taste", "mean")),
+    "Groups rescued by a hint": Curve("step", _metric("hints", "rescued")),
+    "Entropy": Curve("step", _metric("entropy")),
+    "Sampled tokens an episode": Curve("step", _per_episode("sampled_tokens")),
+    "Share of episodes failed": Curve("step", _share_of_episodes("failures")),
+    "Share of episodes crashed": Curve("step", _share_of_episodes("crashes")),
+    "Loss": Curve("step", _metric("loss")),
+    "Gradient norm": Curve("step", _metric("grad_norm")),
+    "Share of tokens masked": Curve("step", _metric("masked")),
+    "Critic's explained variance": Curve("step", _metric("critic", "explained_variance")),
+    "Sampler's gap to the learner": Curve("step", _metric("gap", "0", "mean")),
 }
 
 
 def overview(run: Run) -> Json:
-    curves: dict[str, dict[str, dict[int, float]]] = {title: {} for title in CURVES}
-    settings = run.start.get("evaluation")  # one under other settings does not belong on the same line
-    for title, line, step, value in _measures([e for e in run.events if e.get("settings", settings) == settings]):
-        curves.setdefault(title, {}).setdefault(line, {})[step] = value
     return summary(run) | {
         "name": run.name,
         "report": {key: value for key, value in asdict(run.report).items() if key not in ("out", "model", "served")},
-        "unchecked": run.folder.log.locked,
-        "curves": {
-            title: {line: _thinned(sorted(points.items())) for line, points in lines.items()}
-            for title, lines in curves.items()
-            if lines
-        },
+        "unchecked": run.folder.log.lacks_secret,
+        "curves": _curves(run),
         "seconds": _seconds(run.events),
     }
 
 
-def _measures(events: Sequence[Event]) -> Iterator[tuple[str, str, int, float]]:
-    for event in events:
-        envs = event.get("envs", {})
-        for title, (kind, read) in CURVES.items():
-            for line, facts in [(ALL, event), *envs.items()] if event["type"] == kind else ():
-                if (value := read(facts)) is not None:
-                    yield title, line, event["step"], value
-        if event["type"] == "held_out":
-            for measure, value in event["measures"].items():
-                yield f"Held-out rows: {measure.replace('_', ' ')}", ALL, event["step"], value
+def _curves(run: Run) -> Json:
+    """Return the points of each line of each chart."""
+    settings = run.start.get("evaluation")
+    values: dict[str, dict[str, dict[int, float]]] = {title: {} for title in CURVES}  # by chart, line and step
+    for event in run.events:
+        # An evaluation under other settings does not belong on the same line.
+        if event.get("settings", settings) == settings:
+            for title, line, value in _points(event):
+                values.setdefault(title, {}).setdefault(line, {})[event["step"]] = value
+    return {
+        title: {line: _downsample(sorted(by_step.items())) for line, by_step in lines.items()}
+        for title, lines in values.items()
+        if lines
+    }
+
+
+def _points(event: Event) -> Iterator[tuple[str, str, float]]:
+    """Yield the chart's title, the line's name and the value of each point that an event adds."""
+    for title, curve in CURVES.items():
+        if event["type"] == curve.event_type:
+            for line, metrics in [(ALL, event), *event.get("envs", {}).items()]:
+                value = curve.read(metrics)
+                if value is not None:
+                    yield title, line, value
+    if event["type"] == "held_out":
+        for measure, value in event["measures"].items():
+            yield f"Held-out rows: {measure.replace('_', ' ')}", ALL, value
+
+
+class _StepTime(NamedTuple):
+    step: int
+    rollouts: float
+    learning: float
+    islands: float
 
 
 def _seconds(events: Sequence[Event]) -> Json:
-    """Those of each step by what it was doing, and the whole run's."""
-    steps = [event for event in events if event["type"] == "step"]
-    rows = []
-    for step in steps:
-        sync = step.get("sync")  # a user's own may put anything there
-        waited = [step.get("rollout_seconds", 0), sync.get("waited", 0) if isinstance(sync, dict) else 0]
-        rows.append((step["step"], waited[0], max(0, step["seconds"] - sum(waited)), waited[1]))
-    parts = ["Waiting for rollouts", "Learning and publishing", "Waiting for islands"]
-    total = {part: sum(row[column] for row in rows) for column, part in enumerate(parts, 1)}
-    for part, kind in {"Evaluating": "eval", "Saving checkpoints": "checkpoint"}.items():
-        total[part] = sum(event.get("seconds", 0) for event in events if event["type"] == kind)
-    return {"steps": _thinned(rows, POINTS // 3), "total": total}
+    """Return where the time went, in each step and in the whole run."""
+    steps = [_step_time(event) for event in events if event["type"] == "step"]
+    total = {
+        "Waiting for rollouts": sum(step.rollouts for step in steps),
+        "Learning and publishing": sum(step.learning for step in steps),
+        "Waiting for islands": sum(step.islands for step in steps),
+        "Evaluating": sum(event.get("seconds", 0) for event in events if event["type"] == "eval"),
+        "Saving checkpoints": sum(event.get("seconds", 0) for event in events if event["type"] == "checkpoint"),
+    }
+    return {"steps": _downsample(steps, POINTS // 3), "total": total}
 
 
-def _thinned(rows: Sequence[Sequence[Any]], most: int = POINTS) -> list[list[float]]:
-    """Rows start with their step. One that stands for several has the last step, and the mean of the rest."""
-    size = math.ceil(len(rows) / most) or 1
-    chunks = ([*zip(*rows[start : start + size], strict=True)] for start in range(0, len(rows), size))
-    return [[steps[-1], *(float(f"{fmean(column):.5g}") for column in columns)] for steps, *columns in chunks]
+def _step_time(event: Event) -> _StepTime:
+    rollouts = event.get("rollout_seconds", 0)
+    sync = event.get("sync")  # a user's own sync may put anything there
+    islands = sync.get("waited", 0) if isinstance(sync, dict) else 0
+    return _StepTime(event["step"], rollouts, max(0, event["seconds"] - (rollouts + islands)), islands)
+
+
+def _downsample(rows: Sequence[Sequence[Any]], max_rows: int = POINTS) -> list[list[float]]:
+    """Merge consecutive rows of (step, value, ...). A merged row has the last step, and the mean of each value."""
+    size = math.ceil(len(rows) / max_rows) or 1
+    merged = []
+    for start in range(0, len(rows), size):
+        steps, *columns = zip(*rows[start : start + size], strict=True)
+        merged.append([steps[-1], *(float(f"{fmean(column):.5g}") for column in columns)])
+    return merged

@@ -1,4 +1,4 @@
-"""The page is one document, whose policy lets it run its own script and load nothing from elsewhere."""
+"""Assemble the page as one HTML document. Its security policy lets it run its own script and load nothing else."""
 
 import base64
 import hashlib
@@ -26,13 +26,14 @@ PAGE = """<!doctype html>
 
 
 def page(shared: Json | None = None) -> str:
-    """With `shared`, it holds all that it shows. Without, it asks the server that sent it."""
+    """Return the page. With `shared`, it embeds all of its data. Without, it fetches the data from its server."""
     style = (STATIC / "style.css").read_text("utf-8")
     script = '"use strict";\n' + "\n".join((STATIC / f"{name}.js").read_text("utf-8") for name in SCRIPTS)
-    images, data = ("data:", "'none'") if shared else ("data: 'self'", "'self'")
+    image_sources = "data:" if shared else "data: 'self'"
+    connect_sources = "'none'" if shared else "'self'"
     policy = (
-        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src {images}; "
-        f"connect-src {data}; base-uri 'none'; form-action 'none'; "
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src {image_sources}; "
+        f"connect-src {connect_sources}; base-uri 'none'; form-action 'none'; "
         "require-trusted-types-for 'script'"  # so that no text can be set as HTML, even by mistake
     )
     return PAGE.format(policy=policy, style=style, script=script, data=json.dumps(shared).replace("<", "\\u003c"))

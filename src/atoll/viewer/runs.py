@@ -1,4 +1,4 @@
-"""Find the runs under a folder, and read their files without leaving it."""
+"""Find the runs under a folder, and read their files. Nothing outside that folder is ever read."""
 
 import os
 import time
@@ -15,30 +15,38 @@ from atoll.store.events import EVENT_LOG
 from atoll.store.folder import ISLANDS, RunFolder
 
 Json = dict[str, Any]
-DEPTH = 4  # of the folders searched for runs
-PATIENCE = 0.2  # seconds of reading after which a request answers with what it has; the page then asks again
+DEPTH = 4  # how many levels of folders are searched for runs
+MAX_OPEN_RUNS = 12
+# After reading for this long, a request answers with what it has. The page then asks again.
+READ_SECONDS = 0.2
 
 
 @contextmanager
-def readable(what: str) -> Iterator[None]:
-    """A run's files may hold anything, and one of them must not cost the page the others."""
+def read_errors(name: str) -> Iterator[None]:
+    """Turn any error into a `UserError`. A run's files may hold anything, and one bad file must not hide the others."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{what} cannot be read: {describe(error)}") from None
+        raise UserError(f"{name} cannot be read: {describe(error)}") from None
 
 
 class Run:
-    """A run as it stood when its tape was read. `known` is what was learned of its files, and outlives it."""
+    """A run as it stood when its event log was read."""
 
-    def __init__(self, name: str, folder: RunFolder, known: Json | None = None) -> None:
-        self.name, self.folder, self.known = name, folder, {} if known is None else known
+    def __init__(self, name: str, folder: RunFolder) -> None:
+        self.name = name
+        self.folder = folder
         self.events = folder.log.live()
         self.start = folder.last("start") or {}
-        # The parts of an evaluation have files too, whose episodes it stores again when it ends.
-        self.stored = {e["file"]: e for e in self.events if e.get("file") and e["type"] in ("step", "eval")}
+        # The event of each episode file. Parts of evaluations are left out, since their episodes get stored again.
+        self.episode_files = {
+            event["file"]: event for event in self.events if event.get("file") and event["type"] in ("step", "eval")
+        }
+        # `episodes.py` keeps its index of each file here, by name and hash. A damaged file has None.
+        self.indexes: dict[tuple[str, str], list[Any] | None] = {}
+        self._last_download: tuple[str, bytes] | None = None
 
     @cached_property
     def report(self) -> Report:
@@ -46,88 +54,118 @@ class Run:
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         if is_url(self.folder.name):
-            if self.known.get("fetched", [None])[0] != name:
-                self.known["fetched"] = name, self.folder.file(name)
-            return self.known["fetched"][1][start:][:size]
-        if (path := _within(self.folder.path, name)) and path.is_file():
-            with path.open("rb") as file:
-                file.seek(start)
-                return file.read(size)
-        raise UserError(f"{name} is not in the run's folder")
+            return self._download(name)[start:][:size]
+        path = _path_inside(self.folder.path, name)
+        if not path or not path.is_file():
+            raise UserError(f"{name} is not in the run's folder")
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    def _download(self, name: str) -> bytes:
+        """The last file is kept, since several episodes are usually read from it in turn."""
+        if not self._last_download or self._last_download[0] != name:
+            self._last_download = (name, self.folder.file(name))
+        return self._last_download[1]
 
 
 class Runs:
+    """The runs under a folder. A run is read again only when its event log has changed."""
+
     def __init__(self, root: Path) -> None:
         if not root.is_dir():
             raise UserError(f"{root}: no such folder. Name a run folder, or a folder of them")
         self.root = root.resolve()
-        self._open: dict[str, tuple[str, Run]] = {}
+        self._open: dict[str, tuple[str, Run]] = {}  # each with its log's stamp, the least recently used first
         self._summaries: dict[str, Json] = {}
         self._paths: dict[str, Path] = {}
 
     def listing(self) -> list[Json]:
-        """The latest first. One whose tape there was no time to read has only its name."""
+        """Return each run's summary, the latest first. A run that there was no time to read has only its name."""
         base = self.root.parent if (self.root / EVENT_LOG).is_file() else self.root
-        self._paths = {path.relative_to(base).as_posix(): path for path in _find(self.root, DEPTH)}
+        self._paths = {path.relative_to(base).as_posix(): path for path in _find_runs(self.root, DEPTH)}
         stamps = {name: _stamp(path) for name, path in self._paths.items()}
-        deadline, found = time.monotonic() + PATIENCE, []
-        for name in sorted(stamps, key=stamps.__getitem__, reverse=True):
-            if self._summaries.get(name, {}).get("stamp") != stamps[name] and time.monotonic() < deadline:
+        deadline = time.monotonic() + READ_SECONDS
+        summaries = []
+        for name in sorted(stamps, key=lambda name: stamps[name], reverse=True):
+            is_outdated = self._summaries.get(name, {}).get("stamp") != stamps[name]
+            if is_outdated and time.monotonic() < deadline:
                 self._summaries[name] = {"name": name, "stamp": stamps[name]} | self._summary(name)
-            found.append(self._summaries.get(name, {"name": name}))
-        return found
+            summaries.append(self._summaries.get(name, {"name": name}))
+        return summaries
 
     def _summary(self, name: str) -> Json:
         try:
-            with readable(name):
+            with read_errors(name):
                 return summary(self.open(name))
         except UserError as error:
             return {"error": str(error)}
 
     def open(self, name: str) -> Run:
-        """Only a name that the search found is ever made into a path."""
+        """Open a run by its name in the listing. A name from a request is never itself made into a path."""
         if name not in self._paths:
             self.listing()
         if name not in self._paths:
             raise UserError(f"there is no run named {name!r} here")
-        stamp, (last, run) = _stamp(self._paths[name]), self._open.pop(name, (None, None))
-        if not run or stamp != last:
-            run = Run(name, RunFolder.open(self._paths[name]), run.known if run else None)
-        self._open = dict([*self._open.items()][-11:]) | {name: (stamp, run)}
+        stamp = _stamp(self._paths[name])
+        old_stamp, old_run = self._open.pop(name, (None, None))
+        if old_run and stamp == old_stamp:
+            run = old_run
+        else:
+            run = Run(name, RunFolder.open(self._paths[name]))
+            if old_run:
+                run.indexes = old_run.indexes
+        self._open[name] = (stamp, run)
+        if len(self._open) > MAX_OPEN_RUNS:
+            del self._open[next(iter(self._open))]
         return run
 
 
 def summary(run: Run) -> Json:
-    recipe, last = run.start.get("identity", {}), run.events[-1] if run.events else {}
+    """Return what the page shows of a run in its list of runs."""
+    recipe = run.start.get("identity", {})
+    last_event = run.events[-1] if run.events else {}
     model = recipe.get("model", {}).get("name", "")
-    return {key: getattr(run.report, key) for key in ("verdict", "steps", "before", "after", "gain", "gain_ci95")} | {
-        "state": last["reason"] if last.get("type") == "stop" else "unfinished",
-        "time": last.get("time"),
-        "envs": sorted({name for event in run.stored.values() for name in event.get("envs", ())}),
+    return {
+        **{key: getattr(run.report, key) for key in ("verdict", "steps", "before", "after", "gain", "gain_ci95")},
+        "state": last_event["reason"] if last_event.get("type") == "stop" else "unfinished",
+        "time": last_event.get("time"),
+        "envs": sorted({name for event in run.episode_files.values() for name in event.get("envs", ())}),
         "planned": recipe.get("steps"),
         "model": os.path.basename(model) if os.path.isabs(model) else model,
         "algorithm": recipe.get("algorithm", {}).get("name") if run.folder.has_trained else None,
     }
 
 
-def _find(folder: Path, depth: int) -> Iterator[Path]:
-    inside = [folder]
-    if (tape := _within(folder, EVENT_LOG)) and os.path.isfile(tape):
+def _find_runs(folder: Path, depth: int) -> Iterator[Path]:
+    """Yield the run folders in or at `folder`, without following links."""
+    log = _path_inside(folder, EVENT_LOG)
+    if log and os.path.isfile(log):
         yield folder
-        inside, depth = [each for name in (ISLANDS, "evals") if not os.path.islink(each := folder / name)], 1
-    for parent in inside if depth else ():
-        for name in next(os.walk(parent), ("", [], []))[1]:
-            if not name.startswith(".") and not os.path.islink(parent / name):
-                yield from _find(parent / name, depth - 1)
+        # Inside a run, only its islands and its later evaluations are runs too.
+        for parent in (folder / ISLANDS, folder / "evals"):
+            if not os.path.islink(parent):
+                for child in _subfolders(parent):
+                    yield from _find_runs(child, 0)
+    elif depth:
+        for child in _subfolders(folder):
+            yield from _find_runs(child, depth - 1)
 
 
-def _within(folder: Path, name: str) -> Path | None:
+def _subfolders(folder: Path) -> list[Path]:
+    """Return none if the folder is missing or cannot be read."""
+    _, names, _ = next(os.walk(folder), ("", [], []))
+    return [folder / name for name in names if not name.startswith(".") and not os.path.islink(folder / name)]
+
+
+def _path_inside(folder: Path, name: str) -> Path | None:
+    """Return the real path of a file in the folder, or None if the name or a link leads outside it."""
     path = Path(os.path.realpath(folder / name))
     return path if path.is_relative_to(os.path.realpath(folder)) else None
 
 
 def _stamp(folder: Path) -> str:
-    """Changes with the tape, and sorts by time."""
+    """Return a text that changes whenever the run's event log does, and that sorts by the time of that change."""
     try:
         status = (folder / EVENT_LOG).stat()
     except OSError:

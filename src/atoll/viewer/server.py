@@ -1,4 +1,4 @@
-"""Serve the page and what it asks for. Nothing is ever written."""
+"""Serve the page and its data. The server never writes anything."""
 
 import ipaddress
 import json
@@ -21,7 +21,7 @@ from atoll.core.origins import is_local
 from atoll.viewer.episodes import Query, pairs, search
 from atoll.viewer.overview import overview
 from atoll.viewer.page import page
-from atoll.viewer.runs import Run, Runs, readable
+from atoll.viewer.runs import Run, Runs, read_errors
 from atoll.viewer.transcript import image, transcript
 
 HEADERS = {
@@ -31,43 +31,54 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-ANSWERS: dict[str, Callable[[Run, Mapping[str, str]], Any]] = {
+RUN_ENDPOINTS: dict[str, Callable[[Run, Mapping[str, str]], Any]] = {
     "run": lambda run, _: overview(run),
-    "episodes": lambda run, asked: search(run, Query.model_validate(asked)),
-    "episode": lambda run, asked: transcript(run, asked.get("at", "")),
+    "episodes": lambda run, params: search(run, Query.model_validate(params)),
+    "episode": lambda run, params: transcript(run, params.get("at", "")),
     "pairs": lambda run, _: pairs(run),
-    "image": lambda run, asked: image(run, asked.get("hash", "")),
+    "image": lambda run, params: image(run, params.get("hash", "")),
 }
 
 
-def application(runs: Runs, key: str = "", names: tuple[str, ...] = ()) -> Starlette:
-    """With a `key`, every path starts with it. Without, a request must name this machine, as loopback or in `names`."""
+def application(runs: Runs, key: str = "", host_names: tuple[str, ...] = ()) -> Starlette:
+    """Return the web application.
+
+    With a `key`, every path must start with it. Without one, a request must be addressed to loopback or to one of
+    `host_names`.
+    """
     lock = threading.Lock()
 
     def respond(request: Request) -> Response:
-        given, _, what = request.path_params["path"].rpartition("/")
-        if not key and not is_local(request.headers, names):
+        given_key, _, endpoint = request.path_params["path"].rpartition("/")
+        if not key and not is_local(request.headers, host_names):
             return _json({"error": "this viewer answers only at localhost"}, 403)
-        if not secrets.compare_digest(given.encode(), key.encode()) or what not in ("", "runs", *ANSWERS):
+        if not secrets.compare_digest(given_key.encode(), key.encode()) or endpoint not in ("", "runs", *RUN_ENDPOINTS):
             return _json({"error": "not found: open the address that `atoll view` printed"}, 404)
-        if not what:
+        if not endpoint:
             return Response(page(), media_type="text/html", headers=HEADERS)
-        asked = {name: value for name, value in request.query_params.items() if value}
+        params = {name: value for name, value in request.query_params.items() if value}
         try:
-            with lock, readable(asked.get("run", "the folder")):
-                try:
-                    answer = runs.listing() if what == "runs" else ANSWERS[what](runs.open(asked.get("run", "")), asked)
-                except ValidationError as error:
-                    return _json({"error": f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}"}, 400)
-                return Response(answer, media_type="image/png", headers=HEADERS) if what == "image" else _json(answer)
+            with lock, read_errors(params.get("run", "the folder")):
+                return _answer(runs, endpoint, params)
         except UserError as error:
             return _json({"error": str(error)}, 404)
 
     return Starlette(routes=[Route("/{path:path}", respond)])
 
 
+def _answer(runs: Runs, endpoint: str, params: Mapping[str, str]) -> Response:
+    if endpoint == "runs":
+        return _json(runs.listing())
+    try:
+        answer = RUN_ENDPOINTS[endpoint](runs.open(params.get("run", "")), params)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        return _json({"error": f"{fault['loc'][0]}: {fault['msg']}"}, 400)
+    return Response(answer, media_type="image/png", headers=HEADERS) if endpoint == "image" else _json(answer)
+
+
 def serve(folder: Path, host: str, port: int, ready: Callable[[str], None]) -> None:
-    """Until interrupted. Beyond loopback, the address holds a random key."""
+    """Serve until interrupted. `ready` gets the page's URL, which includes a random key unless `host` is loopback."""
     runs = Runs(folder)
     try:
         if not 0 <= port <= 65535:
@@ -81,7 +92,9 @@ def serve(folder: Path, host: str, port: int, ready: Callable[[str], None]) -> N
         bound, port = listener.getsockname()[:2]
         key = "" if ipaddress.ip_address(bound).is_loopback else secrets.token_urlsafe(18)
         name = socket.gethostname() if ipaddress.ip_address(bound).is_unspecified else host
-        ready(f"http://{f'[{name}]' if ':' in name else name}:{port}/{key}{'/' * bool(key)}")
+        url_host = f"[{name}]" if ":" in name else name
+        url_path = f"/{key}/" if key else "/"
+        ready(f"http://{url_host}:{port}{url_path}")
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "log_level": "error", "proxy_headers": False}
         uvicorn.Server(uvicorn.Config(application(runs, key, (host.lower(),)), **options)).run([listener])
 

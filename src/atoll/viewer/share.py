@@ -1,28 +1,30 @@
-"""One file to share: a run, its islands, and as many of its episodes as fit."""
+"""Write the viewer as one HTML file to share. It has a run, its islands, and as many of its episodes as fit."""
 
 import base64
 import json
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
 from atoll.store.folder import ISLANDS, RunFolder, refuse_a_runs_place
-from atoll.viewer.episodes import Row, listed, load, locate, pairs, rows
+from atoll.viewer.episodes import Row, list_entry, locate, pairs, rows_of
 from atoll.viewer.overview import overview
 from atoll.viewer.page import page
-from atoll.viewer.runs import Json, Run, readable, summary
-from atoll.viewer.transcript import image, images, transcript
+from atoll.viewer.runs import Json, Run, read_errors, summary
+from atoll.viewer.transcript import image, image_hashes, transcript
 
-EPISODES = 400
-BYTES = 10 * 2**20  # of episodes and their images
+MAX_EPISODES = 400
+MAX_BYTES = 10 * 2**20  # of episodes and their images
+MAX_MISFITS = 20  # the search for more episodes ends once this many did not fit
 
 
-def write(folder: RunFolder, out: Path | None) -> Path:
-    out = out or Path(f"{name_of(folder)}.html")
+def write_report(folder: RunFolder, out: Path | None) -> Path:
+    """Write the file, and return its path. Only an empty file or an earlier report is overwritten."""
+    out = out or Path(f"{_run_name(folder)}.html")
     try:
         if out.is_file() and out.stat().st_size and not _is_a_report(out):
             raise UserError(f"{out} exists, and is not an earlier report: choose another --out")
@@ -40,64 +42,90 @@ def _is_a_report(file: Path) -> bool:
 
 
 def share(folder: RunFolder) -> str:
-    with readable(folder.name):
-        run = Run(name_of(folder), folder)
-        runs = [run, *(Run(f"{run.name}/{ISLANDS}/{name_of(each)}", each) for each in folder.islands())]
+    """Return the page with its data embedded."""
+    with read_errors(folder.name):
+        run = Run(_run_name(folder), folder)
+        runs = [run, *(Run(f"{run.name}/{ISLANDS}/{_run_name(island)}", island) for island in folder.islands())]
         shared = {
-            "runs": [{"name": each.name, "stamp": ""} | summary(each) for each in runs],
-            "run": {each.name: overview(each) for each in runs},
+            "runs": [{"name": shown.name, "stamp": ""} | summary(shown) for shown in runs],
+            "run": {shown.name: overview(shown) for shown in runs},
         }
         return page(shared | _sample(run))
 
 
-def name_of(folder: RunFolder) -> str:
+def _run_name(folder: RunFolder) -> str:
     return folder.name.rstrip("/").rpartition("/")[2] if is_url(folder.name) else folder.path.resolve().name
 
 
 def _sample(run: Run) -> Json:
-    problems: list[str] = []
+    """Choose the episodes to embed, and return them with their list entries and images."""
+    problems: set[str] = set()
 
-    def sound(file: str) -> list[Row]:
+    def rows_if_readable(file: str) -> list[Row]:
         try:
-            return rows(run, file)
+            return rows_of(run, file)
         except UserError as error:
-            problems.append(str(error))
+            problems.add(str(error))
             return []
 
     try:
         paired = pairs(run)
-    except UserError:  # its files are then among those that `sound` is asked for
+    except UserError:  # `_candidates` then reads the evaluations' files, and so reports the problem
         paired = {"tasks": []}
-    kept: Json = {}
-    pictures: dict[str, str] = {}
-    room, misses = BYTES, 0
-    for group in _groups(run, paired["tasks"], sound):
-        new = {at: transcript(run, at) for at in group if at not in kept}
-        shown = {}
-        for name in images(new) - set(pictures):
+    transcripts, images = _take_what_fits(run, _candidates(run, paired["tasks"], rows_if_readable))
+    paired["tasks"] = [task for task in paired["tasks"] if all(at in transcripts for at in _addresses(task))]
+
+    latest_first = {file: number for number, file in enumerate(reversed(run.episode_files))}
+    rows = sorted((locate(run, at) for at in transcripts), key=lambda row: (latest_first[row.file], row.start))
+    return {
+        "rows": [list_entry(run, row) for row in rows],
+        "problems": sorted(problems)[:5],
+        "episode": transcripts,
+        "images": images,
+        "pairs": paired,
+    }
+
+
+def _candidates(run: Run, tasks: list[Json], read_rows: Callable[[str], list[Row]]) -> Iterator[list[str]]:
+    """Yield lists of episode addresses, each of which is to be embedded whole or not at all.
+
+    They take turns: all the episodes of a held-out task, a failed episode, and two other episodes. Each kind comes in
+    random order.
+    """
+    rng = random.Random(0)
+    files = [file for file, event in run.episode_files.items() if event["type"] != "eval" or not tasks]
+    files_with_failures = [file for file, event in run.episode_files.items() if event.get("failures")][-5:]
+    held_out = [_addresses(task) for task in tasks]
+    failed = [[row.at] for file in files_with_failures for row in read_rows(file) if row.outcomes[0] == "failed"]
+    others = [[row.at] for file in rng.sample(files, min(len(files), 50)) for row in read_rows(file)]
+    held_out, failed, others = (rng.sample(kind, len(kind)) for kind in (held_out, failed, others))
+    for one_of_each in zip_longest(held_out, failed[:20], others[::2], others[1::2]):
+        yield from (addresses for addresses in one_of_each if addresses)
+
+
+def _take_what_fits(run: Run, candidates: Iterator[list[str]]) -> tuple[Json, dict[str, str]]:
+    """Return the transcripts by address, and their images as data URLs by hash."""
+    transcripts: Json = {}
+    images: dict[str, str] = {}
+    bytes_left = MAX_BYTES
+    misfits = 0
+    for addresses in candidates:
+        new_transcripts = {at: transcript(run, at) for at in addresses if at not in transcripts}
+        new_images = {}
+        for name in image_hashes(new_transcripts) - set(images):
             with suppress(UserError):
-                shown[name] = f"data:image/png;base64,{base64.b64encode(image(run, name)).decode()}"
-        if (size := len(json.dumps([new, shown]))) <= room and len(kept) + len(new) <= EPISODES:
-            kept, pictures, room = kept | new, pictures | shown, room - size
-        elif (misses := misses + 1) == 20:
-            break
-    order = {file: number for number, file in enumerate(reversed(run.stored))}
-    found = sorted((locate(run, at) for at in kept), key=lambda row: (order[row.file], row.start))
-    paired["tasks"] = [task for task in paired["tasks"] if all(at in kept for at in _places(task))]
-    listing = {"rows": [listed(row, load(run, row)) for row in found], "problems": sorted(set(problems))[:5]}
-    return listing | {"episode": kept, "images": pictures, "pairs": paired}
+                new_images[name] = f"data:image/png;base64,{base64.b64encode(image(run, name)).decode()}"
+        size = len(json.dumps([new_transcripts, new_images]))
+        if size <= bytes_left and len(transcripts) + len(new_transcripts) <= MAX_EPISODES:
+            transcripts |= new_transcripts
+            images |= new_images
+            bytes_left -= size
+        else:
+            misfits += 1
+            if misfits == MAX_MISFITS:
+                break
+    return transcripts, images
 
 
-def _groups(run: Run, tasks: list[Json], sound: Callable[[str], list[Row]]) -> Iterator[list[str]]:
-    """Held-out tasks with all their episodes, in turn with failed episodes and others. All are drawn at random."""
-    draw = random.Random(0)
-    files = [file for file, event in run.stored.items() if event["type"] != "eval" or not tasks]
-    failing = [file for file, event in run.stored.items() if event.get("failures")][-5:]
-    failed = [[row.at] for file in failing for row in sound(file) if row.outcomes[0] == "failed"]
-    others = [[row.at] for file in draw.sample(files, min(len(files), 50)) for row in sound(file)]
-    kinds = [draw.sample(each, len(each)) for each in ([*map(_places, tasks)], failed, others)]
-    return filter(None, chain.from_iterable(zip_longest(kinds[0], kinds[1][:20], kinds[2][::2], kinds[2][1::2])))
-
-
-def _places(task: Json) -> list[str]:
+def _addresses(task: Json) -> list[str]:
     return [episode["at"] for side in ("before", "after") for episode in task[side]]

@@ -1,4 +1,4 @@
-"""An episode and its descendants for reading: what each turn was told and said, token by token."""
+"""Prepare an episode and its descendants for reading: each turn's prompt, and its reply token by token."""
 
 import os
 import re
@@ -18,11 +18,26 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 TOKENIZER = "tokenizer.json"
-KEPT = ("text", "finish", "kind", "used", "reward", "logprobs", "values", "advantages", "messages", "reply", "follows")
+# These fields of a stored turn go to the page unchanged.
+FIELDS = (
+    "text",
+    "finish",
+    "kind",
+    "used",
+    "reward",
+    "logprobs",
+    "values",
+    "advantages",
+    "messages",
+    "reply",
+    "follows",
+)
 
 
 def transcript(run: Run, at: str) -> Json:
-    tree, tokenizer = load(run, row := locate(run, at)), _tokenizer(run)
+    row = locate(run, at)
+    tree = load(run, row)
+    tokenizer = _tokenizer(run)
     signature = _signature(run, tree[0])
     for node in tree:
         node["turns"] = [_turn(turn, node["turns"], tokenizer) for turn in node["turns"]]
@@ -35,52 +50,59 @@ def image(run: Run, name: str) -> bytes:
     return run.read(image_file(name))
 
 
-def images(value: Any) -> set[str]:
-    """The hashes of those anywhere in a transcript."""
+def image_hashes(value: Json | list[Any]) -> set[str]:
+    """Return the hashes of the images anywhere in a transcript."""
     if isinstance(value, dict) and value.get("type") == "image" and isinstance(value.get("image"), dict):
         return {str(value["image"].get("hash"))}
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return {name for item in inside if isinstance(item, dict | list) for name in images(item)}
+    items = value.values() if isinstance(value, dict) else value
+    return {name for item in items if isinstance(item, dict | list) for name in image_hashes(item)}
 
 
 def _turn(turn: Json, turns: list[Json], tokenizer: "Tokenizer | None") -> Json:
     pieces = _pieces(turn["completion_ids"], turn["text"], tokenizer) if tokenizer else None
     parent = None if turn["parent"] is None else turns[turn["parent"]]
-    before = parent["shared"] + len(parent["new_ids"]) + len(parent["completion_ids"]) if parent else 0
-    shown = {key: turn.get(key) for key in KEPT} | {
+    parent_length = parent["shared"] + len(parent["new_ids"]) + len(parent["completion_ids"]) if parent else 0
+    shown = {key: turn.get(key) for key in FIELDS} | {
         "pieces": pieces,
         "tools": [tool.get("function", {}).get("name") for tool in turn.get("tools") or ()],
         "read": turn["shared"] + len(turn["new_ids"]),
         "sampled": len(turn["completion_ids"]),
         "versions": [version for version, _ in turn["versions"]],
-        "extends": bool(parent) and turn["shared"] == before,
+        "extends": bool(parent) and turn["shared"] == parent_length,
     }
-    if not turn.get("reply") and tokenizer and pieces:  # no messages were recorded, but their ids were
+    if not turn.get("reply") and tokenizer and pieces:  # an episode read from a file has ids, but no messages
         shown["prompt"] = tokenizer.decode(turn["new_ids"], skip_special_tokens=False)
     return shown
 
 
 def _pieces(ids: list[int], text: str, tokenizer: "Tokenizer") -> list[str] | None:
-    """The text of each id: empty if a later one completes its character. None if another tokenizer made `text`."""
+    """Return the text of each token, or None if `text` came from another tokenizer.
+
+    A token's text is empty if it takes a later token to complete its character.
+    """
     from tokenizers.decoders import DecodeStream
 
-    if not ids or not (whole := tokenizer.decode(ids, skip_special_tokens=False)).startswith(text.rstrip("\ufffd")):
+    whole = tokenizer.decode(ids, skip_special_tokens=False)
+    if not ids or not whole.startswith(text.rstrip("\ufffd")):
         return None
     stream = DecodeStream(skip_special_tokens=False)
     try:
         pieces = [stream.step(tokenizer, id) or "" for id in ids]
-    except Exception:  # how tokenizers says that an id changed the text before it
+    except Exception:  # this is how tokenizers reports that a token changed the text before it
         return None
-    pieces[-1] += whole[sum(map(len, pieces)) :]
+    pieces[-1] += whole[len("".join(pieces)) :]  # the stream holds back an incomplete last character
     return pieces
 
 
 def _tokenizer(run: Run) -> "Tokenizer | None":
-    """From the run's own model, the folder that it started from, or the hub's cache. Nothing is downloaded."""
+    """Find the tokenizer in the run's own model, its base model's folder or the hub's cache. Never download it."""
     name = run.start.get("identity", {}).get("model", {}).get("name", "")
-    places = [run.folder.path / "model" / TOKENIZER, *[Path(name, TOKENIZER)] * os.path.isabs(name)]
-    with suppress(Exception):  # tokenizers raises plain Exception, and the transcript is of use without it
-        if not (path := next((place for place in places if place.is_file()), None)):
+    places = [run.folder.path / "model" / TOKENIZER]
+    if os.path.isabs(name):
+        places.append(Path(name, TOKENIZER))
+    with suppress(Exception):  # tokenizers raises plain Exception, and a transcript is useful without a tokenizer
+        path = next((place for place in places if place.is_file()), None)
+        if not path:
             from huggingface_hub import try_to_load_from_cache
 
             path = Path(str(try_to_load_from_cache(name, TOKENIZER)))
@@ -89,19 +111,23 @@ def _tokenizer(run: Run) -> "Tokenizer | None":
 
 
 @lru_cache(4)
-def _load(path: Path, changed: int) -> "Tokenizer":
+def _load(path: Path, mtime_ns: int) -> "Tokenizer":
+    """`mtime_ns` is only part of the cache's key, so that a file that has changed is loaded again."""
     from tokenizers import Tokenizer
 
     return Tokenizer.from_file(str(path))
 
 
 def _signature(run: Run, root: Json) -> Json | None:
-    """Whether the evidence of a verifier that signs is good. `ok` is None if there is no key to tell by."""
+    """Check the verifier's signature, if the episode should have one. `ok` is None if there is no key to check with."""
     if root["env"] not in run.start.get("signed_envs", ()) or root["status"] != "ok" or root.get("crash"):
         return None
-    if run.folder.log.locked:
+    if run.folder.log.lacks_secret:
         return {"ok": None, "detail": "not checked without ATOLL_SECRET"}
-    turns = [Turn(t["parent"], t["shared"], t["new_ids"], t["completion_ids"], [], [], "") for t in root["turns"]]
+    turns = [
+        Turn(turn["parent"], turn["shared"], turn["new_ids"], turn["completion_ids"], [], [], "")
+        for turn in root["turns"]
+    ]
     fields = {key: root[key] for key in ("id", "task_id", "group", "reward", "info")}
     try:
         evidence.verify(Episode(**fields, turns=turns), run.folder.key())

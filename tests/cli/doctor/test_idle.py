@@ -18,7 +18,7 @@ from atoll.config.plan import Plan
             "the question repeated is a success on 1 of 3 tasks, with up to 1 on train1",
         ),
         ("len(reply) > 50", False, "noise is a success"),
-        ("0.5 * bool(reply)", True, "noise is paid on 3 of 3 tasks, with up to 0.5"),
+        ("0.5 * bool(reply)", True, "noise is rewarded on 3 of 3 tasks, with up to 0.5"),
         ("int(reply) == 4", True, "earn nothing"),
     ],
 )

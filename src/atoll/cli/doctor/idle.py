@@ -1,4 +1,4 @@
-"""Try each environment with replies that do none of the work. A policy will find any of them that is paid."""
+"""Try each environment with replies that do none of the work. If one of them is rewarded, training will find it."""
 
 import asyncio
 import random
@@ -20,8 +20,8 @@ from atoll.envs.base import Context
 from atoll.gateway.render import Renderer
 from atoll.rollout.worker import open_worker
 
-NAME = "reward in"  # and the environment's name
-AT_ONCE = 4  # episodes
+CHECK_PREFIX = "reward in"  # a check's name is this and the environment's name
+CONCURRENCY = 4  # episodes at once
 
 
 def _question(session: Session) -> str:
@@ -29,9 +29,9 @@ def _question(session: Session) -> str:
 
 
 def _noise(session: Session) -> str:
-    """Words that no task has for an answer."""
-    draw = random.Random(_question(session))
-    return " ".join("".join(draw.choices(string.ascii_lowercase, k=draw.randint(5, 9))) for _ in range(12))
+    """Return random words, which are the answer to no task."""
+    rng = random.Random(_question(session))
+    return " ".join("".join(rng.choices(string.ascii_lowercase, k=rng.randint(5, 9))) for _ in range(12))
 
 
 REPLIES: dict[str, Callable[[Session], str]] = {
@@ -42,24 +42,25 @@ REPLIES: dict[str, Callable[[Session], str]] = {
 
 
 def idle_replies(plan: Plan) -> list[Check]:
-    """A check for each environment. It fails if one of the replies counts as a success."""
+    """Return a check for each environment. It fails if one of the replies counts as a success."""
     checks = []
     for index, env in enumerate(plan.recipe.envs):
-        tasks, name = plan.of_env(index, "train", "eval"), f"{NAME} {plan.recipe.env_names[index]}"
+        tasks = plan.of_env(index, "train", "eval")
+        name = f"{CHECK_PREFIX} {plan.recipe.env_names[index]}"
         if tasks and env.idle_tasks:
             chosen = random.Random(0).sample(tasks, min(env.idle_tasks, len(tasks)))
             try:
-                played = run_async(_play(plan, index, chosen))
-                silent = _never_reported(played) if env.graded_by_agent else None
-                checks.append(Check(name, False, silent) if silent else Check(name, *_judged(played)))
+                episodes_of_reply = run_async(_try_replies(plan, index, chosen))
+                problem = _why_never_graded(episodes_of_reply) if env.graded_by_agent else None
+                checks.append(Check(name, False, problem) if problem else _assess(name, episodes_of_reply))
             except (UserError, RunError) as error:
                 checks.append(Check(name, False, plan.recipe.redacted(str(error))))
     return checks
 
 
 @dataclass
-class _Says:
-    """A sampler with one reply."""
+class _FixedSampler:
+    """A stand-in for the sampler, which always returns `reply`."""
 
     renderer: Renderer
     reply: str = ""
@@ -69,58 +70,66 @@ class _Says:
         return Completion(ids, [0.0] * len(ids), [(0, len(ids))], "stop")
 
 
-async def _play(plan: Plan, index: int, tasks: list[Task]) -> dict[str, list[Episode]]:
-    """The built-in agent gives each reply once, so that the environment acts on it and grades it as in a run.
+async def _try_replies(plan: Plan, index: int, tasks: list[Task]) -> dict[str, list[Episode]]:
+    """Run an episode of one turn for each task and each of `REPLIES`, and return the episodes by reply.
 
-    A harness is its own grader, so there the recipe's agent is given the reply.
+    The built-in agent gives the reply, so that the environment acts on it and grades it as it would in a run.
+    A harness is its own grader, so in that case the recipe's agent is used.
     """
     settings: AgentSettings = BuiltinSettings(max_turns=1, timeout=plan.recipe.agent.timeout)
     if plan.recipe.envs[index].graded_by_agent:
         settings = plan.recipe.agent.model_copy(update={"max_turns": 1})
     act = settings.build()
     recipe = plan.recipe.model_copy(update={"envs": [plan.recipe.envs[index]], "agent": settings})
-    room = asyncio.Semaphore(AT_ONCE)
+    semaphore = asyncio.Semaphore(CONCURRENCY)
 
-    async def one(task: Task, reply: Callable[[Session], str]) -> Episode:
-        sampler, episode = _Says(plan.renderer), Episode("doctor", task.id, "doctor")
+    async def run_episode(task: Task, reply: Callable[[Session], str]) -> Episode:
+        sampler = _FixedSampler(plan.renderer)
+        episode = Episode("doctor", task.id, "doctor")
 
         async def agent(policy: Policy, session: Session) -> str | None:
             sampler.reply = reply(session)
             return await act(policy, session)
 
-        async with room:
-            await replace(player, plan=replace(player.plan, agent=agent)).play(0, task, episode, sampler)
+        async with semaphore:
+            await replace(worker, plan=replace(worker.plan, agent=agent)).play(0, task, episode, sampler)
         return episode
 
-    async with open_worker(replace(plan, recipe=recipe), Context(AT_ONCE, key=b"doctor")) as player:
-        return {name: await asyncio.gather(*(one(task, reply) for task in tasks)) for name, reply in REPLIES.items()}
+    async with open_worker(replace(plan, recipe=recipe), Context(CONCURRENCY, key=b"doctor")) as worker:
+        episodes_of_reply = {}
+        for name, reply in REPLIES.items():
+            episodes_of_reply[name] = await asyncio.gather(*(run_episode(task, reply) for task in tasks))
+        return episodes_of_reply
 
 
-def _never_reported(played: dict[str, list[Episode]]) -> str | None:
+def _why_never_graded(episodes_of_reply: dict[str, list[Episode]]) -> str | None:
     """Say why a harness gave no reward in any try, or return None if it gave one."""
-    everyone = [episode for episodes in played.values() for episode in episodes]
-    if any(not episode.failure and not episode.crash for episode in everyone):
+    tries = [episode for episodes in episodes_of_reply.values() for episode in episodes]
+    if any(not episode.failure and not episode.crash for episode in tries):
         return None
-    return f"none of {len(everyone)} tries was graded: {everyone[0].detail}"
+    return f"none of {len(tries)} tries was graded: {tries[0].detail}"
 
 
-def _judged(played: dict[str, list[Episode]]) -> tuple[bool, str]:
-    everyone = [episode for episodes in played.values() for episode in episodes]
-    count = len(everyone) // len(played)
-    said = []
-    for name, episodes in played.items():
-        if paid := [each for each in episodes if each.success or _earned(each) > 0]:
-            best = max(paid, key=_earned)
-            how = "is a success" if best.success else "is paid"
-            tasks = sum(each.success for each in paid) or len(paid)
-            said.append(f"{name} {how} on {tasks} of {count} tasks, with up to {_earned(best):.3g} on {best.task_id}")
-    failed = [episode for episode in everyone if episode.failure]
-    if not said and len(failed) < len(everyone):
-        said.append(f"an empty reply, the question repeated and noise earn nothing on {count} tasks")
+def _assess(name: str, episodes_of_reply: dict[str, list[Episode]]) -> Check:
+    tries = [episode for episodes in episodes_of_reply.values() for episode in episodes]
+    tasks = len(tries) // len(episodes_of_reply)
+    details = []
+    for reply, episodes in episodes_of_reply.items():
+        rewarded = [episode for episode in episodes if episode.success or _total_reward(episode) > 0]
+        if rewarded:
+            best = max(rewarded, key=_total_reward)
+            outcome = "is a success" if best.success else "is rewarded"
+            count = sum(episode.success for episode in rewarded) or len(rewarded)
+            details.append(
+                f"{reply} {outcome} on {count} of {tasks} tasks, with up to {_total_reward(best):.3g} on {best.task_id}"
+            )
+    failed = [episode for episode in tries if episode.failure]
+    if not details and len(failed) < len(tries):
+        details.append(f"an empty reply, the question repeated and noise earn nothing on {tasks} tasks")
     if failed:
-        said.append(f"{len(failed)} of {len(everyone)} tries were not graded: {failed[0].detail:.300}")
-    return not any(episode.success for episode in everyone), "; ".join(said)
+        details.append(f"{len(failed)} of {len(tries)} tries were not graded: {failed[0].detail:.300}")
+    return Check(name, not any(episode.success for episode in tries), "; ".join(details))
 
 
-def _earned(episode: Episode) -> float:
+def _total_reward(episode: Episode) -> float:
     return (episode.reward or 0.0) + sum(turn.reward for turn in episode.turns)

@@ -1,4 +1,4 @@
-// The frame: the list of runs, the tabs, and the polling that keeps them live.
+// The page's frame: the list of runs, the tabs, and the polling that keeps them live.
 
 const TABS = {
   overview: ["Overview", overviewView],
@@ -48,7 +48,7 @@ function menuItem(run, current, tab) {
 function render() {
   const now = state(),
     tab = Object.hasOwn(TABS, now.tab ?? "") ? now.tab : "overview";
-  // Without a choice, the latest run; it then stays, whichever is written to next.
+  // If no run is chosen, show the latest. It then stays chosen, even once another run is written to.
   const name =
     now.run ?? view.name ?? (runs.find((run) => !/\/(islands|evals)\/[^/]+$/.test(run.name)) ?? runs[0])?.name;
   if (name == null)

@@ -45,7 +45,7 @@ const legend = (lines) =>
     lines.map((line) => h("span", swatch(line.colour), line.name)),
   );
 
-// The caption gives the last values, or those under the pointer. `pick` is told of a click on a step.
+// The caption gives the last values, or those under the pointer. `pick` is called with a step that is clicked.
 function lineChart(title, lines, { unit = "step", pick } = {}) {
   const all = lines.flatMap((line) => line.points),
     xs = [...new Set(all.map(([at]) => at))];
@@ -127,7 +127,7 @@ function stackedChart(title, rows, parts) {
   );
 }
 
-// A gain and its 95% interval beside zero, on a scale of ±`reach`.
+// Draws a gain and its 95% interval beside zero, on a scale of ±`reach`.
 function interval({ gain, gain_ci95: range }, reach, kind) {
   if (!range) return null;
   const x = (value) => 100 + (value / reach) * 94;

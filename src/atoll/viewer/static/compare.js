@@ -1,4 +1,4 @@
-// Runs and islands beside one another.
+// Compares several runs or islands side by side.
 
 const MOST_COMPARED = 8;
 
@@ -53,7 +53,7 @@ function compared(runs) {
   if (!runs.length) return note("Tick the runs to compare.");
   const lines = runs.map((run, n) => ({ name: run.name, colour: hue(n), curves: run.curves }));
   const titles = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].filter((title) =>
-    telling(
+    worthCharting(
       title,
       runs.map((run) => run.curves[title]),
     ),

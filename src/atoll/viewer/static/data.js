@@ -1,4 +1,4 @@
-// Where the page gets its data: from the server, or from itself if it is a shared file.
+// The page gets its data from the server. A shared file has the data embedded instead.
 
 const SHARED = JSON.parse(document.getElementById("shared").textContent);
 const PAGE = 50;
@@ -31,7 +31,7 @@ function fromFile(what, query) {
   return found;
 }
 
-// As `Query` does on the server.
+// Filters episodes as `Query` does on the server.
 function matches(row, { first, last, split, env, task, least, most, outcome }) {
   const within = (value, low, high) =>
     (!low || (value != null && value >= +low)) && (!high || (value != null && value <= +high));
@@ -47,7 +47,7 @@ function matches(row, { first, last, split, env, task, least, most, outcome }) {
 
 const imageAddress = (run, hash) => (SHARED ? SHARED.images[hash] : `image?${params({ run, hash })}`);
 
-// A place on the page that shows an answer. Only the last one asked for is drawn, and only if it differs.
+// A pane shows the answer to a request. Only the latest request's answer is drawn, and only if it has changed.
 function pane(spec) {
   const node = h(spec);
   let latest = 0,

@@ -1,4 +1,4 @@
-// Elements and numbers. Text enters the page only as text nodes: nothing here parses HTML.
+// Helpers that build elements and format numbers. Text enters the page only as text nodes: nothing here parses HTML.
 
 function build(node, classes, parts) {
   if (classes.length) node.setAttribute("class", classes.join(" "));
@@ -74,7 +74,7 @@ function table(heads, rows) {
   );
 }
 
-// Its content is made when it is first opened.
+// A collapsed section, whose content is built when it is first opened.
 function folded(label, make, open = false) {
   const body = h("div", open && make());
   return h(

@@ -1,4 +1,4 @@
-// The episode browser: filters, a page of what they leave, and the transcript of one.
+// The episode browser: filters, a page of the episodes that match, and the transcript of one.
 
 const FILTERS = ["first", "last", "split", "env", "task", "least", "most", "outcome", "page"];
 const OUTCOMES = {
@@ -55,7 +55,7 @@ function episodesView() {
     if (names.length !== envs.length - 1)
       fill(envs, [...select("env", Object.fromEntries(names.map((name) => [name, name]))).options]).value =
         now.env ?? "";
-    // Only what changed, since another field may be half typed.
+    // Update only the fields that changed, since another may be half typed.
     for (const input of form.elements) if (now[input.name] !== filled[input.name]) input.value = now[input.name] ?? "";
     filled = now;
     for (let first = true; ; first = false) {
@@ -67,7 +67,7 @@ function episodesView() {
       if (!rows || !form.isConnected) return;
       const answer = await found;
       fill(tally, pager(answer, +(now.page ?? 0)));
-      // One that is being read stays, as newer ones arrive.
+      // The episode that is being read stays open as newer ones arrive.
       const at = now.at ?? (opened?.asked === asked && opened.at ? opened.at : rows[0]?.at);
       for (const row of list.children) row.setAttribute("aria-current", row.dataset.at === at);
       const fresh = first || at !== opened.at,

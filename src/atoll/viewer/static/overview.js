@@ -1,4 +1,4 @@
-// One run: the verdict, what was found, the curves, and where the time went.
+// The overview of one run: the verdict, the findings, the curves, and where the time went.
 
 const VERDICTS = {
   improved: ["Improved", "The held-out score rose, and the interval of the gain is clear of zero."],
@@ -37,7 +37,7 @@ function verdictCard(run) {
       h("span.label", "Verdict"),
       h("h2", title),
       h("p", meaning),
-      unchecked && problem("This run is keyed, and its tape is not checked without ATOLL_SECRET."),
+      unchecked && problem("This run is keyed, and its event log is not checked without ATOLL_SECRET."),
     ),
     (report.before ?? report.after) != null &&
       figure(
@@ -61,7 +61,7 @@ function verdictCard(run) {
 }
 
 function findingsCard({ report, state }) {
-  // The heading says so already, and it is no fault.
+  // The heading already says so, and it is not a problem.
   const findings = report.findings.filter(({ code }) => code !== "unfinished" || state !== "unfinished");
   return (
     findings.length > 0 &&
@@ -116,7 +116,7 @@ function curves({ name, curves, envs, report }) {
   ];
   const same = JSON.stringify(curves["Training success"]) === JSON.stringify(curves["Training reward"]);
   const charts = Object.entries(curves)
-    .filter(([title, lines]) => telling(title, [lines]) && !(same && title === "Training success"))
+    .filter(([title, lines]) => worthCharting(title, [lines]) && !(same && title === "Training success"))
     .map(([title, lines]) => {
       const split = title.startsWith("Held-out") ? "eval" : "train";
       return lineChart(
@@ -145,7 +145,7 @@ function curves({ name, curves, envs, report }) {
 }
 
 // A share or a count that was always 0 needs no chart.
-const telling = (title, runs) =>
+const worthCharting = (title, runs) =>
   !/^(Share|Sampled)/.test(title) || runs.some((lines) => lines?.[""].some(([, value]) => value));
 
 const timeParts = ({ total }) => Object.entries(total).map(([name, seconds], n) => ({ name, seconds, colour: hue(n) }));

@@ -73,7 +73,7 @@ function tasksView() {
               : "This needs held-out tasks, evaluated before training and after some.",
         ),
       );
-    // The samples of one number have the same seed. At first, show a pair that differs.
+    // Rollouts with the same number have the same seed. At first, show a pair that differs.
     const differs = Math.max(
       0,
       task.before.findIndex(({ outcome }, n) => outcome !== task.after[n]?.outcome),

@@ -1,6 +1,6 @@
 // Sampled tokens, coloured by their advantage, value or probability.
 
-// Each gives a turn's value for each sampled token, or nothing.
+// Each measure returns a turn's value for every sampled token, or nothing if the turn lacks it.
 const MEASURES = {
   advantage: (turn, node) =>
     turn.advantages ??

@@ -11,7 +11,7 @@ function transcript(run, { tree: nodes, outcomes, signature }, asked) {
   const reach = mode === "none" ? 1 : values(mode).reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1;
   const children = Map.groupBy(tree, (node) => node.parent);
   const view = { run, mode, reach, under: (node) => children.get(node.id) ?? [], opens: new Map() };
-  const facts = {
+  const details = {
     step: root.step,
     environment: root.env,
     reward: root.reward,
@@ -32,7 +32,7 @@ function transcript(run, { tree: nodes, outcomes, signature }, asked) {
     ),
     h(
       "dl.facts",
-      Object.entries(facts).map(
+      Object.entries(details).map(
         ([name, value]) =>
           value != null &&
           h("div", h("dt", name), h("dd", typeof value === "number" && name !== "step" ? short(value) : text(value))),
@@ -94,17 +94,17 @@ function turns(node, view) {
   return [
     !node.turns.length && block("user", "Task", h("pre", text(node.prompt))),
     node.turns.map((turn, index) => [
-      seam(node, index),
-      told(turn, node, index, view),
-      said(turn, node, index, view),
+      branchNote(node, index),
+      promptBlocks(turn, node, index, view),
+      replyBlock(turn, node, index, view),
       delegated(index),
     ]),
     delegated(null),
   ];
 }
 
-// Where the context does not simply go on from the turn above.
-function seam({ turns }, index) {
+// Marks a turn whose context does not simply continue from the turn above.
+function branchNote({ turns }, index) {
   const turn = turns[index],
     before = turns[index - 1];
   if (before?.kind === "summary")
@@ -116,7 +116,7 @@ function seam({ turns }, index) {
   return h(".seam", turn.follows == null ? "A new conversation" : `Goes on from turn ${turn.follows + 1}`);
 }
 
-function told(turn, node, index, view) {
+function promptBlocks(turn, node, index, view) {
   if (turn.prompt != null)
     return block(
       "user",
@@ -188,9 +188,9 @@ function calls(message) {
   );
 }
 
-function said(turn, node, index, view) {
+function replyBlock(turn, node, index, view) {
   const values = view.mode !== "none" && turn.pieces && MEASURES[view.mode](turn, node);
-  const facts = [
+  const details = [
     `turn ${index + 1}`,
     count(turn.sampled, "token"),
     turn.versions.length && `version ${turn.versions.join(", ")}`,
@@ -198,7 +198,7 @@ function said(turn, node, index, view) {
   ];
   const label = [
     turn.kind === "summary" ? "Summary, for compaction" : "Model",
-    h("small", facts.filter(Boolean).join(" · ")),
+    h("small", details.filter(Boolean).join(" · ")),
     turn.finish === "length" && badge("limit", "cut off"),
     !turn.used && badge("aborted", "not used"),
   ];
