@@ -8,7 +8,7 @@ import tomli_w
 
 import atoll
 from atoll.config.load import load
-from atoll.config.mixtures import mix
+from atoll.config.mixtures import training_mix
 
 
 def spread(project, *tables):
@@ -59,5 +59,5 @@ def test_an_impossible_mixture_is_refused(project, tables, cause):
 
 def test_with_no_weight_the_rest_goes_by_the_count_of_tasks(project):
     spread(project, {"minimum": 1}, {})
-    mixture, piles = mix(load(project.path), [0] * 3 + [1] * 9)
-    assert mixture.weights == [3, 9] and {piles[2 * n + 1] for n in range(9)} == set(range(3, 12))
+    mixture, order = training_mix(load(project.path), [0] * 3 + [1] * 9)
+    assert mixture.weights == [3, 9] and {order[2 * n + 1] for n in range(9)} == set(range(3, 12))

@@ -58,7 +58,7 @@ def test_a_resume_may_change_only_its_free_keys(project):
 
 def test_an_evaluation_holds_across_its_unscored_keys(project):
     def evaluation(*words):
-        return Plan.make(load(project.path, parse_overrides(words)), ("eval",)).evaluation
+        return Plan.make(load(project.path, parse_overrides(words)), ("eval",)).evaluation_hash
 
     assert evaluation() == evaluation("envs.0.retries=5") != evaluation("envs.0.strict=true")
 
@@ -68,7 +68,7 @@ def test_a_cluster_node_gets_its_file_and_its_secret_but_not_its_tasks(project):
     files = worker_files(recipe)
     assert files == {project.folder / "table.csv"}
     assert moved(recipe, files, Path("/node")).envs[0].table == f"/node{project.folder}/table.csv"
-    assert recipe.passed_on == ["LOOKUP_TOKEN"]
+    assert recipe.forwarded_variables == ["LOOKUP_TOKEN"]
 
 
 def test_a_cloud_job_gets_its_files_its_secret_and_its_extra(project):

@@ -6,17 +6,23 @@ from pydantic import Field, field_validator
 
 from atoll.core.settings import Settings
 
-# SkyPilot's resources that have a key of their own here.
-OWN = {"infra": "providers", "ordered": "providers", "any_of": "providers", "accelerators": "gpus", "use_spot": "spot"}
+# SkyPilot's resources that have a key of their own in this table, each with that key.
+RENAMED_RESOURCES = {
+    "infra": "providers",
+    "ordered": "providers",
+    "any_of": "providers",
+    "accelerators": "gpus",
+    "use_spot": "spot",
+}
 
 
 class CloudSettings(Settings):
     providers: list[Annotated[str, Field(min_length=1)]] | None = Field(default=None, min_length=1)
-    """Where to try, in order, such as `["k8s", "aws/us-east-1", "gcp"]`. By default, the cheapest that you can use."""
+    """Providers to try in order, such as `["k8s", "aws/us-east-1", "gcp"]`. By default, the cheapest you can use."""
     gpus: str | None = Field(default=None, pattern=r"^[A-Za-z][\w.-]*(:[1-9]\d*)?$")
     """The GPUs of each node, such as `H100:8`. By default, none."""
     nodes: int = Field(default=1, ge=1)
-    """Machines. More than one needs `[cluster]`."""
+    """The number of machines. More than one needs `[cluster]`."""
     spot: bool = False
     """Use spot machines. When one is taken away, the run resumes on another."""
     setup: str | None = None
@@ -26,11 +32,16 @@ class CloudSettings(Settings):
 
     @field_validator("resources")
     @classmethod
-    def _said_once(cls, resources: dict[str, Any] | None) -> dict[str, Any] | None:
-        if twice := sorted(OWN.keys() & (resources or {})):
-            raise ValueError(f"set cloud.{OWN[twice[0]]} in place of {twice[0]}")
+    def _refuse_renamed(cls, resources: dict[str, Any] | None) -> dict[str, Any] | None:
+        for name in sorted(resources or {}):
+            if name in RENAMED_RESOURCES:
+                raise ValueError(f"set cloud.{RENAMED_RESOURCES[name]} in place of {name}")
         return resources
 
     @property
     def gpu_count(self) -> int:
-        return self.nodes * int(self.gpus.partition(":")[2] or 1) if self.gpus else 0
+        """The GPUs of all the nodes together."""
+        if not self.gpus:
+            return 0
+        _, _, per_node = self.gpus.partition(":")
+        return self.nodes * int(per_node or 1)

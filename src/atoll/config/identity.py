@@ -1,4 +1,7 @@
-"""What makes a run, or an evaluation, the same as an earlier one. The traits of each key decide what counts."""
+"""Decide whether a run, or an evaluation, is the same as an earlier one.
+
+The traits of each key, which `core/settings.py` defines, decide whether that key counts.
+"""
 
 import hashlib
 import json
@@ -21,6 +24,7 @@ GRADING_CODE = ("envs", "recipes/shop")  # another version of these packages may
 
 
 def digest(value: Any) -> str:
+    """Return a short hash of a value's JSON."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
 
 
@@ -75,12 +79,14 @@ def evaluation_settings(recipe: Recipe) -> list[Any]:
 
 
 def _code_content(reference: str) -> list[Any]:
+    """Return the name of the code that a reference names, the hash of its file, and the hash of what is loaded."""
     file = plugins.source(reference)
     on_disk = file_hash(file) if file and file.is_file() else None
     return [reference.rsplit(":")[-1], on_disk, fingerprint(plugins.load(reference))]
 
 
 def _replace_code(settings: type[Settings], values: dict[str, Any], replacement: Callable[[str], Any]) -> None:
+    """Replace in `values` each reference to the user's code, such as `grader.py:score`."""
     for inner, table in list(_tables(settings, values)):
         for key in inner.keys_with(Trait.CODE):
             if REFERENCE.fullmatch(table.get(key, "")):
@@ -100,9 +106,13 @@ def _inner_tables(settings: type[Settings], key: str, value: Any) -> list[tuple[
     declared = settings.subtable(key) if key in settings.model_fields else None
     if not declared or value is None:
         return []
-    named = {f"{key}.{index}": each for index, each in enumerate(value)} if isinstance(value, list) else {key: value}
+    named = {f"{key}.{index}": item for index, item in enumerate(value)} if isinstance(value, list) else {key: value}
     variants = VARIANTS.get(key) if settings is Recipe else None
-    return [(name, (variants and variants.choose(table)) or declared, table) for name, table in named.items()]
+    tables = []
+    for name, table in named.items():
+        chosen = variants.choose(table) if variants else None
+        tables.append((name, chosen or declared, table))
+    return tables
 
 
 def _fixed(settings: type[Settings], values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,22 +1,38 @@
-"""From the `weight` and `minimum` of each `[[envs]]` to the piles that training draws from."""
+"""Turn the `weight` and `minimum` of each `[[envs]]` into the task sets that training draws from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from atoll.config.recipe import Recipe
 from atoll.core.errors import UserError
-from atoll.tasks.draw import Mixture, Piles
+from atoll.tasks.draw import MixedOrder, Mixture
 
 
-def mix(recipe: Recipe, homes: list[int]) -> tuple[Mixture, Piles]:
-    """`homes` has the environment of each training task. With no weight or minimum, all tasks are one pile."""
+class TrainingMix(NamedTuple):
+    mixture: Mixture  # how many tasks of a step come from each task set
+    order: MixedOrder  # which task each draw gets
+
+
+def training_mix(recipe: Recipe, env_of_task: list[int]) -> TrainingMix:
+    """`env_of_task` has the index of each training task's environment."""
     size = recipe.algorithm.tasks_per_step
-    if not any(env.weight or env.minimum for env in recipe.envs) or not homes:
-        return Mixture(size), Piles([range(len(homes))], recipe.seed, *recipe.share)
-    piles: dict[int, list[int]] = {}
-    for index, home in enumerate(homes):
-        piles.setdefault(home, []).append(index)
-    for home, pile in piles.items():
-        if len(pile) < recipe.share[1]:
-            raise UserError(f"envs.{home} has {len(pile)} training tasks, too few for {recipe.share[1]} islands")
-    envs, weighted = [recipe.envs[home] for home in piles], any(env.weight for env in recipe.envs)
-    weights = [(env.weight or 1) if weighted else len(pile) for env, pile in zip(envs, piles.values(), strict=True)]
-    mixture = Mixture(size, [env.minimum or 0 for env in envs], weights)
-    return mixture, Piles([*piles.values()], recipe.seed, *recipe.share)
+    if not any(env.weight or env.minimum for env in recipe.envs) or not env_of_task:
+        return TrainingMix(Mixture(size), _order(recipe, [range(len(env_of_task))]))
+
+    tasks_of_env: dict[int, list[int]] = {}
+    for task, env_index in enumerate(env_of_task):
+        tasks_of_env.setdefault(env_index, []).append(task)
+    has_weights = any(env.weight for env in recipe.envs)
+    minimums: list[int] = []
+    weights: list[float] = []
+    for index, tasks in tasks_of_env.items():
+        if len(tasks) < recipe.island_count:
+            raise UserError(f"envs.{index} has {len(tasks)} training tasks, too few for {recipe.island_count} islands")
+        env = recipe.envs[index]
+        minimums.append(env.minimum or 0)
+        weights.append((env.weight or 1) if has_weights else len(tasks))
+    return TrainingMix(Mixture(size, minimums, weights), _order(recipe, list(tasks_of_env.values())))
+
+
+def _order(recipe: Recipe, task_sets: Sequence[Sequence[int]]) -> MixedOrder:
+    return MixedOrder(task_sets, recipe.seed, recipe.island_index, recipe.island_count)

@@ -9,49 +9,82 @@ from atoll.core.images import images_of
 from atoll.core.records import Task
 from atoll.core.vision import IF_ASKED, Layout
 from atoll.gateway.render import Renderer
-from atoll.model.settings import is_hybrid, is_quantised, key_value_heads
+from atoll.model.settings import context_length, is_hybrid, is_quantised, key_value_heads, layer_count
 from atoll.tasks.pictures import unshown
 
 
+def choose_context(recipe: Recipe, model: Path, teacher: TeacherFiles | None) -> int | None:
+    """Return the most tokens that a sequence may have, or None if neither the recipe nor a model says."""
+    limits = [context_length(model)]
+    if teacher:
+        limits.append(context_length(teacher.folder))
+    limit = min((limit for limit in limits if limit), default=None)
+    wanted = recipe.sampling.context
+    if limit and wanted and wanted > limit:
+        raise UserError(f"sampling.context = {wanted} is over the model's own limit of {limit}")
+    return wanted or limit
+
+
 def check_model(recipe: Recipe, model: Path) -> None:
-    learner, heads = recipe.learner, key_value_heads(model)
-    served = _outside_engine(recipe)
-    if served and is_quantised(model) and not recipe.lora:
-        raise UserError(f"{served} would hold this model quantised, and takes no full weights then: use [lora]")
+    learner = recipe.learner
+    heads = key_value_heads(model)
+    engine = _external_engine(recipe)
+    if engine and is_quantised(model) and not recipe.lora:
+        raise UserError(f"{engine} would hold this model quantised, and takes no full weights then: use [lora]")
     if heads and heads % learner.tensor_parallel:
         raise UserError(f"learner.tensor_parallel must divide the model's {heads} key-value heads")
     if learner.context_parallel > 1 and is_hybrid(model):
         raise UserError("learner.context_parallel needs plain attention in every layer, and this model is a hybrid")
+    layers = layer_count(model)
+    critic_layers = recipe.critic_method.critic.layers if recipe.critic_method else None
+    if layers and critic_layers and critic_layers > layers:
+        raise UserError(f"algorithm.critic.layers = {critic_layers}, but the model has only {layers}")
 
 
 def check_images(recipe: Recipe, renderer: Renderer, teacher: TeacherFiles | None, tasks: list[Task]) -> None:
-    layout, limit = renderer.layout, recipe.vision and recipe.vision.max_images
-    served = _outside_engine(recipe)
+    """Check that the model, the sampler and the teacher can all take the images of the environments and tasks."""
+    layout = renderer.layout  # None for a model that takes text only
+    if layout:
+        _check_vision_model(recipe, layout, teacher)
     for env in recipe.envs:
         if env.needs_vision and not layout:
             raise UserError(f'kind = "{env.kind}" needs a model that sees, and {recipe.model.name} takes text only')
-    if layout and recipe.tinker:
+    for task in tasks:
+        if layout or task.images or not isinstance(task.prompt, str):
+            _check_task_images(recipe, layout, task)
+
+
+def _check_vision_model(recipe: Recipe, layout: Layout, teacher: TeacherFiles | None) -> None:
+    if recipe.tinker:
         raise UserError("atoll sends no images to Tinker: choose a model that takes text only, or leave out [tinker]")
-    if layout and served and (layout.per_tile or (recipe.vision and not recipe.vision.frozen)):
-        raise UserError(f'atoll sends images to {served} only for Qwen with a frozen tower: use kind = "embedded"')
-    if layout and teacher and Layout.of(teacher.folder, recipe.vision) != layout:
+    engine = _external_engine(recipe)
+    trains_tower = recipe.vision is not None and not recipe.vision.frozen
+    if engine and (layout.per_tile or trains_tower):
+        raise UserError(f'atoll sends images to {engine} only for Qwen with a frozen tower: use kind = "embedded"')
+    if teacher and Layout.of(teacher.folder, recipe.vision) != layout:
         raise UserError("algorithm.teacher must turn an image into the same tokens as the student does")
-    for task in (task for task in tasks if layout or task.images or not isinstance(task.prompt, str)):
-        images = [image for message in task.messages() for image in images_of(message.get("content"))]
-        if layout and not images and (cause := unshown(task)):
-            raise UserError(f"task {task.id}: {cause}")
-        if images and not layout:
-            cure = f"choose one that sees, such as SmolVLM or Qwen-VL ({IF_ASKED[0]} needs a [vision] table)"
-            raise UserError(f"task {task.id} has an image, but {recipe.model.name} takes text only: {cure}")
-        if limit and len(images) > limit:
-            raise UserError(f"task {task.id} has {len(images)} images, over vision.max_images = {limit}")
-        try:
-            for image in images:
-                assert layout
-                layout.grid(image.width, image.height)
-        except ValueError as error:
-            raise UserError(f"task {task.id}: {error}") from None
 
 
-def _outside_engine(recipe: Recipe) -> str | None:
-    return next((each.kind for each in recipe.samplers.values() if each.kind != "embedded"), None)
+def _check_task_images(recipe: Recipe, layout: Layout | None, task: Task) -> None:
+    images = [image for message in task.messages() for image in images_of(message.get("content"))]
+    if not images:
+        problem = unshown(task) if layout else None
+        if problem:
+            raise UserError(f"task {task.id}: {problem}")
+        return
+    if not layout:
+        advice = f"choose one that sees, such as SmolVLM or Qwen-VL ({IF_ASKED[0]} needs a [vision] table)"
+        raise UserError(f"task {task.id} has an image, but {recipe.model.name} takes text only: {advice}")
+    limit = recipe.vision.max_images if recipe.vision else None
+    if limit and len(images) > limit:
+        raise UserError(f"task {task.id} has {len(images)} images, over vision.max_images = {limit}")
+    try:
+        for image in images:
+            layout.grid(image.width, image.height)
+    except ValueError as error:
+        raise UserError(f"task {task.id}: {error}") from None
+
+
+def _external_engine(recipe: Recipe) -> str | None:
+    """Return "vllm" or "sglang" if one of the recipe's samplers is of that kind."""
+    return next((sampler.kind for sampler in recipe.samplers.values() if sampler.kind != "embedded"), None)

@@ -1,4 +1,4 @@
-"""Everything about a run that can be read and checked before a model loads."""
+"""The plan of a run: the recipe, with everything that can be read and checked before a model loads."""
 
 import os
 import shutil
@@ -11,8 +11,8 @@ from typing import Any
 from atoll.algorithms.hints import as_hint
 from atoll.config import tinker
 from atoll.config.identity import digest, evaluation_settings, training_identity
-from atoll.config.mixtures import mix
-from atoll.config.model_rules import check_images, check_model
+from atoll.config.mixtures import training_mix
+from atoll.config.model_rules import check_images, check_model, choose_context
 from atoll.config.recipe import Recipe
 from atoll.config.teacher import TeacherFiles
 from atoll.core import extras, plugins
@@ -22,82 +22,90 @@ from atoll.core.records import Check, Split, Task
 from atoll.core.sampling import Budget
 from atoll.envs.base import Context, RowFormat
 from atoll.gateway.render import Renderer
-from atoll.model.settings import context_length, fetch, layer_count
+from atoll.model.settings import fetch
 from atoll.store.files import file_hash
 from atoll.tasks.columns import find
 from atoll.tasks.leaks import Row, first_copies, twins, words
 
 DEFAULT_CONTEXT = 4096  # for a model that does not state its own
 
+# The tasks of each split. Each comes with the index of its environment in `[[envs]]`.
+Tasks = dict[Split, list[tuple[int, Task]]]
+
 
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
-    tasks: dict[Split, list[tuple[int, Task]]]  # each with the index of its environment
+    tasks: Tasks
     agent: Agent
-    model: Path
-    renderer: Renderer
-    context: int
-    rows: list[Task] = field(default_factory=list)  # held out from files: they are scored, and not played
+    model: Path  # the folder with the model's files
+    renderer: Renderer  # turns messages into token ids
+    context: int  # the most tokens that a sequence may have
+    rows: list[Task] = field(default_factory=list)  # held-out rows of a file: the learner scores them, with no rollout
     teacher: TeacherFiles | None = None
 
     @classmethod
     def make(cls, recipe: Recipe, splits: tuple[Split, ...], weights: bool = True) -> "Plan":
-        """The first of `splits` must have tasks. Raises `UserError`."""
-        key = "tasks" if "train" in splits else "eval_tasks"
-        if splits and not any(getattr(env, key) for env in recipe.envs):
-            raise UserError(f"there is nothing to {splits[0]} on: set envs.0.{key}")
-        tasks: dict[Split, list[tuple[int, Task]]] = {"train": [], "eval": []}
-        for split in splits:
-            for index, env in enumerate(recipe.envs):
-                if source := env.tasks if split == "train" else env.eval_tasks:
-                    tasks[split] += [(index, task) for task in env.read(source, split)]
-            recipe.agent.check_tasks([task for _, task in tasks[split]], split)
-        if recipe.track:
-            recipe.track.require()
-        if recipe.cluster:
-            extras.require("ray", "cluster", "[cluster]")
-        if unset := [name for name in recipe.secrets or () if name not in os.environ]:
-            raise UserError(f"secrets names {unset[0]}, which is not in the environment")
+        """Read the tasks of `splits`, the first of which must have some, and find the model. Raises `UserError`.
+
+        Cheap checks come first, so that a mistake is found before a model is downloaded. With `weights=False`, the
+        download leaves out the weights.
+        """
+        tasks = _read_tasks(recipe, splits)
+        _check_requirements(recipe)
         agent = recipe.agent.build()
-        for reference in filter(None, (recipe.algorithm.credit, recipe.algorithm.loss, recipe.algorithm.group_hook)):
-            plugins.load(reference)
+        for reference in (recipe.algorithm.credit, recipe.algorithm.loss, recipe.algorithm.group_hook):
+            if reference:
+                plugins.load(reference)
+
         model = fetch(recipe.model.name, weights and not recipe.tinker)
-        teacher = TeacherFiles.find(recipe.distills.teacher, model, weights) if recipe.distills else None
-        limit = min(filter(None, map(context_length, [model, teacher.folder if teacher else model])), default=None)
-        wanted = recipe.sampling.context
-        if limit and wanted and wanted > limit:
-            raise UserError(f"sampling.context = {wanted} is over the model's own limit of {limit}")
+        teacher = TeacherFiles.find(recipe.distillation.teacher, model, weights) if recipe.distillation else None
+        context = choose_context(recipe, model, teacher) or DEFAULT_CONTEXT
         check_model(recipe, model)
-        depth, kept = layer_count(model), recipe.with_critic and recipe.with_critic.critic.layers
-        if depth and kept and kept > depth:
-            raise UserError(f"algorithm.critic.layers = {kept}, but the model has only {depth}")
-        renderer, context = Renderer.load(model, recipe.chat, recipe.vision), wanted or limit or DEFAULT_CONTEXT
-        rows: list[Task] = []
+        renderer = Renderer.load(model, recipe.chat, recipe.vision)
+
+        # A file of finished episodes is read only now, since its rows are checked against the model's template.
         row_format = RowFormat(recipe.algorithm.paired, recipe.algorithm.offline, renderer, context)
-        for index, env in enumerate(recipe.envs):
-            if env.has_episodes and env.tasks and "train" in splits:
-                tasks["train"] += [(index, row) for row in env.rows(env.tasks, "train", row_format)]
-            if env.has_episodes and env.eval_tasks and "eval" in splits:
-                rows += env.rows(env.eval_tasks, "eval", row_format)
-        check_images(recipe, renderer, teacher, [*(task for each in tasks.values() for _, task in each), *rows])
-        if recipe.islands and "train" in splits:
+        file_rows = _read_file_rows(recipe, splits, row_format)
+        tasks["train"] += file_rows["train"]
+        rows = [row for _, row in file_rows["eval"]]
+        check_images(recipe, renderer, teacher, [task for _, task in tasks["train"] + tasks["eval"]] + rows)
+
+        if recipe.islands and "train" in splits:  # every island needs tasks of its own
             recipe.islands.check(len(tasks["train"]))
-            mix(recipe, [env for env, _ in tasks["train"]])
+            training_mix(recipe, [env for env, _ in tasks["train"]])
         return cls(recipe, tasks, agent, model, renderer, context, rows, teacher)
 
-    def env_context(self, key: bytes = b"") -> Context:
-        recipe = self.recipe
-        training = recipe.algorithm.tasks_per_step * recipe.algorithm.group_size * (recipe.max_lag + 1)
-        most = max(training * bool(self.tasks["train"]), len(self.tasks["eval"]) * recipe.eval.samples)
-        return Context(min(recipe.concurrency, most) * len(recipe.samplers), recipe.agent.needs(), key)
+    # What rollouts need
 
-    def of_env(self, index: int, *splits: Split) -> list[Task]:
+    def tasks_of_env(self, index: int, *splits: Split) -> list[Task]:
         return [task for split in splits for env, task in self.tasks[split] if env == index]
 
+    def budget(self, split: Split, seed: int, max_turns: int | None = None) -> Budget:
+        """Return an episode's limits and sampling settings. `max_turns` is the task's own limit, if it has one."""
+        settings = self.recipe.sampling.model_dump(include={"temperature", "max_tokens", "episode_tokens"})
+        if split == "eval":
+            settings |= self.recipe.eval.model_dump(exclude={"samples", "every", "sampler"}, exclude_none=True)
+        limit = self.recipe.agent.max_turns
+        return Budget(seed=seed, context=self.context, max_turns=min(limit, max_turns or limit), **settings)
+
+    def env_context(self, key: bytes = b"") -> Context:
+        """Return what an environment is started with, including the most episodes that it may have open at once."""
+        recipe = self.recipe
+        episodes = len(self.tasks["eval"]) * recipe.eval.samples
+        if self.tasks["train"]:
+            per_step = recipe.algorithm.tasks_per_step * recipe.algorithm.group_size
+            episodes = max(episodes, per_step * (recipe.max_lag + 1))
+        at_once = min(recipe.concurrency, episodes) * len(recipe.samplers)
+        return Context(at_once, recipe.agent.needs(), key)
+
+    # Whether the run can start
+
     def checks(self) -> list[Check]:
-        """Of this machine. On a running cluster, each rollout worker checks its own as it starts."""
-        recipe, checks = self.recipe, list[Check]()
+        """Check this machine and the services that the run needs."""
+        recipe = self.recipe
+        checks: list[Check] = []
+        # On a cluster that is running already, each rollout worker checks its own machine as it starts.
         if not (recipe.cluster and recipe.cluster.address):
             checks += self.machine_checks(self.env_context())
             for sampler in recipe.samplers.values():
@@ -110,114 +118,171 @@ class Plan:
             checks += tinker.doctor(recipe.tinker.url)
         return checks
 
+    def machine_checks(self, context: Context) -> list[Check]:
+        """Check that the agent and the environments can run on this machine."""
+        checks = list(self.recipe.agent.doctor())
+        for index, env in enumerate(self.recipe.envs):
+            checks += env.doctor(context, self.tasks_of_env(index, "train", "eval"))
+        return list(dict.fromkeys(checks))  # environments may have a check in common
+
     def _followup_checks(self) -> list[Check]:
-        checks, hints = [], self.recipe.hints
-        if (
-            hints
-            and hints.sources == ["task"]
-            and not any(as_hint(find(t.data, "hint")) for _, t in self.tasks["train"])
-        ):
+        checks = []
+        hints = self.recipe.hints
+        hints_only_from_tasks = hints is not None and hints.sources == ["task"]
+        if hints_only_from_tasks and not any(as_hint(find(task.data, "hint")) for _, task in self.tasks["train"]):
             checks.append(Check("hints", False, "[hints] has no effect: no training task has a `hint` of text"))
         for table, models in self.recipe.outside_models.items():
             names = [f"{model.name} ({model.key_problem})" if model.key_problem else model.name for model in models]
-            # A fallback needs no key until it is asked.
+            # Only the first must have its key. The others are fallbacks, which need none until they are asked.
             checks.append(Check(table, not models[0].key_problem, ", then ".join(names)))
         return checks
 
-    def machine_checks(self, context: Context) -> list[Check]:
-        checks = self.recipe.agent.doctor()
-        for index, env in enumerate(self.recipe.envs):
-            checks = checks + env.doctor(context, self.of_env(index, "train", "eval"))
-        return list(dict.fromkeys(checks))
+    # What the report says about the tasks
 
     def notes(self) -> list[str]:
-        """What the report must say about the tasks."""
-        return [note for n, env in enumerate(self.recipe.envs) for note in env.findings(self.of_env(n, "train"))]
+        """Return the environments' remarks on their training tasks."""
+        notes: list[str] = []
+        for index, env in enumerate(self.recipe.envs):
+            notes += env.findings(self.tasks_of_env(index, "train"))
+        return notes
 
     def leaks(self) -> dict[str, dict[str, Any]]:
-        """For each environment, how many of its held-out tasks are trained on in any, and one such pair."""
-        held_out = [*self.tasks["eval"], *((self._rows_env, row) for row in self.rows)]
-        sizes, leaks = Counter(env for env, _ in held_out), dict[int, dict[str, Any]]()
-        for (env, task), twin in zip(held_out, self._twins, strict=True):
-            if twin:
-                leak = leaks.setdefault(env, {"count": 0, "of": sizes[env], "held_out": task.id, "train": twin.id})
-                leak["count"] += 1
-                leak.setdefault("prompt", words(task)[-80:])
+        """Return, by environment, how many of its held-out tasks are also training tasks, with one such pair."""
+        held_out = self.tasks["eval"] + [(self._env_of_rows, row) for row in self.rows]
+        totals = Counter(env for env, _ in held_out)
+        leaks: dict[int, dict[str, Any]] = {}
+        for (env, task), copy in zip(held_out, self._copies_in_training, strict=True):
+            if not copy:
+                continue
+            if env not in leaks:
+                prompt = words(task)[-80:]
+                leaks[env] = {"count": 0, "of": totals[env], "held_out": task.id, "train": copy.id, "prompt": prompt}
+            leaks[env]["count"] += 1
         return {self.recipe.env_names[env]: leak for env, leak in leaks.items()}
 
     @cached_property
-    def held_out_rows(self) -> dict[str, list[Any]]:
-        """What an evaluation says of the held-out tasks that are copies or are trained on, if any are."""
-        copy_of = first_copies(self._hashed("eval"))
-        trained_on = [twin is not None for twin in self._twins[: len(copy_of)]]
-        facts: dict[str, list[Any]] = {"copy_of": copy_of} if len(set(copy_of)) < len(copy_of) else {}
-        return facts | ({"trained_on": trained_on} if any(trained_on) else {})
+    def held_out_duplicates(self) -> dict[str, list[Any]]:
+        """The fields of an `eval` event that mark duplicate tasks. A field that would mark none is left out.
+
+        For each held-out task, `copy_of` has the index of the first one that is the same, and `trained_on` says
+        whether it is also a training task.
+        """
+        copy_of = first_copies(self._comparable("eval"))
+        trained_on = [copy is not None for copy in self._copies_in_training[: len(copy_of)]]
+        fields: dict[str, list[Any]] = {}
+        if len(set(copy_of)) < len(copy_of):
+            fields["copy_of"] = copy_of
+        if any(trained_on):
+            fields["trained_on"] = trained_on
+        return fields
 
     @cached_property
-    def _twins(self) -> list[Task | None]:
-        """For each held-out task and then each held-out row, a training task that is the same."""
-        return twins(self._hashed("train"), [*self._hashed("eval"), *map(Row, self.rows, self._row_hashes)])
+    def _copies_in_training(self) -> list[Task | None]:
+        """For each held-out task and then each held-out row, this has a training task that is the same, or None."""
+        rows = [Row(row, content_hash) for row, content_hash in zip(self.rows, self._row_hashes, strict=True)]
+        return twins(self._comparable("train"), self._comparable("eval") + rows)
 
-    def _hashed(self, split: Split) -> list[Row]:
-        envs, agent = self.recipe.envs, self.recipe.agent
-        pairs = zip(self.tasks[split], self.hashes[split], strict=True)
-        return [Row(task, each, envs[env].only_prompt and not agent.fields_of(task)) for (env, task), each in pairs]
+    def _comparable(self, split: Split) -> list[Row]:
+        rows = []
+        for (env, task), content_hash in zip(self.tasks[split], self.hashes[split], strict=True):
+            sees_only_prompt = self.recipe.envs[env].only_prompt and not self.recipe.agent.fields_of(task)
+            rows.append(Row(task, content_hash, sees_only_prompt))
+        return rows
 
-    @cached_property
-    def hashes(self) -> dict[Split, list[str]]:
-        """Of each task's content."""
-        envs = self.recipe.envs
-        return {split: [digest(envs[env].content(task)) for env, task in rows] for split, rows in self.tasks.items()}
-
-    @cached_property
-    def _rows_env(self) -> int:
-        """The index of the environment under whose name held-out rows are reported."""
-        return next((n for n, env in enumerate(self.recipe.envs) if env.has_episodes and env.eval_tasks), 0)
-
-    @cached_property
-    def _row_hashes(self) -> list[str]:
-        return [digest(self.recipe.envs[self._rows_env].content(row)) for row in self.rows]
-
-    def _listing(self, split: Split) -> list[tuple[int, str, str]]:
-        return [(env, task.id, each) for (env, task), each in zip(self.tasks[split], self.hashes[split], strict=True)]
+    # What must stay the same for a resume, or for two evaluations to be compared
 
     def identity(self) -> dict[str, Any]:
-        """The recipe, with each set of training tasks as the hash of its content."""
-        listing = self._listing("train")
-        hashes = [digest([row for row in listing if row[0] == index]) for index in range(len(self.recipe.envs))]
-        return training_identity(self.recipe, hashes)
+        """Return the recipe's values, with each environment's training tasks as the hash of their content."""
+        by_env: list[list[tuple[int, str, str]]] = [[] for _ in self.recipe.envs]
+        for env, task_id, content_hash in self._listing("train"):
+            by_env[env].append((env, task_id, content_hash))
+        return training_identity(self.recipe, [digest(listing) for listing in by_env])
 
     @cached_property
     def made_for(self) -> dict[str, Any]:
-        """What a run's tokens, weights and critic are only good with."""
+        """The model, tokenizer and so on without which the run's tokens, weights and critic mean nothing."""
         recipe = self.recipe
         # A hosted model is known by its name, since its weights never come here.
-        weights = [recipe.model.name] if recipe.tinker else map(file_hash, sorted(self.model.glob("*.safetensors")))
+        weights = [recipe.model.name] if recipe.tinker else _weight_hashes(self.model)
         made_for: dict[str, Any] = {
             "base_model": digest([file_hash(self.model / "config.json"), *weights]),
             "tokenizer_or_template": self.renderer.fingerprint,
         }
-        if algorithm := recipe.with_critic:
-            critic = algorithm.critic
+        if recipe.critic_method:
+            critic = recipe.critic_method.critic
             made_for["value_head"] = [critic.head, *(critic.reward_range or (0, 1)), critic.sees_logprobs]
             made_for["critic_depth"] = critic.layers
         if self.teacher:
-            made_for["teacher"] = digest([*map(file_hash, sorted(self.teacher.folder.glob("*.safetensors")))])
-        made_for["adapter"] = recipe.lora and recipe.lora.model_dump(exclude={"merge"})
+            made_for["teacher"] = digest(_weight_hashes(self.teacher.folder))
+        made_for["adapter"] = recipe.lora.model_dump(exclude={"merge"}) if recipe.lora else None
         return made_for
 
     @cached_property
-    def evaluation(self) -> str:
-        """A hash of all that an evaluation depends on but the trained weights: the user's code too, as it was at the
-        start. Only equal ones may be compared."""
+    def evaluation_hash(self) -> str:
+        """A hash of all that an evaluation depends on, apart from the trained weights.
+
+        It covers the user's code too, as it was at the start. Only evaluations with the same hash may be compared.
+        """
         model = self.made_for["base_model"], self.renderer.fingerprint
         held_out = self._listing("eval"), self._row_hashes
         return digest([model, held_out, vars(self.budget("eval", 0)), evaluation_settings(self.recipe)])
 
-    def budget(self, split: Split, seed: int, max_turns: int | None = None) -> Budget:
-        sampling = self.recipe.sampling
-        settings = sampling.model_dump(include={"temperature", "max_tokens", "episode_tokens"})
-        if split == "eval":
-            settings |= self.recipe.eval.model_dump(exclude={"samples", "every", "sampler"}, exclude_none=True)
-        limit = self.recipe.agent.max_turns
-        return Budget(seed=seed, context=self.context, max_turns=min(limit, max_turns or limit), **settings)
+    @cached_property
+    def hashes(self) -> dict[Split, list[str]]:
+        """The hash of each task's content, in the order of `tasks`."""
+        envs = self.recipe.envs
+        return {split: [digest(envs[env].content(task)) for env, task in tasks] for split, tasks in self.tasks.items()}
+
+    def _listing(self, split: Split) -> list[tuple[int, str, str]]:
+        """Return each task's environment, id and hash."""
+        pairs = zip(self.tasks[split], self.hashes[split], strict=True)
+        return [(env, task.id, content_hash) for (env, task), content_hash in pairs]
+
+    @cached_property
+    def _row_hashes(self) -> list[str]:
+        return [digest(self.recipe.envs[self._env_of_rows].content(row)) for row in self.rows]
+
+    @cached_property
+    def _env_of_rows(self) -> int:
+        """The index of the environment under whose name held-out rows are reported."""
+        return next((index for index, env in enumerate(self.recipe.envs) if env.has_episodes and env.eval_tasks), 0)
+
+
+def _read_tasks(recipe: Recipe, splits: tuple[Split, ...]) -> Tasks:
+    key = "tasks" if "train" in splits else "eval_tasks"
+    if splits and not any(getattr(env, key) for env in recipe.envs):
+        raise UserError(f"there is nothing to {splits[0]} on: set envs.0.{key}")
+    tasks: Tasks = {"train": [], "eval": []}
+    for split in splits:
+        for index, env in enumerate(recipe.envs):
+            source = env.tasks if split == "train" else env.eval_tasks
+            if source:
+                tasks[split] += [(index, task) for task in env.read(source, split)]
+        recipe.agent.check_tasks([task for _, task in tasks[split]], split)
+    return tasks
+
+
+def _read_file_rows(recipe: Recipe, splits: tuple[Split, ...], row_format: RowFormat) -> Tasks:
+    """Read the rows of the environments that have finished episodes in place of tasks, as for SFT."""
+    rows: Tasks = {"train": [], "eval": []}
+    for index, env in enumerate(recipe.envs):
+        for split in splits:
+            source = env.tasks if split == "train" else env.eval_tasks
+            if env.has_episodes and source:
+                rows[split] += [(index, row) for row in env.rows(source, split, row_format)]
+    return rows
+
+
+def _check_requirements(recipe: Recipe) -> None:
+    """Raise `UserError` if a package or an environment variable that the recipe needs is missing."""
+    if recipe.track:
+        recipe.track.require()
+    if recipe.cluster:
+        extras.require("ray", "cluster", "[cluster]")
+    for name in recipe.secrets or ():
+        if name not in os.environ:
+            raise UserError(f"secrets names {name}, which is not in the environment")
+
+
+def _weight_hashes(model: Path) -> list[str]:
+    return [file_hash(file) for file in sorted(model.glob("*.safetensors"))]

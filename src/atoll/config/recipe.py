@@ -39,19 +39,19 @@ class EvalSettings(Settings):
     samples: int = Field(default=4, ge=1)
     """Rollouts for each held-out task."""
     temperature: float | None = Field(default=None, ge=0)
-    """By default, the training temperature. 0 is greedy."""
+    """The sampling temperature of an evaluation, where 0 is greedy. By default, as in training."""
     top_p: float | None = Field(default=None, gt=0, le=1)
-    """Sample from the likeliest tokens that hold this share."""
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
     top_k: int | None = Field(default=None, ge=1)
     """Sample from this many of the likeliest tokens."""
     max_tokens: int | None = Field(default=None, ge=1)
-    """Tokens of one turn. By default, as in training."""
+    """The most tokens sampled in one turn. By default, as in training."""
     episode_tokens: int | None = Field(default=None, ge=1)
-    """Tokens sampled in one episode. By default, as in training."""
+    """The most tokens sampled in one episode. By default, as in training."""
     sampler: SamplerSettings | None = None
 
     @model_validator(mode="after")
-    def _greedy_has_no_choice(self) -> Self:
+    def _check_greedy(self) -> Self:
         if self.temperature == 0 and (self.top_p or self.top_k):
             raise ValueError("top_p and top_k have no effect at temperature 0")
         return self
@@ -63,15 +63,15 @@ class Recipe(Settings):
     steps: Free[int] = Field(default=100, ge=0)
     """Training steps."""
     seed: int = 0
-    """Decides the order of tasks and every sampled token."""
+    """The seed for the order of tasks and for every sampled token."""
     max_lag: int = Field(default=0, ge=0)
     """How many steps old a trained token may be. With 0, rollouts and the learner take turns."""
     publish_every: int = Field(default=1, ge=1)
-    """Steps between publications of the weights to the training sampler. At most `max_lag + 1`."""
+    """Steps between weight updates of the training sampler. At most `max_lag + 1`."""
     concurrency: Free[int] = Field(default=64, ge=1)
-    """Episodes under way at once, at most."""
+    """The most episodes that run at once."""
     repeatable: bool = False
-    """Batch requests in lockstep, so that a run, broken or not, always ends with the same weights."""
+    """Batch requests in lockstep, so that a run, interrupted or not, always ends with the same weights."""
     secrets: Free[list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] | None] = None
     """Names of environment variables to pass on to other machines. Their values are never stored."""
     model: ModelSettings
@@ -106,6 +106,7 @@ class Recipe(Settings):
 
     @property
     def env_names(self) -> list[str]:
+        """Each environment's `name`. By default that is its kind, with its index if another has the same kind."""
         kinds = [env.kind.rsplit(":", 1)[-1] for env in self.envs]
         return [
             env.name or (kind if kinds.count(kind) == 1 else f"{kind}-{index}")
@@ -113,19 +114,23 @@ class Recipe(Settings):
         ]
 
     @property
-    def with_critic(self) -> CriticMethod | None:
+    def critic_method(self) -> CriticMethod | None:
+        """The algorithm, if it trains a critic."""
         return self.algorithm if isinstance(self.algorithm, CriticMethod) else None
 
     @property
-    def distills(self) -> Distill | None:
+    def distillation(self) -> Distill | None:
+        """The algorithm, if it learns from a teacher."""
         return self.algorithm if isinstance(self.algorithm, Distill) else None
 
     @property
     def samplers(self) -> dict[Split, SamplerSettings]:
+        """The training sampler, and the evaluation's if it has one of its own."""
         return {"train": self.sampler, "eval": self.eval.sampler} if self.eval.sampler else {"train": self.sampler}
 
     @property
     def outside_models(self) -> dict[str, list[EndpointSettings]]:
+        """The models that write hints and those that judge, by the name of their table."""
         tables = {"hints": self.hints, "taste": self.taste}
         return {name: table.models for name, table in tables.items() if table and table.models}
 
@@ -134,45 +139,60 @@ class Recipe(Settings):
         return self.cluster.learner_ranks if self.cluster else 1
 
     @property
-    def share(self) -> tuple[int, int]:
-        """This island's index, and how many there are."""
-        return (self.islands.index or 0, self.islands.count) if self.islands else (0, 1)
+    def island_index(self) -> int:
+        return (self.islands.index or 0) if self.islands else 0
+
+    @property
+    def island_count(self) -> int:
+        return self.islands.count if self.islands else 1
 
     @property
     def gpus_needed(self) -> int:
-        """If it runs on GPUs. Outside a cluster, an embedded sampler is on the learner's."""
-        own = [each for each in self.samplers.values() if not each.shares_gpu]
-        embedded = sum(each.replicas for each in own if each.kind == "embedded")
-        return sum(each.gpus_needed for each in own) + (self.cluster.learner_ranks + embedded if self.cluster else 1)
+        """The number of GPUs that the run takes, if it runs on GPUs."""
+        total = self.learner_ranks
+        for sampler in self.samplers.values():
+            if sampler.shares_gpu:
+                continue
+            total += sampler.gpus_needed
+            if sampler.kind == "embedded" and self.cluster:  # outside a cluster, it is on the learner's GPU
+                total += sampler.replicas
+        return total
 
     @property
-    def passed_on(self) -> list[str]:
-        """The environment variables that other machines need."""
-        keys = [*ENGINE_KEYS] if any(each.urls for each in self.samplers.values()) else []
-        keys += [model.variable for models in self.outside_models.values() for model in models if model.variable]
-        keys += self.variables
-        return [*(self.secrets or ()), *filter(os.environ.__contains__, keys)]
+    def forwarded_variables(self) -> list[str]:
+        """The names of the environment variables that other machines need."""
+        optional: list[str] = []
+        if any(sampler.urls for sampler in self.samplers.values()):
+            optional += ENGINE_KEYS
+        optional += [model.variable for models in self.outside_models.values() for model in models if model.variable]
+        optional += self.variables
+        return [*(self.secrets or ()), *(name for name in optional if name in os.environ)]
 
-    def know_credentials(self) -> None:
+    def register_credentials(self) -> None:
         """Have this process hide the recipe's credentials wherever an error or a grade quotes them."""
         credentials.learn(self.hidden().values())
-        credentials.learn_variables(self.passed_on)
+        credentials.learn_variables(self.forwarded_variables)
 
     def redacted(self, error: str) -> str:
-        self.know_credentials()
+        """Return the text of an error without any credential."""
+        self.register_credentials()
         return credentials.redact_error(error)
 
     def resolved(self) -> dict[str, Any]:
-        """Every key that has a value and an effect. It loads again as the same recipe."""
+        """Return every key that has a value and an effect. The result loads again as the same recipe."""
         return self.model_dump(mode="json", exclude_none=True, exclude=set(self.unused_tables()))
 
     def stored(self) -> dict[str, Any]:
-        """`resolved`, with a placeholder for each credential. It loads again given the variables of `hidden`."""
-        return dict(credentials.hide(self.resolved())[0])
+        """Return `resolved()` with a placeholder for each credential, so that it is safe to store."""
+        values, _ = credentials.hide(self.resolved())
+        return dict(values)
 
     def hidden(self) -> dict[str, str]:
-        return credentials.hide(self.resolved())[1]
+        """Return the credentials that `stored()` hides, as the environment variables with which it loads again."""
+        _, variables = credentials.hide(self.resolved())
+        return variables
 
     def toml(self) -> str:
         values = self.stored()
-        return tomli_w.dumps(values, multiline_strings="\\r" not in repr(values))  # which such a string would lose
+        has_carriage_return = "\\r" in repr(values)  # a multi-line string would lose it
+        return tomli_w.dumps(values, multiline_strings=not has_carriage_return)

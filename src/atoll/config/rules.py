@@ -45,7 +45,7 @@ def _check_tinker(recipe: Recipe) -> None:
         )
     if not recipe.lora:
         raise ValueError("[tinker] needs [lora]: the service trains adapters")
-    if recipe.with_critic:
+    if recipe.critic_method:
         raise ValueError(f"algorithm.name = {recipe.algorithm.name!r} cannot be used with [tinker]: it has no critic")
     for table, value in recipe.model_dump(exclude_defaults=True).items():
         keys = [f"{table}.{name}" for name in value] if value and isinstance(value, dict) else [table]
@@ -57,20 +57,20 @@ def _check_tinker(recipe: Recipe) -> None:
 
 def _check_environments(recipe: Recipe) -> None:
     workers = recipe.cluster.rollout_workers if recipe.cluster else 1
-    islands = recipe.islands.count if recipe.islands else 1
+    processes = workers * recipe.island_count
     for env in recipe.envs:
-        env.check_recipe(Surroundings(recipe.envs, workers * islands, recipe.repeatable, recipe.agent.max_turns))
+        env.check_recipe(Surroundings(recipe.envs, processes, recipe.repeatable, recipe.agent.max_turns))
     if len(set(recipe.env_names)) < len(recipe.envs):
         raise ValueError(f"two [[envs]] have the same name: {', '.join(recipe.env_names)}")
 
 
 def _check_learner(recipe: Recipe) -> None:
     learner = recipe.learner
-    together = learner.tensor_parallel * learner.context_parallel
-    if recipe.learner_ranks % together:
+    ranks_per_copy = learner.tensor_parallel * learner.context_parallel
+    if recipe.learner_ranks % ranks_per_copy:
         raise ValueError(
             f"cluster.learner_ranks = {recipe.learner_ranks} is no multiple of "
-            f"tensor_parallel × context_parallel = {together}"
+            f"tensor_parallel × context_parallel = {ranks_per_copy}"
         )
     if (learner.offload_optimizer or learner.offload_activations) and recipe.model.device == "cpu":
         raise ValueError('learner.offload_optimizer and offload_activations have no effect with model.device = "cpu"')
@@ -78,10 +78,10 @@ def _check_learner(recipe: Recipe) -> None:
 
 def _check_samplers(recipe: Recipe) -> None:
     sampler, samplers = recipe.sampler, recipe.samplers.values()
-    embedded = [each for each in samplers if each.kind == "embedded"]
+    embedded = [settings for settings in samplers if settings.kind == "embedded"]
     if recipe.publish_every > recipe.max_lag + 1:
         raise ValueError(f"publish_every = {recipe.publish_every} needs max_lag = {recipe.publish_every - 1} or more")
-    if not recipe.cluster and any(each.replicas > 1 for each in embedded):
+    if not recipe.cluster and any(settings.replicas > 1 for settings in embedded):
         raise ValueError("several replicas of the embedded sampler need [cluster]")
     if recipe.sampling.cache_mb and not embedded:
         raise ValueError("sampling.cache_mb has no effect without an embedded sampler")
@@ -93,7 +93,7 @@ def _check_samplers(recipe: Recipe) -> None:
         raise ValueError(
             f"with shares_gpu, sampler.replicas × gpus must be at most the learner's {recipe.learner_ranks} ranks"
         )
-    if recipe.lora and any(each.transfer == "collective" for each in samplers):
+    if recipe.lora and any(settings.transfer == "collective" for settings in samplers):
         raise ValueError('transfer = "collective" has no effect with [lora]: an adapter goes through files')
 
 
@@ -105,7 +105,7 @@ def _check_placement(recipe: Recipe) -> None:
         raise ValueError("gateway.port cannot be set with several rollout workers, which may share a node")
     if cluster and recipe.model.device == "mps":
         raise ValueError('a cluster has CPUs or CUDA, so model.device cannot be "mps"')
-    starts_other_islands = islands and islands.index is None and islands.count > 1
+    starts_other_islands = islands is not None and islands.index is None and islands.count > 1
     if starts_other_islands and (recipe.sampler.urls or recipe.gateway.port):
         raise ValueError("islands cannot share sampler.urls or gateway.port: start each by itself, with islands.index")
 
@@ -148,14 +148,14 @@ def _check_mixture(recipe: Recipe) -> None:
             if len(trained) == 1:
                 raise ValueError(f"{key} has no effect with one environment")
     size = recipe.algorithm.tasks_per_step
-    least = sum(env.minimum or 0 for env in trained.values())
-    if least > size:
+    reserved = sum(env.minimum or 0 for env in trained.values())
+    if reserved > size:
         raise ValueError(
-            f"the minimums of [[envs]] add up to {least} tasks, but algorithm.tasks_per_step is {size}: "
+            f"the minimums of [[envs]] add up to {reserved} tasks, but algorithm.tasks_per_step is {size}: "
             "raise it, or lower a minimum"
         )
     left_out = [index for index, env in trained.items() if not env.minimum]
-    if least == size and left_out:
+    if reserved == size and left_out:
         raise ValueError(
             f"the minimums of [[envs]] fill all {size} of algorithm.tasks_per_step, "
             f"so envs.{left_out[0]} would never be trained on"
@@ -194,7 +194,7 @@ def _check_unused_tables(recipe: Recipe) -> None:
 
 def _check_delegation(recipe: Recipe) -> None:
     if recipe.agent.delegation:
-        if recipe.with_critic:
+        if recipe.critic_method:
             raise ValueError(
                 "agent.delegation cannot be used with a critic: choose rao, or a preset that compares groups"
             )

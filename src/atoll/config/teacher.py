@@ -1,4 +1,4 @@
-"""Find the model that teaches, and check that its token ids mean what the student's do."""
+"""Find the teacher of a distillation, and check that its token ids mean the same as the student's."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +11,20 @@ from atoll.model.settings import fetch
 @dataclass(frozen=True)
 class TeacherFiles:
     folder: Path
-    vocabulary: int  # the ids below this are the student's. Models pad their output layers beyond it, each its own way.
+    vocabulary: int  # the size of the student's. Models pad their output layers beyond it, each in its own way.
 
     @classmethod
     def find(cls, name: str, student: Path, weights: bool) -> Self:
-        ours, theirs = _vocabulary(student), _vocabulary(fetch(name, weights=False))
-        if different := sorted((id, token) for token, id in ours.items() if theirs.get(token) != id):
+        student_ids = _vocabulary(student)
+        teacher_ids = _vocabulary(fetch(name, weights=False))
+        different = [token for token, id in student_ids.items() if teacher_ids.get(token) != id]
+        if different:
+            example = min(different, key=student_ids.__getitem__)
             raise UserError(
                 f"algorithm.teacher: {name} has another vocabulary than the student. {len(different):,} of "
-                f"{len(ours):,} tokens differ, such as {different[0][1]!r}. Choose a teacher of the same family"
+                f"{len(student_ids):,} tokens differ, such as {example!r}. Choose a teacher of the same family"
             )
-        return cls(fetch(name, weights), len(ours))
+        return cls(fetch(name, weights), len(student_ids))
 
 
 def _vocabulary(folder: Path) -> dict[str, int]:

@@ -15,7 +15,7 @@ KEY = "TINKER_API_KEY"
 
 class TinkerSettings(Settings):
     url: Free[str | None] = None
-    """The service's address. By default, the SDK's."""
+    """The service's address. By default, the one that Tinker's SDK uses."""
 
 
 def address(url: str | None) -> str:
@@ -26,8 +26,8 @@ def address(url: str | None) -> str:
     return resolve_base_url()
 
 
-def silence(url: str) -> str | None:
-    """Why the service does not answer, or None if it does."""
+def why_unreachable(url: str) -> str | None:
+    """Return why the service does not answer, or None if it does."""
     try:
         status = httpx.get(f"{url}/api/v1/healthz", timeout=20).status_code
     except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -36,9 +36,9 @@ def silence(url: str) -> str | None:
 
 
 def doctor(url: str | None) -> list[Check]:
-    """The SDK would try an address for five minutes before it said that nothing is there."""
+    """Check the key and the address. The SDK would try for five minutes before it said that nothing is there."""
     require("tinker", "tinker", "[tinker]")
     if not re.fullmatch(r"[!-~]+", os.environ.get(KEY, "")):
         return [Check("tinker", False, f"set {KEY} to your key, with no spaces or line breaks")]
-    cause = silence(address(url))
+    cause = why_unreachable(address(url))
     return [Check("tinker", not cause, cause or f"{address(url)} answers, and {KEY} is set")]

@@ -1,4 +1,9 @@
-"""The order in which training tasks are drawn, and how a step is shared among environments."""
+"""The order in which training tasks are drawn, and how a step is shared among environments.
+
+Training draws from one or more task sets. If the recipe gives an environment a `weight` or a `minimum`, each
+environment's tasks are a set. Otherwise all tasks are in one. A cursor is a number that names one draw: with `k` sets,
+draw `n` from set `s` has the cursor `n * k + s`.
+"""
 
 import random
 from collections import Counter
@@ -9,63 +14,82 @@ from atoll.core.sampling import derive_seed
 
 
 class Order:
-    """An endless run of shuffled epochs. It has no state, so one cursor is all that a checkpoint needs.
+    """An endless sequence of shuffled epochs over the numbers below `size`.
 
-    The tasks are dealt once among `islands`, and this order is of one island's hand.
+    It depends on the seed alone, so a checkpoint needs to keep only its position. With several islands, the tasks are
+    split among them once, and the sequence covers this island's shard.
     """
 
     def __init__(self, size: int, seed: int, island: int = 0, islands: int = 1) -> None:
         self.seed = seed
-        self._hand = sorted(random.Random(derive_seed(seed, "deal")).sample(range(size), size)[island::islands])
+        # The text in a seed is fixed: another would change the order of stored runs.
+        shuffled = random.Random(derive_seed(seed, "deal")).sample(range(size), size)
+        self._shard = sorted(shuffled[island::islands])
         self._epochs: dict[int, list[int]] = {}
 
-    def __getitem__(self, cursor: int) -> int:
-        epoch, offset = divmod(cursor, len(self._hand))
+    def __getitem__(self, position: int) -> int:
+        epoch, offset = divmod(position, len(self._shard))
         if epoch not in self._epochs:
             self._epochs.pop(epoch - 2, None)
-            self._epochs[epoch] = random.Random(derive_seed(self.seed, epoch)).sample(self._hand, len(self._hand))
+            self._epochs[epoch] = random.Random(derive_seed(self.seed, epoch)).sample(self._shard, len(self._shard))
         return self._epochs[epoch][offset]
 
 
-class Piles:
-    """Tasks in piles, each with an order of its own. Draw `n` of pile `p` has the cursor `n * len(piles) + p`."""
+class MixedOrder:
+    """Maps a cursor to the index of a task. Each task set is shuffled separately."""
 
-    def __init__(self, piles: Sequence[Sequence[int]], seed: int, island: int = 0, islands: int = 1) -> None:
-        self._piles = piles
-        seeds = [seed] + [derive_seed(seed, "pile", number) for number in range(1, len(piles))]
-        self._orders = [Order(len(pile), each, island, islands) for pile, each in zip(piles, seeds, strict=True)]
+    def __init__(self, task_sets: Sequence[Sequence[int]], seed: int, island: int = 0, islands: int = 1) -> None:
+        self._task_sets = task_sets
+        self._orders: list[Order] = []
+        for number, tasks in enumerate(task_sets):
+            set_seed = derive_seed(seed, "pile", number) if number else seed
+            self._orders.append(Order(len(tasks), set_seed, island, islands))
 
     def __getitem__(self, cursor: int) -> int:
-        number, pile = divmod(cursor, len(self._piles))
-        return self._piles[pile][self._orders[pile][number]]
+        position, task_set = divmod(cursor, len(self._task_sets))
+        return self._task_sets[task_set][self._orders[task_set][position]]
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """What each pile is due in a step of `size` tasks: its minimum, and of the rest a share by weight."""
+    """Shares a step of `size` tasks among the task sets. Each gets its minimum, and the rest goes by weight."""
 
     size: int
     minimums: Sequence[int] = (0,)
     weights: Sequence[float] = (1.0,)
 
-    def pile(self, cursor: int) -> int:
+    def set_of(self, cursor: int) -> int:
         return cursor % len(self.weights)
 
-    def short(self, cursors: Iterable[int]) -> list[int]:
-        """The piles that have less than their minimum among these."""
-        counts = Counter(map(self.pile, cursors) if any(self.minimums) else ())
-        return [pile for pile, least in enumerate(self.minimums) if counts[pile] < least]
+    def below_minimum(self, cursors: Iterable[int]) -> list[int]:
+        """Return the task sets that have fewer than their minimum among these draws."""
+        if not any(self.minimums):
+            return []
+        counts = Counter(self.set_of(cursor) for cursor in cursors)
+        return [task_set for task_set, minimum in enumerate(self.minimums) if counts[task_set] < minimum]
 
-    def due(self, drawn: Sequence[int]) -> int:
-        """The pile that is furthest behind, so that a share of under one task a step is met over several."""
-        rest = (self.size - sum(self.minimums)) / sum(self.weights)
-        shares = [least + rest * weight for least, weight in zip(self.minimums, self.weights, strict=True)]
-        return min(range(len(shares)), key=lambda pile: (drawn[pile] + 0.5) / shares[pile])
+    def furthest_behind(self, drawn: Sequence[int]) -> int:
+        """Return the task set that is furthest behind its share, given the number drawn from each so far.
+
+        The counts cover the whole run, so a share of under one task a step is met over several steps.
+        """
+        tasks_per_weight = (self.size - sum(self.minimums)) / sum(self.weights)
+        pairs = zip(self.minimums, self.weights, strict=True)
+        shares = [minimum + tasks_per_weight * weight for minimum, weight in pairs]
+        return min(range(len(shares)), key=lambda task_set: (drawn[task_set] + 0.5) / shares[task_set])
 
     def choose(self, cursors: Sequence[int]) -> set[int]:
-        """The places in `cursors` that make a step: each pile's first up to its minimum, then the first of the rest."""
-        counts, extra = Counter[int](), []
-        for pile in map(self.pile, cursors):
-            counts[pile] += 1
-            extra.append(counts[pile] > self.minimums[pile])
-        return set(sorted(range(len(cursors)), key=extra.__getitem__)[: self.size])
+        """Return the indices in `cursors` of the draws that make a step.
+
+        Each task set's first draws are taken up to its minimum, and then the first of those that remain.
+        """
+        counts = Counter[int]()
+        required, optional = [], []
+        for index, cursor in enumerate(cursors):
+            task_set = self.set_of(cursor)
+            counts[task_set] += 1
+            if counts[task_set] <= self.minimums[task_set]:
+                required.append(index)
+            else:
+                optional.append(index)
+        return set((required + optional)[: self.size])
