@@ -88,7 +88,7 @@ def test_what_cannot_work_is_refused(name, words, message):
 
 
 def test_the_examples_hook():
-    (hook,) = load(ROOT / "examples/recursive/recipe.toml").algorithm.own_hooks()
+    (hook,) = load(ROOT / "examples/recursive/recipe.toml").algorithm.user_hooks()
     group = [tree("a", 1, 0), tree("b", 0, 0)]
     assert hook(group) == "no child succeeded"
     group[1].descendants[0].success = True

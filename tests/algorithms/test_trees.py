@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.algorithms.rao import Rao, depth_weights, leave_root_out, node_rewards, recursive
-from atoll.algorithms.trees import defect, inherited, review, run_hook
+from atoll.algorithms.trees import defect, review, run_user_hook, with_inherited
 from atoll.core.errors import RunError
 from atoll.rollout.pool import Pool
 from atoll.rollout.scheduler import Scheduler
@@ -55,7 +55,7 @@ def test_credit_depends_on_no_order_and_on_no_other_group(group, other):
 
 def test_a_child_with_no_advantage_takes_its_roots():
     given = {"a": [1.0, 3.0], "a.1": 7, "b": -1}
-    assert inherited(given, [[tree("a", 1, 0, 0), tree("b", 0, 1)]]) == given | {"a.0": 2, "b.0": -1}
+    assert with_inherited(given, [[tree("a", 1, 0, 0), tree("b", 0, 1)]]) == given | {"a.0": 2, "b.0": -1}
 
 
 async def take(groups, *hooks):
@@ -102,7 +102,7 @@ async def test_rejected_groups_are_accounted_for_with_their_reasons():
         group[-1].rejected = "too good" if group[-1].id == "g" else None
         return "no children" if not group[0].descendants else None
 
-    batch = await take(groups.__getitem__, partial(run_hook, hook))
+    batch = await take(groups.__getitem__, partial(run_user_hook, hook))
     assert batch.groups == [groups[2][:2]]
     assert batch.account == {"drawn": 3, "trained": 1, "filtered": 2, "failed": 0, "stale": 0, "pending": 0}
     reasons = {root.id: root.rejected for root in batch.episodes if root.dropped}
@@ -126,4 +126,4 @@ async def test_a_broken_hook_stops_the_run_with_the_cause(hook, message):
         return [signed, tree("b", 0)]
 
     with pytest.raises(RunError, match=message):
-        await take(group, partial(run_hook, hook))
+        await take(group, partial(run_user_hook, hook))

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from atoll.algorithms.credit import Credit
 from atoll.algorithms.surrogate import clipped, with_entropy, with_kl
-from atoll.algorithms.trees import GroupHook, review, run_hook
+from atoll.algorithms.trees import GroupHook, review, run_user_hook
 from atoll.core import plugins
 from atoll.core.records import Episode
 from atoll.core.settings import Reference, Settings
@@ -44,19 +44,19 @@ class Algorithm(Settings):
     lr: float = Field(default=1e-6, ge=0)
     """The policy's learning rate, for AdamW with no weight decay."""
     lr_warmup: int = Field(default=0, ge=0)
-    """The policy's first updates, over which its learning rate rises linearly."""
+    """The number of updates at the start over which the policy's learning rate rises linearly."""
     lr_half_life: float | None = Field(default=None, gt=0)
     """After the warm-up, the policy's learning rate halves every this many updates. By default it stays."""
     lr_decay: Literal["linear", "cosine"] | None = None
     """After the warm-up, the policy's learning rate falls to a tenth in this shape, and stays there."""
     lr_decay_updates: int | None = Field(default=None, ge=1)
-    """The updates that `lr_decay` takes."""
+    """The number of updates that `lr_decay` takes."""
     epochs: int = Field(default=1, ge=1)
-    """Passes over each step's episodes."""
+    """The number of passes over each step's episodes."""
     mini_batches: int = Field(default=1, ge=1)
-    """Updates in each pass. Each trains on a share of the step's tasks."""
+    """The number of updates in each pass. Each trains on a share of the step's tasks."""
     bounds: tuple[float, float] | None = None
-    """Where the loss clips its ratio. By default, the preset's."""
+    """The lower and upper bounds at which the loss clips its importance ratio. By default, the preset's."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
     kl: float = Field(default=0.0, ge=0)
@@ -73,7 +73,7 @@ class Algorithm(Settings):
     """Your own function that sees each finished group whole, and may reject it with a reason."""
 
     @model_validator(mode="after")
-    def _every_key_counts(self) -> Self:
+    def _check_keys(self) -> Self:
         for key, why in self.unused_keys().items():
             if self.changed(key):
                 raise ValueError(f"{key} has no effect {why}")
@@ -103,10 +103,11 @@ class Algorithm(Settings):
         return dict.fromkeys(keys, "with your own loss") if self.loss else {}
 
     def changed(self, key: str) -> bool:
+        """Return whether a key has another value than its default."""
         return getattr(self, key) != type(self).model_fields[key].default
 
     def schedule(self, updates: int) -> float:
-        """The share of `lr` for the next update. It does not depend on `steps`, which a resume may change."""
+        """Return the share of `lr` for the next update. It does not depend on `steps`, which a resume may change."""
         if updates < self.lr_warmup:
             return (updates + 1) / (self.lr_warmup + 1)
         if self.lr_decay_updates:
@@ -116,20 +117,23 @@ class Algorithm(Settings):
         return 0.5 ** ((updates - self.lr_warmup) / self.lr_half_life) if self.lr_half_life else 1.0
 
     def build_review(self) -> Callable[[list[Episode]], bool]:
-        """Says whether a finished group is trained on. The user's hook comes first, since it may change rewards."""
+        """Return the function that decides whether a finished group is trained on.
+
+        The user's hook comes before the preset's, since it may change rewards.
+        """
         if not self.needs_rewards:
             return lambda group: True
-        return partial(review, hooks=[*self.own_hooks(), self.rejects])
+        return partial(review, hooks=[*self.user_hooks(), self.rejects])
 
-    def own_hooks(self) -> list[GroupHook]:
-        return [partial(run_hook, plugins.load(self.group_hook))] if self.group_hook else []
+    def user_hooks(self) -> list[GroupHook]:
+        return [partial(run_user_hook, plugins.load(self.group_hook))] if self.group_hook else []
 
     def rejects(self, group: list[Episode]) -> str | None:
-        """The preset's reason not to train on a group."""
+        """Return the preset's reason not to train on a group, or None to train on it."""
         return None
 
     def crash_reward(self, threshold: float) -> float:
-        """The most that a crashed episode gets. It is 0, unless that would be a success."""
+        """Return the highest reward that a crashed episode can get. It is 0, unless that would be a success."""
         return 0.0 if threshold > 0 else threshold - 1
 
     def build_credit(self, max_tokens: int) -> Credit:
@@ -154,12 +158,12 @@ class Algorithm(Settings):
 
     @property
     def skips_idle_rows(self) -> bool:
-        """Whether a row whose advantages are all zero is known to have no gradient."""
+        """True if a sample whose advantages are all zero is known to have no gradient, so that it can be skipped."""
         return not (self.loss or self.kl or self.entropy)
 
     @property
-    def redraws(self) -> bool:
-        """Whether a group with equal rewards is replaced."""
+    def replaces_equal_groups(self) -> bool:
+        """True if another task is drawn in place of a group whose rewards are all equal."""
         return False
 
     @property
@@ -168,7 +172,7 @@ class Algorithm(Settings):
 
     @property
     def offline(self) -> bool:
-        """Whether its episodes are read, and not sampled."""
+        """True if the method's episodes are read from a file, and not sampled."""
         return False
 
     @abstractmethod

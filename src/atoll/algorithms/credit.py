@@ -15,6 +15,8 @@ EPSILON = 1e-4  # added to a standard deviation before dividing by it
 
 
 class Credit(Protocol):
+    """A credit function turns the rewards of a step's episodes into advantages."""
+
     def __call__(self, groups: Groups, /) -> Advantages: ...
 
 
@@ -50,8 +52,9 @@ def token_rewards(episode: Episode) -> list[float]:
 
 def returns(episode: Episode, gamma: float = 1.0) -> list[float]:
     """Return, for each sampled token, the discounted sum of the rewards from that token on."""
-    discounted, ahead = [], 0.0
-    for earned in reversed(token_rewards(episode)):
-        ahead = earned + gamma * ahead
-        discounted.append(ahead)
+    discounted = []
+    total = 0.0
+    for token_reward in reversed(token_rewards(episode)):
+        total = token_reward + gamma * total
+        discounted.append(total)
     return discounted[::-1]

@@ -15,7 +15,7 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from atoll.algorithms.credit import Advantages, Credit, Groups, constant
 from atoll.algorithms.grpo import group_relative
-from atoll.algorithms.samples import with_each
+from atoll.algorithms.samples import with_field
 from atoll.algorithms.sft import SupervisedMethod, cross_entropy
 from atoll.core.records import Sample
 from atoll.core.settings import Free, Input, MaybePath
@@ -40,10 +40,12 @@ def with_rest(logprobs: "Tensor") -> "Tensor":
 
 
 def kl(p: "Tensor", q: "Tensor") -> "Tensor":
+    """Return KL(p ‖ q), given log-probabilities."""
     return (p.exp() * (p - q)).sum(-1)
 
 
-def _mix(p: "Tensor", q: "Tensor", share: float) -> "Tensor":
+def _blend(p: "Tensor", q: "Tensor", share: float) -> "Tensor":
+    """Return the log-probabilities of `share · p + (1 − share) · q`."""
     return (p + math.log(share)).logaddexp(q + math.log(1 - share))
 
 
@@ -62,9 +64,9 @@ Divergence = Literal[
 DIVERGENCES: dict[str, Callable[["Tensor", "Tensor"], "Tensor"]] = {
     "forward_kl": kl,
     "reverse_kl": lambda p, q: kl(q, p),
-    "jensen_shannon": lambda p, q: (kl(p, _mix(p, q, 0.5)) + kl(q, _mix(p, q, 0.5))) / 2,
-    "skewed_forward_kl": lambda p, q: kl(p, _mix(p, q, SKEW)),
-    "skewed_reverse_kl": lambda p, q: kl(q, _mix(q, p, SKEW)),
+    "jensen_shannon": lambda p, q: (kl(p, _blend(p, q, 0.5)) + kl(q, _blend(p, q, 0.5))) / 2,
+    "skewed_forward_kl": lambda p, q: kl(p, _blend(p, q, SKEW)),
+    "skewed_reverse_kl": lambda p, q: kl(q, _blend(q, p, SKEW)),
     "adaptive_kl": _adaptive,
 }
 
@@ -96,15 +98,15 @@ class Distill(SupervisedMethod):
     on_policy: bool = False
     """Train on the student's own replies, as the teacher scores them."""
     teacher_weight: float = Field(default=1.0, gt=0)
-    """On-policy, `c` in `A −= c · (lp − lp_teacher)`."""
+    """In on-policy distillation, the teacher's weight `c` in `A −= c · (lp − lp_teacher)`."""
     divergence: Divergence = "forward_kl"
-    """Offline, what is minimised."""
+    """In offline distillation, the divergence between teacher and student that is minimised."""
     top_k: int = Field(default=64, ge=1, le=1024)
-    """The teacher's likeliest tokens that are compared one by one. All others count as one."""
+    """The number of the teacher's likeliest tokens that are compared one by one. All others count as one."""
     temperature: float = Field(default=1.0, gt=0)
-    """Offline, both models' logits are divided by this."""
+    """In offline distillation, both models' logits are divided by this."""
     cross_entropy: float = Field(default=0.0, ge=0, lt=1)
-    """Offline, the share of the loss that is the cross-entropy of the row's own tokens."""
+    """In offline distillation, the share of the loss that is the cross-entropy of the row's own tokens."""
 
     @field_validator("teacher", mode="before")
     @classmethod
@@ -140,18 +142,20 @@ class Teacher:
 
     model: "Acting"
     algorithm: Distill
-    vocabulary: int  # the size of the student's
+    vocabulary: int  # the size of the student's vocabulary
 
     @property
     def top_k(self) -> int:
         return min(self.algorithm.top_k, self.vocabulary)
 
     def with_targets(self, samples: list[Sample]) -> list[Sample]:
+        """Add what the loss needs: offline, the likeliest tokens, and on-policy, the scores of the sampled ones."""
         if self.algorithm.offline:
             return self.with_top(samples)
         # The student may sample a padding id that the teacher's output layer does not reach.
-        known = [replace(each, ids=[min(token, self.vocabulary - 1) for token in each.ids]) for each in samples]
-        return with_each(samples, "teacher", self.model.score(known))
+        last_id = self.vocabulary - 1
+        known = [replace(sample, ids=[min(token, last_id) for token in sample.ids]) for sample in samples]
+        return with_field(samples, "teacher", self.model.score(known))
 
     def with_top(self, samples: list[Sample]) -> list[Sample]:
-        return with_each(samples, "top", self.model.score_top(samples, self.top_k, self.vocabulary))
+        return with_field(samples, "top", self.model.score_top(samples, self.top_k, self.vocabulary))

@@ -5,7 +5,8 @@ from typing import Any
 
 from atoll.core.records import Episode
 
-# Coroutine functions to run side by side. Each comes with the episode that it fills in, which joins the group, or None.
+# Work is a list of coroutine functions to run side by side. One that fills in a new episode of the group is paired
+# with that episode, and any other with None.
 Work = Sequence[tuple[Episode | None, Callable[[], Any]]]
-# A generator that gets a finished group and yields work. It is resumed when that work has ended.
+# A follow-up is a generator that gets a finished group and yields work. It is resumed when that work has ended.
 Followup = Callable[[list[Episode]], Iterator[Work]]

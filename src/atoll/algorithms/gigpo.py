@@ -33,11 +33,12 @@ def group_in_group(groups: Groups, gamma: float = 0.95, divide: bool = False) ->
 def _turn_advantages(group: Sequence[Episode], gamma: float, divide: bool) -> dict[TurnKey, float]:
     returns_by_state: dict[object, dict[TurnKey, float]] = {}
     for episode in group:
-        turns, ahead = _used_turns(episode), episode.reward or 0.0
+        turns = _used_turns(episode)
+        future_return = episode.reward or 0.0
         for index in reversed(range(len(turns))):
-            ahead += turns[index].reward
-            returns_by_state.setdefault(_state_before(turns, index), {})[episode.id, index] = ahead
-            ahead *= gamma
+            future_return += turns[index].reward
+            returns_by_state.setdefault(_state_before(turns, index), {})[episode.id, index] = future_return
+            future_return *= gamma
     advantages: dict[TurnKey, float] = {}
     for returns in returns_by_state.values():
         advantages.update(zip(returns, centred(list(returns.values()), divide), strict=True))

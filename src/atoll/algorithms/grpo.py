@@ -19,6 +19,7 @@ from atoll.core.records import Episode
 def group_relative(
     groups: Groups, divide: bool = False, score: Callable[[Episode], float] = reward
 ) -> dict[str, float]:
+    """Return each episode's score less its group's mean. With `divide`, also divide by the group's deviation."""
     advantages: dict[str, float] = {}
     for group in groups:
         # A penalty in `score` must not put a graded episode below one that crashed.
@@ -37,13 +38,13 @@ class GroupMethod(Algorithm):
     """Draw another task in place of one whose rewards are all equal."""
 
     @model_validator(mode="after")
-    def _groups_can_differ(self) -> Self:
+    def _check_group_size(self) -> Self:
         if self.group_size == 1 and self.drop_equal_groups:
             raise ValueError("drop_equal_groups would drop every group of 1: raise group_size")
         return self
 
     @property
-    def redraws(self) -> bool:
+    def replaces_equal_groups(self) -> bool:
         return self.drop_equal_groups
 
     def rejects(self, group: list[Episode]) -> str | None:

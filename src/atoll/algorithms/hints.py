@@ -3,6 +3,7 @@
 Those are trained under the prompt without the hint, with `A = reward − the mean reward of the unhinted rollouts`.
 """
 
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from pydantic import Field, model_validator
 from atoll.algorithms.credit import Advantages, Credit, Groups, reward
 from atoll.algorithms.endpoints import EndpointSettings, Models, Unanswered
 from atoll.algorithms.followups import Work
-from atoll.algorithms.transcript import DATA, transcript
+from atoll.algorithms.transcript import TRANSCRIPT_NOTICE, transcript
 from atoll.core.hints import MAX_HINT
 from atoll.core.records import Episode, Task
 from atoll.core.settings import Settings
@@ -25,18 +26,18 @@ INSTRUCTIONS = "Write a hint of one or two sentences that would help the agent t
 
 class HintSettings(Settings):
     sources: list[Literal["task", "feedback", "model"]] = Field(default=["task", "feedback"], min_length=1)
-    """Where a hint comes from: the task's `hint`, the verifier's feedback, or `models`. The first that has one."""
+    """The sources of hints: the task's `hint`, the verifier's feedback, or `models`. The first with one is used."""
     threshold: float = 0.0
     """A group is hinted if its best reward is at or under this."""
     rollouts: int = Field(default=2, ge=1, le=1024)
-    """Hinted rollouts added to such a group."""
+    """The number of hinted rollouts that are added to such a group."""
     models: list[EndpointSettings] | None = None
-    """The writers of hints. Each is asked only if those before it fail."""
+    """The models that write hints. Each is asked only if those before it fail."""
     instructions: str = Field(default=INSTRUCTIONS, pattern=r"\S", max_length=20_000)
-    """What a writer is asked for."""
+    """The instructions for a model that writes a hint."""
 
     @model_validator(mode="after")
-    def _every_key_counts(self) -> Self:
+    def _check_sources(self) -> Self:
         if len(set(self.sources)) < len(self.sources):
             raise ValueError("sources names one twice")
         if "model" in self.sources and not self.models:
@@ -47,30 +48,36 @@ class HintSettings(Settings):
 
 
 def as_hint(value: object) -> str:
-    """A table may give a number where the hint is one. Anything else that is not text is no hint."""
-    usable = isinstance(value, str | int | float) and not isinstance(value, bool) and value == value
-    return str(value).strip()[:MAX_HINT] if usable else ""
+    """Return the text of a hint, or "" if `value` is none. A number counts, since a table may hold a hint as one."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return ""
+    if isinstance(value, float) and math.isnan(value):  # an empty cell
+        return ""
+    return str(value).strip()[:MAX_HINT]
 
 
 @dataclass(frozen=True)
 class Hints:
+    """The follow-up that finds a hint for a group with no good reward, and adds hinted rollouts to it."""
+
     settings: HintSettings
     writers: Models
     task_of: Callable[[Episode], Task]
-    hinted_rollouts: Callable[[list[Episode], list[str]], Work]  # one more for the group, for each hint
+    hinted_rollouts: Callable[[list[Episode], list[str]], Work]  # makes one more episode of the group for each hint
 
     def __call__(self, group: list[Episode]) -> Iterator[Work]:
-        graded = sorted((e for e in group if e.reward is not None), key=lambda episode: -(episode.reward or 0))
+        graded = [episode for episode in group if episode.reward is not None]
+        graded.sort(key=lambda episode: -(episode.reward or 0))
         if not graded or (graded[0].reward or 0) > self.settings.threshold:
             return
         task = self.task_of(graded[0])
         hints: list[str] = []
-        causes: list[str] = []
+        causes: list[str] = []  # why each source gave no hint
         for source in self.settings.sources:
             if source == "model":
-                yield [(None, partial(self._write, graded[0], hints, causes))]
+                yield [(None, partial(self._ask_writer, graded[0], hints, causes))]
             else:
-                hints += _given(source, task, graded)
+                hints += _existing_hints(source, task, graded)
                 causes.append("the task has no `hint`" if source == "task" else "the verifier gave no feedback")
             if hints:
                 yield self.hinted_rollouts(group, [hints[n % len(hints)] for n in range(self.settings.rollouts)])
@@ -78,17 +85,20 @@ class Hints:
         for episode in graded:
             episode.unrevised["hints"] = "; ".join(causes)
 
-    async def _write(self, best: Episode, hints: list[str], causes: list[str]) -> None:
-        system = f"An agent has failed at a task. {DATA} `feedback` is the verifier's.\n\n{self.settings.instructions}"
+    async def _ask_writer(self, best: Episode, hints: list[str], causes: list[str]) -> None:
+        """Append a model's hint to `hints`, or the reason that it gave none to `causes`."""
+        system = f"An agent has failed at a task. {TRANSCRIPT_NOTICE} `feedback` is the verifier's."
+        system += f"\n\n{self.settings.instructions}"
         try:
             hints.append(await self.writers.ask(system, transcript(best, feedback=as_hint(best.info.get("feedback")))))
         except Unanswered as error:
             causes.append(str(error))
 
 
-def _given(source: str, task: Task, graded: list[Episode]) -> list[str]:
+def _existing_hints(source: str, task: Task, graded: list[Episode]) -> list[str]:
     values = [find(task.data, "hint")] if source == "task" else [episode.info.get("feedback") for episode in graded]
-    return [*dict.fromkeys(filter(None, map(as_hint, values)))]
+    hints = [as_hint(value) for value in values]
+    return list(dict.fromkeys(hint for hint in hints if hint))
 
 
 def unhinted(groups: Groups) -> Groups:

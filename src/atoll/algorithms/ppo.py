@@ -8,17 +8,26 @@ from pydantic import Field
 
 from atoll.algorithms.base import Algorithm
 from atoll.algorithms.credit import Advantages, Credit, Groups, token_rewards
+from atoll.core.records import Episode
 from atoll.learn.settings import CriticSettings
 
 
 def gae(values: Sequence[float], rewards: Sequence[float], lam: float, gamma: float = 1.0) -> list[float]:
-    """Generalised advantage estimation (Schulman et al. 2016)."""
-    advantages, running, ahead = [], 0.0, 0.0
-    for value, earned in zip(reversed(values), reversed(rewards), strict=True):
-        running = earned + ahead - value + gamma * lam * running
-        advantages.append(running)
-        ahead = gamma * value
+    """Return each token's generalised advantage estimate (Schulman et al. 2016)."""
+    advantages = []
+    advantage = 0.0
+    next_value = 0.0
+    for value, reward in zip(reversed(values), reversed(rewards), strict=True):
+        td_error = reward + gamma * next_value - value
+        advantage = td_error + gamma * lam * advantage
+        advantages.append(advantage)
+        next_value = value
     return advantages[::-1]
+
+
+def token_values(episode: Episode) -> list[float]:
+    """Return the critic's value for each sampled token."""
+    return [value for turn in episode.turns if turn.used for value in turn.values or ()]
 
 
 def from_critic(groups: Groups, lam: float | None = None, gamma: float = 1.0) -> Advantages:
@@ -27,10 +36,11 @@ def from_critic(groups: Groups, lam: float | None = None, gamma: float = 1.0) ->
     Without `lam`, λ is SAO's length-adaptive `1 − 1 / (1.5 · L)`, for `L` sampled tokens.
     """
     advantages = {}
-    for episode in (episode for group in groups for episode in group):
-        values = [value for turn in episode.turns if turn.used for value in turn.values or ()]
-        adaptive = 1 - 1 / (1.5 * max(1, len(values)))
-        advantages[episode.id] = gae(values, token_rewards(episode), adaptive if lam is None else lam, gamma)
+    for group in groups:
+        for episode in group:
+            values = token_values(episode)
+            adaptive = 1 - 1 / (1.5 * max(1, len(values)))
+            advantages[episode.id] = gae(values, token_rewards(episode), adaptive if lam is None else lam, gamma)
     return advantages
 
 

@@ -21,40 +21,43 @@ from atoll.core.records import Episode
 
 
 def node_rewards(root: Episode, child_weight: float) -> dict[str, float]:
-    """`R = s + λ · mean(s of the direct children)`. A child that only shares the root's outcome adds nothing."""
-    judged: dict[str | None, list[float]] = {}
-    own = {root.id: reward(root)}
+    """Return `R` for each episode of a tree. A child that only shares the root's outcome adds nothing."""
+    own_reward = {root.id: reward(root)}
+    child_rewards: dict[str | None, list[float]] = {}  # by parent
     for child in root.descendants:
-        own[child.id] = reward(child)
+        own_reward[child.id] = reward(child)
         if child.info.get("judge") == "root":  # it has the root's grade, and shares what the root's turns earned too
-            own[child.id] += sum(turn.reward for turn in root.turns if turn.used)
+            own_reward[child.id] += sum(turn.reward for turn in root.turns if turn.used)
         else:
-            judged.setdefault(child.parent, []).append(own[child.id])
-    return {node.id: own[node.id] + child_weight * fmean(judged.get(node.id, [0])) for node in root.tree}
+            child_rewards.setdefault(child.parent, []).append(own_reward[child.id])
+    return {node.id: own_reward[node.id] + child_weight * fmean(child_rewards.get(node.id, [0])) for node in root.tree}
 
 
 def leave_root_out(group: Sequence[Episode], child_weight: float) -> dict[str, float]:
-    """Each node's `R`, less the mean `R` of the other trees' roots."""
-    rewards = [node_rewards(root, child_weight) for root in group]
+    """Return each episode's `R`, less the mean `R` of the other trees' roots."""
+    trees = [(root, node_rewards(root, child_weight)) for root in group]
     advantages: dict[str, float] = {}
-    for root, own in zip(group, rewards, strict=True):
-        others = [theirs[other.id] for other, theirs in zip(group, rewards, strict=True) if other is not root]
-        advantages |= {id: value - fmean(others) if others else 0.0 for id, value in own.items()}
+    for root, rewards in trees:
+        others = [other_rewards[other.id] for other, other_rewards in trees if other is not root]
+        for id, value in rewards.items():
+            advantages[id] = value - fmean(others) if others else 0.0
     return advantages
 
 
 def depth_weights(group: Sequence[Episode]) -> dict[int, float]:
-    """`(N / D) / N_d`, so that each of the D depths weighs the same, however many of the N nodes it has."""
+    """Return `(N / D) / N_d` by depth, so that each of the D depths weighs the same, whatever its share of N nodes."""
     counts = Counter(node.depth for node in nodes([group]))
     return {depth: counts.total() / len(counts) / count for depth, count in counts.items()}
 
 
 def recursive(groups: Groups, child_weight: float) -> Advantages:
-    """RAO, recursive agent optimization: strict root leave-one-out, times the weight of the node's depth."""
+    """Return RAO's advantages: `leave_root_out`, times the weight of each episode's depth."""
     weighted: dict[str, float] = {}
     for group in groups:
-        advantages, weights = leave_root_out(group, child_weight), depth_weights(group)
-        weighted |= {node.id: weights[node.depth] * advantages[node.id] for node in nodes([group])}
+        advantages = leave_root_out(group, child_weight)
+        weights = depth_weights(group)
+        for node in nodes([group]):
+            weighted[node.id] = weights[node.depth] * advantages[node.id]
     return weighted
 
 
@@ -67,7 +70,7 @@ class Rao(Algorithm):
     """RAO's λ: the share of its children's mean success that is added to an episode's own."""
 
     @property
-    def redraws(self) -> bool:
+    def replaces_equal_groups(self) -> bool:
         return True
 
     @property

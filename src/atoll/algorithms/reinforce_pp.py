@@ -14,7 +14,7 @@ def whitened(groups: Groups) -> Advantages:
     rewards = [reward(episode) for episode in episodes]
     mean = statistics.mean(rewards)
     scale = statistics.stdev(rewards) + EPSILON if len(rewards) > 1 else 1.0
-    return {episode.id: [(each - mean) / scale for each in returns(episode)] for episode in episodes}
+    return {episode.id: [(value - mean) / scale for value in returns(episode)] for episode in episodes}
 
 
 class ReinforcePp(Algorithm):

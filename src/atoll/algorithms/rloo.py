@@ -7,9 +7,13 @@ from atoll.algorithms.grpo import GroupMethod, group_relative
 
 
 def leave_one_out(groups: Groups) -> Advantages:
-    """In a group of n, this is GRPO's advantage times `n / (n − 1)`."""
+    """Return RLOO's advantages. In a group of n, they are GRPO's times `n / (n − 1)`."""
     relative = group_relative(groups)
-    return {each.id: relative[each.id] * len(group) / max(1, len(group) - 1) for group in groups for each in group}
+    advantages = {}
+    for group in groups:
+        for episode in group:
+            advantages[episode.id] = relative[episode.id] * len(group) / max(1, len(group) - 1)
+    return advantages
 
 
 class Rloo(GroupMethod):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def dis(rows: "Rows", bounds: tuple[float, float]) -> "Tensor":
+    """Return the loss of direct double-sided importance sampling (DIS)."""
     ratio = (rows.logprobs.detach() - rows.sampler_logprobs).exp()
     inside = (ratio > bounds[0]) & (ratio < bounds[1])
     return -ratio.where(inside, 0.0) * rows.advantages * rows.logprobs

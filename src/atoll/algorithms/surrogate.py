@@ -16,7 +16,7 @@ MAX_CORRECTION = 2.0
 
 
 def clipped(rows: "Rows", bounds: tuple[float, float]) -> "Tensor":
-    """PPO's loss (Schulman et al. 2017), with `ratio = exp(lp − lp_old)` for each token."""
+    """Return PPO's loss (Schulman et al. 2017), with `ratio = exp(lp − lp_old)` for each token."""
     ratio = (rows.logprobs - rows.old_logprobs).exp()
     return surrogate(rows, ratio, bounds)
 

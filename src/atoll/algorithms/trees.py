@@ -1,4 +1,7 @@
-"""Credit for trees of episodes, and the review of a whole group before it is flattened into samples."""
+"""Review a finished group before it is trained on, and give credit to child episodes.
+
+A rollout is a tree: a root episode, and the episodes to which it delegated. Without delegation, it is the root alone.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,52 +15,57 @@ from atoll.core.records import Episode
 
 class GroupHook(Protocol):
     def __call__(self, group: list[Episode], /) -> str | None:
-        """Gets a task's graded root episodes. Return the reason to reject them all, or None to train on them."""
+        """Look at a task's graded root episodes. Return the reason to reject them all, or None to train on them."""
 
 
 def nodes(groups: Groups) -> list[Episode]:
+    """Return every episode of the groups: the roots and their descendants."""
     return [node for group in groups for root in group for node in root.tree]
 
 
-def _graded(episode: Episode) -> bool:
+def _has_finite_reward(episode: Episode) -> bool:
     return isinstance(episode.reward, int | float) and math.isfinite(episode.reward)
 
 
 def defect(root: Episode) -> str | None:
-    """What keeps the root and its descendants from being a graded tree."""
-    known = {node.id: node for node in root.tree}
-    if len(known) < len(root.tree):
+    """Return why the root and its descendants are not a valid, graded tree, or None if they are."""
+    by_id = {node.id: node for node in root.tree}
+    if len(by_id) < len(root.tree):
         return "two episodes have the same id"
     if any(node.parent is None for node in root.descendants):
         return "it has two roots"
-    if any(node.parent is not None and node.parent not in known for node in root.tree):
+    if any(node.parent is not None and node.parent not in by_id for node in root.tree):
         return "it has an orphan"
     for node in root.tree:
-        above, depth = node.parent, 0
-        while above is not None and depth < len(known):
-            above, depth = known[above].parent, depth + 1
-        if above is not None:
+        ancestor = node.parent
+        depth = 0
+        while ancestor is not None and depth < len(by_id):
+            ancestor = by_id[ancestor].parent
+            depth += 1
+        if ancestor is not None:
             return "it has a cycle"
         if node.depth != depth:
             return "an episode has the wrong depth"
-        if not _graded(node):
+        if not _has_finite_reward(node):
             return "an episode has no finite reward"
     return None
 
 
 def trainable(group: Sequence[Episode]) -> list[Episode]:
-    """The graded roots that are not rejected. An invalid tree is rejected here, alone."""
+    """Return the graded roots that are not rejected. An invalid tree is rejected here, without its siblings."""
     for root in group:
-        if root.status == "ok" and not root.rejected and (why := defect(root)):
-            root.rejected = f"invalid tree: {why}"
+        if root.status == "ok" and not root.rejected:
+            problem = defect(root)
+            if problem:
+                root.rejected = f"invalid tree: {problem}"
     return [root for root in group if root.status == "ok" and not root.rejected]
 
 
 def review(group: list[Episode], hooks: Sequence[GroupHook]) -> bool:
-    """Mark what the hooks reject, each in turn, and say whether anything is left to train on."""
+    """Mark what the hooks reject, each in turn, and return whether anything is left to train on."""
     for hook in hooks:
         if kept := trainable(group):
-            reason = ask(hook, kept)
+            reason = call_hook(hook, kept)
             for root in kept:
                 root.rejected = root.rejected or reason
     kept = trainable(group)
@@ -66,31 +74,33 @@ def review(group: list[Episode], hooks: Sequence[GroupHook]) -> bool:
     return bool(kept)
 
 
-def ask(hook: GroupHook, group: list[Episode]) -> str | None:
+def call_hook(hook: GroupHook, group: list[Episode]) -> str | None:
     try:
         return hook(group)
     except (Exception, SystemExit) as error:
         raise RunError(f"the group hook failed: {describe(error)}") from error
 
 
-def run_hook(hook: GroupHook, group: list[Episode]) -> str | None:
-    """The user's, with a check of what it did."""
+def run_user_hook(hook: GroupHook, group: list[Episode]) -> str | None:
+    """Call the user's hook, and check what it returned and what it changed."""
     signed = [(root, root.reward) for root in group if "evidence" in root.info]
     reason = hook(list(group))
     if reason is not None and not (isinstance(reason, str) and reason):
         raise ValueError(f"it returned {reason!r:.80}, and not a reason or None")
-    if not all(map(_graded, group)):
+    if not all(_has_finite_reward(root) for root in group):
         raise ValueError("it left a reward that is not a finite number")
     if any(root.reward != before for root, before in signed):
         raise ValueError("it changed a reward that the verifier signed: do that in algorithm.credit")
-    return reason and reason[:200]
+    return reason[:200] if reason else None
 
 
-def inherited(advantages: Advantages, groups: Groups) -> Advantages:
-    """A child that the credit function left out takes its root's advantage: the mean, if that is by token."""
-    shared: dict[str, float] = {}
-    for root in (root for group in groups for root in group if root.descendants):
-        own = advantages[root.id]
-        mean = fmean([*own] or [0.0]) if hasattr(own, "__iter__") else own
-        shared |= {child.id: mean for child in root.descendants}
-    return {**shared, **advantages}
+def with_inherited(advantages: Advantages, groups: Groups) -> Advantages:
+    """Give each child that the credit function left out its root's advantage, or the mean if that is by token."""
+    inherited: dict[str, float] = {}
+    parents = [root for group in groups for root in group if root.descendants]
+    for root in parents:
+        advantage = advantages[root.id]
+        mean = fmean(list(advantage) or [0.0]) if hasattr(advantage, "__iter__") else advantage
+        for child in root.descendants:
+            inherited[child.id] = mean
+    return {**inherited, **advantages}
