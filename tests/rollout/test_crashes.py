@@ -13,7 +13,7 @@ from atoll.cli.export import export
 from atoll.core import evidence
 from atoll.core.errors import RunError
 from atoll.core.records import Episode, Task, Turn
-from atoll.rollout.crashes import PATIENCE, Crashes
+from atoll.rollout.crashes import MAX_EARLY_CRASHES, Crashes
 from atoll.store.folder import RunFolder
 from atoll.viewer.episodes import Query, search
 from atoll.viewer.runs import Run
@@ -108,7 +108,7 @@ def test_with_rewards_below_zero_a_crash_has_the_lowest_even_after_a_resume(proj
     assert RunFolder.open(project.out).trained().state["tasks"]["lowest"] == {"Environment": -3}
 
 
-@pytest.mark.parametrize("held_out", [0, 2, PATIENCE + 50])
+@pytest.mark.parametrize("held_out", [0, 2, MAX_EARLY_CRASHES + 50])
 def test_a_grader_that_never_works_stops_the_run_before_any_step_with_its_traceback(project, held_out):
     picky(project, [{"below": 0}] * 8)
     if held_out:
@@ -202,9 +202,9 @@ def crashed(name="crashed", *children):
 def test_a_crash_is_no_better_than_a_sibling_with_penalised_turns_or_children():
     penalised, parent, crash = tree("a", 1.0), tree("b", 0.0, -10.0), crashed("c", 0.0)
     penalised.turns = [Turn(None, 0, [1], [2], [0.0], [], "", reward=-3)]
-    Crashes().rank([penalised, crash])
+    Crashes().lower_rewards([penalised, crash])
     assert [node.reward for node in crash.tree] == [-2, -2]
-    Crashes(child_weight=0.5).rank([parent, crash])
+    Crashes(child_weight=0.5).lower_rewards([parent, crash])
     assert crash.reward == -5
 
 

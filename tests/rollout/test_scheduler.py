@@ -30,15 +30,15 @@ class World:
 
     def plan(self, draw):
         episodes = [Episode(f"{draw}{n}", str(draw.cursor), str(draw)) for n in range(self.group)]
-        return [(episode, partial(self.play, episode)) for episode in episodes]
+        return [(episode, partial(self.run, episode)) for episode in episodes]
 
-    def revise(self, group):
+    def follow_up(self, group):
         """Some groups wait for something, and some then gain an episode."""
         yield [(None, partial(ticks, self.rng.randrange(9)))] * self.rng.randrange(2)
         extra = Episode(f"{group[0].group}+", group[0].task_id, group[0].group)
-        yield [(extra, partial(self.play, extra))] * self.rng.randrange(2)
+        yield [(extra, partial(self.run, extra))] * self.rng.randrange(2)
 
-    async def play(self, episode):
+    async def run(self, episode):
         self.running += 1
         self.most = max(self.most, self.running)
         try:
@@ -61,17 +61,17 @@ class World:
     limit=st.integers(1, 24),
     failing=st.sampled_from([0, 0.2]),
     drop_equal=st.booleans(),
-    revised=st.booleans(),
+    has_followups=st.booleans(),
     restarts=st.sets(st.integers(1, 9), max_size=3),
 )
 def test_every_task_is_accounted_for_and_none_is_too_old(
-    seed, size, lag, limit, failing, drop_equal, revised, restarts
+    seed, size, lag, limit, failing, drop_equal, has_followups, restarts
 ):
     async def main():
         world, pool, steps, fates = World(seed, 3, failing), Pool(limit), 10, Counter()
         review = Grpo(drop_equal_groups=drop_equal).build_review()
         make = partial(Scheduler, world.plan, size=size, max_lag=lag, steps=steps, review=review)
-        make = partial(make, followups=[world.revise] * revised, repeatable=not lag and seed % 2)
+        make = partial(make, followups=[world.follow_up] * has_followups, repeatable=not lag and seed % 2)
         scheduler, trained = make(pool), []
         for version in range(steps):
             batch = await asyncio.wait_for(scheduler.take(version), 20)
@@ -105,23 +105,23 @@ def test_every_task_is_accounted_for_and_none_is_too_old(
 @settings(max_examples=100)
 @given(
     seed=st.integers(0, 10**6),
-    piles=st.lists(st.tuples(st.integers(0, 2), st.floats(0.01, 10)), min_size=1, max_size=4),
+    task_sets=st.lists(st.tuples(st.integers(0, 2), st.floats(0.01, 10)), min_size=1, max_size=4),
     rest=st.integers(1, 3),
     lag=st.integers(0, 2),
     limit=st.integers(1, 24),
     restart=st.integers(1, 5),
 )
-def test_each_minimum_is_in_every_step_whatever_fails_or_goes_stale(seed, piles, rest, lag, limit, restart):
+def test_each_minimum_is_in_every_step_whatever_fails_or_goes_stale(seed, task_sets, rest, lag, limit, restart):
     async def main():
-        minimums, weights = zip(*piles, strict=True)
+        minimums, weights = zip(*task_sets, strict=True)
         world, pool, size, trained = World(seed, 2, 0.3), Pool(limit), sum(minimums) + rest, []
         make = partial(Scheduler, world.plan, size=size, max_lag=lag, steps=6, mixture=Mixture(size, minimums, weights))
         scheduler = make(pool)
         for version in range(6):
             batch = await asyncio.wait_for(scheduler.take(version), 20)
             trained += (cursors := [int(group[0].task_id) for group in batch.groups])
-            counts = Counter(cursor % len(piles) for cursor in cursors)
-            assert counts.total() == size and all(counts[pile] >= least for pile, least in enumerate(minimums))
+            counts = Counter(cursor % len(task_sets) for cursor in cursors)
+            assert counts.total() == size and all(counts[task_set] >= least for task_set, least in enumerate(minimums))
             assert 2 * batch.account["drawn"] == sum(batch.account.values())
             await ticks(world.rng.randrange(12))
             world.version += 1
@@ -161,8 +161,8 @@ async def test_a_task_that_is_always_slow_is_still_trained():
             await (asyncio.sleep(0.05) if draw.attempt else gate.wait())
             episode.reward = 1
 
-        ((episode, play),) = world.plan(draw)
-        return [(episode, slow if draw.cursor == 0 else play)]
+        ((episode, run),) = world.plan(draw)
+        return [(episode, slow if draw.cursor == 0 else run)]
 
     scheduler, seen = Scheduler(plan, Pool(8), size=2, max_lag=1, steps=8), []
     for world.version in range(8):
@@ -171,12 +171,12 @@ async def test_a_task_that_is_always_slow_is_still_trained():
 
 
 @pytest.mark.parametrize(
-    ("world", "told"), [({"reward": 1}, "had reward 1"), ({"failing": 1}, r"failed \(sandbox: it would not start")]
+    ("world", "message"), [({"reward": 1}, "had reward 1"), ({"failing": 1}, r"failed \(sandbox: it would not start")]
 )
-async def test_redraws_are_bounded_and_the_message_says_what_came_back(world, told):
+async def test_redraws_are_bounded_and_the_message_says_what_came_back(world, message):
     review = Grpo(drop_equal_groups=True).build_review()
     scheduler = Scheduler(World(**world).plan, Pool(8), size=2, max_lag=0, steps=5, review=review)
-    with pytest.raises(RunError, match=told):
+    with pytest.raises(RunError, match=message):
         await scheduler.take(0)
     assert scheduler.tally()["drawn"] <= 20
 
@@ -185,8 +185,8 @@ async def test_a_rollout_that_raises_surfaces_with_its_cause():
     async def broken():
         raise KeyError("the cause")
 
-    plays = iter([asyncio.Event().wait, broken])
-    scheduler = Scheduler(lambda _: [(Episode("e", "t", "g"), next(plays))], Pool(8), size=2, max_lag=0, steps=1)
+    runs = iter([asyncio.Event().wait, broken])
+    scheduler = Scheduler(lambda _: [(Episode("e", "t", "g"), next(runs))], Pool(8), size=2, max_lag=0, steps=1)
     with pytest.raises(RunError, match="KeyError: 'the cause'"):
         await scheduler.take(0)
     await scheduler.pool.close()

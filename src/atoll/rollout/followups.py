@@ -15,7 +15,7 @@ from atoll.rollout.groups import Rollouts
 
 @asynccontextmanager
 async def open_followups(rollouts: Rollouts, folder: Path) -> AsyncIterator[list[Followup]]:
-    """Hints come first, so that the judge scores hinted rollouts too."""
+    """Yield the follow-ups in order. Hints come first, so that the judge scores hinted rollouts too."""
     hints, taste = rollouts.plan.recipe.hints, rollouts.plan.recipe.taste
     followups: list[Followup] = []
     if not (hints or taste):
@@ -24,7 +24,7 @@ async def open_followups(rollouts: Rollouts, folder: Path) -> AsyncIterator[list
     async with httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=None)) as http:
         if hints:
             writers = Models(hints.models or [], http, as_hint, folder / "hints.cache")
-            followups.append(Hints(hints, writers, rollouts.task_of, rollouts.hinted))
+            followups.append(Hints(hints, writers, rollouts.task_of, rollouts.hinted_episodes))
         if taste:
             followups.append(Taste(taste, Models(taste.models, http, read_score, folder / "taste.cache")))
         yield followups

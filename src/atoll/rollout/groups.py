@@ -1,106 +1,128 @@
-"""Make a task's episodes, and see each one played, even if a sampler or a worker dies under it."""
+"""Make the group of episodes for a task, and run each one, again if a sampler or a rollout worker dies under it."""
 
-from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import NamedTuple
 
-from atoll.config.mixtures import mix
+from atoll.config.mixtures import TrainingMix, training_mix
 from atoll.config.plan import Plan
 from atoll.core.errors import Lost, RunError
 from atoll.core.records import Episode, Split, Task, excerpt
 from atoll.core.sampling import derive_seed
 from atoll.envs.file.layouts import to_turns
-from atoll.rollout.pool import Lockstep
+from atoll.rollout.failures import mark_failed
+from atoll.rollout.pool import JobFunction, Lockstep
 from atoll.rollout.scheduler import Draw
-from atoll.rollout.worker import RolloutWorker, fail
+from atoll.rollout.worker import RolloutWorker
 from atoll.sample.pool import SamplerPool
-from atoll.tasks.draw import Mixture, Piles
 
-# An episode that is there at this many deaths may be their cause.
-ATTEMPTS = 3
-# Each time that the user's event loop is blocked for good, the episode that did it ends, and the others start again.
-MAX_BLOCKS = 20
-Play = Callable[[], Coroutine[Any, Any, None]]
+# An episode fails once this many samplers or workers have died while running it, since it may be the cause.
+MAX_DEATHS_PER_EPISODE = 3
+# When an episode blocks the event loop of the user's code for good, that episode ends and the others start again.
+# The run stops if one episode has to start again this many times.
+MAX_RESTARTS_AFTER_BLOCKING = 20
+
+
+class PlannedEpisode(NamedTuple):
+    episode: Episode  # still empty
+    run: JobFunction  # fills in its turns and its reward
 
 
 @dataclass(frozen=True)
 class Rollouts:
+    """Makes the episodes of a run. Nothing is sampled until the caller awaits an episode's `run`."""
+
     plan: Plan
-    player: RolloutWorker
+    worker: RolloutWorker
     samplers: dict[Split, SamplerPool]
-    lockstep: Lockstep | None
+    lockstep: Lockstep | None  # in a repeatable run
 
-    def group(self, split: Split, index: int, name: str, size: int, *seeds: object) -> list[tuple[Episode, Play]]:
-        """`size` episodes of a task, each with what plays it."""
-        env, task = self.plan.tasks[split][index]
-        recipe, prompt = self.plan.recipe, excerpt(task)
-        members: list[tuple[Episode, Play]] = []
+    @cached_property
+    def mix(self) -> TrainingMix:
+        return training_mix(self.plan.recipe, [env for env, _ in self.plan.tasks["train"]])
+
+    def training_group(self, draw: Draw) -> list[PlannedEpisode]:
+        """Make the group for a task that the scheduler has drawn."""
+        recipe = self.plan.recipe
+        # No two islands use the same number, so their names and seeds differ.
+        number = draw.cursor * recipe.island_count + recipe.island_index
+        name = f"train-{number:08d}"
+        if draw.attempt:
+            name += f"-{draw.attempt}"
+        task_index = self.mix.order[draw.cursor]
+        return self.group("train", task_index, name, recipe.algorithm.group_size, number, draw.attempt)
+
+    def group(self, split: Split, task_index: int, name: str, size: int, *seed_parts: object) -> list[PlannedEpisode]:
+        """Make `size` episodes of a task. Each one's seed comes from `seed_parts` and its place in the group."""
+        recipe = self.plan.recipe
+        env, task = self.plan.tasks[split][task_index]
+        prompt = excerpt(task)
+        # An offline method samples nothing: it has one episode for each answer in the task's row.
         answers = to_turns(task, self.plan.renderer) if split == "train" and recipe.algorithm.offline else []
+        group = []
         for member in range(len(answers) or size):
-            seed = derive_seed(recipe.seed, split, *seeds, member)
+            seed = derive_seed(recipe.seed, split, *seed_parts, member)
             episode = Episode(f"{name}.{member}", task.id, name, recipe.env_names[env], split, seed=seed, prompt=prompt)
-            episode.task_hash = self.plan.hashes[split][index]
-            episode.turns = answers[member] if answers else []
-            members.append((episode, _written if answers else partial(self._play, env, task, episode)))
-        return members
+            episode.task_hash = self.plan.hashes[split][task_index]
+            if answers:
+                episode.turns = answers[member]
+                group.append(PlannedEpisode(episode, _do_nothing))
+            else:
+                group.append(PlannedEpisode(episode, partial(self._run, env, task, episode)))
+        return group
 
-    @cached_property
-    def _mix(self) -> tuple[Mixture, Piles]:
-        return mix(self.plan.recipe, [env for env, _ in self.plan.tasks["train"]])
-
-    @property
-    def mixture(self) -> Mixture:
-        return self._mix[0]
-
-    def drawn(self, draw: Draw) -> list[tuple[Episode, Play]]:
-        """The group of a training task. Its name and seeds are this island's own."""
-        (island, islands), size = self.plan.recipe.share, self.plan.recipe.algorithm.group_size
-        number = draw.cursor * islands + island
-        name = f"train-{number:08d}" + (f"-{draw.attempt}" if draw.attempt else "")
-        return self.group("train", self._mix[1][draw.cursor], name, size, number, draw.attempt)
-
-    @cached_property
-    def _training(self) -> dict[tuple[str, str], tuple[int, Task]]:
-        names = self.plan.recipe.env_names
-        return {(names[env], task.id): (env, task) for env, task in self.plan.tasks["train"]}
-
-    def task_of(self, episode: Episode) -> Task:
-        _, task = self._training[episode.env, episode.task_id]
-        return task
-
-    def hinted(self, group: list[Episode], hints: list[str]) -> list[tuple[Episode, Play]]:
-        """One more episode of a training group for each hint."""
+    def hinted_episodes(self, group: list[Episode], hints: list[str]) -> list[PlannedEpisode]:
+        """Make one more episode of a training group for each hint."""
         first = group[0]
-        env, task = self._training[first.env, first.task_id]
-        members: list[tuple[Episode, Play]] = []
+        env, task = self._training_tasks[first.env, first.task_id]
+        hinted = []
         for member, hint in enumerate(hints, len(group)):
             episode = Episode(f"{first.group}.{member}", task.id, first.group, first.env, hint=hint)
             episode.seed = derive_seed(first.seed, member)
-            episode.prompt, episode.task_hash = first.prompt, first.task_hash
-            members.append((episode, partial(self._play, env, task, episode)))
-        return members
+            episode.prompt = first.prompt
+            episode.task_hash = first.task_hash
+            hinted.append(PlannedEpisode(episode, partial(self._run, env, task, episode)))
+        return hinted
 
-    async def _play(self, env: int, task: Task, episode: Episode) -> None:
-        blank = replace(episode, turns=[])
-        deaths = blocks = 0
-        while deaths < ATTEMPTS:
+    def task_of(self, episode: Episode) -> Task:
+        _, task = self._training_tasks[episode.env, episode.task_id]
+        return task
+
+    @cached_property
+    def _training_tasks(self) -> dict[tuple[str, str], tuple[int, Task]]:
+        """Maps an environment's name and a task's id to the environment's index and the task."""
+        names = self.plan.recipe.env_names
+        return {(names[env], task.id): (env, task) for env, task in self.plan.tasks["train"]}
+
+    async def _run(self, env: int, task: Task, episode: Episode) -> None:
+        """Run the episode, and start it again from nothing whenever it is lost."""
+        empty = replace(episode, turns=[])
+        deaths = 0
+        restarts = 0
+        while True:
             try:
-                async with self.samplers[episode.split].lease(episode.group) as server:
-                    sampler = self.lockstep.of(server) if self.lockstep else server
-                    await self.player.play(env, task, episode, sampler)
-                if self.plan.recipe.envs[env].has_episodes:  # nothing graded it
-                    episode.reward, episode.success = None, False
+                await self._run_once(env, task, episode)
                 return
             except Lost as lost:
-                cause = lost
-                if lost.kind != "timeout":
+                if lost.kind == "timeout":  # another episode blocked the event loop
+                    restarts += 1
+                else:
                     deaths += 1
-                elif (blocks := blocks + 1) >= MAX_BLOCKS:
-                    raise RunError(f"an episode was played {blocks} times, and each time {lost.detail}") from None
-                vars(episode).update(vars(blank), turns=[])
-        fail(episode, cause)
+                if restarts >= MAX_RESTARTS_AFTER_BLOCKING:
+                    raise RunError(f"an episode was started {restarts} times, and each time {lost.detail}") from None
+                vars(episode).update(vars(empty), turns=[])
+                if deaths >= MAX_DEATHS_PER_EPISODE:
+                    mark_failed(episode, lost)
+                    return
+
+    async def _run_once(self, env: int, task: Task, episode: Episode) -> None:
+        async with self.samplers[episode.split].lease(episode.group) as server:
+            sampler = self.lockstep.wrap(server) if self.lockstep else server
+            await self.worker.run_episode(env, task, episode, sampler)
+        if self.plan.recipe.envs[env].has_episodes:  # the prompt came from a file, which has no grader
+            episode.reward = None
+            episode.success = False
 
 
-async def _written() -> None:
-    """An episode from a file has its turns already, and no reward."""
+async def _do_nothing() -> None:
+    """An episode from a file has its turns already, and gets no reward."""

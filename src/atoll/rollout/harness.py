@@ -1,4 +1,4 @@
-"""Let a harness work. It grades its own episode, so a limit ends its model calls and leaves it running."""
+"""Run a harness. It grades its own episode, so a time limit ends its model calls but leaves it running."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -33,21 +33,21 @@ async def run_harness(
         raise error
 
     episode.stop = policy.limit or ("done" if in_time else "time")
-    broke: EpisodeFailure | None = None
+    failure: EpisodeFailure | None = None
     if work.cancelled():
-        late = f"the harness was still running {scorecard.grade_timeout:g} s (grade_timeout) after its time ran out"
-        broke = Crash("agent", late)
+        message = f"the harness was still running {scorecard.grade_timeout:g} s (grade_timeout) after its time ran out"
+        failure = Crash("agent", message)
     elif error:
-        broke = blame("agent", error)
+        failure = blame("agent", error)
         if policy.cut_off and is_timeout(error):  # a long reply must not turn into an outage
             episode.stop = "time"
-            broke = Crash("agent", f"the harness stopped waiting for a reply: {broke.detail}")
+            failure = Crash("agent", f"the harness stopped waiting for a reply: {failure.detail}")
 
     # A report stands whatever follows it, or a policy could escape a bad one by breaking the harness's clean-up.
     report = scorecard.report
-    if broke and isinstance(report, Grade):
-        scorecard.report = replace(report, info={**report.info, "harness_error": redact_error(broke.detail)})
-    return broke if report is None else None
+    if failure and isinstance(report, Grade):
+        scorecard.report = replace(report, info={**report.info, "harness_error": redact_error(failure.detail)})
+    return failure if report is None else None
 
 
 async def _ends_within(work: asyncio.Future[object], seconds: float) -> bool:

@@ -11,24 +11,26 @@ from atoll.rollout.pool import Pool
 
 
 class HeldOutScheduler:
-    """`groups` has the episodes of the tasks that are done already, by index. The other tasks are started at once.
+    """Starts the episodes of every held-out task that `groups` lacks, and adds them to it.
 
+    `groups` maps a task's index to its episodes. It begins with those that an interrupted evaluation had finished.
     Seeds do not depend on the step, so that two evaluations can be compared task by task.
     """
 
     def __init__(self, rollouts: Rollouts, pool: Pool, name: str, groups: dict[int, list[Episode]]) -> None:
-        self.pool, self.groups = pool, groups
+        self.pool = pool
+        self.groups = groups
         self._ended = asyncio.Queue[Episode]()
-        self._task_of: dict[str, int] = {}  # by the name of its group
-        self._running: dict[int, int] = {}  # episodes, by task
-        self._finished: list[int] = []  # tasks, since `take_finished`
+        self._task_of_group: dict[str, int] = {}
+        self._running: dict[int, int] = {}  # how many episodes of each task have yet to end
+        self._finished: list[int] = []  # the tasks that have finished since the last `take_finished`
         samples = rollouts.plan.recipe.eval.samples
         for index, (env, task) in enumerate(rollouts.plan.tasks["eval"]):
             if index in groups:
                 continue
             members = rollouts.group("eval", index, f"{name}-{index}", samples, env, task.id)
             groups[index] = [episode for episode, _ in members]
-            self._task_of[f"{name}-{index}"] = index
+            self._task_of_group[f"{name}-{index}"] = index
             self._running[index] = len(members)
             for episode, run_episode in members:
                 pool.submit(run_episode, partial(self._ended.put_nowait, episode))
@@ -44,12 +46,12 @@ class HeldOutScheduler:
             except TimeoutError:
                 return
             self.pool.check()
-            index = self._task_of[episode.group]
+            index = self._task_of_group[episode.group]
             self.episodes_left -= 1
             self._running[index] -= 1
             on_episode(episode)
             # A task with a failure does not count as finished: a resume runs it again, as its cause may be mended.
-            if not self._running[index] and all(each.status == "ok" for each in self.groups[index]):
+            if not self._running[index] and all(member.status == "ok" for member in self.groups[index]):
                 self._finished.append(index)
 
     def take_finished(self) -> list[int]:

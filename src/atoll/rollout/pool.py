@@ -1,4 +1,4 @@
-"""Run episodes, a limited number at once and in the order given."""
+"""Run episodes in the order given, a limited number at once."""
 
 import asyncio
 from collections import deque
@@ -11,15 +11,19 @@ from typing import Any, cast
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.sampling import Completion, Request, Sampler
 
+JobFunction = Callable[[], Coroutine[Any, Any, None]]
+
 
 @dataclass(eq=False)
 class Job:
-    play: Callable[[], Coroutine[Any, Any, None]]
-    then: Callable[[], None]  # called when it has ended, however that was
-    finished: bool = False  # ran to its end
+    run: JobFunction
+    on_end: Callable[[], None]  # called when it has ended, however that was
+    finished: bool = False  # True if it ended with no error and was not cancelled
 
 
 class Pool:
+    """A queue of jobs, of which at most `limit` run at once."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.running: dict[Job, asyncio.Task[None]] = {}
@@ -31,21 +35,22 @@ class Pool:
     def has_room(self) -> bool:
         return len(self.running) + len(self._queue) < self.limit and not self._error
 
-    def submit(self, play: Callable[[], Coroutine[Any, Any, None]], then: Callable[[], None]) -> Job:
-        self._queue.append(job := Job(play, then))
-        self._start()
+    def submit(self, run: JobFunction, on_end: Callable[[], None]) -> Job:
+        job = Job(run, on_end)
+        self._queue.append(job)
+        self._start_queued()
         return job
 
     def cancel(self, jobs: Iterable[Job]) -> None:
-        doomed = set(jobs)
-        self._queue = deque(job for job in self._queue if job not in doomed)
+        cancelled = set(jobs)
+        self._queue = deque(job for job in self._queue if job not in cancelled)
         for job, task in self.running.items():
-            # Only once, so that nothing interrupts an episode's tear-down.
-            if job in doomed and not task.cancelling():
+            # A task is cancelled only once, so that nothing interrupts an episode's tear-down.
+            if job in cancelled and not task.cancelling():
                 task.cancel()
 
     async def close(self) -> None:
-        """Abort everything, and wait until it is torn down."""
+        """Abort every job, and wait until they are torn down."""
         self.limit = 0
         self.cancel([*self._queue, *self.running])
         await asyncio.gather(*self.running.values(), return_exceptions=True)
@@ -57,54 +62,56 @@ class Pool:
         if self._error:
             raise RunError(f"a rollout failed: {describe(self._error)}") from self._error
 
-    def _start(self) -> None:
+    def _start_queued(self) -> None:
         while self._queue and len(self.running) < self.limit:
             job = self._queue.popleft()
-            self.running[job] = asyncio.create_task(job.play())
-            self.running[job].add_done_callback(partial(self._ended, job))
+            self.running[job] = asyncio.create_task(job.run())
+            self.running[job].add_done_callback(partial(self._on_end, job))
 
-    def _ended(self, job: Job, task: asyncio.Task[None]) -> None:
+    def _on_end(self, job: Job, task: asyncio.Task[None]) -> None:
         del self.running[job]
         if not task.cancelled():
             job.finished = task.exception() is None
             self._error = self._error or task.exception()
-        self._start()
-        job.then()
+        self._start_queued()
+        job.on_end()
         self.on_change()
 
 
 class Lockstep:
-    """Holds requests until every running episode has one, then sends them in a fixed order.
+    """Makes requests to the sampler wait until every running episode has one, and then sends them in a fixed order.
 
     The last bits of a matrix product depend on the batch. Here batches no longer depend on timing, so a run repeats.
     """
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self._held: dict[asyncio.Future[None], Request] = {}
-        pool.on_change = self._release
+        self._waiting: dict[asyncio.Future[None], Request] = {}
+        pool.on_change = self._release_if_complete
 
-    def of(self, sampler: Sampler) -> Sampler:
+    def wrap(self, sampler: Sampler) -> Sampler:
         return cast(Sampler, SimpleNamespace(generate=partial(self._generate, sampler)))
 
     async def _generate(self, sampler: Sampler, request: Request) -> Completion:
-        turn = asyncio.get_running_loop().create_future()
-        self._held[turn] = request
-        self._release()
+        released = asyncio.get_running_loop().create_future()
+        self._waiting[released] = request
+        self._release_if_complete()
         try:
-            await turn
+            await released
         finally:
-            self._held.pop(turn, None)
+            self._waiting.pop(released, None)
         return await sampler.generate(request)
 
-    def _release(self) -> None:
-        if len(self._held) >= len(self.pool.running):
-            held, self._held = self._held, {}
-            for turn in sorted(held, key=lambda turn: (held[turn].prompt_ids, held[turn].seed)):
-                # Through the loop, or the request that completed the set would go first.
-                asyncio.get_running_loop().call_soon(_wake, turn)
+    def _release_if_complete(self) -> None:
+        if len(self._waiting) < len(self.pool.running):
+            return
+        waiting = self._waiting
+        self._waiting = {}
+        for future in sorted(waiting, key=lambda future: (waiting[future].prompt_ids, waiting[future].seed)):
+            # This goes through the event loop, or else the request that completed the set would go first.
+            asyncio.get_running_loop().call_soon(_release, future)
 
 
-def _wake(turn: asyncio.Future[None]) -> None:
-    if not turn.done():
-        turn.set_result(None)
+def _release(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)

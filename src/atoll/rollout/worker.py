@@ -1,4 +1,7 @@
-"""Play one episode: set up, let the agent work, grade, tear down. Every way it can end is recorded on it."""
+"""Run one episode: open the environment, let the agent work, grade the result, and tear down.
+
+However the episode ends, the outcome is recorded on it: a grade, a crash or a failure (see `failures.py`).
+"""
 
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -7,16 +10,16 @@ from dataclasses import dataclass
 from functools import partial
 from inspect import iscoroutinefunction
 from itertools import count
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from atoll.agents.delegation import together
 from atoll.config.plan import Plan
 from atoll.core import aside, evidence
-from atoll.core.blame import blame, is_outage, is_timeout
+from atoll.core.blame import blame, is_timeout
 from atoll.core.clock import limit_by, time_limit
-from atoll.core.credentials import map_text, redact, redact_error
+from atoll.core.credentials import map_text, redact
 from atoll.core.environment import Environment, Grade, Play, Session
-from atoll.core.errors import Crash, EpisodeFailure, FailureClass, LimitReached, Lost, RunError, UserError
+from atoll.core.errors import Crash, EpisodeFailure, LimitReached, Lost, RunError, UserError
 from atoll.core.load import own_share
 from atoll.core.records import Episode, Task
 from atoll.core.sampling import Completion, Request, Sampler, derive_seed
@@ -26,13 +29,13 @@ from atoll.gateway.gateway import Gateway
 from atoll.gateway.observed import Observed
 from atoll.gateway.policy import RecordedPolicy
 from atoll.gateway.tree import settle
+from atoll.rollout.failures import errors_of, mark_crashed, mark_failed
 from atoll.rollout.harness import run_harness
-from atoll.sandbox.container import Container
 
-AGENT_SECONDS = 600.0
+AGENT_SECONDS = 600.0  # the agent's time limit, if neither the recipe nor the task sets one
 # The agent's clock stands still while it waits for the sampler. These two keep that from going on for ever.
-SAMPLER_PATIENCE = 10  # for one reply, in multiples of the agent's time limit
-FREE_CALLS = 10_000
+SAMPLER_TIMEOUT_FACTOR = 10  # one reply may take this many times the agent's time limit
+MAX_UNTIMED_CALLS = 10_000  # after these, the clock runs during a call too
 NO_CALL = (
     "the agent never called the gateway, or no call was accepted. Its client must use the address and key that it is "
     "given: job.openai_base_url and job.api_key, or OPENAI_BASE_URL and OPENAI_API_KEY"
@@ -40,19 +43,23 @@ NO_CALL = (
 
 
 class RolloutWorker(Protocol):
-    async def play(self, env: int, task: Task, episode: Episode, sampler: Sampler) -> None:
-        """Fill in the episode. Raises `Lost` if its sampler or its worker dies."""
+    """Runs episodes, in this process or on a cluster."""
+
+    async def run_episode(self, env: int, task: Task, episode: Episode, sampler: Sampler) -> None:
+        """Fill in the episode. `env` is an index into `[[envs]]`. Raises `Lost` if the sampler or the worker dies."""
 
     async def run(self) -> None:
-        """Runs beside the loop, and raises if no episode can be played any more."""
+        """Keep the worker going beside the loop, and raise if it can run no more episodes."""
 
-    async def ready(self) -> None: ...
+    async def ready(self) -> None:
+        """Wait until the worker has started."""
 
 
 @asynccontextmanager
 async def open_worker(plan: Plan, context: Context) -> AsyncIterator["LocalWorker"]:
+    """Start the recipe's environments and a gateway in this process."""
     recipe = plan.recipe
-    recipe.know_credentials()
+    recipe.register_credentials()
     aside.renew()
     async with AsyncExitStack() as stack:
         environments = [await stack.enter_async_context(env.start(context)) for env in recipe.envs]
@@ -60,12 +67,28 @@ async def open_worker(plan: Plan, context: Context) -> AsyncIterator["LocalWorke
         yield LocalWorker(plan, environments, await stack.enter_async_context(gateway), context.key)
 
 
+class _Attempt(NamedTuple):
+    """An episode, with all that is needed to run it."""
+
+    env: int  # an index into `[[envs]]`
+    environment: Environment  # the started environment, or for a trial, the one that the session asked for
+    task: Task
+    episode: Episode
+    sampler: Sampler
+    run_trials: Play | None = None  # for `Session.trials`; a trial can have none of its own
+
+
+class _AgentResult(NamedTuple):
+    answer: str | None = None
+    error: EpisodeFailure | None = None
+
+
 @dataclass(frozen=True)
 class LocalWorker:
     plan: Plan
     environments: list[Environment]
     gateway: Gateway
-    key: bytes
+    key: bytes  # with which verifiers sign their evidence
 
     async def run(self) -> None:
         await self.gateway.watch()
@@ -73,128 +96,107 @@ class LocalWorker:
     async def ready(self) -> None:
         pass
 
-    async def play(self, env: int, task: Task, episode: Episode, sampler: Sampler) -> None:
-        settings = self.plan.recipe.envs[env]
-        episode.descendants, episode.metadata = [], {}  # nothing is kept from an attempt that was lost
+    async def run_episode(self, env: int, task: Task, episode: Episode, sampler: Sampler) -> None:
+        recipe = self.plan.recipe
+        # Nothing is kept from an earlier attempt that was lost.
+        episode.descendants = []
+        episode.metadata = {}
         try:
-            async with aside.episode(self.plan.recipe.agent.timeout or AGENT_SECONDS) as owner:
-                untimed = _Untimed(sampler, owner)
-                trials = partial(self._trials, env, episode, count(), untimed)
-                await self._attempt(env, self.environments[env], task, episode, untimed, trials)
-            if settings.signed:
-                async with _blame("grader", "checking its evidence", None):
+            async with aside.episode(recipe.agent.timeout or AGENT_SECONDS) as owner:
+                untimed = _UntimedSampler(sampler, owner)
+                run_trials = partial(self._run_trials, env, episode, count(), untimed)
+                await self._run_and_reward(_Attempt(env, self.environments[env], task, episode, untimed, run_trials))
+            if recipe.envs[env].signed:
+                async with errors_of("grader", "checking its evidence", None):
                     evidence.verify(episode, self.key)
         except Lost:
             raise
         except EpisodeFailure as failure:
-            fail(episode, failure)
-        for node in episode.tree:
-            node.metadata = map_text(node.metadata, redact)
-            node.info = {key: each if key == "evidence" else map_text(each, redact) for key, each in node.info.items()}
+            mark_failed(episode, failure)
+        _redact_credentials(episode)
 
-    async def _attempt(
-        self, env: int, where: Environment, task: Task, episode: Episode, sampler: Sampler, trials: Play | None = None
-    ) -> None:
+    async def _run_and_reward(self, attempt: _Attempt) -> None:
         """Give the episode its grade, or the reward of a crash. Raises `EpisodeFailure` if it can have neither."""
-        recipe = self.plan.recipe
-        threshold = recipe.envs[env].threshold
+        recipe, episode = self.plan.recipe, attempt.episode
+        settings = recipe.envs[attempt.env]
         try:
-            grade = await self._graded(env, where, task, episode, sampler, trials)
+            grade = await self._run_session(attempt)
         except Crash as crash:
-            if not _replied(episode):  # so the policy cannot be the cause
+            if not _has_reply(episode):  # so the policy cannot be the cause
                 failure = EpisodeFailure(crash.kind, crash.detail)
                 failure.traceback = crash.traceback
                 raise failure from None
-            episode.crash = crash.kind
-            _keep_error(episode, crash)
-            # The whole tree forfeits what it earned on the way, which could lift it above a graded sibling.
-            for node in episode.tree:
-                node.reward, node.success = recipe.algorithm.crash_reward(threshold), False
-                node.info = {"judge": "root"} if node.depth else {}
-                for turn in node.turns:
-                    turn.reward = 0.0
-        else:
-            episode.reward, episode.success, episode.info = grade.reward, grade.reward >= threshold, grade.info
-            key_in_sandbox = recipe.agent.needs().processes or recipe.envs[env].graded_by_agent
-            settle(episode, threshold, trust_agent=not key_in_sandbox)
+            mark_crashed(episode, crash, recipe.algorithm.crash_reward(settings.threshold))
+            return
+        episode.reward = grade.reward
+        episode.success = grade.reward >= settings.threshold
+        episode.info = grade.info
+        # Where the model's own commands can read the gateway's key, they could forge the grades of child episodes.
+        key_in_sandbox = recipe.agent.needs().processes or settings.graded_by_agent
+        settle(episode, settings.threshold, trust_agent=not key_in_sandbox)
 
-    async def _graded(
-        self, env: int, where: Environment, task: Task, episode: Episode, sampler: Sampler, trials: Play | None
-    ) -> Grade:
-        recipe, settings = self.plan.recipe, self.plan.recipe.envs[env]
-        limit = None if settings.limits_its_time else recipe.agent.timeout or AGENT_SECONDS
+    async def _run_session(self, attempt: _Attempt) -> Grade:
+        """Open the environment, run the agent in it, grade the result, and close the environment."""
+        recipe, episode, task = self.plan.recipe, attempt.episode, attempt.task
+        settings = recipe.envs[attempt.env]
+        seconds = None if settings.limits_its_time else (recipe.agent.timeout or AGENT_SECONDS)
         stack = AsyncExitStack()
         try:
-            async with _blame("environment", "set-up", limit):
-                session = await stack.enter_async_context(where.open(task))
+            async with errors_of("environment", "set-up", seconds):
+                session = await stack.enter_async_context(attempt.environment.open(task))
+
+            # The policy records each model call on the episode, and `Observed` records each observation.
             budget = self.plan.budget(episode.split, episode.seed, session.max_turns)
-            policy = self.gateway.policy(sampler, episode, budget, recipe.agent.delegation, recipe.repeatable)
+            policy = self.gateway.policy(attempt.sampler, episode, budget, recipe.agent.delegation, recipe.repeatable)
             fields = task.data if settings.graded_by_agent else recipe.agent.fields_of(task)
             observed = cast(Session, Observed(session, episode, fields))
-            answer = await self._work(policy, observed, episode)
-            while settings.has_steps and await _goes_on(session, episode):
-                answer = await self._work(policy, observed, episode)
-            async with _blame("grader", "grading", limit):
+            answer = await self._get_answer(policy, observed, episode)
+            while settings.has_steps and await _begin_next_step(session, episode):
+                answer = await self._get_answer(policy, observed, episode)
+
+            async with errors_of("grader", "grading", seconds):
                 await policy.end(out_of_time=episode.stop == "time")
-                # A session need not derive from `Session`, and may use the name for something else.
-                if trials and iscoroutinefunction(getattr(session, "trials", None)):
-                    await session.trials(answer, trials)
-                return _checked(await session.grade(answer, episode))
+                # A session need not derive from `Session`, and may use the name `trials` for something else.
+                if attempt.run_trials and iscoroutinefunction(getattr(session, "trials", None)):
+                    await session.trials(answer, attempt.run_trials)
+                return _as_grade(await session.grade(answer, episode))
         finally:
-            async with _blame("environment", "tear-down", limit):
+            async with errors_of("environment", "tear-down", seconds):
                 await stack.aclose()
 
-    async def _trials(
-        self, env: int, of: Episode, numbers: Iterator[int], sampler: Sampler, where: Environment, tasks: Sequence[Task]
-    ) -> list[Episode]:
-        """They run within their episode's place in the pool and its lease of a sampler, so they wait for neither."""
-
-        async def one(task: Task, number: int) -> Episode:
-            trial = Episode(f"{of.id}.trial-{number}", task.id, of.group, of.env, of.split)
-            trial.seed = derive_seed(of.seed, "trial", number)
-            await self._attempt(env, where, task, trial, sampler)
-            return trial
-
-        numbered = [(task, next(numbers)) for task in tasks]
-        if self.plan.recipe.repeatable or not tasks:  # lockstep counts on one request at a time from an episode
-            return [await one(*each) for each in numbered]
-        return await together(one(*each) for each in numbered)
-
-    async def _work(self, policy: RecordedPolicy, session: Session, episode: Episode) -> str:
+    async def _get_answer(self, policy: RecordedPolicy, session: Session, episode: Episode) -> str:
+        """Run the agent and return its answer. Raises `EpisodeFailure` if it broke, or if the model never replied."""
         seconds = self.plan.recipe.agent.timeout or session.timeout or AGENT_SECONDS
         scorecard = scorecard_of(session)
-        if scorecard:
+        if scorecard:  # the agent is a harness, which reports its own reward
             aside.OWNER.get().patience = seconds + scorecard.grade_timeout
             answer = None
-            broke = await run_harness(self.plan.agent(policy, session), policy, scorecard, episode, seconds)
-            if not _replied(episode) and episode.stop in ("context", "time"):
-                broke = None  # the limit is the cause, and is named below
+            error = await run_harness(self.plan.agent(policy, session), policy, scorecard, episode, seconds)
+            if not _has_reply(episode) and episode.stop in ("context", "time"):
+                error = None  # the limit is the cause, and is named below
         else:
             aside.OWNER.get().patience = seconds
-            answer, broke = await self._run_agent(policy, session, episode, seconds)
+            answer, error = await self._run_agent(policy, session, episode, seconds)
+
         if policy.failure:
             raise policy.failure
-        replied = _replied(episode)
-        if broke and broke.kind == "agent" and not replied:
-            broke.detail += f" ({NO_CALL})"
-        if broke:
-            raise broke
-        if not replied and episode.stop == "done":
-            raise EpisodeFailure("agent", NO_CALL)
-        if not replied and episode.stop == "context":
-            raise EpisodeFailure("environment", f"the prompt alone fills the context of {self.plan.context} tokens")
-        if not replied and episode.stop == "time":
-            raise EpisodeFailure("timeout", "the agent's time ran out before the model had replied once")
+        if error:
+            if error.kind == "agent" and not _has_reply(episode):
+                error.detail += f" ({NO_CALL})"
+            raise error
+        if not _has_reply(episode):
+            self._explain_missing_reply(episode)
         return policy.answer if answer is None else answer
 
     async def _run_agent(
         self, policy: RecordedPolicy, session: Session, episode: Episode, seconds: float
-    ) -> tuple[str | None, EpisodeFailure | None]:
-        """Set the episode's `stop`, and return the agent's answer and what broke it."""
-        # A container's processes are not among this process's own.
-        sandbox = getattr(session, "sandbox", None)
-        shares = [sandbox.core_share()] if isinstance(sandbox, Container) else []
-        answer, broke = None, None
+    ) -> _AgentResult:
+        """Run the agent under its time limit. Unless it breaks, set `episode.stop` to the reason that it stopped."""
+        # The clock slows down when the episode's processes are short of CPU. It sees this process and its children,
+        # so a sandbox whose processes are elsewhere, such as a container, has to report on them.
+        sandbox: Any = getattr(session, "sandbox", None)
+        shares = [sandbox.core_share()] if getattr(type(sandbox), "runs_outside_our_processes", False) else []
+        answer = None
         try:
             async with time_limit(seconds, *shares) as deadline:
                 answer = await self.plan.agent(policy, session)
@@ -204,20 +206,55 @@ class LocalWorker:
         except (RunError, UserError):
             raise
         except Exception as error:
-            own = isinstance(error, EpisodeFailure) and error.kind != "agent"
+            from_another_part = isinstance(error, EpisodeFailure) and error.kind != "agent"
             # An agent's client that gives up on a long reply has met a time limit, and no outage.
-            if deadline.expired() or (policy.cut_off and not own and is_timeout(error)):
+            if deadline.expired() or (policy.cut_off and not from_another_part and is_timeout(error)):
                 episode.stop = "time"
-            elif policy.limit and not own:  # an outside agent often crashes on the error that announces a limit
+            # An outside agent often crashes on the error that announces a limit.
+            elif policy.limit and not from_another_part:
                 episode.stop = policy.limit
             else:
-                broke = blame("agent", error)
-        return answer, broke
+                return _AgentResult(answer, blame("agent", error))
+        return _AgentResult(answer)
+
+    def _explain_missing_reply(self, episode: Episode) -> None:
+        """Raise the failure that explains why the agent stopped before the model had replied."""
+        if episode.stop == "done":
+            raise EpisodeFailure("agent", NO_CALL)
+        if episode.stop == "context":
+            raise EpisodeFailure("environment", f"the prompt alone fills the context of {self.plan.context} tokens")
+        if episode.stop == "time":
+            raise EpisodeFailure("timeout", "the agent's time ran out before the model had replied once")
+
+    async def _run_trials(
+        self,
+        env: int,
+        parent: Episode,
+        numbers: Iterator[int],
+        sampler: Sampler,
+        environment: Environment,
+        tasks: Sequence[Task],
+    ) -> list[Episode]:
+        """Run the extra episodes that a session asks for in `Session.trials`, such as tries at a task that it wrote.
+
+        They use the parent's place in the pool and its lease of a sampler, so they wait for neither.
+        """
+
+        async def run_trial(task: Task, number: int) -> Episode:
+            trial = Episode(f"{parent.id}.trial-{number}", task.id, parent.group, parent.env, parent.split)
+            trial.seed = derive_seed(parent.seed, "trial", number)
+            await self._run_and_reward(_Attempt(env, environment, task, trial, sampler))
+            return trial
+
+        numbered = [(task, next(numbers)) for task in tasks]
+        if self.plan.recipe.repeatable or not tasks:  # lockstep counts on one request at a time from an episode
+            return [await run_trial(task, number) for task, number in numbered]
+        return await together(run_trial(task, number) for task, number in numbered)
 
 
 @dataclass
-class _Untimed:
-    """A sampler whose replies cost the episode none of its time. How long one takes depends on the other episodes."""
+class _UntimedSampler:
+    """A sampler whose replies cost the episode none of its time, since their speed depends on the other episodes."""
 
     sampler: Sampler
     owner: aside.Owner
@@ -225,56 +262,36 @@ class _Untimed:
 
     async def generate(self, request: Request) -> Completion:
         self.calls += 1
-        seconds = SAMPLER_PATIENCE * self.owner.patience
+        seconds = SAMPLER_TIMEOUT_FACTOR * self.owner.patience
         try:
-            with self.owner.waits.waiting(lambda: self.calls <= FREE_CALLS):
+            with self.owner.waits.waiting(lambda: self.calls <= MAX_UNTIMED_CALLS):
                 async with limit_by(seconds, own_share):
                     return await self.sampler.generate(request)
         except TimeoutError:
-            late = f"the sampler gave no reply in {seconds:g} s, which is {SAMPLER_PATIENCE} times agent.timeout"
-            raise EpisodeFailure("timeout", late) from None
+            limit = f"{seconds:g} s, which is {SAMPLER_TIMEOUT_FACTOR} times agent.timeout"
+            raise EpisodeFailure("timeout", f"the sampler gave no reply in {limit}") from None
 
 
-async def _goes_on(session: Any, episode: Episode) -> bool:
-    """Begin the task's next step, if it has one and the agent has turns and tokens left for it."""
-    async with _blame("grader", "grading", None):
+async def _begin_next_step(session: Any, episode: Episode) -> bool:
+    """Begin the task's next step, if it has one and the agent has turns and tokens left. Return whether it did."""
+    async with errors_of("grader", "grading", None):
         return episode.stop not in ("turns", "tokens") and bool(await session.next_step())
 
 
-def _replied(episode: Episode) -> bool:
+def _has_reply(episode: Episode) -> bool:
     return any(node.turns for node in episode.tree)
 
 
-def _keep_error(episode: Episode, error: EpisodeFailure) -> None:
-    episode.detail = redact_error(error.detail)[:4000]
-    episode.traceback = redact_error(error.traceback)[-8000:] if error.traceback else None
-
-
-def fail(episode: Episode, failure: EpisodeFailure) -> None:
-    _keep_error(episode, failure)
-    episode.status, episode.failure = "failed", failure.kind
-    episode.reward, episode.success, episode.info, episode.crash = None, False, {}, None
-
-
-@asynccontextmanager
-async def _blame(kind: FailureClass, what: str, seconds: float | None) -> AsyncIterator[None]:
-    try:
-        async with time_limit(seconds) as deadline:
-            yield
-    except (EpisodeFailure, RunError, UserError):
-        raise
-    except (Exception, SystemExit) as error:
-        if deadline.expired():
-            late = f"{what} took over {seconds:g} s (agent.timeout)"
-            # A reply can keep its grader busy for ever.
-            if kind == "grader" and not is_outage(error):
-                raise Crash(kind, late) from None
-            raise EpisodeFailure("timeout", late) from None
-        raise blame(kind, error) from error
-
-
-def _checked(result: Any) -> Grade:
+def _as_grade(result: Any) -> Grade:
+    """Check what a grader returned, which is a `Grade` or a bare number."""
     grade = result if isinstance(result, Grade) else Grade(result)
     if not hasattr(grade.reward, "__float__") or not math.isfinite(grade.reward):
         raise Crash("grader", f"the reward must be a finite number, not {grade.reward!r}")
     return Grade(float(grade.reward), grade.info)
+
+
+def _redact_credentials(episode: Episode) -> None:
+    for node in episode.tree:
+        node.metadata = map_text(node.metadata, redact)
+        # Evidence is signed, so it must stay as it is.
+        node.info = {key: value if key == "evidence" else map_text(value, redact) for key, value in node.info.items()}
