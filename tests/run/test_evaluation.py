@@ -34,7 +34,7 @@ def sampled(project, out=None):
     return [(e.task_id, e.seed, [turn.completion_ids for turn in e.turns]) for e in project.episodes(out)]
 
 
-def test_an_interrupted_evaluation_plays_only_the_rest_and_ends_the_same(project, saving):
+def test_an_interrupted_evaluation_runs_only_the_rest_and_ends_the_same(project, saving):
     whole = atoll.evaluate(project.path, saving | {"out": project.folder / "whole"})
     with pytest.raises(atoll.RunError):
         atoll.evaluate(project.path, saving, watcher=stop_after("eval_part", 2))

@@ -1,1 +1,1 @@
-"""The recipe, the loop and the run folder."""
+"""The loop and what it calls directly: the training step, weight updates, saving and evaluation. See `loop.py`."""

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from atoll.run.run import Watcher
 
 PathLike = str | os.PathLike[str]
+SMALL_MODEL_BYTES = 2**26  # after a model this small, freeing memory is not worth the time
 
 
 @leases.for_run()
@@ -39,15 +40,15 @@ def train(recipe: PathLike, overrides: Mapping[str, Any] | None = None, *, watch
     `KeyboardInterrupt`.
     """
     plan = Plan.make(load(recipe, overrides), ("train", "eval"))
-    with claim(plan.recipe.out, plan.recipe.checkpoint.keep, _teller(watcher)) as folder:
+    with claim(plan.recipe.out, plan.recipe.checkpoint.keep, _notifier(watcher)) as folder:
         refuse_changes(folder, plan.identity(), plan.made_for)
         resume, damaged = folder.resume_point(plan.recipe.steps)
         if not resume:
             check_pretrained(plan)
-        checks = _passed(plan) + [
-            Check("checkpoint", False, f"{path.name} is damaged, so not used") for path in damaged
-        ]
-        with _tracked(plan, folder, watcher and Alerts(folder.log.live, watcher)) as watchers:
+        checks = _require_checks(plan)
+        checks += [Check("checkpoint", False, f"{path.name} is damaged, so not used") for path in damaged]
+        with_alerts = Alerts(folder.log.live, watcher) if watcher else None
+        with _with_trackers(plan, folder, with_alerts) as watchers:
             launch_and_wait(plan, folder, checks, watchers, lambda launch: launch.train(resume))
         return report_on(folder)
 
@@ -60,7 +61,10 @@ def evaluate(
     checkpoint: PathLike | None = None,
     watcher: "Watcher | None" = None,
 ) -> Report:
-    """Evaluate the recipe's model, as `atoll eval` does, or `checkpoint`: a run's latest, or one of its folders."""
+    """Evaluate the recipe's model on the held-out tasks, as `atoll eval` does.
+
+    `checkpoint` is a run, whose latest checkpoint is then evaluated too, or one of a run's checkpoint folders.
+    """
     plan = Plan.make(load(recipe, overrides), ("eval",))
     saved = baseline = precision = None
     if checkpoint is not None:
@@ -68,25 +72,32 @@ def evaluate(
         precision = source.precision
         made_for = (source.last("start") or {})["made_for"]
         refuse_differences(source.name, made_for, {key: plan.made_for[key] for key in ("base_model", "adapter")})
-        if event := source.evaluation(0, plan.evaluation):
-            theirs = ("type", "time", "prev", "file", "sha256", "images")
-            baseline = {key: event[key] for key in event if key not in theirs} | {"seconds": 0.0, "resumed": 0}
-    with claim(
-        evaluation_place(plan.recipe.out, plan.evaluation), plan.recipe.checkpoint.keep, _teller(watcher)
-    ) as folder:
-        with _tracked(plan, folder, watcher) as watchers:
-            launch_and_wait(
-                plan, folder, _passed(plan), watchers, lambda launch: launch.evaluate(saved, baseline, precision)
-            )
+        baseline = _stored_baseline(source, plan)
+    out = evaluation_place(plan.recipe.out, plan.evaluation_hash)
+    with claim(out, plan.recipe.checkpoint.keep, _notifier(watcher)) as folder:
+        with _with_trackers(plan, folder, watcher) as watchers:
+            checks = _require_checks(plan)
+            launch_and_wait(plan, folder, checks, watchers, lambda launch: launch.evaluate(saved, baseline, precision))
         return report_on(folder)
 
 
+def _stored_baseline(run: RunFolder, plan: Plan) -> dict[str, Any] | None:
+    """Return the results of the run's evaluation of its base model, if that had the same settings as the plan's."""
+    event = run.evaluation(0, plan.evaluation_hash)
+    if not event:
+        return None
+    only_for_that_folder = ("type", "time", "prev", "file", "sha256", "images")
+    results = {key: value for key, value in event.items() if key not in only_for_that_folder}
+    return results | {"seconds": 0.0, "resumed": 0}
+
+
 @contextmanager
-def _tracked(plan: Plan, folder: RunFolder, watcher: "Watcher | None") -> Iterator["Watcher | None"]:
+def _with_trackers(plan: Plan, folder: RunFolder, watcher: "Watcher | None") -> Iterator["Watcher | None"]:
+    """Yield a watcher that also sends each event to the recipe's trackers, such as TensorBoard."""
     if not plan.recipe.track:
         yield watcher
         return
-    trackers = Trackers(plan.recipe.track, plan.recipe.stored(), folder, _teller(watcher, "tracker"))
+    trackers = Trackers(plan.recipe.track, plan.recipe.stored(), folder, _notifier(watcher, "tracker"))
 
     def both(event: Event, episodes: Sequence[Episode]) -> None:
         trackers(event, episodes)
@@ -97,13 +108,21 @@ def _tracked(plan: Plan, folder: RunFolder, watcher: "Watcher | None") -> Iterat
         yield both
 
 
-def _teller(watcher: "Watcher | None", kind: str = "storage") -> Callable[[str], None]:
-    return lambda message: watcher({"type": kind, "message": message}, ()) if watcher else None
+def _notifier(watcher: "Watcher | None", kind: str = "storage") -> Callable[[str], None]:
+    """Return a function that passes a message to the watcher, as an event of this kind."""
+
+    def notify(message: str) -> None:
+        if watcher:
+            watcher({"type": kind, "message": message}, ())
+
+    return notify
 
 
-def _passed(plan: Plan) -> list[Check]:
+def _require_checks(plan: Plan) -> list[Check]:
+    """Return the plan's checks. Raises `UserError` if any has failed."""
     checks = plan.checks()
-    if failed := [check for check in checks if not check.ok]:
+    failed = [check for check in checks if not check.ok]
+    if failed:
         raise UserError("; ".join(f"{check.name}: {check.detail}" for check in failed))
     return checks
 
@@ -115,14 +134,20 @@ def launch_and_wait(
     watcher: "Watcher | None",
     work: Callable[["Launch"], Coroutine[Any, Any, None]],
 ) -> None:
-    """Run on a thread of its own: the caller may have an event loop already, and Ctrl-C must not cut an update."""
+    """Run `work` on a thread of its own, and wait for it. Ctrl-C asks it to stop, and the wait goes on.
+
+    It has its own thread because the caller may have an event loop already, and Ctrl-C must not cut an update short.
+    """
     watcher = watcher or (lambda *_: None)
     watcher({"type": "loading", "model": plan.recipe.model.name}, ())
+    # These import torch, which takes seconds, so they come after every check.
     from atoll.run.launch import Launch
     from atoll.run.run import Interrupted
 
-    runner, ended = asyncio.Runner(loop_factory=asyncio.new_event_loop), Future[None]()
-    launch, loop = Launch(plan, folder, checks, watcher, asyncio.Event()), runner.get_loop()
+    launch = Launch(plan, folder, checks, watcher, stop=asyncio.Event())
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    ended = Future[None]()
 
     def main() -> None:
         try:
@@ -149,12 +174,16 @@ def launch_and_wait(
         raise KeyboardInterrupt from None
     except OSError as error:
         raise RunError(f"{error}. Once that is mended, the same command resumes from the last checkpoint") from error
-    if sum(file.stat().st_size for file in plan.model.glob("*.safetensors")) > 2**26:  # or it is not worth the time
-        _give_memory_back()
+    if sum(file.stat().st_size for file in plan.model.glob("*.safetensors")) > SMALL_MODEL_BYTES:
+        _free_memory()
 
 
-def _give_memory_back() -> None:
-    """The parts refer to one another, and glibc keeps what a thread has freed: the next run has other threads."""
+def _free_memory() -> None:
+    """Return a finished run's memory to the system, so that the next run in this process can have it.
+
+    The parts refer to one another, so only a collection frees them. And glibc keeps what a thread has freed for that
+    thread, while the next run has other threads.
+    """
     gc.collect()
-    with suppress(AttributeError, OSError, TypeError):
+    with suppress(AttributeError, OSError, TypeError):  # not glibc
         ctypes.CDLL(None).malloc_trim(0)

@@ -26,11 +26,13 @@ class Evaluation(Stages):
     """One pass over the held-out tasks, with the weights that the evaluation's samplers serve."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.samplers = run, run.rollouts.samplers["eval"]
+        self.run = run
+        self.samplers = run.rollouts.samplers["eval"]
         assert self.samplers.weights
         self.weights = self.samplers.weights
         self.name = f"eval-{self.weights.version:08d}-{len(run.folder.log.events)}"
-        self.key = {"step": self.weights.version, "weights": self.weights.hash, "settings": run.plan.evaluation}
+        # A stored part of an evaluation is used again only if its event has these same fields.
+        self.key = {"step": self.weights.version, "weights": self.weights.hash, "settings": run.plan.evaluation_hash}
         self.started = time.monotonic()
         stored = _stored_groups(run.folder, self.key)
         self.resumed = len(stored)
@@ -41,7 +43,7 @@ class Evaluation(Stages):
 
     @property
     def weights_changed(self) -> bool:
-        """True if a replica was replaced, and only newer weights were to be had."""
+        """True if a replica was replaced, and the new one could only be given newer weights."""
         return bool(self.samplers.weights and self.samplers.weights.hash != self.weights.hash)
 
     async def collect(self) -> Batch | None:
@@ -72,7 +74,7 @@ class Evaluation(Stages):
         task_ids: dict[str, list[str]] = {}
         for group in groups:
             task_ids.setdefault(group[0].env, []).append(group[0].task_id)
-        Crashes().rank(episodes)
+        Crashes().lower_rewards(episodes)
         self.run.record(
             "eval",
             episodes,
@@ -81,7 +83,7 @@ class Evaluation(Stages):
             samples=plan.recipe.eval.samples,
             solved=[sum(episode.success for episode in group) for group in groups],
             rewards=[[episode.reward for episode in group] for group in groups],
-            **plan.held_out_rows,
+            **plan.held_out_duplicates,
             task_ids=task_ids,
             resumed=self.resumed,
             seconds=time.monotonic() - self.started,
@@ -95,12 +97,13 @@ class Evaluation(Stages):
         plan = self.run.plan
         # A large evaluation must not keep a broken grader from stopping the run. Hints may yet rescue a weak policy.
         if self.weights.version == 0 and plan.tasks["train"] and not plan.recipe.hints:
-            self._crashes.learn([episode])
-            self._crashes.never_graded([episode])
+            self._crashes.note_rewards([episode])
+            self._crashes.count_before_first_grade([episode])
         self._show_progress()
 
     def _show_progress(self) -> None:
-        total, left = len(self.scheduler.groups) * self.run.plan.recipe.eval.samples, self.scheduler.episodes_left
+        total = len(self.scheduler.groups) * self.run.plan.recipe.eval.samples
+        left = self.scheduler.episodes_left
         if left:
             progress = {"type": "evaluating", "step": self.weights.version, "done": total - left, "total": total}
             self.run.watcher(progress, ())
@@ -110,28 +113,30 @@ class Evaluator:
     """Decides when to evaluate, and skips what the event log has already for the same weights and settings."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.plan = run, run.plan
+        self.run = run
+        self.plan = run.plan
         self.episodes: list[Episode] = []  # of the last evaluation that was waited for
         self._background: asyncio.Task[None] | None = None
 
-    async def of_base(self, resumes: bool) -> None:
-        """A resume measures the base policy again only if it changed what is evaluated."""
+    async def base_policy(self, resumes: bool) -> None:
+        """Evaluate the policy before training. A resume does so again only if it has changed what is evaluated."""
         if not resumes or not self._is_done(0):
             await self.now()
 
     async def if_due(self, step: int) -> None:
-        every, steps = self.plan.recipe.eval.every, self.plan.recipe.steps
-        if every and step % every == 0 and 0 < step < steps and not self._is_done(step):
+        every = self.plan.recipe.eval.every
+        if every and step % every == 0 and 0 < step < self.plan.recipe.steps and not self._is_done(step):
             await self.now(in_background=bool(self.plan.recipe.eval.sampler))
 
     async def now(self, again: bool = False, in_background: bool = False) -> None:
         """Evaluate the learner's weights. `in_background` needs samplers that training does not use."""
-        run, plan, version = self.run, self.plan, self.run.publisher.version
+        run, plan = self.run, self.plan
+        version = run.publisher.version
         if self._background:
             await run.unless_stopped(asyncio.wait([self._background]))
         if plan.rows and (again or not self._is_scored(version)):
             measures = await run.publisher.use(partial(score_rows, run.learners, plan))
-            run.record("held_out", step=version, settings=plan.evaluation, measures=measures)
+            run.record("held_out", step=version, settings=plan.evaluation_hash, measures=measures)
             await run.publisher.publish_if_due()
         if not plan.tasks["eval"]:
             return
@@ -141,7 +146,7 @@ class Evaluator:
         if not again and self._is_done(served.version, served.hash):
             return
         if in_background:
-            self._background = run.tasks.create_task(self._evaluate_quietly())
+            self._background = run.tasks.create_task(self._evaluate_in_background())
         else:
             self.episodes = await self._evaluate()
 
@@ -152,12 +157,12 @@ class Evaluator:
             if not evaluation.weights_changed:
                 return await evaluation.finish()
 
-    async def _evaluate_quietly(self) -> None:
-        with suppress(Interrupted):  # training hears it too, and has yet to save
+    async def _evaluate_in_background(self) -> None:
+        with suppress(Interrupted):  # training is interrupted too, and must not be cancelled before it has saved
             await self._evaluate()
 
     def _is_done(self, step: int, weights: str | None = None) -> bool:
-        if self.plan.tasks["eval"] and not self.run.folder.evaluation(step, self.plan.evaluation, weights):
+        if self.plan.tasks["eval"] and not self.run.folder.evaluation(step, self.plan.evaluation_hash, weights):
             return False
         return self._is_scored(step)
 
@@ -165,7 +170,7 @@ class Evaluator:
         """Return whether the held-out rows of a file, if there are any, have been scored with this step's weights."""
         if not self.plan.rows:
             return True
-        wanted = {"type": "held_out", "step": step, "settings": self.plan.evaluation}
+        wanted = {"type": "held_out", "step": step, "settings": self.plan.evaluation_hash}
         for event in reversed(self.run.folder.log.live()):
             if wanted.items() <= event.items():
                 return True
@@ -179,7 +184,7 @@ async def run_evaluation(run: Run, checkpoint: Checkpoint | None, baseline: dict
     evaluator = Evaluator(run)
     if not baseline:
         await evaluator.now()
-    elif not run.folder.evaluation(0, run.plan.evaluation):  # an interrupted evaluation has it already
+    elif not run.folder.evaluation(0, run.plan.evaluation_hash):  # an interrupted evaluation has it already
         run.record("eval", **baseline)
     if checkpoint:
         step = max(checkpoint.step, 1)  # an island may hold the others' weights at step 0
@@ -196,7 +201,10 @@ def _stored_groups(folder: RunFolder, key: dict[str, Any]) -> dict[int, list[Epi
     parts: list[dict[str, Any]] = []
     for event in folder.log.events:
         if key.items() <= event.items():
-            parts = [*parts, event] if event["type"] == PART else []  # a finished evaluation has used them up
+            if event["type"] == PART:
+                parts.append(event)
+            else:  # a finished evaluation has used them up
+                parts.clear()
     stored: dict[int, list[Episode]] = {}
     for part in parts:
         groups: dict[str, list[Episode]] = {}

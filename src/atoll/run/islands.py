@@ -25,15 +25,16 @@ from atoll.store.checkpoints import Checkpoint
 
 # Islands may differ in these, and in all that a resume may change. Master weights are fp32 in any precision.
 MAY_DIFFER = ("islands.", "model.precision", "repeatable")
-WATCH_SECONDS = 0.2  # between two looks for progress
+WATCH_SECONDS = 0.2  # between two checks for progress
 
 
 class SyncedOptimizer(Optimizer):
-    """Calls an `atoll.Sync` round the optimizer's step."""
+    """An optimizer that calls the methods of an `atoll.Sync` before and after its own work."""
 
     def __init__(self, run: Run, sync: Sync) -> None:
         super().__init__(run.learners)
-        self.run, self.sync = run, sync
+        self.run = run
+        self.sync = sync
         self._gave_up: GaveUp | None = None  # raised only once its step is in the event log, and can be saved
 
     async def start(self, version: int, resume: Checkpoint | None) -> None:
@@ -74,10 +75,10 @@ class SyncedOptimizer(Optimizer):
         self.call("save", folder / "sync")
 
     def note_update(self, seconds: float) -> None:
-        """Called with the time that the learners took over a step."""
+        """Take note of the time that the learners took over a step."""
 
     def synced_event(self, finished: dict[str, Any]) -> dict[str, Any]:
-        """The user's fields get a key of their own, so that none can replace a field of the event."""
+        """Return the fields of the `synced` event. The user's go under one key, so that they replace none of ours."""
         return {"sync": finished}
 
     async def wait_for(self, others: LocalIslands) -> None:
@@ -115,7 +116,7 @@ class DiLoCoOptimizer(SyncedOptimizer):
         return finished
 
     async def report_progress(self) -> None:
-        """This runs on the run's event loop, so it falls silent if that is blocked."""
+        """Tell the sync whenever the run makes progress. If the event loop is blocked, this falls silent too."""
         seen = 0
         while True:
             events = len(self.run.folder.log.events)
@@ -126,10 +127,11 @@ class DiLoCoOptimizer(SyncedOptimizer):
             await asyncio.sleep(WATCH_SECONDS)
 
     async def wait_for(self, others: LocalIslands) -> None:
-        """Do not wait for an island that hangs after a quorum has finished without it."""
+        """Wait for the other islands to end, but not for one that hangs after a quorum has finished without it."""
         while True:
             with suppress(TimeoutError):
-                return await asyncio.wait_for(others.wait(), self.sync.settings.timeout)
+                await asyncio.wait_for(others.wait(), self.sync.settings.timeout)
+                return
             running = others.running()
             if not running & await asyncio.to_thread(self.sync.expected):
                 for index in sorted(running):
@@ -144,15 +146,17 @@ async def open_optimizer(run: Run, resume: Checkpoint | None) -> AsyncIterator[O
     if not settings or (settings.index is not None and _has_ended(run, resume)):
         yield Optimizer(run.learners)
         return
-    event_loop, ending = asyncio.get_running_loop(), threading.Event()
+    event_loop = asyncio.get_running_loop()
+    ending = threading.Event()
 
-    def check() -> None:
+    def raise_if_stopping() -> None:
         if run.stop.is_set() or ending.is_set():
             raise Interrupted
 
-    def say(message: str) -> None:
+    def report_wait(message: str) -> None:
         event_loop.call_soon_threadsafe(run.watcher, {"type": "waiting", "message": message}, ())
 
+    sync_class = plugins.load(settings.own_class) if settings.own_class else DiLoCo
     fixed = fixed_keys(run.plan.identity())
     identity = {key: value for key, value in fixed.items() if not key.startswith(MAY_DIFFER)} | run.plan.made_for
     async with AsyncExitStack() as stack:
@@ -160,15 +164,15 @@ async def open_optimizer(run: Run, resume: Checkpoint | None) -> AsyncIterator[O
         if settings.index is None:
             others = await stack.enter_async_context(LocalIslands(run))
             settings = settings.model_copy(update={"index": 0, "syncer": others.syncer})
-        arguments = settings, run.learners.trained, identity, run.plan.recipe.steps, check, say
+        steps = run.plan.recipe.steps
+        sync = sync_class(settings, run.learners.trained, identity, steps, raise_if_stopping, report_wait)
         optimizer: SyncedOptimizer
-        if settings.own_class:
-            optimizer = SyncedOptimizer(run, plugins.load(settings.own_class)(*arguments))
-        else:
-            sync = DiLoCo(*arguments)
+        if isinstance(sync, DiLoCo):  # the user's class may derive from it
             sync.secret = others.secret.encode() if others else b""
             optimizer = DiLoCoOptimizer(run, sync)
             stack.callback(run.tasks.create_task(optimizer.report_progress()).cancel)
+        else:
+            optimizer = SyncedOptimizer(run, sync)
         stack.push_async_callback(run.compute, optimizer.call, "close")
         stack.callback(ending.set)
         await run.compute(optimizer.call, "join")

@@ -30,7 +30,7 @@ from atoll.store.checkpoints import Checkpoint
 from atoll.store.files import write_file
 from atoll.store.folder import FORMAT, RunFolder
 
-Work = Callable[[Run], Awaitable[None]]
+RunBody = Callable[[Run], Awaitable[None]]  # what is done once the parts have started: training, an evaluation, a probe
 
 
 @dataclass
@@ -40,10 +40,10 @@ class Launch:
     checks: list[Check]
     watcher: Watcher
     stop: asyncio.Event
-    precision: str | None = None  # of the run that this goes on with, or compares with
+    precision: str | None = None  # of the earlier run that this one resumes or evaluates
 
     async def train(self, resume: Checkpoint | None) -> None:
-        """If the learner dies, as a rank on a cluster may, start again from the last checkpoint."""
+        """Train. If the learner dies, as a rank on a cluster may, start again from the last checkpoint."""
 
         async def attempt() -> Death | None:
             nonlocal resume
@@ -56,10 +56,10 @@ class Launch:
                 return Death(str(lost), made_progress=resume != started_from)
             return None
 
-        def replaced(cause: str) -> None:
+        def on_restart(cause: str) -> None:
             self.watcher({"type": "replaced", "part": "learner", "index": 0, "cause": cause}, ())
 
-        death = await keep_alive(attempt, replaced)
+        death = await keep_alive(attempt, on_restart)
         if death:
             raise LearnerLost(death.cause)
 
@@ -69,110 +69,129 @@ class Launch:
         self.precision = precision
         await self.run(partial(run_evaluation, checkpoint=checkpoint, baseline=baseline), trains=False)
 
-    async def run(self, work: Work, trains: bool, resume: Checkpoint | None = None) -> None:
-        """Load the models, start the other parts, and give them to `work`."""
+    async def run(self, body: RunBody, trains: bool, resume: Checkpoint | None = None) -> None:
+        """Load the models, start the other parts, and call `body` with them."""
         plan, recipe = self.plan, self.plan.recipe
-        kind, model = _placement(recipe), model_settings(recipe, self.precision)
+        placement_class = _placement_class(recipe)
+        model = model_settings(recipe, self.precision)
+        logs = self.folder.path / "logs"
         with Compute() as compute:
-            async with kind(plan, compute, self.folder.path / "logs", model, trains, self._record) as place:
-                learners = await compute(Learners, recipe, place)
+            async with placement_class(plan, compute, logs, model, trains, self._record) as placement:
+                learners = await compute(Learners, recipe, placement)
                 if not resume or recipe.islands:  # an island measures changes from its first weights
                     await compute(load_pretrained, plan, learners.critic)
-                self._begin(place, learners, trains, resume.step if resume else 0)
-                await self._to_the_end(place, learners, work)
+                self._record_start(placement, learners, trains, resume.step if resume else 0)
+                await self._run_and_record_stop(placement, learners, body)
 
-    async def _to_the_end(self, place: Placement, learners: Learners, work: Work) -> None:
-        ending: dict[str, str] = {"reason": "finished"}
-        try:
-            async with self._parts(place, learners) as run:
-                await work(run)
-        except BaseException as error:
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            told = self.plan.recipe.redacted(str(error) if isinstance(error, RunError | UserError) else describe(error))
-            ending = {"reason": "failed", "error": told}
-            if isinstance(error, Interrupted):
-                ending = {"reason": "interrupted"}
-            if isinstance(error, RunError | UserError):
-                error.args = (told,)
-            raise error from error.__cause__
-        finally:
-            self._record("stop", **ending)
-
-    def _record(self, kind: str, **fields: Any) -> None:
-        if "cause" in fields:
-            fields["cause"] = self.plan.recipe.redacted(fields["cause"])
-        self.watcher(self.folder.log.append(kind, **fields), ())
-
-    def _begin(self, place: Placement, learners: Learners, trains: bool, step: int) -> None:
-        plan = self.plan
-        undone = any(event.get("step", 0) > step for event in self.folder.log.live())
-        signed = [name for name, env in zip(plan.recipe.env_names, plan.recipe.envs, strict=True) if env.signed]
-        checks = {one.name: "; ".join(c.detail for c in self.checks if c.name == one.name) for one in self.checks}
+    def _record_start(self, placement: Placement, learners: Learners, trains: bool, step: int) -> None:
+        plan, recipe = self.plan, self.plan.recipe
+        has_later_steps = any(event.get("step", 0) > step for event in self.folder.log.live())
+        signed_envs = [name for name, env in zip(recipe.env_names, recipe.envs, strict=True) if env.signed]
+        check_details: dict[str, list[str]] = {}
+        for check in self.checks:
+            check_details.setdefault(check.name, []).append(check.detail)
         self._record(
             "start",
             format=FORMAT,
             atoll=importlib.metadata.version("atoll"),
-            **vars(place.hardware),
-            **place.facts,
+            **vars(placement.hardware),
+            **placement.start_fields,
             shares_prefixes=learners.actor.shares_prefixes,
-            checks={name: redact(detail) for name, detail in checks.items()},
+            checks={name: redact("; ".join(details)) for name, details in check_details.items()},
             notes=plan.notes(),
             leaks=plan.leaks(),
-            env_names=plan.recipe.env_names,
-            signed_envs=signed,
+            env_names=recipe.env_names,
+            signed_envs=signed_envs,
             identity=plan.identity(),
             made_for=plan.made_for,
-            evaluation=plan.evaluation,
+            evaluation=plan.evaluation_hash,
             resumed=step,
             trains=trains,
         )
-        if undone:
+        if has_later_steps:  # they were never saved, and will be trained again
             self._record("rollback", step=step)
         self.folder.tidy()
-        write_file(self.folder.path / "recipe.toml", plan.recipe.toml().encode())
-        if signed:
+        write_file(self.folder.path / "recipe.toml", recipe.toml().encode())
+        if signed_envs:
             self.folder.make_key()
 
+    async def _run_and_record_stop(self, placement: Placement, learners: Learners, body: RunBody) -> None:
+        ending = {"reason": "finished"}
+        try:
+            async with self._start_parts(placement, learners) as run:
+                await body(run)
+        except BaseException as error:
+            while isinstance(error, BaseExceptionGroup):  # the first exception is the cause of any others
+                error = error.exceptions[0]
+            if isinstance(error, Interrupted):
+                ending = {"reason": "interrupted"}
+            elif isinstance(error, RunError | UserError):
+                message = self.plan.recipe.redacted(str(error))
+                error.args = (message,)
+                ending = {"reason": "failed", "error": message}
+            else:
+                ending = {"reason": "failed", "error": self.plan.recipe.redacted(describe(error))}
+            raise error from error.__cause__
+        finally:
+            self._record("stop", **ending)
+
     @asynccontextmanager
-    async def _parts(self, place: Placement, learners: Learners) -> AsyncIterator[Run]:
-        plan, recipe, folder, compute = self.plan, self.plan.recipe, self.folder, place.compute
+    async def _start_parts(self, placement: Placement, learners: Learners) -> AsyncIterator[Run]:
+        """Start the samplers and the rollout workers, and yield the run once they are ready."""
+        plan, recipe = self.plan, self.plan.recipe
+        compute = placement.compute
         pools: dict[Split, Pool] = {}
         samplers: dict[Split, SamplerPool] = {}
         for split, settings in recipe.samplers.items():
             pools[split] = Pool(recipe.concurrency)
-            samplers[split] = SamplerPool(split, settings.count, partial(place.server, split), self._record)
-        kept: list[RolloutWorker | SamplerPool] = [*samplers.values()]
+            samplers[split] = SamplerPool(split, settings.count, partial(placement.server, split), self._record)
+        services: list[RolloutWorker | SamplerPool] = list(samplers.values())
+        # Without `[eval.sampler]`, evaluation uses those of training.
         pools.setdefault("eval", pools["train"])
         samplers.setdefault("eval", samplers["train"])
         publisher = Publisher(recipe, compute, learners, samplers)
         await publisher.make_room()
         lockstep = Lockstep(pools["train"]) if recipe.repeatable else None
         async with AsyncExitStack() as stack:
-            player = await stack.enter_async_context(place.player(folder.key()))
-            kept.append(player)
+            worker = await stack.enter_async_context(placement.rollout_worker(self.folder.key()))
+            services.append(worker)
             for pool in pools.values():
                 stack.push_async_callback(pool.close)
-            # If a part fails for good, the group cancels the loop, and raises that cause.
-            async with asyncio.TaskGroup() as group:
-                services = [group.create_task(each.run()) for each in kept]
-                rollouts = Rollouts(plan, player, samplers, lockstep)
-                run = Run(plan, folder, compute, learners, publisher, pools, rollouts, group, self.stop, self.watcher)
-                for each in kept:
-                    await run.unless_stopped(each.ready())
-                yield run
+            # If a service fails for good, the task group cancels the loop, and raises that cause.
+            async with asyncio.TaskGroup() as tasks:
+                service_tasks = [tasks.create_task(service.run()) for service in services]
+                run = Run(
+                    plan=plan,
+                    folder=self.folder,
+                    compute=compute,
+                    learners=learners,
+                    publisher=publisher,
+                    pools=pools,
+                    rollouts=Rollouts(plan, worker, samplers, lockstep),
+                    tasks=tasks,
+                    stop=self.stop,
+                    watcher=self.watcher,
+                )
                 for service in services:
-                    service.cancel()
+                    await run.unless_stopped(service.ready())
+                yield run
+                for task in service_tasks:
+                    task.cancel()
+
+    def _record(self, kind: str, **fields: Any) -> None:
+        if "cause" in fields:
+            fields["cause"] = self.plan.recipe.redacted(fields["cause"])
+        self.watcher(self.folder.log.append(kind, **fields), ())
 
 
-def _placement(recipe: Recipe) -> type[Placement]:
-    """Each imports its own extra."""
+def _placement_class(recipe: Recipe) -> type[Placement]:
+    # These are imported only when they are used, since each needs an optional package.
     if recipe.cluster:
-        from atoll.placement.cluster.placement import Cluster
+        from atoll.placement.cluster.placement import ClusterPlacement
 
-        return Cluster
+        return ClusterPlacement
     if recipe.tinker:
-        from atoll.placement.tinker.placement import Hosted
+        from atoll.placement.tinker.placement import TinkerPlacement
 
-        return Hosted
+        return TinkerPlacement
     return Placement

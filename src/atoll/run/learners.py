@@ -30,33 +30,37 @@ def as_run_error() -> Iterator[None]:
 
 
 class Learners:
-    def __init__(self, recipe: Recipe, place: Placement) -> None:
-        self.algorithm, self.critic_method = recipe.algorithm, recipe.with_critic
+    def __init__(self, recipe: Recipe, placement: Placement) -> None:
+        self.algorithm = recipe.algorithm
+        self.critic_method = recipe.critic_method
         self.max_tokens = recipe.sampling.max_tokens
         self.credit = self.algorithm.build_credit(self.max_tokens)
-        self.updates = 0  # of any model, by this process
+        self.updates = 0  # how many optimizer steps this process has taken, on any model
 
-        self.actor = place.actor()
-        self.critic = place.critic() if place.trains and self.critic_method else None
+        self.actor = placement.actor()
+        self.critic = placement.critic() if placement.trains and self.critic_method else None
         self.reference: Acting | None = None
         self.teacher: Teacher | None = None
-        if place.trains or place.plan.rows:
+        if placement.trains or placement.plan.rows:
             # With LoRA, the reference is the actor with its adapter off.
             if self.algorithm.needs_reference and not recipe.lora:
-                self.reference = place.reference()
-            if place.plan.teacher and recipe.distills:
-                model = place.teacher(place.plan.teacher.folder)
-                self.teacher = Teacher(model, recipe.distills, place.plan.teacher.vocabulary)
+                self.reference = placement.reference()
+            if placement.plan.teacher and recipe.distillation:
+                model = placement.teacher(placement.plan.teacher.folder)
+                self.teacher = Teacher(model, recipe.distillation, placement.plan.teacher.vocabulary)
 
         self.trained: dict[str, Learning] = {"actor": self.actor}
         if self.critic:
             self.trained["critic"] = self.critic
-        frozen = [self.reference, self.teacher.model if self.teacher else None]
-        self._all: list[Learning] = [*self.trained.values(), *filter(None, frozen)]
+        self._all = list(self.trained.values())
+        if self.reference:
+            self._all.append(self.reference)
+        if self.teacher:
+            self._all.append(self.teacher.model)
 
     @property
     def warmup_steps(self) -> int:
-        """The first steps, in which only the critic trains."""
+        """The number of steps at the start in which only the critic trains."""
         return self.critic_method.critic.warmup_steps if self.critic_method else 0
 
     def update(self, learner: Learning, samples: list[Sample]) -> Update:
@@ -79,7 +83,7 @@ class Learners:
     def load_policy(self, folder: Path) -> dict[str, Any]:
         """Load the actor's weights alone. Return the fields of the `loaded` event, read back from the model."""
         before = _hashes(self.actor)
-        self.actor.load(folder / "actor", True)
+        self.actor.load(folder / "actor", weights_only=True)
         changed = sum(before[name] != after for name, after in _hashes(self.actor).items())
         return {"tensors": len(before), "changed": changed, "weights": trained_hash(self.actor)}
 
@@ -93,7 +97,7 @@ class Learners:
 
     def checkpoint_bytes(self) -> int:
         shapes = [shape for learner in self.trained.values() for shape in learner.shapes().values()]
-        return CHECKPOINT_BYTES * sum(map(math.prod, shapes))
+        return CHECKPOINT_BYTES * sum(math.prod(shape) for shape in shapes)
 
 
 def trained_hash(learner: Learning) -> str:

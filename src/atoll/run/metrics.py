@@ -18,10 +18,10 @@ class ActorMetrics:
     loss: float | None
     grad_norm: float | None  # before clipping
     masked: float | None  # the share of tokens with an advantage that the loss gave no gradient
-    tokens: int  # trained
-    flat_tokens: int  # that separate rows would have cost
-    computed_tokens: int  # with shared prefixes computed once
-    updates: int  # that moved the weights
+    tokens: int  # how many were trained on
+    flat_tokens: int  # what the step would have cost if no prefix were shared
+    computed_tokens: int  # what it cost, with each shared prefix computed once
+    updates: int  # how many moved the weights
 
 
 @dataclass

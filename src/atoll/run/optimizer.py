@@ -16,7 +16,7 @@ class Optimizer:
         self.learners = learners
 
     async def start(self, version: int, resume: Checkpoint | None) -> None:
-        """Called before the first step, when any checkpoint has been loaded."""
+        """Prepare for the first step. Any checkpoint has been loaded by now."""
 
     def step(self, samples: StepSamples, version: int) -> StepMetrics:
         return step.train(self.learners, samples, version)
@@ -26,7 +26,7 @@ class Optimizer:
         return False
 
     async def finish(self, version: int) -> bool:
-        """Called after the last step. Return whether this may have changed the weights."""
+        """Do what is left after the last step. Return whether this may have changed the weights."""
         return False
 
     def save(self, folder: Path) -> None:

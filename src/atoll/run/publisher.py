@@ -1,4 +1,9 @@
-"""Keep the samplers up with the learner. Where they share a GPU, the order is: wake, change, publish, offload."""
+"""Send the learner's weights to the samplers, and never while they are being changed.
+
+Where the learner and the sampler share a GPU, they take turns:
+
+    the sampler sleeps → the learner wakes → it trains → it publishes → it offloads → the sampler wakes
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,13 +21,19 @@ T = TypeVar("T")
 
 
 class Publisher:
-    """Whatever uses the learners' weights goes through here, so that no sampler gets them half changed."""
+    """Whatever uses the learners goes through here. It then runs on the learner's thread, under one lock.
+
+    A sampler that shares the GPU sleeps from any such use until the next publication.
+    """
 
     def __init__(
         self, recipe: Recipe, compute: Compute, learners: Learners, samplers: dict[Split, SamplerPool]
     ) -> None:
-        self.compute, self.learners, self.samplers = compute, learners, samplers
-        self.every, self.shares_gpu = recipe.publish_every, recipe.sampler.shares_gpu
+        self.compute = compute
+        self.learners = learners
+        self.samplers = samplers
+        self.every = recipe.publish_every
+        self.shares_gpu = recipe.sampler.shares_gpu
         self.version = 0  # of the learner's weights
         self._up_to_date: set[SamplerPool] = set()
         self._weights_lock = asyncio.Lock()
@@ -35,35 +46,58 @@ class Publisher:
             await self.compute(self.learners.offload)
 
     async def use(self, work: Callable[[], T]) -> T:
-        """Run `work`, which leaves the actor's weights as they are, on the learner's thread.
-
-        A sampler that shares the GPU sleeps from now until the next publication.
-        """
+        """Run `work`, which leaves the weights as they are."""
         async with self._weights_lock:
             await self._take_gpu()
-            return await _to_completion(self.compute(work))
+            return await self.compute(work)
 
     async def change(self, version: int, work: Callable[[], T]) -> T:
-        """As `use`, for work that takes the actor's weights to `version`."""
+        """Run `work`, which takes the weights to `version` in some other way than a step, such as by loading them."""
         async with self._weights_lock:
             await self._take_gpu()
-            result = await _to_completion(self.compute(work))
-            self.version = version
-            self._up_to_date.clear()
+            result = await self.compute(work)
+            self._set_version(version)
         return result
+
+    async def begin_step(self, work: Callable[[], T]) -> T:
+        """Run the first half of a training step. Unless this raises, `finish_step` must be the next thing awaited.
+
+        The first half trains the critic, and no checkpoint can be saved between the halves. So the lock is kept, and
+        neither a publication nor a cancellation can come between them.
+        """
+        await self._weights_lock.acquire()
+        try:
+            await self._take_gpu()
+            return await _to_completion(self.compute(work))
+        except BaseException:
+            self._weights_lock.release()
+            raise
+
+    async def finish_step(self, work: Callable[[], T]) -> T:
+        """Run the second half of a training step, which takes the weights to the next version."""
+        try:
+            result = await _to_completion(self.compute(work))
+            self._set_version(self.version + 1)
+            return result
+        finally:
+            self._weights_lock.release()
 
     async def publish_if_due(self) -> None:
         if self.version % self.every == 0:
             await self.publish("train")
 
     async def publish(self, split: Split, again: bool = False) -> None:
-        """Send the weights to the samplers of `split`, unless they have them already."""
+        """Send the weights to the samplers of `split`. Without `again`, do nothing if they serve them already."""
         if self.samplers[split] in self._up_to_date and not (again or self._sampler_sleeps):
             return
         async with self._weights_lock:
             await self._send_to(self.samplers[split])
             if self._sampler_sleeps:  # only a publication wakes it
                 await self._send_to(self.samplers["train"])
+
+    def _set_version(self, version: int) -> None:
+        self.version = version
+        self._up_to_date.clear()
 
     @property
     def _sampler_sleeps(self) -> bool:
@@ -95,9 +129,10 @@ async def _to_completion(work: Awaitable[T]) -> T:
 
     Work on the learner's thread cannot be stopped. With its result, a step that was trained can still be recorded.
     """
-    future, cancelled = asyncio.ensure_future(work), False
+    future = asyncio.ensure_future(work)
     task = asyncio.current_task()
     assert task
+    cancelled = False
     while not future.done():
         try:
             await asyncio.wait([future])
@@ -105,6 +140,6 @@ async def _to_completion(work: Awaitable[T]) -> T:
             cancelled = True
     result = future.result()
     if cancelled:
-        task.uncancel()
+        task.uncancel()  # so that the one request is not counted twice
         task.cancel()
     return result

@@ -1,4 +1,4 @@
-"""A run's live parts, and how it records and stops."""
+"""The parts of a run that has started, and how it records events and stops."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
@@ -15,7 +15,7 @@ from atoll.run.publisher import Publisher
 from atoll.store.folder import RunFolder
 
 T = TypeVar("T")
-# Told of each event on the tape, and of progress between them.
+# A watcher is called with each event of the log and its episodes, and with reports of progress between events.
 Watcher = Callable[[Event, Sequence[Episode]], None]
 
 
@@ -29,26 +29,30 @@ class Run:
 
     plan: Plan
     folder: RunFolder
-    compute: Compute
+    compute: Compute  # runs a function on the learner's thread
     learners: Learners
     publisher: Publisher
     pools: dict[Split, Pool]
     rollouts: Rollouts
     tasks: asyncio.TaskGroup  # a failure in one of these ends the run
-    stop: asyncio.Event
+    stop: asyncio.Event  # set when the user asks the run to stop
     watcher: Watcher
 
-    def record(self, kind: str, stored: Sequence[Episode] = (), name: str = "", **fields: Any) -> None:
-        """Episodes are stored before the event that names their file."""
-        for episode in stored:
+    def record(self, kind: str, episodes: Sequence[Episode] = (), name: str = "", /, **fields: Any) -> None:
+        """Append an event to the log. Its `episodes` are first stored in a file called `name`, which it refers to."""
+        for episode in episodes:
             episode.step = fields["step"]
-        if stored:
-            fields |= self.folder.write_episodes(name, stored)
-        self.watcher(self.folder.log.append(kind, **fields), stored)
+        if episodes:
+            fields |= self.folder.write_episodes(name, episodes)
+        self.watcher(self.folder.log.append(kind, **fields), episodes)
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
-        """Raises `Interrupted` as soon as the user asks. Only waits go through here: an update is never cut short."""
-        task, stopped = asyncio.create_task(work), asyncio.create_task(self.stop.wait())
+        """Await `work`, but raise `Interrupted` as soon as the user asks the run to stop.
+
+        Only waits go through here, so that an update is never cut short.
+        """
+        task = asyncio.create_task(work)
+        stopped = asyncio.create_task(self.stop.wait())
         try:
             await asyncio.wait([task, stopped], return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -1,4 +1,4 @@
-"""What a run keeps of its weights: checkpoints as it goes, and the model at the end."""
+"""Save a run's weights: checkpoints as it goes, and the exported model at the end."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -13,26 +13,30 @@ from atoll.store.exports import remove_export, write_export
 
 
 class Saver:
-    """`write` puts the learners in a checkpoint's folder."""
+    """Knows the last whole step, and saves it. `write` puts the learners' state into a checkpoint's folder."""
 
     def __init__(self, run: Run, write: Callable[[Path], None], resume: Checkpoint | None) -> None:
-        self.run, self.write = run, write
-        self.step = self._first_step = resume.step if resume else 0
-        self.tasks: dict[str, Any] | None = resume.state["tasks"] if resume else None
-        self._updates = run.learners.updates  # as of `step`
-        folder, size = run.folder.path / "checkpoints", run.learners.checkpoint_bytes()
-        self.checkpoints = Checkpoints(folder, run.plan.recipe.checkpoint, self.step, size)
+        self.run = run
+        self.write = write
+        self.step = resume.step if resume else 0
+        self._first_step = self.step
+        self._scheduler_state: dict[str, Any] | None = resume.state["tasks"] if resume else None
+        self._updates = run.learners.updates  # the count of optimizer updates at the end of `step`
+        size = run.learners.checkpoint_bytes()
+        self.checkpoints = Checkpoints(run.folder.path / "checkpoints", run.plan.recipe.checkpoint, self.step, size)
 
-    def reached(self, step: int, tasks: dict[str, Any]) -> None:
-        """`tasks` is the scheduler's state as of that step."""
-        self.step, self.tasks, self._updates = step, tasks, self.run.learners.updates
+    def note_step(self, step: int, scheduler_state: dict[str, Any]) -> None:
+        """Note that the learners have finished `step`, so that it can be saved."""
+        self.step = step
+        self._scheduler_state = scheduler_state
+        self._updates = self.run.learners.updates
 
     async def save_if_due(self) -> None:
         if self.checkpoints.due(self.step):
             await self.save()
 
     @asynccontextmanager
-    async def however_it_ends(self) -> AsyncIterator[None]:
+    async def saving_on_error(self) -> AsyncIterator[None]:
         """Save the training that was done if the block is interrupted or fails."""
         try:
             yield
@@ -53,13 +57,18 @@ class Saver:
             raise
 
     async def save(self, again: bool = False) -> None:
+        """Write a checkpoint, unless this step has one. `again` is for weights that changed within the step."""
         if again or self.step > self.checkpoints.step:
-            seconds = await self.run.compute(self.checkpoints.save, self.step, {"tasks": self.tasks}, self.write)
+            state = {"tasks": self._scheduler_state}
+            seconds = await self.run.compute(self.checkpoints.save, self.step, state, self.write)
             self.run.record("checkpoint", step=self.step, seconds=seconds)
 
     async def export(self) -> None:
-        run, lora = self.run, self.run.plan.recipe.lora
-        model, merged = run.folder.path / "model", run.folder.path / "merged"
+        """Write the actor to `model/`, and with `lora.merge`, the base model with the adapter to `merged/`."""
+        run = self.run
+        lora = run.plan.recipe.lora
+        model = run.folder.path / "model"
+        merged = run.folder.path / "merged"
 
         def write() -> None:
             with write_export(model) as draft:

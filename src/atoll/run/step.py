@@ -14,14 +14,14 @@ from atoll.algorithms.hints import as_trained, unhinted, with_hinted
 from atoll.algorithms.samples import (
     attach_advantages,
     attach_values,
-    by_episode,
     to_samples,
     value_samples,
-    with_each,
+    weigh_by_episode,
+    with_field,
     without_gain_for_bad_calls,
     without_summaries,
 )
-from atoll.algorithms.trees import inherited, nodes
+from atoll.algorithms.trees import nodes, with_inherited
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Episode, Sample
 from atoll.learn.actor import gap_by_lag
@@ -40,19 +40,20 @@ class StepSamples:
     critic: CriticMetrics | None = None  # the critic is fitted first, since its values give the advantages
     has_hints: bool = False
     sampled_tokens: int = 0
-    seconds: float = 0.0  # that credit assignment took
+    seconds: float = 0.0  # the time that credit assignment took
 
 
 @as_run_error()
 def assign_credit(learners: Learners, groups: Groups, credit: Credit) -> StepSamples:
-    """Also keeps each episode's advantages and values on it, to be stored with it."""
-    algorithm, started = learners.algorithm, time.monotonic()
+    """Compute advantages, and build the mini-batches. Advantages and values are also stored on the episodes."""
+    started = time.monotonic()
+    algorithm = learners.algorithm
     trained = [[_trained_part(algorithm, root) for root in group] for group in groups]
     critic = _fit_critic(learners, nodes(unhinted(trained))) if learners.critic else None
 
     samples_of: dict[str, list[Sample]] = {}
     try:
-        advantages = inherited(with_hinted(trained, credit), trained)
+        advantages = with_inherited(with_hinted(trained, credit), trained)
         for episode, part in zip(nodes(groups), nodes(trained), strict=True):
             samples = to_samples(part, advantages[part.id])
             if algorithm.needs_rewards:
@@ -92,6 +93,7 @@ def train(learners: Learners, samples: StepSamples, version: int) -> StepMetrics
 
 
 def _trained_part(algorithm: Algorithm, root: Episode) -> Episode:
+    """Return a view of the episode with only what is trained on."""
     episode = as_trained(root)
     return episode if algorithm.train_summaries else without_summaries(episode)
 
@@ -120,13 +122,13 @@ def _mini_batch(learners: Learners, groups: Groups, samples_of: dict[str, list[S
             episodes.append([replace(sample, pair=number) for sample in samples] if algorithm.paired else samples)
     if algorithm.mean == "token":
         return [sample for samples in episodes for sample in samples]
-    return by_episode(episodes, learners.max_tokens if algorithm.mean == "constant" else None)
+    return weigh_by_episode(episodes, learners.max_tokens if algorithm.mean == "constant" else None)
 
 
 def _with_targets(learners: Learners, samples: list[Sample]) -> list[Sample]:
     """Add what the loss needs from the reference model and the teacher."""
     if learners.algorithm.needs_reference:
-        samples = with_each(samples, "reference", learners.score_reference(samples))
+        samples = with_field(samples, "reference", learners.score_reference(samples))
     return learners.teacher.with_targets(samples) if learners.teacher else samples
 
 
@@ -151,13 +153,14 @@ def _with_old(algorithm: Algorithm, samples: list[Sample], scores: Sequence[list
 
 
 def _gap_of_first_row(learners: Learners, samples: list[Sample], version: int) -> dict[str, dict]:
+    """Compare the learner's log-probabilities with the sampler's, on one row."""
     return gap_by_lag(samples, dict(enumerate(learners.actor.score(samples[:1]))), version)
 
 
 def _actor_metrics(algorithm: Algorithm, batches: list[list[Sample]], updates: list[Update]) -> ActorMetrics:
     losses = [update.loss for update in updates if update.loss is not None]
     norms = [update.grad_norm for update in updates if update.grad_norm is not None]
-    known_to_mask = algorithm.masks_tokens and not algorithm.loss
+    known_to_mask = algorithm.masks_tokens and algorithm.loss is None
     return ActorMetrics(
         loss=fmean(losses) if losses else None,
         grad_norm=fmean(norms) if norms else None,

@@ -7,7 +7,8 @@ from functools import partial
 from atoll.algorithms.followups import Followup
 from atoll.report.statistics import summarise
 from atoll.rollout.followups import open_followups
-from atoll.rollout.scheduler import Batch, Mastered, Scheduler
+from atoll.rollout.scheduler import Batch, Scheduler
+from atoll.rollout.stalls import Mastered
 from atoll.run import step
 from atoll.run.evaluation import Evaluator
 from atoll.run.islands import open_optimizer
@@ -29,8 +30,9 @@ class Training(Stages):
         self.optimizer = optimizer
         self.saver = saver
         self.evaluator = evaluator
-        self.step = saver.step  # how many are done, which is the version of the learner's weights
-        self._started = self._collected = 0.0
+        self.step = saver.step  # the number of steps done, which is the version of the learner's weights
+        self._started = 0.0  # when the current step began
+        self._collected = 0.0  # when its batch was complete
 
     async def collect(self) -> Batch | None:
         if self.step >= self.run.plan.recipe.steps or self.optimizer.should_stop(self.step):
@@ -39,18 +41,19 @@ class Training(Stages):
         try:
             batch = await self.run.unless_stopped(self.scheduler.take(self.step))
         except Mastered as end:
-            name, account = f"train-{self.step:08d}-mastered", self.scheduler.tally()
+            name = f"train-{self.step:08d}-mastered"
+            account = self.scheduler.tally()
             self.run.record("mastered", end.episodes, name, step=self.step, message=str(end), account=account)
             return None
         self._collected = time.monotonic()
         return batch
 
     async def assign_credit(self, batch: Batch) -> StepSamples:
-        learners = self.run.learners
-        return await self.run.publisher.use(partial(step.assign_credit, learners, batch.groups, learners.credit))
+        work = partial(step.assign_credit, self.run.learners, batch.groups, self.run.learners.credit)
+        return await self.run.publisher.begin_step(work)
 
     async def train(self, samples: StepSamples) -> StepMetrics:
-        metrics = await self.run.publisher.change(self.step + 1, partial(self.optimizer.step, samples, self.step))
+        metrics = await self.run.publisher.finish_step(partial(self.optimizer.step, samples, self.step))
         self.step += 1
         return metrics
 
@@ -58,7 +61,7 @@ class Training(Stages):
         await self.run.publisher.publish_if_due()
 
     def record(self, batch: Batch, metrics: StepMetrics) -> None:
-        self.saver.reached(self.step, batch.state)
+        self.saver.note_step(self.step, batch.state)
         self.run.record(
             "step",
             batch.episodes,
@@ -79,10 +82,12 @@ class Training(Stages):
 
 
 async def run_training(run: Run, resume: Checkpoint | None) -> None:
-    publisher, evaluator = run.publisher, Evaluator(run)
+    """Evaluate the base model, train from the start or from `resume`, save the result, and evaluate that."""
+    publisher = run.publisher
+    evaluator = Evaluator(run)
     first_step = resume.step if resume else 0
     async with open_optimizer(run, resume) as optimizer, open_followups(run.rollouts, run.folder.path) as followups:
-        await evaluator.of_base(resumes=bool(resume))
+        await evaluator.base_policy(resumes=bool(resume))
         if resume:
             await publisher.change(first_step, partial(run.learners.load, resume.path))
         await publisher.publish("train")
@@ -90,7 +95,7 @@ async def run_training(run: Run, resume: Checkpoint | None) -> None:
         await evaluator.if_due(first_step)
 
         saver = Saver(run, optimizer.save, resume)
-        async with saver.however_it_ends():
+        async with saver.saving_on_error():
             with closing(_scheduler(run, followups, resume)) as scheduler:
                 training = Training(run, scheduler, optimizer, saver, evaluator)
                 await loop(training)
@@ -105,7 +110,7 @@ async def run_training(run: Run, resume: Checkpoint | None) -> None:
 def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -> Scheduler:
     recipe = run.plan.recipe
     return Scheduler(
-        run.rollouts.drawn,
+        run.rollouts.training_group,
         run.pools["train"],
         size=recipe.algorithm.tasks_per_step,
         max_lag=recipe.max_lag,
@@ -114,7 +119,7 @@ def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -
         followups=followups,
         review=recipe.algorithm.build_review(),
         repeatable=recipe.repeatable,
-        mixture=run.rollouts.mixture,
+        mixture=run.rollouts.mix.mixture,
         child_weight=recipe.algorithm.weight_of_children,
         state=resume.state["tasks"] if resume else None,
     )
