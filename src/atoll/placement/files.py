@@ -1,4 +1,4 @@
-"""Which of the user's files another machine needs, and the recipe as it reads there."""
+"""Find the user's files that another machine needs, and rewrite their paths for that machine."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -14,13 +14,13 @@ from atoll.core.records import Task
 from atoll.core.settings import REFERENCE, Trait
 
 T = TypeVar("T")
-MAX_FILES = 100_000  # that are copied to each node of a cluster
+MAX_FILES = 100_000  # the most that may be copied to each node of a cluster
 
 
 def worker_files(recipe: Recipe, tasks: Iterable[tuple[int, Task]] = ()) -> set[Path]:
     """Return what a node of a cluster needs. Task files are left out, since a worker gets one task at a time.
 
-    `tasks` has the index of each one's environment.
+    Each of `tasks` comes with the index of its environment.
     """
     places = recipe.values_with(Trait.PATH, unless=(Trait.INPUT, Trait.NOT_COPIED))
     for index, task in tasks:
@@ -56,11 +56,16 @@ def _files_of(place: str) -> Iterator[Path]:
     if not root.exists():
         raise UserError(f"{root}: no such file or folder")
     yield root
-    yield from _python_files(root.parent) if code else root.rglob("*")
+    if code:
+        yield from _python_files(root.parent)
+    else:
+        yield from root.rglob("*")
 
 
 def _python_files(folder: Path) -> Iterator[Path]:
-    yield from (folder, *folder.glob("*.py"))
+    """Yield a folder, its Python files, and those of the packages in it."""
+    yield folder
+    yield from folder.glob("*.py")
     for package in folder.glob("*/__init__.py"):
         yield from _python_files(package.parent)
 
@@ -73,7 +78,7 @@ def moved(value: T, paths: set[Path], root: Path) -> T:
             values = {key: move(old) for key, old in item}
             return item.model_copy(update={key: new for key, new in values.items() if new != getattr(item, key)})
         if isinstance(item, list):
-            return [move(each) for each in item]
+            return [move(element) for element in item]
         if isinstance(item, str) and item.startswith("/"):
             code = REFERENCE.fullmatch(item)
             if Path(code["where"] if code else item) in paths:
@@ -84,6 +89,7 @@ def moved(value: T, paths: set[Path], root: Path) -> T:
 
 
 def moved_task(recipe: Recipe, env: int, task: Task, paths: set[Path], root: Path) -> Task:
+    """Return the task with the path of its own folder, if it has one, put under `root`."""
     column = recipe.envs[env].path_column
     if not column or column not in task.data:
         return task

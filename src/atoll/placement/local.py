@@ -1,4 +1,8 @@
-"""Where a run's parts are. This is the plain case: all in this process, but for vLLM or SGLang servers."""
+"""A placement decides where a run's learners, samplers and rollout workers are, and starts them there.
+
+This is the default one: everything is in this process, apart from any vLLM or SGLang servers. `cluster/` and `tinker/`
+have its subclasses.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -25,25 +29,33 @@ from atoll.sample.engine import Engine
 from atoll.sample.server import ReplicaSpec, Server
 
 
-def model_settings(recipe: Recipe, earlier: str | None) -> ModelSettings:
-    """A repeatable run stays on the CPU. `auto` is decided by a timing, so an `earlier` precision takes its place."""
+def model_settings(recipe: Recipe, earlier_precision: str | None) -> ModelSettings:
+    """Return the model's settings for this start of the run.
+
+    A repeatable run stays on the CPU. The precision `auto` is decided by a timing, which may come out differently, so
+    a run that has trained keeps the precision that it had.
+    """
     changes = {"device": "cpu"} if recipe.repeatable else {}
-    if recipe.model.precision == "auto" and earlier in DTYPES:
-        changes["precision"] = earlier
+    if recipe.model.precision == "auto" and earlier_precision in DTYPES:
+        changes["precision"] = earlier_precision
     return recipe.model.model_copy(update=changes)
 
 
 class Placement:
-    """An async context manager. `actor` and `critic` block, so they are called on `compute`."""
+    """Use it as an async context manager. The methods that load a model block, so they are called on `compute`."""
 
     hardware: Hardware
 
     def __init__(
         self, plan: Plan, compute: Compute, logs: Path, model: ModelSettings, trains: bool, record: Record
     ) -> None:
-        self.plan, self.compute, self.logs, self.model, self.trains = plan, compute, logs, model, trains
-        self.record = record
-        self.facts: dict[str, Any] = {}  # for the tape's start
+        self.plan = plan
+        self.compute = compute
+        self.logs = logs  # the folder for the servers' output
+        self.model = model
+        self.trains = trains  # False in an evaluation
+        self.record = record  # appends an event to the run's log
+        self.start_fields: dict[str, Any] = {}  # more fields for the run's `start` event
         self._policy: Actor | None = None
 
     async def __aenter__(self) -> Self:
@@ -68,35 +80,41 @@ class Placement:
 
     @asynccontextmanager
     async def server(self, pool: Split, index: int) -> AsyncIterator[Server]:
+        """Start replica number `index` of the training or the evaluation sampler."""
         recipe = self.plan.recipe
         # With a lag, the sampler works while the learner does, so it needs its own thread and its own weights.
         takes_turns = pool == "train" and not (recipe.max_lag and self.trains)
         if self._policy and takes_turns and recipe.sampler.kind == "embedded":
             yield Engine(self._policy.network, self.compute, recipe.sampling.cache_mb)
         else:
-            async with open_server(
-                recipe, replace(self._replica(pool, index), devices=self._gpus(pool, index))
-            ) as server:
+            replica = replace(self._replica_spec(pool, index), devices=self._gpus(pool, index))
+            async with open_server(recipe, replica) as server:
                 yield server
 
-    def _replica(self, pool: Split, index: int) -> ReplicaSpec:
-        plan, settings = self.plan, self.plan.recipe.samplers[pool]
-        log, url = self.logs / f"sampler-{pool}-{index}.log", settings.urls[index] if settings.urls else None
+    def _replica_spec(self, pool: Split, index: int) -> ReplicaSpec:
+        plan = self.plan
+        settings = plan.recipe.samplers[pool]
+        log = self.logs / f"sampler-{pool}-{index}.log"
+        url = settings.urls[index] if settings.urls else None
         return ReplicaSpec(
             settings, plan.model, self.hardware, plan.recipe.lora, plan.context, log, url, layout=plan.renderer.layout
         )
 
     def _gpus(self, pool: Split, index: int) -> tuple[int, ...] | None:
-        """The learner has the first GPU, and the replicas have the next, in order."""
+        """Return a replica's GPUs. The learner has the first, then come training's replicas, then evaluation's."""
         samplers = self.plan.recipe.samplers
         if self.hardware.device != "cuda" or not samplers[pool].gpus_needed:
             return None
         first = 0 if samplers["train"].shares_gpu else 1
-        first += index * samplers[pool].gpus + (samplers["train"].gpus_needed if pool == "eval" else 0)
-        if (end := first + samplers[pool].gpus) > torch.cuda.device_count():
+        if pool == "eval":
+            first += samplers["train"].gpus_needed
+        first += index * samplers[pool].gpus
+        end = first + samplers[pool].gpus
+        if end > torch.cuda.device_count():
             found = f"but this machine has {torch.cuda.device_count()}"
             raise UserError(f"the learner and the samplers need {end} GPUs or more, {found}: set sampler.shares_gpu")
         return tuple(range(first, end))
 
-    def player(self, key: bytes) -> AbstractAsyncContextManager[RolloutWorker]:
+    def rollout_worker(self, key: bytes) -> AbstractAsyncContextManager[RolloutWorker]:
+        """Start what runs the episodes. Verifiers sign their evidence with `key`."""
         return open_worker(self.plan, self.plan.env_context(key))

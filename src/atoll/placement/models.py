@@ -16,11 +16,11 @@ from atoll.model.network import Network
 
 
 def make_actor(recipe: Recipe, folder: Path, hardware: Hardware, trains: bool = True) -> Actor:
-    """One that never trains is a reference, or a policy to evaluate."""
+    """Load the policy. With `trains=False`, it serves as a reference model, or is only evaluated."""
     algorithm = recipe.algorithm
     return Actor(
         _network(recipe, folder, hardware),
-        _settings(recipe),
+        _learner_settings(recipe),
         loss=algorithm.build_loss(),
         lr=algorithm.lr,
         schedule=algorithm.schedule,
@@ -29,7 +29,7 @@ def make_actor(recipe: Recipe, folder: Path, hardware: Hardware, trains: bool = 
         skips_idle_rows=algorithm.skips_idle_rows,
         trains=trains,
         entropy=bool(algorithm.entropy) and trains,
-        top_temperature=recipe.distills.temperature if recipe.distills else 1.0,
+        top_temperature=recipe.distillation.temperature if recipe.distillation else 1.0,
     )
 
 
@@ -38,28 +38,29 @@ def make_teacher(recipe: Recipe, folder: Path, hardware: Hardware) -> Actor:
 
 
 def make_critic(recipe: Recipe, folder: Path, hardware: Hardware) -> Critic:
-    assert recipe.with_critic
-    frozen = recipe.vision and recipe.vision.model_copy(update={"frozen": True})  # a critic never trains its tower
-    network = _network(recipe.model_copy(update={"vision": frozen}), folder, hardware)
-    return Critic(network, _settings(recipe), recipe.with_critic.critic, recipe.algorithm.max_grad_norm)
+    assert recipe.critic_method
+    # A critic never trains its vision tower.
+    vision = recipe.vision.model_copy(update={"frozen": True}) if recipe.vision else None
+    network = _network(recipe.model_copy(update={"vision": vision}), folder, hardware)
+    return Critic(network, _learner_settings(recipe), recipe.critic_method.critic, recipe.algorithm.max_grad_norm)
 
 
 def make_sampling_network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:
-    """For an embedded sampler that does not share the actor's."""
-    return Network.for_sampling(folder, hardware, _adapt(recipe), recipe.vision)
+    """Load a copy of the model for an embedded sampler that does not share the actor's."""
+    return Network.for_sampling(folder, hardware, _adapter_factory(recipe), recipe.vision)
 
 
 def _network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:
-    network = Network(folder, hardware, recipe.model.attention, _adapt(recipe), recipe.vision)
+    network = Network(folder, hardware, recipe.model.attention, _adapter_factory(recipe), recipe.vision)
     if network.kernel != "auto":
         kernels.verify(network)
     return network
 
 
-def _adapt(recipe: Recipe) -> Callable[[Any], Adapter] | None:
+def _adapter_factory(recipe: Recipe) -> Callable[[Any], Adapter] | None:
     return partial(Adapter, settings=recipe.lora, seed=recipe.seed, base=recipe.model.name) if recipe.lora else None
 
 
-def _settings(recipe: Recipe) -> LearnerSettings:
-    shares = any(sampler.shares_gpu for sampler in recipe.samplers.values())
-    return recipe.learner.model_copy(update={"offload_optimizer": True}) if shares else recipe.learner
+def _learner_settings(recipe: Recipe) -> LearnerSettings:
+    shares_gpu = any(sampler.shares_gpu for sampler in recipe.samplers.values())
+    return recipe.learner.model_copy(update={"offload_optimizer": True}) if shares_gpu else recipe.learner

@@ -1,4 +1,4 @@
-"""Start one replica of a recipe's sampler in this process, or beside it."""
+"""Start one replica of a recipe's sampler in this process, or start or connect to a vLLM or SGLang server."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -53,6 +53,7 @@ def test_a_dry_run_prints_the_task_and_no_secret(project, capsys, monkeypatch):
     shipped = {file.name for file in Path(task["workdir"]).rglob("*")}
     assert {"train.jsonl", "runs.py", "model.safetensors"} <= shipped and ".env" not in shipped
     (wheel,) = importlib.metadata.distributions(path=[str(*Path(task["workdir"]).glob("*.whl"))])
+    assert {"atoll/__init__.py", "atoll/run/loop.py"} <= {str(file) for file in wheel.files}
     needs = [*map(Requirement, wheel.requires)]
     names = {need.name for need in needs if not need.marker or need.marker.evaluate({"extra": "s3"})}
     assert {"torch", "s3fs"} <= names and not {"ray", "harbor"} & names
@@ -100,6 +101,13 @@ def test_a_job_has_what_its_environments_and_judges_need(project, monkeypatch):
         assert Path(job.task["workdir"], f"files{project.folder}", name).is_file()
     assert f'database = "files{project.folder}/shop.sql"' in job.task["run"]
     assert f'folder = "files{project.folder}"' in job.task["run"]
+
+
+def test_a_job_gets_no_driver_or_credentials_for_the_address_of_its_syncer(project, monkeypatch):
+    monkeypatch.setenv("FSSPEC_HTTP_HEADERS", "hunter2")
+    words = [OUT, "islands.count=2", "islands.index=1", "islands.syncer=http://192.0.2.1:7600"]
+    job = make_job(str(project.path), parse_overrides(words))
+    assert "FSSPEC_HTTP_HEADERS" not in job.secrets and "aiohttp" not in job.task["setup"]
 
 
 def test_islands_start_from_different_providers_and_meet_at_their_syncer(project, capsys, monkeypatch):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from atoll.config import tinker
 from atoll.config.cloud import CloudSettings
 from atoll.config.load import load
 from atoll.config.recipe import Recipe
@@ -15,13 +16,14 @@ from atoll.core.errors import UserError
 from atoll.core.records import Split
 from atoll.core.settings import Trait, is_gym, is_hub, is_url, refuse_credentials
 from atoll.placement.cloud import task
+from atoll.placement.cloud.wheel import write_wheel
 from atoll.placement.files import input_files, moved, worker_files
 from atoll.store.events import SECRET
 from atoll.store.files import link_or_copy
 from atoll.store.objects import cache, credentials, driver
 
 SPLITS: tuple[Split, Split] = ("train", "eval")
-WANDB = ["WANDB_API_KEY", "WANDB_BASE_URL"]
+WANDB_VARIABLES = ["WANDB_API_KEY", "WANDB_BASE_URL"]
 ENGINES = {"vllm": "vllm>=0.35", "sglang": "sglang>=1.0"}
 
 
@@ -32,7 +34,7 @@ def make_job(
     command: Sequence[str] = ("train",),
     arguments: Sequence[str] = (),
 ) -> task.Job:
-    """The job runs `atoll COMMAND recipe.toml ARGUMENTS`. Its files are gathered in a folder, the task's `workdir`."""
+    """Return a job that runs `atoll COMMAND recipe.toml ARGUMENTS`, and gather its files in the task's `workdir`."""
     recipe = load(source, overrides)
     if recipe.cluster and recipe.cluster.address == "auto":  # the job says where its own cluster is
         recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"address": None})})
@@ -42,36 +44,50 @@ def make_job(
     if not re.fullmatch(r"[A-Za-z]([\w.-]*[A-Za-z0-9])?", name, re.ASCII):
         raise UserError(f"{name!r} cannot name a job: use letters, digits and hyphens, and start with a letter")
     urls = [refuse_credentials(place) for place in [recipe.out, *_inputs(recipe)] if is_url(place)]
-    values = _secrets(recipe, cloud, urls)
+    job_secrets = _secrets(recipe, cloud, urls)
     paths = worker_files(recipe) | input_files(recipe) | _check_tasks(recipe)
-    runs_python = any(env.runs_python for env in recipe.envs)
 
-    shutil.rmtree(folder := cache("jobs", name), ignore_errors=True)
-    folder.mkdir(parents=True)
-    (folder / ".skyignore").touch()  # or SkyPilot would leave out what a task's own .gitignore names
-    for path in paths:
-        copy = Path(f"{folder}/files{path}")
-        (copy if path.is_dir() else copy.parent).mkdir(parents=True, exist_ok=True)
-        if path.is_file():
-            link_or_copy(path, copy)
+    workdir = empty_workdir(name)
+    _copy_files(paths, workdir)
+    requirements = _requirements(recipe, write_wheel(workdir), urls)
+    recipe_there = moved(recipe, paths, Path("files"))
     spec = {
         "name": name,
         "num_nodes": cloud.nodes,
         "resources": task.resources(cloud),
-        "workdir": str(folder),
-        "secrets": dict.fromkeys(values),
-        "setup": task.setup_script(cloud, _requirements(recipe, task.write_wheel(folder), urls), runs_python),
-        "run": task.run_script(
-            cloud, moved(recipe, paths, Path("files")).toml(), [*command, "recipe.toml", *arguments]
-        ),
+        "workdir": str(workdir),
+        "secrets": dict.fromkeys(job_secrets),
+        "setup": task.setup_script(cloud, requirements, bubblewrap=any(env.runs_python for env in recipe.envs)),
+        "run": task.run_script(cloud, recipe_there.toml(), [*command, "recipe.toml", *arguments]),
     }
-    return task.Job(spec, values)
+    return task.Job(spec, job_secrets)
 
 
 def job_name(out: str) -> str:
-    """The same for the same `out`, and for no other."""
-    words = re.findall("[a-z0-9]+", out.rstrip("/").rsplit("/", 1)[-1].lower()[:24])
-    return "-".join(["atoll", *words, cache("jobs", out).name[:6]])
+    """Return a name that is always the same for this `out`, and differs from that of any other."""
+    last_part = out.rstrip("/").rsplit("/", 1)[-1]
+    name_parts = re.findall("[a-z0-9]+", last_part.lower()[:24])
+    short_hash = cache("jobs", out).name[:6]
+    return "-".join(["atoll", *name_parts, short_hash])
+
+
+def empty_workdir(name: str) -> Path:
+    """Return an empty folder for the files of the job with this name."""
+    folder = cache("jobs", name)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _copy_files(paths: set[Path], workdir: Path) -> None:
+    """Put each file and folder under `files/` in the workdir, at its own absolute path."""
+    (workdir / ".skyignore").touch()  # or SkyPilot would leave out what a task's own .gitignore names
+    for path in paths:
+        copy = Path(f"{workdir}/files{path}")
+        folder = copy if path.is_dir() else copy.parent
+        folder.mkdir(parents=True, exist_ok=True)
+        if path.is_file():
+            link_or_copy(path, copy)
 
 
 def _check(recipe: Recipe, cloud: CloudSettings) -> None:
@@ -86,14 +102,15 @@ def _check(recipe: Recipe, cloud: CloudSettings) -> None:
         raise UserError("cluster.address has no effect on a cloud, where the job starts a cluster of its own")
     if 0 < cloud.gpu_count < recipe.gpus_needed:
         raise UserError(f"the recipe needs {recipe.gpus_needed} GPUs; cloud.nodes × cloud.gpus is {cloud.gpu_count}")
-    if not cloud.gpus and (recipe.model.device == "cuda" or any(each.gpus_needed for each in recipe.samplers.values())):
+    needs_gpus = recipe.model.device == "cuda" or any(sampler.gpus_needed for sampler in recipe.samplers.values())
+    if needs_gpus and not cloud.gpus:
         raise UserError('the recipe needs GPUs: set cloud.gpus, such as "H100:8"')
     if not any(env.tasks for env in recipe.envs):
         raise UserError("there is nothing to train on: set envs.0.tasks")
 
 
 def _check_tasks(recipe: Recipe) -> set[Path]:
-    """A mistake in a task is cheaper to find here. Returns the files of their images."""
+    """Read the local tasks, since a mistake in one is cheaper to find here. Return the files of their images."""
     images: set[Path] = set()
     for env in recipe.envs:
         for split, source in zip(SPLITS, (env.tasks, env.eval_tasks), strict=True):
@@ -104,39 +121,57 @@ def _check_tasks(recipe: Recipe) -> set[Path]:
 
 
 def _inputs(recipe: Recipe) -> list[str]:
-    return recipe.values_with(Trait.INPUT)
+    """Return the paths, URLs and names of what the run reads, such as its tasks and its model."""
+    # `islands.syncer` is an input if it names the user's class. If it is a server's address, nothing is read from it.
+    syncer_url = recipe.islands.syncer if recipe.islands and not recipe.islands.own_class else None
+    return [place for place in recipe.values_with(Trait.INPUT) if place != syncer_url]
 
 
 def _secrets(recipe: Recipe, cloud: CloudSettings, urls: list[str]) -> dict[str, str]:
-    needed = [*recipe.passed_on, *["TINKER_API_KEY"] * bool(recipe.tinker)]
-    needed += [name for env in recipe.envs for name in env.variables]
-    needed += [models[0].variable for models in recipe.outside_models.values() if models[0].variable]
-    if missing := [name for name in needed if name not in os.environ]:
+    """Return the environment variables that the job gets."""
+    required = list(recipe.forwarded_variables)
+    if recipe.tinker:
+        required.append(tinker.KEY)
+    required += [name for env in recipe.envs for name in env.variables]
+    required += [models[0].variable for models in recipe.outside_models.values() if models[0].variable]
+    missing = [name for name in required if name not in os.environ]
+    if missing:
         raise UserError(f"the job needs {', '.join(missing)} from this environment, where it is not set")
-    names = [
-        *needed,
-        *WANDB * bool(recipe.track and recipe.track.wandb),
-        *["HF_TOKEN"] * any(map(is_hub, _inputs(recipe))),
-        SECRET,
-        *(name for url in urls for name in credentials(url)),
-    ]
-    values = {name: os.environ[name] for name in names if name in os.environ} | recipe.hidden()
-    return values | ({"RAY_AUTH_TOKEN": secrets.token_hex(32)} if cloud.nodes > 1 else {})
+
+    optional: list[str] = []
+    if recipe.track and recipe.track.wandb:
+        optional += WANDB_VARIABLES
+    if any(is_hub(place) for place in _inputs(recipe)):
+        optional.append("HF_TOKEN")
+    optional.append(SECRET)
+    for url in urls:
+        optional += credentials(url)
+
+    values = {name: os.environ[name] for name in required + optional if name in os.environ} | recipe.hidden()
+    if cloud.nodes > 1:
+        values["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    return values
 
 
 def _requirements(recipe: Recipe, wheel: str, urls: list[str]) -> list[str]:
-    drivers = {name for name in map(driver, urls) if name}
-    wanted = {
-        "cluster": recipe.cluster,
+    """Return what pip installs: atoll with the extras that the recipe needs, storage drivers, and engines."""
+    drivers = {driver(url) for url in urls}
+    is_needed = {
+        "cluster": recipe.cluster is not None,
         "s3": "s3fs" in drivers,
-        "tinker": recipe.tinker,
-        "reasoning-gym": any(map(is_gym, _inputs(recipe))),
-        "hub": any(map(is_hub, _inputs(recipe))),
+        "tinker": recipe.tinker is not None,
+        "reasoning-gym": any(is_gym(place) for place in _inputs(recipe)),
+        "hub": any(is_hub(place) for place in _inputs(recipe)),
     }
-    extras = {extra for extra, needed in wanted.items() if needed}
-    extras.update(*(env.extras for env in recipe.envs))
+    extras = {extra for extra, needed in is_needed.items() if needed}
+    for env in recipe.envs:
+        extras.update(env.extras)
     if recipe.track:
         extras.update(recipe.track.names)
-    engines = {ENGINES[each.kind] for each in recipe.samplers.values() if each.gpus_needed and not each.command}
     atoll = f"./{wheel}[{','.join(sorted(extras))}]" if extras else f"./{wheel}"
-    return [atoll, *sorted(drivers - {"s3fs"} | engines)]
+
+    packages = {name for name in drivers if name and name != "s3fs"}  # that one comes with its extra
+    for sampler in recipe.samplers.values():
+        if sampler.gpus_needed and not sampler.command:
+            packages.add(ENGINES[sampler.kind])
+    return [atoll, *sorted(packages)]

@@ -1,4 +1,4 @@
-"""SkyPilot's managed jobs, through its own command, which may live in another environment."""
+"""Start and manage jobs through SkyPilot's `sky` command, which may be installed in another Python environment."""
 
 import os
 import shutil
@@ -14,25 +14,32 @@ from atoll.placement.cloud.task import Job
 
 
 def launch(job: Job, yes: bool) -> None:
-    """Without `yes`, SkyPilot shows the price and asks."""
+    """Start a managed job. Without `yes`, SkyPilot shows the price and asks."""
     name = job.task["name"]
-    with _written(job) as words:
+    with _launch_arguments(job) as arguments:
         if is_running(name):
             raise UserError(f"{name} is running already, and a run has one writer. To stop it: atoll cloud down {name}")
-        jobs("launch", *words, f"--name={name}", *["--yes"] * yes, env=job.secrets)
+        arguments.append(f"--name={name}")
+        if yes:
+            arguments.append("--yes")
+        jobs("launch", *arguments, env=job.secrets)
 
 
 def serve(job: Job, port: int, yes: bool) -> str:
-    """Run the job on a machine of its own, which stops when idle and keeps its disk. Returns the port's URL."""
+    """Run the job on a machine of its own, which stops when idle and keeps its disk. Return the port's URL."""
     name = job.task["name"]
-    with _written(job) as words:
-        words += [f"--cluster={name}", "--idle-minutes-to-autostop=10", *["--yes"] * yes]
-        if status := _run("launch", *words, env=job.secrets).returncode:
+    with _launch_arguments(job) as arguments:
+        arguments += [f"--cluster={name}", "--idle-minutes-to-autostop=10"]
+        if yes:
+            arguments.append("--yes")
+        status = _run("launch", *arguments, env=job.secrets).returncode
+        if status:
             raise RunError(f"`sky launch` exited with {status}")
     found = _run("status", name, f"--endpoint={port}", quiet=True)
-    if found.returncode or not (lines := found.stdout.split()):
+    if found.returncode or not found.stdout.strip():
         raise RunError(f"SkyPilot gave no address for {name}, which `sky down {name}` removes: {found.stderr.strip()}")
-    return lines[-1] if "://" in lines[-1] else f"http://{lines[-1]}"
+    address = found.stdout.split()[-1]
+    return address if "://" in address else f"http://{address}"
 
 
 def is_running(name: str) -> bool:
@@ -42,28 +49,35 @@ def is_running(name: str) -> bool:
 
 
 @contextmanager
-def _written(job: Job) -> Iterator[list[str]]:
+def _launch_arguments(job: Job) -> Iterator[list[str]]:
+    """Write the job's task file, and yield the arguments that launch it. Its local files are removed afterwards."""
     try:
         with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, f"{job.task['name']}.yaml")).write_text(job.yaml())
+            file = Path(folder, f"{job.task['name']}.yaml")
+            file.write_text(job.yaml())
             # Only names go on the command line. SkyPilot takes the values from its environment.
             yield [str(file), "--detach-run", *(f"--secret={secret}" for secret in job.secrets)]
     finally:
         shutil.rmtree(job.task["workdir"], ignore_errors=True)
 
 
-def which(job: str) -> str:
-    """A job's number or name, as SkyPilot's commands take it."""
+def job_argument(job: str) -> str:
+    """Return a job's number or name as SkyPilot's commands take it."""
     return job if job.isdecimal() else f"--name={job}"
 
 
-def jobs(*words: str, env: Mapping[str, str] | None = None) -> None:
-    if status := _run("jobs", *words, env=env).returncode:
-        raise RunError(f"`sky jobs {words[0]}` exited with {status}")
+def jobs(*arguments: str, env: Mapping[str, str] | None = None) -> None:
+    """Run `sky jobs` with these arguments."""
+    status = _run("jobs", *arguments, env=env).returncode
+    if status:
+        raise RunError(f"`sky jobs {arguments[0]}` exited with {status}")
 
 
-def _run(*words: str, env: Mapping[str, str] | None = None, quiet: bool = False) -> "subprocess.CompletedProcess[str]":
-    if not (sky := shutil.which("sky") or shutil.which("sky", path=sysconfig.get_path("scripts"))):
+def _run(
+    *arguments: str, env: Mapping[str, str] | None = None, quiet: bool = False
+) -> "subprocess.CompletedProcess[str]":
+    sky = shutil.which("sky") or shutil.which("sky", path=sysconfig.get_path("scripts"))
+    if not sky:
         raise UserError("atoll cloud needs SkyPilot's `sky`. Install it from atoll's folder: pip install '.[cloud]'")
     environment = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", **os.environ, **(env or {})}
-    return subprocess.run([sky, *words], env=environment, capture_output=quiet, text=True)
+    return subprocess.run([sky, *arguments], env=environment, capture_output=quiet, text=True)

@@ -1,19 +1,15 @@
-"""The SkyPilot task: what to rent, how to install this very atoll there, and what to run."""
+"""Write the parts of a SkyPilot task: what to rent, how to install atoll there, and what to run."""
 
-import importlib.metadata
 import shlex
-import tomllib
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from atoll.config.cloud import CloudSettings
 
-RESTARTS = 2  # after a failed run. A lost machine is replaced any number of times.
+RESTARTS = 2  # how often a failed run is started again. A lost machine is replaced any number of times.
 # SkyPilot puts uv in ~/.local/bin.
 PRELUDE = """\
 set -eo pipefail
@@ -60,6 +56,8 @@ class Job:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes text of several lines as a block, so that the scripts can be read."""
+
     def text(self, value: str) -> yaml.ScalarNode:
         return self.represent_scalar("tag:yaml.org,2002:str", str(value), "|" if "\n" in value else None)
 
@@ -78,49 +76,21 @@ def resources(cloud: CloudSettings) -> dict[str, Any]:
 
 
 def setup_script(cloud: CloudSettings, requirements: Sequence[str], bubblewrap: bool = False) -> str:
-    lines = ['[ -d "$VIRTUAL_ENV" ] || uv venv --seed --python 3.12 "$VIRTUAL_ENV"']
-    lines += [f"uv pip install {shlex.join(requirements)}", *filter(None, [cloud.setup])]
-    lines += [BUBBLEWRAP] * bubblewrap  # last, so that `cloud.setup` can install it where there is no apt
+    lines = [
+        '[ -d "$VIRTUAL_ENV" ] || uv venv --seed --python 3.12 "$VIRTUAL_ENV"',
+        f"uv pip install {shlex.join(requirements)}",
+    ]
+    if cloud.setup:
+        lines.append(cloud.setup)
+    if bubblewrap:  # last, so that `cloud.setup` can install it where there is no apt
+        lines.append(BUBBLEWRAP)
     return PRELUDE + "\n".join(lines) + "\n"
 
 
-def run_script(cloud: CloudSettings, recipe: str, words: Sequence[str]) -> str:
-    start, atoll = f"{PRELUDE}printf %s {shlex.quote(recipe)} >recipe.toml\n", f"atoll {shlex.join(words)}"
-    return f'{start}{RAY}{atoll} "cluster.address=$head"\n' if cloud.nodes > 1 else f"{start}exec {atoll}\n"
-
-
-def write_wheel(folder: Path) -> str:
-    """The code that is running, whether from a checkout or installed, as a wheel. Returns its file's name."""
-    installed, package = importlib.metadata.distribution("atoll"), Path(__file__).parents[1]
-    name = f"atoll-{installed.version}"
-    files = {
-        file.relative_to(package.parent).as_posix(): file.read_bytes()
-        for file in sorted(package.rglob("*"))
-        if file.is_file() and file.suffix != ".pyc"
-    }
-    about = {each: installed.read_text(each) or "" for each in ("METADATA", "entry_points.txt")}
-    about["METADATA"] = (
-        _checkout_metadata(package.parents[1] / "pyproject.toml", installed.version) or about["METADATA"]
-    )
-    about["WHEEL"] = "Wheel-Version: 1.0\nGenerator: atoll\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-    files |= {f"{name}.dist-info/{each}": text.encode() for each, text in about.items()}
-    record = f"{name}.dist-info/RECORD"
-    files[record] = "".join(f"{each},,\n" for each in [*files, record]).encode()
-    with zipfile.ZipFile(path := folder / f"{name}-py3-none-any.whl", "w", zipfile.ZIP_DEFLATED) as wheel:
-        for each, data in files.items():
-            wheel.writestr(each, data)
-    return path.name
-
-
-def _checkout_metadata(file: Path, version: str) -> str | None:
-    """An editable install's own is as old as that install."""
-    project = tomllib.loads(file.read_text("utf-8")).get("project", {}) if file.is_file() else {}
-    if project.get("name") != "atoll":
-        return None
-    lines = ["Metadata-Version: 2.1", "Name: atoll", f"Version: {version}"]
-    lines += [f"Requires-Dist: {each}" for each in project["dependencies"]]
-    for extra, requirements in project["optional-dependencies"].items():
-        lines.append(f"Provides-Extra: {extra}")
-        for name, _, marker in (each.partition(";") for each in requirements):
-            lines.append(f"Requires-Dist: {name}; {f'({marker}) and ' if marker else ''}extra == '{extra}'")
-    return "\n".join(lines) + "\n"
+def run_script(cloud: CloudSettings, recipe: str, arguments: Sequence[str]) -> str:
+    """Return a script that writes the text `recipe` to `recipe.toml`, and runs atoll with `arguments`."""
+    start = f"{PRELUDE}printf %s {shlex.quote(recipe)} >recipe.toml\n"
+    atoll = f"atoll {shlex.join(arguments)}"
+    if cloud.nodes > 1:
+        return f'{start}{RAY}{atoll} "cluster.address=$head"\n'
+    return f"{start}exec {atoll}\n"

@@ -1,4 +1,4 @@
-"""A run's parts as Ray actors. The loop, the tape and the run folder stay in the process that was started."""
+"""Place a run's parts on a Ray cluster. The loop, the event log and the run folder stay in the user's process."""
 
 import asyncio
 import math
@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import ray
 from ray.exceptions import RayError
@@ -18,11 +18,11 @@ from atoll.core.errors import Lost, UserError
 from atoll.core.records import Split
 from atoll.learn.protocol import Acting, Learning
 from atoll.placement.cluster import transfer
-from atoll.placement.cluster.host import Remote, host
-from atoll.placement.cluster.nodes import cause, connected, here, in_turn, on, working
-from atoll.placement.cluster.ranks import Ranks, RemoteLearner, lost_with_its_node
+from atoll.placement.cluster.host import Remote, start_actor
+from atoll.placement.cluster.nodes import connected, on_node, round_robin, summarise_error, this_node, worker_nodes
+from atoll.placement.cluster.ranks import Ranks, RemoteLearner, as_learner_lost
 from atoll.placement.cluster.replicas import RemoteServer, open_replica
-from atoll.placement.cluster.workers import Worker, Workers, open_remote_worker
+from atoll.placement.cluster.workers import RemoteWorker, WorkerPool, open_remote_worker
 from atoll.placement.files import moved, moved_task, worker_files
 from atoll.placement.local import Placement
 from atoll.placement.models import make_actor, make_critic, make_teacher
@@ -30,9 +30,18 @@ from atoll.rollout.worker import RolloutWorker
 from atoll.sample.server import Server
 
 
-class Cluster(Placement):
+class NodeFiles(NamedTuple):
+    """Where one node has the run's files."""
+
+    recipe: Recipe  # with its paths rewritten for that node
+    model: Path
+    root: Path  # of the user's files
+
+
+class ClusterPlacement(Placement):
     async def __aenter__(self) -> Self:
-        self._stack, self._ranks = ExitStack(), Ranks()
+        self._stack = ExitStack()
+        self._ranks = Ranks()
         try:
             await self.compute(self._start)
         except BaseException:
@@ -45,101 +54,118 @@ class Cluster(Placement):
         await self.compute(self._stack.close)
 
     def _start(self) -> None:
-        plan, recipe, settings = self.plan, self.plan.recipe, self.plan.recipe.cluster
-        assert settings
-        self.settings = settings
-        self._files = worker_files(recipe, [*plan.tasks["train"], *plan.tasks["eval"]])
-        self._variables = {name: os.environ[name] for name in recipe.passed_on}
-        self._stack.enter_context(connected(settings))
-        found = int(ray.cluster_resources().get("GPU", 0))
-        device = "cuda" if self.model.device == "cuda" or (self.model.device == "auto" and found) else "cpu"
-        if device == "cuda" and not settings.address and found < recipe.gpus_needed:
-            raise UserError(f"the learner's ranks and the samplers need {recipe.gpus_needed} GPUs, but Ray has {found}")
-        self._ranks.start(settings.learner_ranks, device == "cuda", self._variables)
-        self.hardware = self._ranks.join(self._threads(), self.model.model_copy(update={"device": device}))
-        self.facts = {"ranks": [{key: place[key] for key in ("host", "pid")} for place in self._ranks.places]}
+        """Connect to the cluster, and start the learner's ranks."""
+        plan, recipe = self.plan, self.plan.recipe
+        assert recipe.cluster
+        self.settings = recipe.cluster
+        self._files = worker_files(recipe, plan.tasks["train"] + plan.tasks["eval"])
+        self._variables = {name: os.environ[name] for name in recipe.forwarded_variables}
+        self._stack.enter_context(connected(self.settings))
 
-    def _threads(self) -> int:
-        """For each process that computes: those that spin on the same cores slow each other many times over."""
-        if (told := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-            return max(1, int(told))
-        recipe = self.plan.recipe
-        ranks, replicas = self.settings.learner_ranks, sum(each.count for each in recipe.samplers.values())
-        at_once = ranks + replicas if recipe.max_lag else max(ranks, replicas)
-        cores = [node["Resources"].get("CPU", 1) for node in working()]
-        return max(1, int(min(cores) // math.ceil(at_once / len(cores))))
-
-    def _bring(self, node: str, weights: bool, model: Path | None = None) -> tuple[Recipe, Path, Path]:
-        """The recipe and the model's folder as `node` has them, and the root of the user's files there."""
-        model = (model or self.plan.model).absolute()
-        files = [file for file in model.iterdir() if file.is_file() and (weights or file.suffix != ".safetensors")]
-        root = transfer.send(node, sorted(self._files))
-        return (
-            moved(self.plan.recipe, self._files, root),
-            transfer.under(transfer.send(node, sorted(files)), model),
-            root,
-        )
-
-    def _learner(self, name: str, make: Callable[..., Any], *more: Any, model: Path | None = None) -> Any:
-        with lost_with_its_node():
-            brought = {node: self._bring(node, True, model)[:2] for node in set(self._ranks.nodes)}
-        builds = {node: partial(make, *there, self.hardware, *more) for node, there in brought.items()}
-        return RemoteLearner(self._ranks, name, builds)
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        uses_gpus = self.model.device == "cuda" or (self.model.device == "auto" and gpus > 0)
+        # A running cluster may have an autoscaler, so only a local one is refused for its size.
+        if uses_gpus and not self.settings.address and gpus < recipe.gpus_needed:
+            raise UserError(f"the learner's ranks and the samplers need {recipe.gpus_needed} GPUs, but Ray has {gpus}")
+        self._ranks.start(self.settings.learner_ranks, uses_gpus, self._variables)
+        model = self.model.model_copy(update={"device": "cuda" if uses_gpus else "cpu"})
+        self.hardware = self._ranks.join(self._threads_per_process(), model)
+        self.start_fields = {"ranks": [{"host": rank.host, "pid": rank.pid} for rank in self._ranks.addresses]}
 
     def actor(self) -> Acting:
-        return self._learner("actor", make_actor, self.trains)
+        return self._learner("actor", partial(make_actor, trains=self.trains), self.plan.model)
 
     def reference(self) -> Acting:
-        return self._learner("reference", make_actor, False)
+        return self._learner("reference", partial(make_actor, trains=False), self.plan.model)
 
     def teacher(self, folder: Path) -> Acting:
-        return self._learner("teacher", make_teacher, model=folder)
+        return self._learner("teacher", make_teacher, folder)
 
     def critic(self) -> Learning:
-        return self._learner("critic", make_critic)
+        return self._learner("critic", make_critic, self.plan.model)
 
-    async def _settle(self, remote: Remote, weights: bool) -> tuple[Recipe, Path, Path]:
-        try:
-            return await asyncio.to_thread(self._bring, remote.where["node"], weights)
-        except RayError as error:
-            raise Lost(remote.kind, cause(error)) from None
-
-    def _placed(self, remote: Remote, index: int, **more: Any) -> None:
-        self.record("placed", part=remote.kind, index=index, host=remote.where["host"], pid=remote.where["pid"], **more)
+    def _learner(self, name: str, make: Callable[..., Any], model: Path) -> Any:
+        builders = {}
+        with as_learner_lost():
+            for node in set(self._ranks.nodes):
+                files = self._send_files(node, model, with_weights=True)
+                builders[node] = partial(make, files.recipe, files.model, self.hardware)
+        return RemoteLearner(self._ranks, name, builders)
 
     @asynccontextmanager
     async def server(self, pool: Split, index: int) -> AsyncIterator[Server]:
-        replica, variables = self._replica(pool, index), self._variables
-        settings, options = replica.settings, dict[str, Any](scheduling_strategy=in_turn(index))
-        if settings.urls:  # this node is the one known to reach them, and their folder
-            options = {"scheduling_strategy": on(here())}
+        replica = self._replica_spec(pool, index)
+        settings = replica.settings
+        variables = dict(self._variables)
+        options: dict[str, Any]
+        if settings.urls:  # only this node is known to reach the servers and their folder
+            options = {"scheduling_strategy": on_node(this_node())}
         elif settings.shares_gpu:
-            hosts = self._ranks.places[index * settings.gpus : (index + 1) * settings.gpus]
-            if len({place["node"] for place in hosts}) > 1:
+            ranks = self._ranks.addresses[index * settings.gpus : (index + 1) * settings.gpus]
+            if len({rank.node for rank in ranks}) > 1:
                 raise UserError(f"sampler.gpus = {settings.gpus} would spread a replica over two nodes: lower it")
-            options = {"scheduling_strategy": on(hosts[0]["node"])}
-            variables = variables | {"CUDA_VISIBLE_DEVICES": ",".join(place["gpu"] or "" for place in hosts)}
+            options = {"scheduling_strategy": on_node(ranks[0].node)}
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(rank.gpu for rank in ranks)
         elif self.hardware.device == "cuda":
             options = {"num_gpus": settings.gpus}
-        async with host("sampler", variables, **options) as remote:
-            recipe, model, _ = await self._settle(remote, True)
-            if settings.transfer == "collective":  # only then, since an engine's control routes may have no key
-                replica = replace(replica, host=remote.where["host"])
-            await remote.open(partial(open_replica, recipe, replace(replica, model=model), self._threads()))
-            self._placed(remote, index, pool=pool)
+        else:
+            options = {"scheduling_strategy": round_robin(index)}
+
+        async with start_actor("sampler", variables, **options) as remote:
+            files = await self._send_files_to_actor(remote, with_weights=True)
+            replica = replace(replica, model=files.model)
+            # A server listens beyond its own node only if it must, since an engine's control routes may have no key.
+            if settings.transfer == "collective":
+                replica = replace(replica, host=remote.address.host)
+            await remote.open(partial(open_replica, files.recipe, replica, self._threads_per_process()))
+            self._record_placed(remote, index, pool=pool)
             yield RemoteServer(remote)
 
     @asynccontextmanager
-    async def player(self, key: bytes) -> AsyncIterator[RolloutWorker]:
-        count, context = self.settings.rollout_workers, self.plan.env_context(key)
+    async def rollout_worker(self, key: bytes) -> AsyncIterator[RolloutWorker]:
+        count = self.settings.rollout_workers
+        context = self.plan.env_context(key)
         context = replace(context, concurrency=math.ceil(context.concurrency / count))
 
         @asynccontextmanager
-        async def start(index: int) -> AsyncIterator[Worker]:
-            async with host("worker", self._variables, scheduling_strategy=in_turn(index)) as remote:
-                recipe, model, root = await self._settle(remote, False)
-                await remote.open(partial(open_remote_worker, recipe, model, self.plan.context, context))
-                self._placed(remote, index)
-                yield Worker(remote, partial(moved_task, self.plan.recipe, paths=self._files, root=root))
+        async def start(index: int) -> AsyncIterator[RemoteWorker]:
+            async with start_actor("worker", self._variables, scheduling_strategy=round_robin(index)) as remote:
+                files = await self._send_files_to_actor(remote, with_weights=False)
+                await remote.open(partial(open_remote_worker, files.recipe, files.model, self.plan.context, context))
+                self._record_placed(remote, index)
+                yield RemoteWorker(remote, partial(moved_task, self.plan.recipe, paths=self._files, root=files.root))
 
-        yield Workers("worker", count, start, self.record, context.concurrency)
+        yield WorkerPool("worker", count, start, self.record, context.concurrency)
+
+    def _threads_per_process(self) -> int:
+        """Share a node's cores among its processes, since threads that spin on the same cores slow each other badly."""
+        requested = os.environ.get("OMP_NUM_THREADS", "")
+        if requested.isdecimal():
+            return max(1, int(requested))
+        recipe = self.plan.recipe
+        ranks = self.settings.learner_ranks
+        replicas = sum(sampler.count for sampler in recipe.samplers.values())
+        busy_at_once = ranks + replicas if recipe.max_lag else max(ranks, replicas)
+        cores = [node["Resources"].get("CPU", 1) for node in worker_nodes()]
+        busy_per_node = math.ceil(busy_at_once / len(cores))
+        return max(1, int(min(cores) // busy_per_node))
+
+    def _send_files(self, node: str, model: Path, with_weights: bool) -> NodeFiles:
+        """Copy the user's files and the model's to `node`."""
+        model = model.absolute()
+        model_files = [file for file in model.iterdir() if file.is_file()]
+        if not with_weights:
+            model_files = [file for file in model_files if file.suffix != ".safetensors"]
+        root = transfer.send(node, sorted(self._files))
+        model_root = transfer.send(node, sorted(model_files))
+        return NodeFiles(moved(self.plan.recipe, self._files, root), transfer.under(model_root, model), root)
+
+    async def _send_files_to_actor(self, remote: Remote, with_weights: bool) -> NodeFiles:
+        try:
+            return await asyncio.to_thread(self._send_files, remote.address.node, self.plan.model, with_weights)
+        except RayError as error:
+            raise Lost(remote.kind, summarise_error(error)) from None
+
+    def _record_placed(self, remote: Remote, index: int, **fields: Any) -> None:
+        address = remote.address
+        self.record("placed", part=remote.kind, index=index, host=address.host, pid=address.pid, **fields)

@@ -1,4 +1,4 @@
-"""A sampler replica on some node. The proxy is what the run, the rollout workers and the learner hold."""
+"""Run a sampler replica on a node of the cluster."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -22,14 +22,16 @@ if TYPE_CHECKING:  # a rollout worker imports this file, and no torch
 
 @dataclass(frozen=True)
 class RemoteServer:
+    """A handle to a replica, through which the run, the rollout workers and the learner call it."""
+
     remote: Remote
 
     async def generate(self, request: Request) -> Completion:
         return await self.remote.call("generate", request)
 
     async def begin(self) -> "Receiver":
-        direct, as_saved = await self.remote.call("begin")
-        return direct or _Relay(self.remote.handle, as_saved)
+        collective_receiver, as_saved = await self.remote.call("begin")
+        return collective_receiver or _Relay(self.remote.handle, as_saved)
 
     async def commit(self, weights: "Weights") -> str:
         return await self.remote.call("commit", weights)
@@ -47,7 +49,7 @@ class RemoteServer:
 
 @dataclass
 class _Relay:
-    """Takes each part from the learner's first rank to the replica's node, through Ray's object store."""
+    """A receiver that sends weights from the learner's first rank to the replica, through Ray's object store."""
 
     handle: Any
     as_saved: bool
@@ -55,29 +57,34 @@ class _Relay:
     def __call__(self, part: "Part") -> None:
         copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.items()}
         try:
-            with suppress(RayActorError):  # the commit finds that out, and the other replicas go on
+            with suppress(RayActorError):  # `commit` will find that it died, and the other replicas go on
                 ray.get(self.handle.call.remote("receive", copies))
         except RayTaskError as error:
             raise error.cause from None
 
 
-class _Served:
+class _ServerInActor:
+    """A server as its actor holds it. It can also receive weights from a `_Relay`."""
+
     def __init__(self, server: "Server", collective: bool) -> None:
-        self.server, self.collective = server, collective
+        self.server = server
+        self.collective = collective
 
     def __getattr__(self, method: str) -> Any:
         return getattr(self.server, method)
 
     async def begin(self) -> tuple["Receiver | None", bool]:
+        """Begin a weight update. Only the receiver of a collective transfer is sent to the learner's process."""
         self.receiver = await self.server.begin()
-        return self.receiver if self.collective else None, self.receiver.as_saved
+        collective_receiver = self.receiver if self.collective else None
+        return collective_receiver, self.receiver.as_saved
 
     async def receive(self, part: "Part") -> None:
         await asyncio.to_thread(self.receiver, part)
 
 
 @asynccontextmanager
-async def open_replica(recipe: Recipe, replica: "ReplicaSpec", threads: int) -> AsyncIterator[_Served]:
+async def open_replica(recipe: Recipe, replica: "ReplicaSpec", threads: int) -> AsyncIterator[_ServerInActor]:
     import torch
 
     from atoll.placement.serving import open_server
@@ -86,4 +93,4 @@ async def open_replica(recipe: Recipe, replica: "ReplicaSpec", threads: int) -> 
     if not (replica.log.parents[1] / EVENT_LOG).exists():  # this node does not see the run folder
         replica = replace(replica, log=cache("logs", recipe.out) / replica.log.name)
     async with open_server(recipe, replica) as server:
-        yield _Served(server, replica.settings.transfer == "collective")
+        yield _ServerInActor(server, replica.settings.transfer == "collective")

@@ -15,7 +15,7 @@ from atoll.placement.tinker.service import Service
 from atoll.sample.server import Server
 
 
-class Hosted(Placement):
+class TinkerPlacement(Placement):
     async def __aenter__(self) -> Self:
         recipe = self.plan.recipe
         assert recipe.tinker
@@ -24,7 +24,7 @@ class Hosted(Placement):
         return self
 
     async def __aexit__(self, *raised: object) -> None:
-        # Not on `compute`, which may be waiting for the service until this tells it to stop.
+        # This must not run on `compute`, which may be waiting for the service until this tells it to stop.
         await asyncio.to_thread(self._service.close, any(raised))
 
     def actor(self) -> Acting:

@@ -1,4 +1,4 @@
-"""The service as a sampler. Each publication is a fixed snapshot, so a reply has one version."""
+"""Sample from Tinker. Each publication is a fixed snapshot, so all the tokens of a reply have one policy version."""
 
 import asyncio
 from dataclasses import dataclass
@@ -13,8 +13,9 @@ from atoll.model.weights import PROBE, Part, Receiver, Weights
 from atoll.placement.tinker import service
 from atoll.placement.tinker.service import Service, doing, told
 
-# Mean gaps between log-probabilities on the probe: what is surely rounding, and what surely is not.
-ROUNDING, WRONG = 1e-3, 0.5
+# These limit the mean gap between the learner's and the sampler's log-probabilities on the probe.
+ROUNDING_GAP = 1e-3  # a gap below this is surely rounding
+MAX_GAP = 0.5  # a gap above this surely is not
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Snapshot(Weights):
 
 
 class _NoTensors:
+    """A receiver of weights that is never sent any, since they move inside the service."""
+
     as_saved = True
 
     def __call__(self, part: Part, /) -> None:
@@ -33,7 +36,7 @@ class HostedServer:
     def __init__(self, session: Service) -> None:
         self._service = session
         self._served: Snapshot | None = None
-        self._probes: dict[int, list[float]] = {}  # the learner's, by version
+        self._probes: dict[int, list[float]] = {}  # the learner's log-probabilities on the probe, by version
 
     async def generate(self, request: Request) -> Completion:
         served = self._served
@@ -67,8 +70,11 @@ class HostedServer:
         return _NoTensors()
 
     async def commit(self, weights: Weights) -> str:
-        """Kernels differ between the service's learner and its sampler, often by more than one update moves the probe.
-        So a sampler also fails if it is much nearer to an earlier version than to this one."""
+        """Check on a fixed probe sequence that the sampler has these weights, and then serve them.
+
+        Kernels differ between the service's learner and its sampler, often by more than one update moves the probe.
+        So a sampler also fails if it is much nearer to an earlier version than to this one.
+        """
         assert isinstance(weights, Snapshot)
         with doing("probe its sampler"):
             call = weights.client.compute_logprobs(tinker.ModelInput.from_ints(PROBE))
@@ -76,18 +82,19 @@ class HostedServer:
             gap = np.abs(answer - weights.probe).mean()
         failed = f"Tinker's sampler does not serve version {weights.version}: on the probe it is off by {gap:.3g}"
         for version, probe in reversed(self._probes.items()):
-            if gap > 3 * np.abs(answer - probe).mean() + ROUNDING:
+            if gap > 3 * np.abs(answer - probe).mean() + ROUNDING_GAP:
                 raise RunError(f"{failed}, and answers like version {version}")
-        if not gap <= WRONG:
+        if not gap <= MAX_GAP:  # NaN fails too
             raise RunError(failed)
-        self._served, self._probes[weights.version] = weights, weights.probe
+        self._served = weights
+        self._probes[weights.version] = weights.probe
         return weights.hash
 
     async def forget(self) -> None:
-        """The cache is the service's."""
+        """Do nothing, since the service manages its own cache."""
 
     async def sleep(self) -> None:
-        """It holds no GPU of ours."""
+        """Do nothing, since it holds no GPU of ours."""
 
     async def run(self) -> NoReturn:
         while True:
