@@ -42,7 +42,7 @@ def limits(dtype):
 def operations(network, contexts, scored):
     """Of a forward pass over tokens that see `contexts` keys each. Only what the result needs counts."""
     config = network.config
-    body = sum(weight.numel() for weight in network.stack().parameters() if weight.ndim == 2)
+    body = sum(weight.numel() for weight in network.layer_list().parameters() if weight.ndim == 2)
     attention = 2 * config.num_hidden_layers * config.hidden_size * sum(contexts)
     return 2 * (body * len(contexts) + config.vocab_size * config.hidden_size * scored + attention)
 

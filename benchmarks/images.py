@@ -33,7 +33,7 @@ def rows(renderer, shared):
     for image in [fresh(task["image"])] * GROUP if shared else [fresh(task["image"]) for _ in range(GROUP)]:
         messages = [{"role": "user", "content": content([image, task["prompt"]])}]
         ids, reply = renderer.encode(renderer.render(messages)), rng.sample(range(100, 10_000), TOKENS)
-        places, images = list(range(len(ids), len(ids) + TOKENS)), tuple(renderer.shown(ids, messages))
+        places, images = list(range(len(ids), len(ids) + TOKENS)), tuple(renderer.locate_images(ids, messages))
         samples.append(Sample(ids + reply, places, [-10.0] * TOKENS, [1.0] * TOKENS, [0] * TOKENS, images=images))
     return samples
 

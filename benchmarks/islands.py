@@ -19,7 +19,8 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.model.settings import fetch
 from benchmarks.common import ATOLL, change, conclude, train
 from benchmarks.links import Link, Namespace

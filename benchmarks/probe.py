@@ -5,14 +5,14 @@ import subprocess
 import tempfile
 from statistics import median
 
-from atoll.report.findings import Early
+from atoll.report.findings import NewFindings
 from benchmarks.common import ATOLL, conclude, train
 
 
 def main():
     with tempfile.TemporaryDirectory() as out:
         run = train("quickstart", out, "eval.every=12")
-    early = Early()
+    early = NewFindings()
     told = [finding.message for end in range(len(run.events)) for finding in early(run.events[: end + 1])]
     print(f"{run}; findings while training: {told}; in the report: {run.report['findings']}", flush=True)
     probe = subprocess.run([*ATOLL, "doctor", "quickstart", "--probe"], stdout=subprocess.PIPE, text=True, check=False)

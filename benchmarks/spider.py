@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import fmean
 
 from atoll.cli.doctor.checks import examine
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from benchmarks.common import ask, change, conclude, train
 
 RECIPE = Path(__file__).parents[1] / "examples/sql/recipe.toml"

@@ -13,7 +13,7 @@ from pathlib import Path
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import atoll
-from atoll.store.episodes import exported
+from atoll.store.episodes import export_episode
 from atoll.store.events import EVENT_LOG, EventLog
 from atoll.store.folder import FORMAT, LOCK, RunFolder
 from tests.support.seeing import noise, tiny_seer
@@ -93,7 +93,7 @@ def main() -> None:
         report = asdict(atoll.train(folder / "recipe.toml"))
         episodes = [
             {key: row[key] for key in OF_EPISODES} | {"turns": [{k: t[k] for k in OF_TURNS} for t in row["turns"]]}
-            for row in map(exported, RunFolder.open(folder / "run").episodes())
+            for row in map(export_episode, RunFolder.open(folder / "run").episodes())
         ]
         expected = {"report": {key: report[key] for key in REPORTED}, "episodes": episodes}
         (folder / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -13,7 +13,9 @@ import pytest
 from atoll import recipes
 from atoll.cli.commands import app
 from atoll.config import load as loading
-from atoll.config.load import all_keys, load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
+from atoll.config.tables import all_keys
 from atoll.envs.base import EnvSettings
 from atoll.envs.shell import ShellSession
 

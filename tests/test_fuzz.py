@@ -99,7 +99,7 @@ IMAGES = [
 
 async def ask(family, route, body):
     policy, _, _ = recorded(family, lambda _: FAMILIES[family].calls("ls"), context=100_000)
-    client = SimpleNamespace(may_fetch=False, open=lambda _: (policy._recorder, policy._ledger.sample))
+    client = SimpleNamespace(may_fetch=False, open=lambda _: (policy._recorder, policy._turn_sampler.sample))
     transport = httpx.ASGITransport(App(lambda _: client, 1))
     return await transport.handle_async_request(httpx.Request("POST", f"http://gateway{route}", content=body))
 
@@ -178,7 +178,7 @@ def test_a_checkpoint_with_a_damaged_state_is_not_used(tmp_path_factory, data):
     saver.save(7, {"tasks": {"cursors": [14], "pending": [[13, 0]]}}, lambda draft: (draft / "weights").touch())
     good, _ = checkpoints.latest(saver.folder)
     file = good.path / "state.json"
-    spoiled_json = spoiled(json.loads(file.read_bytes())).filter(lambda state: [*state][:1] != ["step"]).map(json.dumps)
+    spoiled_json = spoiled(json.loads(file.read_bytes())).map(json.dumps)
     file.write_bytes(data.draw(spliced(file.read_bytes(), BYTES) | spoiled_json.map(str.encode)))
     found, _ = checkpoints.latest(saver.folder)
     assert not found or (found.step, found.state["tasks"]) == (7, good.state["tasks"])

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.core.environment import Observation
 from atoll.core.errors import RunError, UserError
-from atoll.core.nesting import deeper
+from atoll.core.nesting import is_deeper_than
 from atoll.core.records import Episode
-from atoll.gateway.observed import MAX_CHARACTERS, Observed
+from atoll.gateway.observed import MAX_CHARACTERS, ObservedSession
 from atoll.gateway.parse import split_calls
 from atoll.islands import wire
 from atoll.store import events as tape
@@ -26,10 +27,14 @@ def nested(levels):
 
 
 def test_levels_are_counted_exactly_and_a_cycle_ends():
-    assert deeper(json.loads(nested(4)), 3) and not deeper(json.loads(nested(3)), 3) and not deeper("[[", 0)
+    assert (
+        is_deeper_than(json.loads(nested(4)), 3)
+        and not is_deeper_than(json.loads(nested(3)), 3)
+        and not is_deeper_than("[[", 0)
+    )
     cycle = []
     cycle += [cycle, cycle]
-    assert deeper(cycle, 100)
+    assert is_deeper_than(cycle, 100)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +65,7 @@ def test_the_tape_neither_takes_nor_reads_a_line_past_its_limits(tmp_path, monke
     monkeypatch.setattr(tape, "MAX_LINE", 10_000)
     written = tape.EventLog(tmp_path / "events.jsonl")
     for note in (json.loads(nested(100)), "a" * 10_000):
-        with pytest.raises(RunError, match="too much for the tape"):
+        with pytest.raises(RunError, match="too much for the event log"):
             written.append("start", note=note)
     written.append("start", note=json.loads(nested(99)))
     line = written.path.read_bytes()
@@ -84,7 +89,7 @@ async def test_a_long_observation_keeps_its_ends():
     async def act(_):
         return Observation("start" + "." * MAX_CHARACTERS + "end", reward=1)
 
-    seen = await Observed(SimpleNamespace(act=act), Episode("e", "t", "g")).act("")
+    seen = await ObservedSession(SimpleNamespace(act=act), Episode("e", "t", "g")).act("")
     assert len(seen.text) == MAX_CHARACTERS + 5 and seen.reward == 1
     assert seen.text.startswith("start") and seen.text.endswith("end")
 

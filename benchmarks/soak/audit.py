@@ -8,8 +8,8 @@ from benchmarks.soak.watch import Broken
 def audit(run):
     """For a finished run that drew no task twice. Returns the ids of the tasks that it trained."""
     events, roots = run.log.live(), [episode for episode in run.episodes() if episode.split == "train"]
-    steps, state = [event for event in events if event["type"] == "step"], run.trained().state["tasks"]
-    if [event["step"] for event in steps] != [*range(1, run.trained().step + 1)]:
+    steps, state = [event for event in events if event["type"] == "step"], run.latest_checkpoint().state["tasks"]
+    if [event["step"] for event in steps] != [*range(1, run.latest_checkpoint().step + 1)]:
         raise Broken("a step is missing from the tape, or is there twice")
 
     trained = {(e.step, e.group, e.task_id) for e in roots if e.status == "ok" and not e.dropped}

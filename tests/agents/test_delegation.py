@@ -1,4 +1,4 @@
-"""The built-in agent's `delegate`, through the real player."""
+"""The built-in agent's `delegate`, through the real worker."""
 
 import asyncio
 import pickle

@@ -287,7 +287,7 @@ def test_rows_that_differ_only_in_their_id_or_their_end_are_different_tasks(tmp_
     rows = [{"id": "a"}, {"id": "b"}, {"a": "word " * 500, "b": 1}, {"a": "word " * 500, "b": 2}]
     (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, rows[1:])))
     recipe = write(tmp_path, "", rows=[rows[0], rows[2]], env={"eval_tasks": "test.jsonl"})
-    assert Plan.make(load(recipe), ("train", "eval"), weights=False).held_out_rows == {
+    assert Plan.make(load(recipe), ("train", "eval"), weights=False).held_out_duplicates == {
         "trained_on": [False, True, False]
     }
 

@@ -15,7 +15,8 @@ from atoll.algorithms.distill import DIVERGENCES, distilled, with_teacher
 from atoll.algorithms.dpo import dpo
 from atoll.algorithms.samples import to_samples
 from atoll.algorithms.surrogate import clipped
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.config.plan import Plan
 from atoll.core.records import Episode, Turn
 from atoll.learn import actor as actors
@@ -124,7 +125,8 @@ def test_dpo_loss_and_gradients_are_trls_from_the_same_rows(project, models, tmp
     from trl import DPOConfig, DPOTrainer
 
     from atoll.core.records import Task
-    from atoll.envs.file.layouts import recast, to_turns
+    from atoll.envs.file.layouts import to_standard_row
+    from atoll.envs.file.turns import to_turns
     from atoll.gateway.render import ChatSettings, Renderer
 
     words = "algorithm.name=dpo algorithm.group_size= agent= sampling= envs.0.kind=file envs.0.threshold="
@@ -141,7 +143,7 @@ def test_dpo_loss_and_gradients_are_trls_from_the_same_rows(project, models, tmp
         for texts in [("Sky?", "blue", "black as ink"), ("Two and two?", "it is four", "5"), ("Hi", "Hello", "Help")]
     ]
     renderer = Renderer.load(models(), ChatSettings(template=template))
-    tasks = [Task("", (data := recast(row, pairs=True))["prompt"], data) for row in rows]
+    tasks = [Task("", (data := to_standard_row(row, pairs=True))["prompt"], data) for row in rows]
     groups = [
         [Episode(f"{number}.{side}", "", "", turns=turns) for side, turns in enumerate(to_turns(task, renderer))]
         for number, task in enumerate(tasks)

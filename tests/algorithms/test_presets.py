@@ -9,7 +9,8 @@ import pytest
 
 import atoll
 from atoll.algorithms.grpo import Grpo
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.core.errors import UserError
 from tests.support.outside import ROOT
 

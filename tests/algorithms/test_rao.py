@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.core import evidence
 from atoll.core.errors import UserError
-from atoll.store.episodes import exported
+from atoll.store.episodes import export_episode
 from atoll.store.folder import RunFolder
 from tests.support.outside import ROOT
 from tests.support.trees import tree
@@ -18,7 +19,7 @@ RAO = ["algorithm.name=rao", "agent.delegation={max_depth=1,max_children=2}"]
 @pytest.fixture
 def delegating(project, monkeypatch):
     """A random model never writes `delegate:`, so any reply is read as two sub-tasks."""
-    monkeypatch.setattr("atoll.agents.delegation.written", lambda reply: ["left", "right"])
+    monkeypatch.setattr("atoll.agents.delegation.parse_subtasks", lambda reply: ["left", "right"])
     project.hold_out(2)
     return project
 
@@ -35,7 +36,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_only_roots_are_counted(delegat
     project.train(*words, f"out={project.folder}/whole")
     assert project.state() == project.state(project.folder / "whole")
 
-    rows = [json.loads(json.dumps(exported(episode))) for episode in project.episodes()]
+    rows = [json.loads(json.dumps(export_episode(episode))) for episode in project.episodes()]
     by_id, step = {row["id"]: row for row in rows}, project.events("step")[0]
     assert len(by_id) == len(rows) == 3 * sum(not row["depth"] for row in rows)
     for child in (row for row in rows if row["depth"]):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from atoll.config.load import all_keys
+from atoll.config.tables import all_keys
 
 SAO = "algorithm.name=sao algorithm.critic.warmup_steps=0"
 COMPACTING = "agent.compaction={prompt='Sum.'} sampling.context=210 agent.max_turns=8"

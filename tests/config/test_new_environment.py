@@ -10,7 +10,8 @@ import pytest
 
 import atoll
 from atoll.config import kinds
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.config.plan import Plan
 from atoll.core.settings import Free, LocalPath, Unscored, Variable
 from atoll.envs.base import EnvSettings

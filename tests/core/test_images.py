@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image as Pillow
 
-from atoll.core.images import Image, placed, text_of
+from atoll.core.images import Image, place_images, text_of
 from tests.support.pictures import noise, saved
 
 RED = Pillow.new("RGB", (4, 4), "red")
@@ -87,4 +87,4 @@ def test_a_file_that_changes_is_noticed_and_a_pickle_carries_the_bytes():
     ("text", "count", "shown"), [("a", 1, "[image]\na"), ("a<image>b", 1, "a\n[image]\nb"), ("<image>", 0, "<image>")]
 )
 def test_an_image_stands_at_its_placeholder_or_first(text, count, shown):
-    assert text_of(placed(text, [Image.of(RED)] * count)) == shown
+    assert text_of(place_images(text, [Image.of(RED)] * count)) == shown

@@ -201,7 +201,7 @@ async def test_a_shell_that_takes_no_command_is_replaced(typist, monkeypatch):
     pid = await typist.say("echo $$")
     await typist.sandbox.run(f"kill -STOP {pid}", timeout=60)
     with monkeypatch.context() as patch:
-        patch.setattr(shell, "PATIENCE", 0.1)
+        patch.setattr(shell, "RESPONSE_SECONDS", 0.1)
         assert (await typist.say("echo lost")).endswith(ended(137))
     assert await typist.say("echo new") == "new"
 
@@ -279,6 +279,6 @@ async def test_nothing_of_the_shell_reaches_the_check():
 async def test_a_profile_that_hangs_is_left_out(typist, monkeypatch):
     sleeper = Sleeper()
     await typist.sandbox.write({".profile": f"{sleeper}; {sleeper}; {sleeper}".encode()})
-    monkeypatch.setattr(shell, "PATIENCE", 1)
+    monkeypatch.setattr(shell, "RESPONSE_SECONDS", 1)
     assert await typist.say("pwd") == "(the login profile hung or exited, so this shell has not read it)\n/workspace"
     await sleeper.until(0)

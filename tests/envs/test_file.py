@@ -14,7 +14,8 @@ import atoll
 from atoll.algorithms.samples import to_samples
 from atoll.cli.display import Display
 from atoll.cli.text import describe_report
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.config.plan import Plan
 from atoll.core.errors import UserError
 from atoll.core.records import Episode

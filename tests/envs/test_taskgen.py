@@ -56,7 +56,7 @@ async def propose(tmp_path, replies, solve=lambda prompt: "No.", agent=(), **env
     sampler = ScriptedSampler(renderer(tmp_path / "model"), script)
     played = recipe(tmp_path, {"max_turns": len(replies), **dict(agent)}, **env)
     async with open_remote_worker(played, tmp_path / "model", 16_000, Context(1)) as worker:
-        return await worker.play(0, Task("brief", "Write a task."), Episode("e", "brief", "g"), sampler), sampler
+        return await worker.run_episode(0, Task("brief", "Write a task."), Episode("e", "brief", "g"), sampler), sampler
 
 
 @asynccontextmanager

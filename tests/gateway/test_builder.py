@@ -83,7 +83,7 @@ def test_a_failed_result_says_so():
 @pytest.mark.parametrize(("thinks", "status"), [(False, 200), (True, 400)])
 async def test_a_request_may_repeat_the_recipes_template_options(thinks, status):
     policy, _, _ = recorded(renderer("qwen3", enable_thinking=False), ["ok"])
-    client = SimpleNamespace(may_fetch=False, open=lambda _: (policy._recorder, policy._ledger.sample))
+    client = SimpleNamespace(may_fetch=False, open=lambda _: (policy._recorder, policy._turn_sampler.sample))
     body = {"messages": [user("hi")], "chat_template_kwargs": {"enable_thinking": thinks}}
     async with httpx.AsyncClient(transport=httpx.ASGITransport(App(lambda _: client, 1))) as http:
         assert (await http.post("http://gateway/v1/chat/completions", json=body)).status_code == status

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from atoll.core.records import Episode, Task
-from atoll.gateway.tree import settle
+from atoll.gateway.tree import finalize_children
 from tests.support.outside import ROOT
 from tests.support.trees import playing, small_plan
 
@@ -76,5 +76,5 @@ async def test_limits_bad_requests_and_dead_keys(tmp_path):
 
 def test_a_success_that_the_model_could_have_attached_does_not_count():
     judged = [Episode(judge, "t", "g", reward=1.0, info={"judge": judge}) for judge in ("agent", "environment")]
-    settle(Episode("root", "t", "g", reward=0.0, descendants=judged), 1.0, trust_agent=False)
+    finalize_children(Episode("root", "t", "g", reward=0.0, descendants=judged), 1.0, trust_agent=False)
     assert [(each.reward, each.info["judge"]) for each in judged] == [(0, "root"), (1, "environment")]

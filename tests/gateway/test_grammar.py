@@ -11,10 +11,10 @@ import pytest
 from atoll.core.records import Episode
 from atoll.core.sampling import Completion
 from atoll.core.vocabulary import vocabulary_of
-from atoll.gateway.ledger import Ledger
 from atoll.gateway.recorder import Recorder
 from atoll.gateway.reply_format import ReplyFormat
 from atoll.gateway.template import BadRequest
+from atoll.gateway.turn_sampler import TurnSampler
 from tests.support.chats import BASH, FAMILIES, budget, extends, renderer, result, user
 from tests.support.scripted import ScriptedSampler
 
@@ -63,12 +63,12 @@ class Conversation:
         chat = renderer(name) if isinstance(name, str) else name
         self.sampler = RandomSampler(chat) if script is None else ScriptedSampler(chat, script)
         self.episode, self.recorder = Episode("e", "t", "g"), Recorder(chat)
-        self.ledger = Ledger(chat, self.sampler, self.episode, budget(**limits))
+        self.turn_sampler = TurnSampler(chat, self.sampler, self.episode, budget(**limits))
 
     async def ask(self, tools=(), stop=(), history=(), **demand):
         messages = [user("hi"), *history]
         return await self.recorder.chat(
-            self.ledger.sample, messages, tools, "act", None, stop, 0, ReplyFormat(**demand)
+            self.turn_sampler.sample, messages, tools, "act", None, stop, 0, ReplyFormat(**demand)
         )
 
 
@@ -230,7 +230,7 @@ async def test_an_answer_that_is_given_as_a_call(name, arguments, demand, answer
     call = json.dumps({"name": name, "arguments": arguments})
     talk = Conversation("qwen2_5", [f"Here.\n<tool_call>\n{call}\n</tool_call>"])
     await talk.ask([tool(name, {})], **demand)
-    assert talk.ledger.answer == answer
+    assert talk.turn_sampler.answer == answer
 
 
 async def test_a_required_call_is_no_answer_if_the_agent_was_stopped_after_it():
@@ -238,11 +238,11 @@ async def test_a_required_call_is_no_answer_if_the_agent_was_stopped_after_it():
     reply = await talk.ask([BASH], must_call=True)
     with pytest.raises(Exception, match="turns"):
         await talk.ask([BASH], history=[reply.message, result(reply.tool_calls[0], "ok")], must_call=True)
-    assert talk.ledger.answer == ""
+    assert talk.turn_sampler.answer == ""
 
 
 async def test_a_final_call_that_the_agent_never_gets_is_not_the_answer():
     final = '<tool_call>\n{"name": "final_answer", "arguments": {"answer": "4"}}\n</tool_call>'
     talk = Conversation("qwen3", [f'{final}\n<tool_call>\n{{"name": '])
     await talk.ask([tool("final_answer", {})])
-    assert talk.ledger.answer == ""
+    assert talk.turn_sampler.answer == ""

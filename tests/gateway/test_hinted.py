@@ -2,11 +2,11 @@ import pytest
 
 from atoll.core.errors import LimitReached
 from atoll.core.hints import MAX_HINT, with_hint
-from atoll.core.images import Image, Shown
+from atoll.core.images import Image, ImageSpan
 from atoll.core.records import Episode, Task
 from atoll.core.sampling import Request
 from atoll.gateway.gateway import Gateway
-from atoll.gateway.hinted import Hinted
+from atoll.gateway.hinted import HintedSampler
 from tests.support.chats import BASH, FAMILIES, budget, renderer, result, user
 from tests.support.scripted import ScriptedSampler
 from tests.support.seeing import noise, says, seeing
@@ -40,10 +40,10 @@ async def test_a_hint_takes_its_room_moves_later_images_and_joins_each_conversat
     chat, image = renderer("smollm2"), Image("h", 1, 1, b"")
     sampler, ids = ScriptedSampler(chat, lambda _: "ok"), chat.encode(chat.render([user("go")]))
     whole = len(chat.encode(chat.render(with_hint(Task("", "go"), HINT).messages())))
-    hinted, added = Hinted(sampler, chat, HINT, whole + 5), whole - len(ids)
+    hinted, added = HintedSampler(sampler, chat, HINT, whole + 5), whole - len(ids)
     await hinted.generate(Request(ids, 9, 0))
     await hinted.generate(
-        Request([*ids, 1, 1], 9, 0, images=(Shown(1, 2, image), Shown(len(ids), len(ids) + 2, image)))
+        Request([*ids, 1, 1], 9, 0, images=(ImageSpan(1, 2, image), ImageSpan(len(ids), len(ids) + 2, image)))
     )
     await hinted.generate(Request(chat.encode(chat.render([user("a")])), 1, 0))
     first, second, child = sampler.requests

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from atoll.core.images import Image, Shown, parts_of
+from atoll.core.images import Image, ImageSpan, parts_of
 from atoll.gateway.link import _pack, _unpack
 from atoll.store import web
 from tests.support.pictures import noise, saved, serving, uri
@@ -109,7 +109,7 @@ def test_which_addresses_are_public():
 
 
 def test_images_cross_the_link_and_json_cannot_pass_for_one():
-    frame = _pack([Shown(1, 2, IMAGE)])
+    frame = _pack([ImageSpan(1, 2, IMAGE)])
     forged = json.loads(frame[16:])
     assert _unpack(frame)[0].image.pixels() == noise()
     assert _unpack(_pack([forged, IMAGE])) == [forged, IMAGE]

@@ -15,13 +15,13 @@ from atoll.algorithms.surrogate import with_entropy
 from atoll.core.errors import EpisodeFailure
 from atoll.core.records import Episode
 from atoll.core.sampling import Request, Stops
-from atoll.gateway.ledger import Ledger
 from atoll.gateway.recorder import Recorder
 from atoll.gateway.render import ChatSettings, Renderer
 from atoll.gateway.reply_format import ReplyFormat
+from atoll.gateway.turn_sampler import TurnSampler
 from atoll.learn import actor as actor_module
 from atoll.model.native import library
-from atoll.store.episodes import plain, restored
+from atoll.store.episodes import json_default, restore_episode
 from tests.sample.test_engine import running
 from tests.support.chats import budget, user
 from tests.support.models import tiny_model, tokenizer
@@ -72,10 +72,12 @@ def played(folder):
 
     async def play(engine, seed):
         episode, recorder, messages = Episode(str(seed), "t", "g"), Recorder(chat), [user("Pick.")]
-        ledger = Ledger(chat, engine, episode, budget(seed=seed, temperature=TEMPERATURE))
+        turn_sampler = TurnSampler(chat, engine, episode, budget(seed=seed, temperature=TEMPERATURE))
         for kind in [("a", None, "a"), ("b", "a"), (None, "b")][seed % 3]:
             demand = ReplyFormat(schema=kind and schema(kind))
-            reply = await recorder.chat(ledger.sample, messages, (), "act", 40 if kind else 3, reply_format=demand)
+            reply = await recorder.chat(
+                turn_sampler.sample, messages, (), "act", 40 if kind else 3, reply_format=demand
+            )
             assert not kind or json.loads(reply.content)["c"] in WORDS[kind]
             messages += [reply.message, user("Again.")]
             kinds[episode.turns[-1].grammar] = kind
@@ -154,9 +156,9 @@ def test_a_teacher_is_held_to_the_same_tokens(tmp_path, played, samples):
 
 def test_an_episode_stores_each_grammar_once(played):
     episode = played[0][0]
-    text = json.dumps(episode, default=partial(plain, {}))
+    text = json.dumps(episode, default=partial(json_default, {}))
     assert text.count("%llguidance") == 1 and sum(bool(turn.grammar) for turn in episode.turns) == 2
-    assert restored(json.loads(text), "", bytes) == episode
+    assert restore_episode(json.loads(text), "", bytes) == episode
 
 
 async def test_a_stop_string_ends_the_sampling_but_not_inside_reasoning(folder):

@@ -56,7 +56,9 @@ def test_the_adapter_the_merged_model_and_the_base_are_what_transformers_opens(m
 def test_the_gradient_is_that_of_pefts_own_model(models, tmp_path):
     from peft import PeftModel
 
-    learner = shake(actor(models(), lora=LORA, clip=1e9, loss=lambda rows: -rows.logprobs, skips_idle_rows=False))
+    learner = shake(
+        actor(models(), lora=LORA, clip=1e9, loss=lambda rows: -rows.logprobs, skips_zero_advantage_rows=False)
+    )
     learner.export(tmp_path)
     model = PeftModel.from_pretrained(reference(models()), tmp_path, is_trainable=True).base_model.model
     (-torch.cat([flat_logprobs(model, s.ids, s.positions) for s in forest()]).mean()).backward()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from atoll.algorithms.sft import cross_entropy
 from atoll.core.errors import RunError, UserError
-from atoll.core.images import Image, Shown
+from atoll.core.images import Image, ImageSpan
 from atoll.core.records import Sample
 from atoll.core.sampling import Request
 from atoll.core.vision import Layout, VisionSettings
@@ -146,7 +146,7 @@ def test_a_tree_shares_a_token_only_behind_the_same_images(rows):
     for row in rows:
         ids, images = [], []
         for part in row:
-            images += [Shown(len(ids), len(ids) + 2, Image(part * 32, 1, 1, b""))] if isinstance(part, str) else []
+            images += [ImageSpan(len(ids), len(ids) + 2, Image(part * 32, 1, 1, b""))] if isinstance(part, str) else []
             ids += [1, 1] if isinstance(part, str) else [part]
         samples.append(Sample([*ids, 0], [len(ids)], [], [], [], images=tuple(images)))
     (pack,) = pack_trees(samples, 1000)

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.config.plan import Plan
 from atoll.recipes import survey
 from benchmarks.rao import FLAT

@@ -9,7 +9,7 @@ import pytest
 from atoll import Task
 from atoll.report import statistics
 from atoll.report.verdict import _verdict
-from atoll.tasks.leaks import Row, first_copies
+from atoll.tasks.leaks import HashedTask, first_copies
 
 pytestmark = pytest.mark.slow
 RUNS = 1000
@@ -46,7 +46,7 @@ def rows(copies):
 
 def false_share(change, copies, samples, graded=False, real=0.0):
     rng, called = np.random.default_rng(0), 0
-    copy_of = first_copies([Row(task, task.id) for task in rows(copies)])
+    copy_of = first_copies([HashedTask(task, task.id) for task in rows(copies)])
     for _ in range(RUNS):
         pair = []
         for weights, chances in zip("ab", change(rng, len(copies)), strict=True):

@@ -105,7 +105,7 @@ def test_with_rewards_below_zero_a_crash_has_the_lowest_even_after_a_resume(proj
     assert {episode.reward for episode in crashed} == {-3}
     assert {e.advantage for e in crashed if e.task_id == "train2"} == {0}
     assert min(e.advantage for e in crashed if e.task_id == "train0") < 0
-    assert RunFolder.open(project.out).trained().state["tasks"]["lowest"] == {"Environment": -3}
+    assert RunFolder.open(project.out).latest_checkpoint().state["tasks"]["lowest"] == {"Environment": -3}
 
 
 @pytest.mark.parametrize("held_out", [0, 2, MAX_EARLY_CRASHES + 50])

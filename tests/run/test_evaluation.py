@@ -63,7 +63,7 @@ def test_finished_tasks_are_stored_while_another_takes_long(project, monkeypatch
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["", "file://"])
 def test_a_keyed_checkpoints_evaluation_resumes_with_its_children(project, saving, monkeypatch, scheme):
-    monkeypatch.setattr("atoll.agents.delegation.written", lambda reply: ["left", "right"])
+    monkeypatch.setattr("atoll.agents.delegation.parse_subtasks", lambda reply: ["left", "right"])
     monkeypatch.setenv("XDG_CACHE_HOME", str(project.folder / "cache"))
     monkeypatch.setenv("ATOLL_SECRET", "s" * 32)
     project.hold_out(3)

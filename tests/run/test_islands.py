@@ -33,7 +33,7 @@ def children():
     found = []
     for process in psutil.Process().children():
         with suppress(psutil.NoSuchProcess):
-            found += [process] * ("atoll.cli.child" in process.cmdline())
+            found += [process] * ("atoll" in process.cmdline())
     return found
 
 

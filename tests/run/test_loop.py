@@ -48,7 +48,7 @@ def test_sampler_and_learner_agree_at_any_temperature(project, models, architect
 
 
 def test_a_sampler_that_keeps_old_weights_stops_the_run(project, monkeypatch):
-    monkeypatch.setattr(engine._Into, "__call__", lambda self, part: None)
+    monkeypatch.setattr(engine._NetworkReceiver, "__call__", lambda self, part: None)
     with pytest.raises(RunError, match="the sampler serves weights"):
         project.train("max_lag=1")
     assert project.events("stop")[0]["reason"] == "failed" and len(project.events("step")) == 1

@@ -57,7 +57,11 @@ def test_a_run_that_fails_keeps_its_steps(project, outcome):
     with pytest.raises(RunError, match="groups in a row"):
         project.train("algorithm.name=dapo", "steps=9", "checkpoint.every=100")
     folder = RunFolder.open(project.out)
-    assert folder.trained().step == 2 and report_on(folder).model and report_on(folder).verdict == "not_evaluated"
+    assert (
+        folder.latest_checkpoint().step == 2
+        and report_on(folder).model
+        and report_on(folder).verdict == "not_evaluated"
+    )
 
 
 @pytest.mark.parametrize(("part", "method"), [(SamplerPool, "publish"), (Actor, "step")])
@@ -74,7 +78,7 @@ def test_a_fault_in_a_step_loses_nothing_and_counts_nothing_twice(project, monke
     with monkeypatch.context() as patched, pytest.raises(RunError, match="it broke"):
         patched.setattr(part, method, breaks)
         project.train(*words)
-    assert RunFolder.open(project.out).trained().step == 2
+    assert RunFolder.open(project.out).latest_checkpoint().step == 2
     project.train(*words)
     assert project.state() == project.state(project.folder / "whole") and not project.events("rollback")
 

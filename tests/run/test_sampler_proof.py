@@ -4,7 +4,7 @@ import pytest
 
 from atoll.core.errors import RunError
 from atoll.model import network, packed
-from atoll.model.native.library import Unfit
+from atoll.model.native.library import KernelsUnavailable
 
 pytestmark = pytest.mark.slow
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def without_kernels(monkeypatch):
     def unfit(*_):
-        raise Unfit("not in this test")
+        raise KernelsUnavailable("not in this test")
 
     monkeypatch.setattr(network, "Library", unfit)
     monkeypatch.setattr(packed, "SMALLEST", 1)
@@ -23,7 +23,7 @@ def test_packed_copies_that_are_renewed_pass(project, without_kernels):
 
 
 def test_a_packed_copy_of_old_weights_stops_the_run(project, without_kernels, monkeypatch):
-    monkeypatch.setattr(packed.Packed, "clear", lambda self: None)
+    monkeypatch.setattr(packed.PackedWeights, "clear", lambda self: None)
     with pytest.raises(RunError, match="the sampler serves weights"):
         project.train()
     assert project.events("publish")[-1]["step"] == 1

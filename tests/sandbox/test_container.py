@@ -14,7 +14,7 @@ from atoll.core.load import CORES
 from atoll.sandbox.container import Container
 from atoll.sandbox.engine import RUN, connect
 from atoll.sandbox.images import Images
-from atoll.sandbox.machine import OUTPUT_LIMIT, Blueprint
+from atoll.sandbox.machine import OUTPUT_LIMIT, MachineSpec
 from tests.support import containers as support
 from tests.support.containers import BASE, OUTSIDE, REGISTRY, api, containers
 from tests.support.load import burn
@@ -23,7 +23,7 @@ from tests.support.sandboxes import Sleeper
 either, podman, dockerd = support.either, support.podman, support.dockerd
 pytestmark = pytest.mark.slow
 
-PLAN = Blueprint(Path("/nonexistent"), BASE, 120, 1, 128, None, "/srv", None, {}, (False,))
+PLAN = MachineSpec(Path("/nonexistent"), BASE, 120, 1, 128, None, "/srv", None, {}, (False,))
 SLEEPERS = "cat /proc/[0-9]*/cmdline | tr '\\0' ' ' | grep -o 'sleep 7[0-9][0-9]' | xargs"
 
 
@@ -33,7 +33,7 @@ async def sandbox(mounts=None, **changes):
         box = Container(Images(engine), replace(PLAN, **changes), mounts or {})
         try:
             await box.start()
-            await box.settle()
+            await box.read_baseline()
             yield box
         finally:
             await box.close()
@@ -185,9 +185,9 @@ async def test_a_podman_that_is_elsewhere_or_newer_builds_in_its_service(podman,
     (tmp_path / "Dockerfile").write_text(f"FROM {BASE}\nLABEL from={tmp_path}\n")
     async with connect(None) as engine:
         engine.info |= {"ServerVersion": "4.3.1"}
-        assert await (images := Images(engine)).direct()
+        assert await (images := Images(engine)).direct_build_command()
         engine.info |= other
-        assert not await images.direct()
+        assert not await images.direct_build_command()
         assert await images.has(await images.build(tmp_path, 120))
 
 
@@ -195,7 +195,7 @@ async def test_a_missing_image_is_pulled(either):
     async with connect(None) as engine:
         images, repository = Images(engine), f"{REGISTRY}/tiny"
         await engine.ask("POST", f"/images/{await images.empty()}/tag", params={"repo": repository, "tag": "1"})
-        await images._call("pushing", ["push", f"{repository}:1"], 60)
+        await images._run_program("pushing", ["push", f"{repository}:1"], 60)
         await engine.ask("DELETE", f"/images/{repository}:1")
         assert not await images.has(f"{repository}:1")
         assert await images.has(await images.pull(f"{repository}:1", 60))
@@ -335,7 +335,7 @@ async def main():
             with open(sys.argv[3], "rb") as layer:
                 await engine.ask("POST", "/images/create?fromSrc=-&repo=localhost/base:1", content=layer.read())
             images = Images(engine)
-            assert bool(await images.direct()) == images.kills_builds
+            assert bool(await images.direct_build_command()) == images.kills_builds
             built = await images.build(pathlib.Path(os.environ["XDG_CACHE_HOME"], "task"), 120)
             config = {"Image": built, "Cmd": ["perl", "-e", "$SIG{TERM} = sub {exit}; sleep 300"]}
             await engine.launch({**config, "Labels": {RUN: engine.run_id}})

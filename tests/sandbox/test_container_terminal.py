@@ -10,14 +10,14 @@ import pytest
 from atoll.sandbox.container import Container
 from atoll.sandbox.engine import connect
 from atoll.sandbox.images import Images
-from atoll.sandbox.machine import ROOT, Blueprint
+from atoll.sandbox.machine import ROOT, MachineSpec
 from tests.support import containers as support
 from tests.support.terminals import SCENARIOS, Typist, ended, programs_take_input, state_lasts
 
 either, dockerd = support.either, support.dockerd
 pytestmark = pytest.mark.slow
 
-PLAN = Blueprint(Path("/nonexistent"), support.BASE, 120, 1, 128, None, "/srv", None, {}, (False,))
+PLAN = MachineSpec(Path("/nonexistent"), support.BASE, 120, 1, 128, None, "/srv", None, {}, (False,))
 
 
 @contextlib.asynccontextmanager
@@ -26,7 +26,7 @@ async def container(address=None, **changes):
         box = Container(Images(engine), replace(PLAN, **changes), {})
         try:
             await box.start()
-            await box.settle()
+            await box.read_baseline()
             yield box
         finally:
             await box.close()

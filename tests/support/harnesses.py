@@ -79,8 +79,8 @@ async def play(recipe, script, overrides):
     plan = Plan.make(load(recipe, overrides), ("train",), weights=False)
     index, task = plan.tasks["train"][0]
     sampler, episode = ScriptedSampler(plan.renderer, script), Episode("episode", task.id, "group")
-    async with open_worker(plan, plan.env_context(b"k" * 32)) as player:
-        await player.play(index, task, episode, sampler)
+    async with open_worker(plan, plan.env_context(b"k" * 32)) as worker:
+        await worker.run_episode(index, task, episode, sampler)
     return episode, [plan.renderer.decode(request.prompt_ids) for request in sampler.requests]
 
 

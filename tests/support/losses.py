@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from atoll.algorithms.distill import DIVERGENCES
-from atoll.algorithms.samples import by_episode
+from atoll.algorithms.samples import weigh_by_episode
 from atoll.config.kinds import PRESETS
-from atoll.core.records import Top
+from atoll.core.records import TopTokens
 from tests.support.tensors import forest
 
 OFFLINE = {"name": "distill", "teacher": "t", "temperature": 2.0, "cross_entropy": 0.3}
@@ -31,7 +31,7 @@ def actor_options(name):
     algorithm = preset(name)
     return {
         "loss": algorithm.build_loss(),
-        "skips_idle_rows": algorithm.skips_idle_rows,
+        "skips_zero_advantage_rows": algorithm.skips_zero_advantage_rows,
         "entropy": bool(algorithm.entropy),
         "top_temperature": getattr(algorithm, "temperature", 1.0),
     }
@@ -47,7 +47,7 @@ def dressed(name, seed=0):
             more |= {"pair": min(index // 2, 4), "targets": [1.0 - 2 * (index % 2)] * count}
         if algorithm.name == "distill" and algorithm.offline:
             logprobs = torch.tensor([[rng.gauss(0, 1) for _ in range(6)] for _ in range(count)]).log_softmax(-1)
-            more["top"] = Top([rng.sample(range(259), 5) for _ in range(count)], logprobs[:, :5].tolist())
+            more["top"] = TopTokens([rng.sample(range(259), 5) for _ in range(count)], logprobs[:, :5].tolist())
         samples.append(replace(sample, **more))
     length = 16 if algorithm.mean == "constant" else None
-    return samples if algorithm.mean == "token" else by_episode([[each] for each in samples], length)
+    return samples if algorithm.mean == "token" else weigh_by_episode([[each] for each in samples], length)

@@ -134,7 +134,7 @@ def hand_over(case, folder):
     learner.offload()
     learner.export(folder / f"model-{learner.ranks.rank}")
     learner.export(folder / f"merged-{learner.ranks.rank}", merged=True)
-    held = sum(learner.held.own(name).numel() for name in learner.held.parameters)
+    held = sum(learner.weights.local(name).numel() for name in learner.weights.parameters)
     return {"hash": weights.hash, "scores": torch.tensor(weights.probe + base), "sent": keeper.tensors, "held": held}
 
 

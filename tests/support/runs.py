@@ -72,7 +72,7 @@ class Project:
         self.tasks([row] * count, "eval_tasks")
 
     def train(self, *words, watcher=None):
-        from atoll.config.load import parse_overrides
+        from atoll.config.overrides import parse_overrides
 
         return atoll.train(self.path, parse_overrides(words), watcher=watcher)
 

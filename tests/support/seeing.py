@@ -8,7 +8,7 @@ import PIL.Image
 
 from atoll.core.images import Image, content
 from atoll.core.records import Sample
-from atoll.core.vision import IF_ASKED, TILED, VisionSettings
+from atoll.core.vision import OPTIONAL_VISION, TILED, VisionSettings
 from atoll.gateway.render import ChatSettings, Renderer
 from tests.support.chats import TEMPLATES
 
@@ -74,7 +74,7 @@ def tiny_seer(folder, arch="idefics3") -> Path:
 
 
 def table(arch, **keys):
-    return VisionSettings(**keys) if keys or arch in IF_ASKED else None
+    return VisionSettings(**keys) if keys or arch in OPTIONAL_VISION else None
 
 
 def seeing(folder, vision=None, **chat):
@@ -92,7 +92,7 @@ def says(*parts, role="user"):
 def prompt(renderer, *parts):
     """The ids and images of one message."""
     ids = renderer.encode(renderer.render([says(*parts)]))
-    return ids, tuple(renderer.shown(ids, [says(*parts)]))
+    return ids, tuple(renderer.locate_images(ids, [says(*parts)]))
 
 
 def gallery(renderer):

@@ -1,11 +1,11 @@
-"""Trees of episodes: made by hand, or played by the real player against a script."""
+"""Trees of episodes: made by hand, or played by the real worker against a script."""
 
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
-from atoll.config.load import build
 from atoll.config.plan import Plan
 from atoll.config.recipe import Recipe
+from atoll.config.tables import build
 from atoll.core.records import Episode
 from atoll.rollout.groups import Rollouts
 from atoll.rollout.worker import open_worker
@@ -32,7 +32,7 @@ def tree(name, reward, *children):
 @asynccontextmanager
 async def playing(plan):
     """`await play(script, index)` gives the root episode of a task, and the sampler that followed the script."""
-    async with open_worker(plan, plan.env_context(b"k" * 32)) as player:
+    async with open_worker(plan, plan.env_context(b"k" * 32)) as worker:
 
         async def play(script, index=0):
             sampler = ScriptedSampler(plan.renderer, script)
@@ -41,7 +41,7 @@ async def playing(plan):
             async def lease(_):
                 yield sampler
 
-            rollouts = Rollouts(plan, player, {"train": SimpleNamespace(lease=lease)}, None)
+            rollouts = Rollouts(plan, worker, {"train": SimpleNamespace(lease=lease)}, None)
             ((root, run),) = rollouts.group("train", index, "g", 1)
             await run()
             return root, sampler

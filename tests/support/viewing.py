@@ -2,7 +2,7 @@
 
 import shutil
 
-from atoll.report.statistics import summarise
+from atoll.report.rollout_metrics import summarise
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!--<script>&amp;'
 

@@ -101,7 +101,7 @@ class BuiltinAgent:
     async def _answer(self, policy: Policy, session: Session, reply: Reply, offers_tools: bool) -> list[Message] | None:
         """Act on a reply. Return the messages that answer it, or None when the episode is over."""
         if self.settings.delegation and not offers_tools:  # it then delegates in plain text
-            subtasks = delegation.written(reply.content)
+            subtasks = delegation.parse_subtasks(reply.content)
             if subtasks:
                 return [{"role": "user", "content": await delegation.run_subtasks(self, policy, session, subtasks)}]
         if reply.tool_calls:
@@ -119,7 +119,7 @@ class BuiltinAgent:
         for is_delegation, group in groupby(calls, self._is_delegation):
             if is_delegation:
                 work = [delegation.answer_call(self, policy, session, call) for call in group]
-                results += await delegation.together(work)
+                results += await delegation.gather_or_cancel(work)
                 continue
             for call in group:
                 with _blame_environment():

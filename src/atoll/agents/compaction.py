@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pydantic import Field
 
 from atoll.core.agent import Policy
-from atoll.core.images import followed
+from atoll.core.images import with_paragraph
 from atoll.core.records import Message, Tool
 from atoll.core.settings import Settings
 
@@ -43,7 +43,7 @@ def with_note(messages: list[Message], note: str) -> list[Message]:
     """Add `note` as the user. It joins a last user message, since some templates refuse two in a row."""
     last = messages[-1]
     if last["role"] == "user":
-        return [*messages[:-1], {**last, "content": followed(last["content"], note)}]
+        return [*messages[:-1], {**last, "content": with_paragraph(last["content"], note)}]
     return [*messages, {"role": "user", "content": note}]
 
 

@@ -11,11 +11,11 @@ from pydantic import Field
 from atoll.agents.base import AgentSettings
 from atoll.core import plugins
 from atoll.core.agent import Agent, Endpoint, Policy
-from atoll.core.aside import Call, Loop
 from atoll.core.environment import Session
 from atoll.core.errors import UserError, describe
-from atoll.core.proxies import Proxy, entered_there, to_the_user, to_this_loop
+from atoll.core.proxies import Proxy, enter_on_run_loop, this_loop_caller, user_loop_caller
 from atoll.core.settings import Reference
+from atoll.core.user_code import Call, Loop
 
 
 class CustomAgentSettings(AgentSettings):
@@ -47,7 +47,7 @@ class UserAgent:
         self._loop: Loop | None = None
 
     async def __call__(self, policy: Policy, session: Session, /) -> str | None:
-        run_caller = to_this_loop()
+        run_caller = this_loop_caller()
         call = Call()
         if self._loop and self._loop.given_up and call.loop is not self._loop:
             self._agent = self._make()  # its clients and locks belong to the loop that was given up
@@ -63,7 +63,7 @@ class UserAgent:
 
 class _PolicyProxy(Proxy):
     def serve(self, session: Session) -> AbstractAsyncContextManager[Endpoint]:
-        return entered_there(self._target.serve(_for_run_loop(session)), self._caller)
+        return enter_on_run_loop(self._target.serve(_for_run_loop(session)), self._caller)
 
     async def delegate(self, agent: Agent, session: Session, prompt: str) -> str:
         child = UserAgent(lambda: agent)
@@ -72,4 +72,4 @@ class _PolicyProxy(Proxy):
 
 def _for_run_loop(session: Session) -> Session:
     """Return a session that the run can call. The agent may pass on the proxy that it was given, or its own session."""
-    return cast(Session, session._target if isinstance(session, Proxy) else Proxy(session, to_the_user()))
+    return cast(Session, session._target if isinstance(session, Proxy) else Proxy(session, user_loop_caller()))

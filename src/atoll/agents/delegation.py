@@ -9,7 +9,7 @@ from atoll.core.agent import Agent, Policy, ToolCall
 from atoll.core.delegation import CannotDelegate
 from atoll.core.environment import Session
 from atoll.core.records import Message, Tool
-from atoll.envs.terminal import fences
+from atoll.envs.fences import fences
 
 DELEGATE: Tool = {
     "type": "function",
@@ -36,7 +36,7 @@ def with_instructions(messages: list[Message]) -> list[Message]:
     return [{"role": "system", "content": NOTE}, *messages]
 
 
-def written(reply: str) -> list[str]:
+def parse_subtasks(reply: str) -> list[str]:
     """Return a reply's sub-tasks: its code fences labelled `delegate`, or else its lines that start `delegate:`."""
     fenced = [text for label, text in fences(reply) if label == "delegate"]
     return fenced or [line.strip() for line in re.findall(r"(?im)^[ \t]*delegate:(.*)", reply)]
@@ -60,11 +60,11 @@ async def run_subtasks(agent: Agent, policy: Policy, session: Session, tasks: li
         except CannotDelegate as refusal:
             return f"error: {refusal}"
 
-    answers = await together(run_child(task) for task in tasks)
+    answers = await gather_or_cancel(run_child(task) for task in tasks)
     return answers[0] if len(answers) == 1 else "\n".join(f"{n}. {answer}" for n, answer in enumerate(answers, 1))
 
 
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     """Await all at once. If one fails, cancel the others and raise its own error, not an exception group."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:

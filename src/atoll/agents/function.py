@@ -6,11 +6,11 @@ from atoll.agents import reward
 from atoll.agents.outside import Assignment, OwnAgentSettings
 from atoll.core import plugins
 from atoll.core.agent import Agent, Policy
-from atoll.core.aside import Call
 from atoll.core.blame import blame
 from atoll.core.environment import Session
 from atoll.core.errors import Crash, UserError
 from atoll.core.settings import Reference
+from atoll.core.user_code import Call
 from atoll.envs.harness import scorecard_of
 
 
@@ -22,7 +22,7 @@ class FunctionSettings(OwnAgentSettings):
 
     def build(self) -> Agent:
         function = plugins.load(self.function)
-        if problem := plugins.misfit(function, "assignment"):
+        if problem := plugins.signature_error(function, "assignment"):
             raise UserError(f"{self.function} must take one argument, the assignment: {problem}")
 
         async def agent(policy: Policy, session: Session) -> str | None:

@@ -157,7 +157,7 @@ class Algorithm(Settings):
         return 0.0
 
     @property
-    def skips_idle_rows(self) -> bool:
+    def skips_zero_advantage_rows(self) -> bool:
         """True if a sample whose advantages are all zero is known to have no gradient, so that it can be skipped."""
         return not (self.loss or self.kl or self.entropy)
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from atoll.learn.losses import Loss, Rows
-    from atoll.learn.protocol import Acting
+    from atoll.learn.protocol import ActorProtocol
 
 SKEW = 0.1
 MIN_REST = 1e-6  # below this, the probability of all other tokens is rounding error
@@ -118,7 +118,7 @@ class Distill(SupervisedMethod):
         return not self.on_policy
 
     @property
-    def skips_idle_rows(self) -> bool:
+    def skips_zero_advantage_rows(self) -> bool:
         return False
 
     def unused_keys(self) -> dict[str, str]:
@@ -140,7 +140,7 @@ class Distill(SupervisedMethod):
 class Teacher:
     """The loaded teacher, which adds its log-probabilities to the student's samples."""
 
-    model: "Acting"
+    model: "ActorProtocol"
     algorithm: Distill
     vocabulary: int  # the size of the student's vocabulary
 

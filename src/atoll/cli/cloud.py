@@ -18,7 +18,8 @@ def launch(recipe: str, /, *overrides: str, name: str | None = None, dry_run: bo
         dry_run: Print SkyPilot's task, and launch nothing.
         yes: Launch without showing the price and asking first.
     """
-    from atoll.config.load import load, parse_overrides
+    from atoll.config.load import load
+    from atoll.config.overrides import parse_overrides
     from atoll.placement.cloud import islands, sky
     from atoll.placement.cloud.jobs import make_job
 
@@ -64,7 +65,7 @@ def logs(job: str | None = None, /, *, no_follow: bool = False) -> None:
     """
     from atoll.placement.cloud import sky
 
-    selection = [sky.which(job)] if job else []
+    selection = [sky.job_argument(job)] if job else []
     sky.jobs("logs", *selection, "--no-follow" if no_follow else "--follow")
 
 
@@ -77,4 +78,4 @@ def down(job: str, /) -> None:
     """
     from atoll.placement.cloud import sky
 
-    sky.jobs("cancel", sky.which(job), "--yes")
+    sky.jobs("cancel", sky.job_argument(job), "--yes")

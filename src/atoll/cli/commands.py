@@ -39,7 +39,7 @@ def train(recipe: str, /, *overrides: str) -> None:
     """
     from atoll.cli.display import Display
     from atoll.cli.text import describe_report
-    from atoll.config.load import parse_overrides
+    from atoll.config.overrides import parse_overrides
     from atoll.run import api
 
     interrupt_on_sigterm()
@@ -60,7 +60,7 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, jso
     """
     from atoll.cli.display import Display
     from atoll.cli.text import describe_report
-    from atoll.config.load import parse_overrides
+    from atoll.config.overrides import parse_overrides
     from atoll.run import api
 
     interrupt_on_sigterm()
@@ -125,7 +125,8 @@ def doctor(recipe: str | None = None, /, *overrides: str, probe: bool = False) -
     from atoll.cli.doctor import idle
     from atoll.cli.doctor.checks import examine
     from atoll.cli.text import describe_checks
-    from atoll.config.load import load, parse_overrides
+    from atoll.config.load import load
+    from atoll.config.overrides import parse_overrides
 
     loaded = load(recipe, parse_overrides(overrides)) if recipe else None
     if probe and not (loaded and any(env.tasks for env in loaded.envs)):

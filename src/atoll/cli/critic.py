@@ -21,7 +21,8 @@ def pretrain(recipe: str, /, *overrides: str, episodes: list[str], out: str, epo
         out: The new folder to save the critic in.
         epochs: The number of passes over the episodes.
     """
-    from atoll.config.load import load, parse_overrides
+    from atoll.config.load import load
+    from atoll.config.overrides import parse_overrides
     from atoll.config.plan import Plan
     from atoll.core.settings import is_url
     from atoll.run import critics
@@ -48,7 +49,8 @@ def evaluate(
         episodes: A run folder whose evaluation episodes are used. By default, the critic's own run.
         json: Print the result as JSON.
     """
-    from atoll.config.load import load, parse_overrides
+    from atoll.config.load import load
+    from atoll.config.overrides import parse_overrides
     from atoll.config.plan import Plan
     from atoll.run import critics
     from atoll.store.places import is_run

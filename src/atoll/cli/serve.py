@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from atoll.config.load import build
 from atoll.config.plan import DEFAULT_CONTEXT
+from atoll.config.tables import build
 from atoll.core.errors import UserError
 from atoll.core.sampling import Budget
-from atoll.core.vision import IF_ASKED, VisionSettings, read_json
+from atoll.core.vision import OPTIONAL_VISION, VisionSettings, read_json
 from atoll.gateway.gateway import GatewaySettings
 from atoll.gateway.render import ChatSettings, Renderer
 from atoll.gateway.standalone import serve
@@ -33,7 +33,7 @@ def serve_model(
     # Some models load their vision tower only if the recipe asks. There is no recipe here, so it is always loaded.
     config = read_json(folder / "config.json")
     has_processor = any(folder.glob("*processor_config.json"))
-    vision = VisionSettings() if config.get("model_type") in IF_ASKED and has_processor else None
+    vision = VisionSettings() if config.get("model_type") in OPTIONAL_VISION and has_processor else None
     renderer = Renderer.load(folder, ChatSettings(), vision)
     budget = Budget(0, max_tokens, context_length(folder) or DEFAULT_CONTEXT, temperature=temperature)
 

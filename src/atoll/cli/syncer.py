@@ -38,7 +38,8 @@ def serve(
     """
     import socket
 
-    from atoll.config.load import load, parse_overrides
+    from atoll.config.load import load
+    from atoll.config.overrides import parse_overrides
     from atoll.islands.serve import certificate, serving
     from atoll.islands.settings import shared_secret
 

@@ -31,7 +31,7 @@ ENVS = _by(
     "atoll.envs.servers.settings:OpenEnvSettings",
     "atoll.envs.servers.settings:McpSettings",
     "atoll.recipes.shop.text:ShopSettings",
-    "atoll.envs.browser.settings:BrowserSettings",
+    "atoll.recipes.shop.browser:BrowserWithShopSettings",
     "atoll.envs.file.settings:FileSettings",
 )
 PRESETS = _by(

@@ -13,7 +13,7 @@ from atoll.config.tables import build, suggestion
 from atoll.config.toml_file import MAX_DEPTH, TOO_DEEP, read_toml
 from atoll.core import credentials
 from atoll.core.errors import UserError
-from atoll.core.nesting import deeper
+from atoll.core.nesting import is_deeper_than
 from atoll.core.settings import Override
 
 
@@ -35,10 +35,10 @@ def load(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = Non
 
     values = read_toml(path)
     for key, value in (overrides or {}).items():
-        if key.count(".") >= MAX_DEPTH or deeper(value, MAX_DEPTH):
+        if key.count(".") >= MAX_DEPTH or is_deeper_than(value, MAX_DEPTH):
             raise UserError(f"{key:.80} {TOO_DEEP}")
         apply_override(values, key, value)
-    if deeper(values, MAX_DEPTH):
+    if is_deeper_than(values, MAX_DEPTH):
         raise UserError(f"{name} {TOO_DEEP}")
     values.setdefault("out", Override(f"runs/{path.stem}"))
 
@@ -47,5 +47,5 @@ def load(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = Non
         check_recipe(recipe)
     except (UserError, ValueError) as error:
         raise UserError(f"{name}: {error}") from None
-    recipe.know_credentials()
+    recipe.register_credentials()
     return recipe

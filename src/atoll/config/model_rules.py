@@ -7,10 +7,10 @@ from atoll.config.teacher import TeacherFiles
 from atoll.core.errors import UserError
 from atoll.core.images import images_of
 from atoll.core.records import Task
-from atoll.core.vision import IF_ASKED, Layout
+from atoll.core.vision import OPTIONAL_VISION, Layout
 from atoll.gateway.render import Renderer
 from atoll.model.settings import context_length, is_hybrid, is_quantised, key_value_heads, layer_count
-from atoll.tasks.pictures import unshown
+from atoll.tasks.images import missing_image_problem
 
 
 def choose_context(recipe: Recipe, model: Path, teacher: TeacherFiles | None) -> int | None:
@@ -68,12 +68,12 @@ def _check_vision_model(recipe: Recipe, layout: Layout, teacher: TeacherFiles | 
 def _check_task_images(recipe: Recipe, layout: Layout | None, task: Task) -> None:
     images = [image for message in task.messages() for image in images_of(message.get("content"))]
     if not images:
-        problem = unshown(task) if layout else None
+        problem = missing_image_problem(task) if layout else None
         if problem:
             raise UserError(f"task {task.id}: {problem}")
         return
     if not layout:
-        advice = f"choose one that sees, such as SmolVLM or Qwen-VL ({IF_ASKED[0]} needs a [vision] table)"
+        advice = f"choose one that sees, such as SmolVLM or Qwen-VL ({OPTIONAL_VISION[0]} needs a [vision] table)"
         raise UserError(f"task {task.id} has an image, but {recipe.model.name} takes text only: {advice}")
     limit = recipe.vision.max_images if recipe.vision else None
     if limit and len(images) > limit:

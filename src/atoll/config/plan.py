@@ -22,10 +22,11 @@ from atoll.core.records import Check, Split, Task
 from atoll.core.sampling import Budget
 from atoll.envs.base import Context, RowFormat
 from atoll.gateway.render import Renderer
+from atoll.islands.check import check_islands
 from atoll.model.settings import fetch
 from atoll.store.files import file_hash
 from atoll.tasks.columns import find
-from atoll.tasks.leaks import Row, first_copies, twins, words
+from atoll.tasks.leaks import HashedTask, first_copies, last_message_text, training_duplicates
 
 DEFAULT_CONTEXT = 4096  # for a model that does not state its own
 
@@ -72,7 +73,7 @@ class Plan:
         check_images(recipe, renderer, teacher, [task for _, task in tasks["train"] + tasks["eval"]] + rows)
 
         if recipe.islands and "train" in splits:  # every island needs tasks of its own
-            recipe.islands.check(len(tasks["train"]))
+            check_islands(recipe.islands, len(tasks["train"]))
             training_mix(recipe, [env for env, _ in tasks["train"]])
         return cls(recipe, tasks, agent, model, renderer, context, rows, teacher)
 
@@ -155,7 +156,7 @@ class Plan:
             if not copy:
                 continue
             if env not in leaks:
-                prompt = words(task)[-80:]
+                prompt = last_message_text(task)[-80:]
                 leaks[env] = {"count": 0, "of": totals[env], "held_out": task.id, "train": copy.id, "prompt": prompt}
             leaks[env]["count"] += 1
         return {self.recipe.env_names[env]: leak for env, leak in leaks.items()}
@@ -179,14 +180,14 @@ class Plan:
     @cached_property
     def _copies_in_training(self) -> list[Task | None]:
         """For each held-out task and then each held-out row, this has a training task that is the same, or None."""
-        rows = [Row(row, content_hash) for row, content_hash in zip(self.rows, self._row_hashes, strict=True)]
-        return twins(self._comparable("train"), self._comparable("eval") + rows)
+        rows = [HashedTask(row, content_hash) for row, content_hash in zip(self.rows, self._row_hashes, strict=True)]
+        return training_duplicates(self._comparable("train"), self._comparable("eval") + rows)
 
-    def _comparable(self, split: Split) -> list[Row]:
+    def _comparable(self, split: Split) -> list[HashedTask]:
         rows = []
         for (env, task), content_hash in zip(self.tasks[split], self.hashes[split], strict=True):
             sees_only_prompt = self.recipe.envs[env].only_prompt and not self.recipe.agent.fields_of(task)
-            rows.append(Row(task, content_hash, sees_only_prompt))
+            rows.append(HashedTask(task, content_hash, sees_only_prompt))
         return rows
 
     # What must stay the same for a resume, or for two evaluations to be compared

@@ -50,8 +50,8 @@ def _credentials_in_frames(error: BaseException) -> Iterator[str]:
     frames = [frame for cause in _causes(error) for frame, _ in traceback.walk_tb(cause.__traceback__)]
     for frame in frames[: 4 * MAX_FRAMES]:
         if _package_of(frame) not in _OURS:
-            yield from credentials.among(frame.f_locals)
-            yield from credentials.among(frame.f_globals, depth=1)
+            yield from credentials.find_in_variables(frame.f_locals)
+            yield from credentials.find_in_variables(frame.f_globals, depth=1)
 
 
 def is_outage(error: BaseException) -> bool:

@@ -146,7 +146,7 @@ def map_text(value: Any, change: Callable[[str], Any]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def among(variables: Mapping[Any, Any], depth: int = 2) -> Iterator[str]:
+def find_in_variables(variables: Mapping[Any, Any], depth: int = 2) -> Iterator[str]:
     """Yield the credentials among Python's variables, and in the dicts and objects that those refer to."""
     for name, value in list(variables.items())[:500]:
         if not isinstance(name, str) or name.startswith("__"):
@@ -157,10 +157,10 @@ def among(variables: Mapping[Any, Any], depth: int = 2) -> Iterator[str]:
             else:
                 yield from _URL_PASSWORD.findall(value)
         elif depth and type(value) is dict:
-            yield from among(value, depth - 1)
+            yield from find_in_variables(value, depth - 1)
         elif depth and not callable(value) and type(value).__name__ != "module":
             try:
-                yield from among(object.__getattribute__(value, "__dict__"), depth - 1)
+                yield from find_in_variables(object.__getattribute__(value, "__dict__"), depth - 1)
             except AttributeError:
                 continue
 

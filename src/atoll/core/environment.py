@@ -32,7 +32,7 @@ class Grade:
 
 
 # This has the policy attempt each task in an environment, and returns the graded episodes. None of them is trained.
-Play = Callable[["Environment", Sequence[Task]], Awaitable[list[Episode]]]
+RunTrials = Callable[["Environment", Sequence[Task]], Awaitable[list[Episode]]]
 
 
 class Session(ABC):
@@ -57,7 +57,7 @@ class Session(ABC):
         """Score a child as it ends, on the scale of the reward. None leaves that to the agent, or else the root."""
         return None
 
-    async def trials(self, reply: str, play: Play) -> None:
+    async def trials(self, reply: str, play: RunTrials) -> None:
         """Run any further rollouts that the reward depends on, before `grade`. If one fails, so does the episode."""
         return None
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from atoll.core.images import followed
+from atoll.core.images import with_paragraph
 from atoll.core.records import Task
 
 MAX_HINT = 2000  # characters
@@ -17,4 +17,4 @@ def with_hint(task: Task, hint: str) -> Task:
     if last["role"] != "user":
         return replace(task, prompt=[*before, last, {"role": "user", "content": note}])
     # The hint joins the last message, since some templates refuse two user messages in a row.
-    return replace(task, prompt=[*before, {**last, "content": followed(last["content"], note)}])
+    return replace(task, prompt=[*before, {**last, "content": with_paragraph(last["content"], note)}])

@@ -104,7 +104,7 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Shown:
+class ImageSpan:
     """Where an image is in a sequence: `ids[start:end]` stand for it."""
 
     start: int
@@ -124,12 +124,12 @@ def content(parts: Iterable[str | Image]) -> Content:
     ]
 
 
-def followed(given: Content, note: str) -> Content:
+def with_paragraph(given: Content, note: str) -> Content:
     """Return the content with `note` as a last paragraph."""
     return f"{given}\n\n{note}" if isinstance(given, str) else content([*parts_of(given), f"\n{note}"])
 
 
-def placed(text: str, images: Sequence[Image]) -> Content:
+def place_images(text: str, images: Sequence[Image]) -> Content:
     """Put each image at its placeholder in `text`. With too few placeholders, the first images go before the text."""
     first_piece, *pieces = text.split(PLACEHOLDER, len(images))
     unplaced = len(images) - len(pieces)
@@ -149,19 +149,19 @@ def _part(block: Any) -> str | Image:
         return str(block)
     if not is_image_block(block):
         return str(block.get("text") or "")
-    return block["image"] if isinstance(block.get("image"), Image) else Image.from_uri(location(block) or "")
+    return block["image"] if isinstance(block.get("image"), Image) else Image.from_uri(image_location(block) or "")
 
 
 def is_image_block(block: Any) -> bool:
     return isinstance(block, dict) and block.get("type") in ("image", "image_url", "input_image")
 
 
-def location(block: dict[str, Any]) -> str | None:
+def image_location(block: dict[str, Any]) -> str | None:
     """Return the URI or path in an image block of OpenAI, Anthropic or transformers, or in a hub data set's cell."""
     for key in ("bytes", "image", "image_url", "source", "url", "data", "base64", "path"):
         value = block.get(key)
         if isinstance(value, dict):
-            return location(value)
+            return image_location(value)
         if value and isinstance(value, str):
             encoded = key in ("bytes", "data", "base64") and not value.startswith("data:")
             return f"data:;base64,{value}" if encoded else value

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def deeper(value: Any, limit: int) -> bool:
+def is_deeper_than(value: Any, limit: int) -> bool:
     """Return whether `value` has more than `limit` levels of lists and tables. One that contains itself always has."""
     level = [value]
     for _ in range(limit + 1):

@@ -29,11 +29,11 @@ def load(reference: str) -> Any:
         raise UserError(f"{where} could not be imported: {describe(error)}") from error
     if not callable(getattr(module, name, None)):
         raise UserError(f"{where} has no function or class named {name!r}")
-    credentials.learn(credentials.among(vars(module), depth=1))
+    credentials.learn(credentials.find_in_variables(vars(module), depth=1))
     return getattr(module, name)
 
 
-def misfit(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> str | None:
+def signature_error(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> str | None:
     """Return the reason why `function` cannot be called with these arguments, or None if it can."""
     try:
         inspect.signature(function).bind(*arguments, **keywords)

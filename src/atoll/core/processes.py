@@ -205,7 +205,7 @@ def _run_at_exit(script: str, *arguments: str) -> subprocess.Popen[bytes]:
 
 
 @asynccontextmanager
-async def afterwards(*command: str) -> AsyncIterator[None]:
+async def run_on_exit(*command: str) -> AsyncIterator[None]:
     """Run a command when the block ends, even if that is because this process was killed."""
     shell = _run_at_exit('"$@"', *command)
     try:

@@ -9,10 +9,10 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
-from atoll.core.aside import OWNER, Blocked, Call, Loop, Owner
 from atoll.core.clock import limit_by
 from atoll.core.errors import Lost
 from atoll.core.load import own_share
+from atoll.core.user_code import OWNER, Blocked, Call, Loop, Owner
 
 # A caller awaits `function(*arguments)` on the event loop that the function belongs to.
 Caller = Callable[..., Awaitable[Any]]
@@ -47,13 +47,13 @@ class Proxy:
         setattr(self._target, name, value)
 
 
-def to_the_user(context: Context | None = None) -> Caller:
+def user_loop_caller(context: Context | None = None) -> Caller:
     """Return a caller with which the run calls the user's code, on behalf of the current episode."""
     owner = OWNER.get(None) or Owner()
     return lambda function, /, *arguments, **keywords: Call(owner, context)(function, *arguments, **keywords)
 
 
-def to_this_loop() -> Caller:
+def this_loop_caller() -> Caller:
     """Return a caller with which the user's code calls back into the running event loop."""
     loop = asyncio.get_running_loop()
 
@@ -64,7 +64,7 @@ def to_this_loop() -> Caller:
 
 
 @asynccontextmanager
-async def entered(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AsyncIterator[tuple[Any, Caller]]:
+async def enter_on_user_loop(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AsyncIterator[tuple[Any, Caller]]:
     """Enter the user's context manager on the user's loop, and yield its value and a caller for that value's methods.
 
     One task enters and exits it, as task groups and cancel scopes require.
@@ -83,7 +83,7 @@ async def entered(make: Callable[[], AbstractAsyncContextManager[Any]]) -> Async
     call.start(keep_open)
     value, context = await call.wait(early=ready)
     try:
-        yield value, to_the_user(context)
+        yield value, user_loop_caller(context)
     finally:
         if not should_exit.cancelled():
             should_exit.set_result(None)
@@ -106,7 +106,7 @@ async def _exit_on_new_loop(stack: AsyncExitStack, context: Context) -> None:
 
 
 @asynccontextmanager
-async def entered_there(manager: AbstractAsyncContextManager[Any], caller: Caller) -> AsyncIterator[Any]:
+async def enter_on_run_loop(manager: AbstractAsyncContextManager[Any], caller: Caller) -> AsyncIterator[Any]:
     """Enter one of the run's context managers from the user's loop."""
     value = await caller(manager.__aenter__)
     try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from atoll.core.errors import FailureClass
-from atoll.core.images import Image, Shown, placed, text_of
+from atoll.core.images import Image, ImageSpan, place_images, text_of
 
 # Messages and tools are in the shapes that chat templates take. A message has `role` and `content`. A tool's message
 # adds `tool_call_id`. An assistant's may add `reasoning_content` and `tool_calls`, each of which is
@@ -35,7 +35,7 @@ class Task:
         """Return an episode's first messages. A list of messages is used as given, and `system` is then ignored."""
         if not isinstance(self.prompt, str):
             return [dict(message) for message in self.prompt]
-        question = {"role": "user", "content": placed(self.prompt, self.images)}
+        question = {"role": "user", "content": place_images(self.prompt, self.images)}
         return [{"role": "system", "content": system}, question] if system else [question]
 
 
@@ -64,7 +64,7 @@ class Turn:
     values: list[float] | None = None  # the critic's estimate at each sampled token
     reward: float = 0.0  # from the observations that answered it, on top of the episode's
     observation: str = ""  # a hash of those observations
-    images: list[Shown] = field(default_factory=list)  # the images in `new_ids`, with positions in the whole prompt
+    images: list[ImageSpan] = field(default_factory=list)  # the images in `new_ids`, with positions in the whole prompt
     # The next four fields are the call as the agent made it, for people and for exports. Only the ids are trained on.
     follows: int | None = None  # the turn whose reply was the last in its history
     messages: list[Message] = field(default_factory=list)  # the history after that reply
@@ -146,7 +146,7 @@ class Episode:
                 missing = turn.shared
         return [token for part in reversed(parts) for token in part]
 
-    def prompt_images(self, index: int) -> list[Shown]:
+    def prompt_images(self, index: int) -> list[ImageSpan]:
         """Return the images in `prompt_ids(index)`."""
         turn = self.turns[index]
         spans = list(turn.images)
@@ -174,7 +174,7 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Top:
+class TopTokens:
     """A model's likeliest tokens at each trained position, and their log-probabilities."""
 
     ids: list[list[int]]
@@ -196,10 +196,10 @@ class Sample:
     reference: list[float] | None = None  # the reference model's log-probabilities, if the loss needs them
     old: list[float] | None = None  # the learner's log-probabilities before the step's first update, in later updates
     teacher: list[float] | None = None  # a teacher's log-probabilities
-    top: Top | None = None  # a teacher's likeliest tokens
+    top: TopTokens | None = None  # a teacher's likeliest tokens
     pair: int | None = None  # samples with the same number go through the model together
     weight: float = 1.0  # this multiplies each token's loss
-    images: tuple[Shown, ...] = ()
+    images: tuple[ImageSpan, ...] = ()
     grammars: tuple[tuple[int, int, str], ...] = ()  # (start in `ids`, end, grammar) of each constrained reply
 
 

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from atoll.core.images import Shown
+from atoll.core.images import ImageSpan
 
 # A reply starts inside its reasoning ("open"), may begin with some ("optional"), or has none.
 Reasoning = Literal["open", "optional", "none"]
@@ -39,7 +39,7 @@ class Request:
     top_p: float = 1.0
     top_k: int = 0  # 0 is no limit
     stop_ids: tuple[int, ...] = ()
-    images: tuple[Shown, ...] = ()
+    images: tuple[ImageSpan, ...] = ()
     stops: Stops | None = None  # a sampler may go on past one, and the gateway then drops the rest
     grammar: str | None = None  # the reply must follow it: see `core.vocabulary`
 

@@ -13,13 +13,13 @@ from typing import Any
 from pydantic import Field
 
 from atoll.core.errors import UserError, describe
-from atoll.core.images import Shown
+from atoll.core.images import ImageSpan
 from atoll.core.settings import Settings
 
 TILED = ("idefics3", "smolvlm")
 GRIDDED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 # These are as often used for text alone, so their vision towers load only with a `[vision]` table.
-IF_ASKED = ("qwen3_5", "qwen3_5_moe")
+OPTIONAL_VISION = ("qwen3_5", "qwen3_5_moe")
 MAX_ASPECT = 200
 
 
@@ -54,8 +54,8 @@ class Layout:
         kind = config.get("model_type")
         if not settings and kind not in TILED + GRIDDED:
             return None
-        if kind not in TILED + GRIDDED + IF_ASKED:
-            known = ", ".join(TILED + GRIDDED + IF_ASKED)
+        if kind not in TILED + GRIDDED + OPTIONAL_VISION:
+            known = ", ".join(TILED + GRIDDED + OPTIONAL_VISION)
             raise UserError(f"[vision] has no effect: the model is a {kind}, and images need one of {known}")
         max_size = settings.max_size if settings else None
         processor = read_json(folder / "processor_config.json")
@@ -106,7 +106,7 @@ class Layout:
         tiles = cells + 1 if cells > 1 else 1
         return self.per_tile * tiles
 
-    def spell(self, width: int, height: int, token: str) -> str:
+    def expand(self, width: int, height: int, token: str) -> str:
         """Return the text that replaces the one `token` that a chat template writes for an image."""
         rows, columns = self.grid(width, height)
         if not self.per_tile:
@@ -148,7 +148,7 @@ def _scaled(width: int, height: int, longer: int) -> tuple[int, int]:
     return (longer, int(longer / ratio)) if width >= height else (int(longer * ratio), longer)
 
 
-def keyed(ids: list[int], images: Sequence[Shown]) -> list[int]:
+def prefix_keys(ids: list[int], images: Sequence[ImageSpan]) -> list[int]:
     """Return the ids by which to compare prefixes.
 
     All images have the same placeholder ids, so each image's first id is replaced by its hash, as a negative number.

@@ -12,15 +12,15 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator, model_validator
 
 from atoll.core import plugins
-from atoll.core.aside import Call
 from atoll.core.blame import blame, in_a_client
 from atoll.core.clock import time_limit
 from atoll.core.environment import Environment, Grade, Session
 from atoll.core.errors import Crash, EpisodeFailure, UserError
 from atoll.core.records import Check, Episode, Message, Split, Task
 from atoll.core.settings import REFERENCE, Reference, is_gym
+from atoll.core.user_code import Call
 from atoll.envs.base import Context, EnvSettings
-from atoll.envs.graders import choice, choice_key, code, exact, gym, maths, workers
+from atoll.envs.graders import choice, code, exact, gym, maths, workers
 from atoll.sandbox.local import Sandboxes
 from atoll.tasks.read import read_tasks
 
@@ -30,7 +30,7 @@ DEFAULT_SECONDS = 60.0  # the time limit of a grader that has no default of its 
 TASK_CHECKS: dict[str, Callable[[Task], object]] = {
     "exact": exact.check,
     "math": maths.check,
-    "choice": choice_key.read,
+    "choice": choice.read,
     "code": code.read,
     gym.NAME: gym.check,
 }
@@ -108,7 +108,7 @@ class AnswerSettings(EnvSettings):
         """Read multiple-choice tasks. The other split may be needed to tell how the answer column is meant."""
 
         def read_rows(path: str) -> list[Task]:
-            return read_tasks(path, choice_key.readings, columns=self.columns)
+            return read_tasks(path, choice.readings, columns=self.columns)
 
         def read_other_split() -> list[Task]:
             found = []
@@ -120,7 +120,7 @@ class AnswerSettings(EnvSettings):
 
         tasks = read_rows(source)
         try:
-            return choice_key.settle(tasks, read_other_split)
+            return choice.resolve_answers(tasks, read_other_split)
         except ValueError as error:
             raise UserError(f"{source}: {error}") from None
 
@@ -157,7 +157,7 @@ class AnswerSettings(EnvSettings):
             sandboxes = Sandboxes(code.sandbox_kind(self.sandbox))
             return LoadedGrader(code.Tester(sandboxes, self.grader_timeout or code.SECONDS), resources=sandboxes)
         function = choice.grade if self.grader == "choice" else plugins.load(self.grader)
-        if why := plugins.misfit(function, "task", "reply"):
+        if why := plugins.signature_error(function, "task", "reply"):
             raise UserError(f"{self.grader} must take two arguments, (task, reply): {why}")
         return LoadedGrader(partial(_call_grader, function, self.grader_timeout or DEFAULT_SECONDS))
 
@@ -165,9 +165,9 @@ class AnswerSettings(EnvSettings):
         """Return the messages that start an episode. Two graders add what the model must know to answer."""
         messages = task.messages(self.system)
         if self.grader == "code":
-            return code.pose(task, messages)
+            return code.add_starter_code(task, messages)
         if self.grader == "choice":
-            return choice.pose(task, messages)
+            return choice.add_options(task, messages)
         return messages
 
 

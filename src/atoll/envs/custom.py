@@ -15,12 +15,12 @@ from typing import Any, cast
 from pydantic import Field
 
 from atoll.core import plugins
-from atoll.core.aside import shared_loop
-from atoll.core.environment import Environment, Play, Session
+from atoll.core.environment import Environment, RunTrials, Session
 from atoll.core.errors import UserError, describe
-from atoll.core.proxies import Caller, Proxy, entered, to_this_loop
+from atoll.core.proxies import Caller, Proxy, enter_on_user_loop, this_loop_caller
 from atoll.core.records import Check, Episode, Task
 from atoll.core.settings import Reference
+from atoll.core.user_code import shared_loop
 from atoll.envs.base import Context, EnvSettings
 
 
@@ -61,7 +61,7 @@ class CustomSettings(EnvSettings):
 
     def _load(self) -> Callable[..., Any]:
         factory: Callable[..., Any] = plugins.load(self.kind)
-        if why := plugins.misfit(factory, **self.options):
+        if why := plugins.signature_error(factory, **self.options):
             raise UserError(f"`options` do not fit {self.kind}: {why}")
         if inspect.isclass(factory) and not issubclass(factory, AbstractAsyncContextManager):
             self._require_open(factory)
@@ -89,7 +89,7 @@ class RestartableEnvironment:
 
     async def start(self) -> None:
         self._loop = shared_loop()
-        self.environment, _ = await self.stack.enter_async_context(entered(self.construct))
+        self.environment, _ = await self.stack.enter_async_context(enter_on_user_loop(self.construct))
 
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
@@ -116,7 +116,7 @@ class UserEnvironment:
     @asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
         # The session gets a copy, so that it cannot change the rewards of the group's other episodes through the row.
-        async with entered(lambda: self.environment.open(copy.deepcopy(task))) as (session, caller):
+        async with enter_on_user_loop(lambda: self.environment.open(copy.deepcopy(task))) as (session, caller):
             yield cast(Session, _UserSession(session, caller))
 
 
@@ -128,13 +128,13 @@ class _UserSession(Proxy):
         if name != "trials" or not inspect.iscoroutinefunction(value):
             return value
 
-        async def trials(reply: str, play: Play) -> None:
-            await value(reply, _callable_from_user_loop(play, to_this_loop()))
+        async def trials(reply: str, play: RunTrials) -> None:
+            await value(reply, _callable_from_user_loop(play, this_loop_caller()))
 
         return trials
 
 
-def _callable_from_user_loop(play: Play, caller: Caller) -> Play:
+def _callable_from_user_loop(play: RunTrials, caller: Caller) -> RunTrials:
     async def call_on_run_loop(environment: Environment, tasks: Sequence[Task]) -> list[Episode]:
         return cast(list[Episode], await caller(play, UserEnvironment(environment), tasks))
 

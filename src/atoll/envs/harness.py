@@ -20,8 +20,9 @@ from atoll.core.records import Episode, Split, Task
 from atoll.core.settings import is_hub
 from atoll.envs.base import Context, EnvSettings
 from atoll.tasks.columns import Columns, find
-from atoll.tasks.pictures import with_images
-from atoll.tasks.read import MAX_TASKS, canonical, source_rows, to_task
+from atoll.tasks.images import load_images
+from atoll.tasks.read import MAX_TASKS, source_rows, to_task
+from atoll.tasks.values import canonical_json
 
 MAX_LABEL_CHARACTERS = 400
 NO_REWARD = (
@@ -45,7 +46,7 @@ class HarnessSettings(EnvSettings):
         tasks: list[Task] = []
         places: dict[str, str] = {}  # where each task's row is in the source, by the task's id
         repeats: Counter[str] = Counter()
-        for place, row in source_rows(source, ["id", "prompt", *columns.leads]):
+        for place, row in source_rows(source, ["id", "prompt", *columns.header_names]):
             try:
                 if len(tasks) == MAX_TASKS:
                     raise ValueError(f"a task set holds at most {MAX_TASKS:,} tasks")
@@ -61,7 +62,7 @@ class HarnessSettings(EnvSettings):
         if columns.missing():
             raise UserError(f"{source}: {columns.missing()}")
         image_folder = "" if is_hub(source) else os.path.dirname(source)
-        tasks = with_images(tasks, lambda task: f"{source}, {places[task.id]}", image_folder)
+        tasks = load_images(tasks, lambda task: f"{source}, {places[task.id]}", image_folder)
         return [replace(task, data=task.data["row"]) for task in tasks]
 
     def content(self, task: Task) -> Any:
@@ -84,7 +85,7 @@ def _wrap_row(row: Any, repeats: Counter[str]) -> Task:
 
 def _with_label(data: dict[str, Any]) -> dict[str, Any]:
     """Give a row without a prompt its JSON as one, for people to read. A hash tells two long rows apart."""
-    label = canonical(data["row"])
+    label = canonical_json(data["row"])
     if len(label) > MAX_LABEL_CHARACTERS:
         digest = hashlib.sha256(label.encode(errors="replace")).hexdigest()
         label = f"{label[:MAX_LABEL_CHARACTERS]} ... {digest[:12]}"

@@ -115,14 +115,14 @@ class TerminalSession(Session):
     async def _run_command(self, command: str) -> Observation:
         if self._has_terminal:
             return Observation(await self._console().command(command, self.command_timeout))
-        if self.keeps_shell and hasattr(type(self.sandbox), "lasting_shell"):
+        if self.keeps_shell and hasattr(type(self.sandbox), "persistent_shell"):
             return await self._run_in_virtual_shell(command)
         return await self._run_in_new_shell(command)
 
     async def _run_in_virtual_shell(self, command: str) -> Observation:
         child = ACTING_CHILD.get()
         if child not in self._virtual_shells:
-            self._virtual_shells[child] = cast(Any, self.sandbox).lasting_shell()
+            self._virtual_shells[child] = cast(Any, self.sandbox).persistent_shell()
         shell = self._virtual_shells[child]
         text = self._describe(await shell.run(command, timeout=self.command_timeout))
         if shell.ended:

@@ -21,11 +21,11 @@ from atoll.core.processes import Child, describe_exit
 from atoll.core.records import Episode
 from atoll.core.sampling import Budget, Sampler
 from atoll.core.settings import Settings
-from atoll.gateway.hinted import Hinted
+from atoll.gateway.hinted import HintedSampler
 from atoll.gateway.link import Link, Refusal
 from atoll.gateway.policy import RecordedPolicy
 from atoll.gateway.render import Renderer
-from atoll.gateway.tree import Tree
+from atoll.gateway.tree import DelegationTree
 
 START_SECONDS = 300
 # This says which part failed when a worker's request raises. All other requests are for the sandbox.
@@ -135,8 +135,8 @@ class Gateway:
         in_turn: bool = False,
     ) -> RecordedPolicy:
         if episode.hint is not None:
-            sampler = Hinted(sampler, self.renderer, episode.hint, budget.context)
-        tree = Tree(episode, sampler, delegation, in_turn)
+            sampler = HintedSampler(sampler, self.renderer, episode.hint, budget.context)
+        tree = DelegationTree(episode, sampler, delegation, in_turn)
         return RecordedPolicy(self.renderer, self._serve, tree, episode, budget)
 
     async def watch(self) -> NoReturn:
@@ -246,7 +246,7 @@ class Gateway:
                 self._fail(str(error))
             kind = _FAILURE_CLASSES.get(verb, "sandbox")
             fault = blame(kind, error) if kind == "environment" else EpisodeFailure(kind, describe(error))
-            served.policy._ledger.fail(error if isinstance(error, EpisodeFailure) else fault)
+            served.policy._turn_sampler.fail(error if isinstance(error, EpisodeFailure) else fault)
             raise
         finally:
             served.calls.discard(task)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
-from atoll.core.images import Image, Shown
+from atoll.core.images import Image, ImageSpan
 from atoll.core.records import Message
 from atoll.core.vision import Layout
 
@@ -71,16 +71,16 @@ def expand(text: str, layout: Layout, placeholder: str) -> str:
     sizes = [(int(width), int(height)) for _, width, height in _MARKER_FIELDS.findall(text)]
     if len(sizes) != len(rest):
         raise ValueError(f"the chat template wrote {placeholder} {len(rest)} times for {len(sizes)} images")
-    return first + "".join(layout.spell(*size, placeholder) + after for size, after in zip(sizes, rest, strict=True))
+    return first + "".join(layout.expand(*size, placeholder) + after for size, after in zip(sizes, rest, strict=True))
 
 
-def locate(ids: Sequence[int], images: Iterable[Image], layout: Layout, offset: int = 0) -> list[Shown]:
+def locate(ids: Sequence[int], images: Iterable[Image], layout: Layout, offset: int = 0) -> list[ImageSpan]:
     """Find each image's span, from its first placeholder to its last. The ids must be rendered and not sampled."""
     positions = [offset + position for position, token in enumerate(ids) if token == layout.placeholder]
     located = []
     used = 0
     for image in images:
         count = layout.count(image.width, image.height)
-        located.append(Shown(positions[used], positions[used + count - 1] + 1, image))
+        located.append(ImageSpan(positions[used], positions[used + count - 1] + 1, image))
         used += count
     return located

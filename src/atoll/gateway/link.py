@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any
 
 from atoll.core.errors import EpisodeFailure, LimitReached, describe
-from atoll.core.images import Image, Shown
+from atoll.core.images import Image, ImageSpan
 
 
 class Refusal(Exception):
@@ -113,7 +113,7 @@ def _pack(value: Any) -> bytes:
     image_key = secrets.token_hex(8)
 
     def encode_image(item: Any) -> Any:
-        if isinstance(item, Shown):
+        if isinstance(item, ImageSpan):
             return {image_key: [item.start, item.end, item.image]}
         if isinstance(item, Image):
             return {image_key: [item.hash, item.width, item.height, base64.b64encode(item.data).decode()]}
@@ -131,7 +131,7 @@ def _unpack(frame: bytes) -> Any:
         if not fields:
             return item
         if len(fields) == 3:
-            return Shown(*fields)
+            return ImageSpan(*fields)
         image_hash, width, height, data = fields
         return Image(image_hash, width, height, base64.b64decode(data))
 

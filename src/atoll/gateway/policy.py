@@ -15,12 +15,12 @@ from atoll.core.errors import EpisodeFailure, LimitReached, describe
 from atoll.core.records import Episode, Message, Tool, TurnKind
 from atoll.core.sampling import Budget
 from atoll.core.sandbox import Sandbox
-from atoll.gateway.ledger import Draft, Ledger, Limit
 from atoll.gateway.link import Refusal
-from atoll.gateway.observed import Observed
+from atoll.gateway.observed import ObservedSession
 from atoll.gateway.recorder import Recorder
 from atoll.gateway.render import Renderer
-from atoll.gateway.tree import Tree, judge
+from atoll.gateway.tree import DelegationTree, judge
+from atoll.gateway.turn_sampler import Limit, PendingTurn, TurnSampler
 
 MAX_METADATA_BYTES = 16_384  # for one episode, as JSON
 # The gateway's function that offers a policy and a session over HTTP.
@@ -33,7 +33,9 @@ class RecordedPolicy:
     The user's agent gets this object, so the methods that only the gateway may call start with an underscore too.
     """
 
-    def __init__(self, renderer: Renderer, serve: Serve, tree: Tree, episode: Episode, budget: Budget) -> None:
+    def __init__(
+        self, renderer: Renderer, serve: Serve, tree: DelegationTree, episode: Episode, budget: Budget
+    ) -> None:
         self.budget = budget
         self.native_tools = renderer.native_tools
         self.may_delegate = tree.may_delegate(episode)
@@ -41,7 +43,7 @@ class RecordedPolicy:
         self._serve = serve
         self._tree = tree
         self._episode = episode
-        self._ledger = Ledger(renderer, tree if episode.depth else tree.sampler, episode, budget)
+        self._turn_sampler = TurnSampler(renderer, tree if episode.depth else tree.sampler, episode, budget)
         self._recorder = Recorder(renderer)
         self._submitted: str | None = None
         self._cut_off = False
@@ -52,17 +54,17 @@ class RecordedPolicy:
     @property
     def answer(self) -> str:
         """The answer that the agent submitted, or else the content of its last reply."""
-        return self._ledger.answer if self._submitted is None else self._submitted
+        return self._turn_sampler.answer if self._submitted is None else self._submitted
 
     @property
     def limit(self) -> Limit | None:
         """The limit that the episode ended on."""
-        return self._ledger.limit
+        return self._turn_sampler.limit
 
     @property
     def failure(self) -> EpisodeFailure | None:
         """A fault of the sampler, environment or sandbox, here or in a child, even if the agent went on after it."""
-        return self._ledger.failure or next(filter(None, (child.failure for child in self._children)), None)
+        return self._turn_sampler.failure or next(filter(None, (child.failure for child in self._children)), None)
 
     @property
     def cut_off(self) -> bool:
@@ -77,7 +79,7 @@ class RecordedPolicy:
         kind: TurnKind = "act",
         max_tokens: int | None = None,
     ) -> Reply:
-        return await self._recorder.chat(self._ledger.sample, messages, tools, kind, max_tokens)
+        return await self._recorder.chat(self._turn_sampler.sample, messages, tools, kind, max_tokens)
 
     def count(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int:
         return self._recorder.count(messages, tools)
@@ -97,7 +99,7 @@ class RecordedPolicy:
                 if answer is not None:
                     child._submitted = answer
             except LimitReached as reached:
-                child._ledger.limit = reached.limit
+                child._turn_sampler.limit = reached.limit
             await child.end()
         return f"{child.answer}\n(stopped: out of {child.limit})".strip() if child.limit else child.answer
 
@@ -105,7 +107,7 @@ class RecordedPolicy:
         episode = self._tree.open(self._episode, prompt)
         budget = replace(self.budget, seed=episode.seed)
         child = RecordedPolicy(self._renderer, self._serve, self._tree, episode, budget)
-        shared = Observed(session.root if isinstance(session, Subtask) else session, episode)
+        shared = ObservedSession(session.root if isinstance(session, Subtask) else session, episode)
         child._unjudged = Subtask(cast(Session, shared), prompt)
         self._children.append(child)
         return child, child._unjudged
@@ -119,7 +121,7 @@ class RecordedPolicy:
             try:
                 await judge(self._episode, self._unjudged, self.answer)
             except EpisodeFailure as failure:
-                raise self._ledger.fail(failure) from None
+                raise self._turn_sampler.fail(failure) from None
             self._unjudged = None
 
     def _annotate(self, success: float | None, metadata: dict[str, Any]) -> None:
@@ -141,7 +143,7 @@ class RecordedPolicy:
                     raise Refusal(400, "time_limit_reached", "the episode has used its time")
                 self._cut_off = False
                 try:
-                    return vars(await self._ledger.sample(Draft(**arguments)))
+                    return vars(await self._turn_sampler.sample(PendingTurn(**arguments)))
                 except asyncio.CancelledError:
                     self._cut_off = True
                     raise

@@ -29,11 +29,11 @@ from xxhash import xxh3_128_hexdigest
 
 from atoll.core.agent import Reply, ToolCall
 from atoll.core.errors import LimitReached
-from atoll.core.images import Image, Shown, images_of, parts_of
+from atoll.core.images import Image, ImageSpan, images_of, parts_of
 from atoll.core.prefixes import common_length
 from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
 from atoll.core.sampling import Reasoning
-from atoll.core.vision import keyed
+from atoll.core.vision import prefix_keys
 from atoll.gateway import image_markers
 from atoll.gateway.grammar import grammar_for
 from atoll.gateway.parse import split_reasoning
@@ -95,7 +95,7 @@ class _ReadMessage(NamedTuple):
 
 class _Tokens(NamedTuple):
     ids: list[int]
-    images: list[Shown]  # the images among `ids`
+    images: list[ImageSpan]  # the images among `ids`
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class _Prompt:
     parent: _KnownTurn | None
     shared: int
     new_ids: list[int]
-    images: list[Shown]  # the images among `new_ids`
+    images: list[ImageSpan]  # the images among `new_ids`
 
     @cached_property
     def digest(self) -> str:
@@ -299,11 +299,11 @@ class Recorder:
         """Choose a parent for a branch, so that few ids are stored again. Only the likeliest turns are compared."""
         parent = extended
         shared = self._local.turns[extended.local_index].length if extended else 0
-        keys = keyed(tokens.ids, tokens.images)
+        keys = prefix_keys(tokens.ids, tokens.images)
         for turn in dict.fromkeys([last_reply, self._latest_turn]):
             if turn is None:
                 continue
-            common = common_length(keys, keyed(self._ids_of(turn), self._images_of(turn)))
+            common = common_length(keys, prefix_keys(self._ids_of(turn), self._images_of(turn)))
             if common > shared:
                 parent = turn
                 shared = common
@@ -346,14 +346,14 @@ class Recorder:
         ids = renderer.encode_after(new_text, stored.completion_ids[-1])
         return _Tokens(ids, self._locate_images(ids, new_text, stored.length))
 
-    def _locate_images(self, ids: list[int], text: str, offset: int) -> list[Shown]:
+    def _locate_images(self, ids: list[int], text: str, offset: int) -> list[ImageSpan]:
         layout = self._renderer.layout
         if not self._images_by_hash or not layout:
             return []
         images = [self._images_by_hash[image_hash] for image_hash in image_markers.hashes(text)]
         return image_markers.locate(ids, images, layout, offset)
 
-    def _images_of(self, turn: _KnownTurn) -> list[Shown]:
+    def _images_of(self, turn: _KnownTurn) -> list[ImageSpan]:
         return self._local.prompt_images(turn.local_index) if self._images_by_hash else []
 
     def _ids_of(self, turn: _KnownTurn) -> list[int]:

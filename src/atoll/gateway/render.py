@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import Field, JsonValue
 
 from atoll.core.errors import UserError, describe
-from atoll.core.images import Shown, images_of, parts_of, text_of
+from atoll.core.images import ImageSpan, images_of, parts_of, text_of
 from atoll.core.records import Message, Tool
 from atoll.core.settings import Free, LocalPath, Settings, Unscored
 from atoll.core.vision import Layout, VisionSettings, read_json
@@ -132,7 +132,7 @@ class Renderer:
         text = image_markers.to_text(parts_of(content), self.escape) if self.layout else self.escape(text_of(content))
         return self.escape({**message, "content": ""}) | {"content": text}
 
-    def locate_images(self, ids: Sequence[int], messages: Sequence[Message]) -> list[Shown]:
+    def locate_images(self, ids: Sequence[int], messages: Sequence[Message]) -> list[ImageSpan]:
         """Find the images of `messages` in `ids`, which are the ids of those messages."""
         images = [image for message in messages for image in images_of(message.get("content"))]
         if self.vision and self.vision.max_images:

@@ -23,7 +23,7 @@ from typing import Literal, NamedTuple
 
 from atoll.core.agent import ToolCall
 from atoll.core.errors import EpisodeFailure, LimitReached, RunError, describe
-from atoll.core.images import Shown
+from atoll.core.images import ImageSpan
 from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
 from atoll.core.sampling import Budget, Completion, Reasoning, Request, Sampler, Stops, derive_seed
 from atoll.gateway.render import Renderer
@@ -53,7 +53,7 @@ class PendingTurn:
     reasoning: Reasoning
     messages: list[Message]  # the agent's messages since the reply of the turn that this one `follows`
     tools: list[Tool] | None  # None if they are the tools of the turn that this one `follows`
-    images: Sequence[Shown] = ()  # the images among `new_ids`
+    images: Sequence[ImageSpan] = ()  # the images among `new_ids`
     grammar: str | None = None
     must_call: bool = False  # the reply has to call a tool
     one_call: bool = False  # sampling ends with the first tool call

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.vision import VisionSettings
-from atoll.gateway.ledger import Draft, Sampled
 from atoll.gateway.link import Link
-from atoll.gateway.recorder import Recorder, Sample
+from atoll.gateway.recorder import Recorder, SampleTurn
 from atoll.gateway.render import ChatSettings, Renderer
 from atoll.gateway.server import App, Client, Server
+from atoll.gateway.turn_sampler import PendingTurn, SampledTurn
 
 
 class _Episode:
@@ -25,14 +25,14 @@ class _Episode:
         self.may_fetch = may_fetch
         self._recorder = Recorder(renderer)
 
-    def open(self, body: dict[str, Any]) -> tuple[Recorder, Sample]:
+    def open(self, body: dict[str, Any]) -> tuple[Recorder, SampleTurn]:
         return self._recorder, self._sample
 
     async def act(self, verb: str, arguments: dict[str, Any]) -> Any:
         return await self._link.call(self._key, verb, arguments)
 
-    async def _sample(self, draft: Draft) -> Sampled:
-        return Sampled(**await self.act("sample", vars(draft)))
+    async def _sample(self, pending: PendingTurn) -> SampledTurn:
+        return SampledTurn(**await self.act("sample", vars(pending)))
 
 
 async def main(channel: socket.socket, listener: socket.socket) -> None:

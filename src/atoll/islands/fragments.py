@@ -14,7 +14,7 @@ from atoll.islands import codec
 from atoll.islands.codec import Arrays
 from atoll.islands.settings import Transport
 from atoll.islands.wire import Json
-from atoll.learn.protocol import Learning
+from atoll.learn.protocol import LearnerProtocol
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -43,7 +43,7 @@ class Exchange:
 
 
 class Fragment:
-    def __init__(self, name: str, model: Learning, shapes: Shapes, phase: int, transport: Transport) -> None:
+    def __init__(self, name: str, model: LearnerProtocol, shapes: Shapes, phase: int, transport: Transport) -> None:
         self.name = name
         self.model = model
         self.shapes = shapes

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from atoll.islands.settings import IslandSettings
 
 if TYPE_CHECKING:
-    from atoll.learn.protocol import Learning
+    from atoll.learn.protocol import LearnerProtocol
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Sync:
     """
 
     settings: IslandSettings  # its `index` is this island's
-    models: Mapping[str, "Learning"]  # "actor", and "critic" if there is one: use `shapes`, `read` and `write`
+    models: Mapping[str, "LearnerProtocol"]  # "actor", and "critic" if there is one: use `shapes`, `read` and `write`
     identity: dict[str, Any]  # values that must be equal on all islands
     steps: int  # how many steps the run is to take
     check: Callable[[], None]  # call it while you wait: it raises when the run is ending

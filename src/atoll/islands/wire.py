@@ -26,7 +26,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from atoll.core.errors import UserError, describe
-from atoll.core.nesting import deeper
+from atoll.core.nesting import is_deeper_than
 from atoll.islands.codec import Arrays
 
 Json = dict[str, Any]
@@ -64,7 +64,7 @@ def unpack(body: bytes) -> Message:
     line, _, tensors = body.partition(b"\n")
     try:
         fields = from_json(line)
-        if not isinstance(fields, dict) or deeper(fields, MAX_DEPTH):
+        if not isinstance(fields, dict) or is_deeper_than(fields, MAX_DEPTH):
             raise ValueError(f"it is not an object of at most {MAX_DEPTH} levels")
         return fields, load(tensors) if tensors else {}
     except (ValueError, SafetensorError, KeyError) as error:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from atoll.core.errors import RunError
-from atoll.core.records import Sample, Top
+from atoll.core.records import Sample, TopTokens
 from atoll.core.vocabulary import Mask, vocabulary_of
 from atoll.learn.learner import Learner
 from atoll.learn.losses import Loss, total
@@ -41,7 +41,7 @@ class Actor(Learner):
     """Implements `ActorProtocol`, for the policy, a reference model or a teacher.
 
     Unless it `trains`, it keeps no master weights, gradients or optimizer state.
-    `skips_idle_rows` promises that `loss` has no gradient on a row whose advantages are all zero.
+    `skips_zero_advantage_rows` promises that `loss` has no gradient on a row whose advantages are all zero.
     With `entropy`, the loss is also given each token's entropy.
     `top_temperature` is the temperature at which a teacher's likeliest tokens are scored.
     """
@@ -56,7 +56,7 @@ class Actor(Learner):
         schedule: Schedule | None = None,
         clip: float = 1.0,
         temperature: float = 1.0,
-        skips_idle_rows: bool = True,
+        skips_zero_advantage_rows: bool = True,
         trains: bool = True,
         entropy: bool = False,
         top_temperature: float = 1.0,
@@ -65,7 +65,7 @@ class Actor(Learner):
         super().__init__(network, settings, rates, clip, schedule, trains)
         self.loss = loss
         self.temperature = temperature
-        self.skips_idle_rows = skips_idle_rows
+        self.skips_zero_advantage_rows = skips_zero_advantage_rows
         self.entropy = entropy
         self.top_temperature = top_temperature
         self.shares_prefixes = network.shares_prefixes
@@ -77,7 +77,7 @@ class Actor(Learner):
         with self.network.adapter.disabled():
             return self.score(samples)
 
-    def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[Top]:
+    def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[TopTokens]:
         self._top_query = _TopQuery(k, vocabulary)
         try:
             rows: list[Any] = self.score(samples)  # each token now has k ids, and then their k log-probabilities
@@ -87,7 +87,7 @@ class Actor(Learner):
         for row in rows:
             ids = [[int(value) for value in columns[:k]] for columns in row]
             logprobs = [columns[k:] for columns in row]
-            tops.append(Top(ids, logprobs))
+            tops.append(TopTokens(ids, logprobs))
         return tops
 
     def publish(self, version: int, receivers: Sequence[Receiver] = ()) -> Weights:
@@ -150,7 +150,7 @@ class Actor(Learner):
                 pass
 
     def _has_gradient(self, sample: Sample) -> bool:
-        return any(sample.targets) or not self.skips_idle_rows
+        return any(sample.targets) or not self.skips_zero_advantage_rows
 
     def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], selected: Tensor) -> Tensor:
         """Return the columns that `_chunk_outputs` describes. Only one chunk of the logits is computed at a time."""

@@ -21,7 +21,7 @@ import numpy as np
 
 from atoll.core.prefixes import common_length
 from atoll.core.records import Sample
-from atoll.core.vision import keyed
+from atoll.core.vision import prefix_keys
 
 # A tree may exceed its budget by this share, so that the replies to a prompt which nearly fills it can still share it.
 SLACK = 0.25
@@ -64,7 +64,7 @@ def pack_trees(samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
     In sorted order, adjacent samples share the longest prefixes, and appending each sample's new tokens lists a tree's
     tokens depth first.
     """
-    inputs = [keyed(_input_ids(sample), sample.images) for sample in samples]
+    inputs = [prefix_keys(_input_ids(sample), sample.images) for sample in samples]
     units = [sorted(unit, key=lambda index: inputs[index]) for unit in _units(samples)]
     units.sort(key=lambda unit: inputs[unit[0]])
     order = [index for unit in units for index in unit]

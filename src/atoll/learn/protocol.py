@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from atoll.core.records import Sample, Top
+from atoll.core.records import Sample, TopTokens
 from atoll.model.weights import Part, Receiver, Weights
 
 
@@ -64,7 +64,7 @@ class ActorProtocol(LearnerProtocol, Protocol):
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
         """Do what `score` does, with the LoRA adapter turned off."""
 
-    def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[Top]:
+    def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[TopTokens]:
         """At each trained token, return the `k` likeliest of the first `vocabulary` ids, with their log-probabilities.
 
         If the samples already have a `top`, score its ids instead.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from atoll.core.errors import RunError
-from atoll.core.images import Image, Shown
+from atoll.core.images import Image, ImageSpan
 from atoll.core.vision import Layout
 from atoll.model.hardware import Hardware
 
@@ -29,7 +29,7 @@ class TokenRange(NamedTuple):
     """
 
     ids: Sequence[int]
-    images: Sequence[Shown]
+    images: Sequence[ImageSpan]
     start: int
     stop: int
 
@@ -124,7 +124,7 @@ class VisionTower:
             positions=positions,
         )
 
-    def _placeholders(self, ids: Sequence[int], shown: Shown, expected: int) -> np.ndarray:
+    def _placeholders(self, ids: Sequence[int], shown: ImageSpan, expected: int) -> np.ndarray:
         """Return the indices of an image's placeholder tokens."""
         # We look only inside the image's span. A placeholder that the model sampled is a token like any other.
         indices = shown.start + np.flatnonzero(np.array(ids[shown.start : shown.end]) == self.layout.placeholder)

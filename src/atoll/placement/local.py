@@ -18,7 +18,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import Split
 from atoll.core.replicas import Record
 from atoll.learn.actor import Actor
-from atoll.learn.protocol import Acting, Learning
+from atoll.learn.protocol import ActorProtocol, LearnerProtocol
 from atoll.model.compute import Compute
 from atoll.model.hardware import DTYPES, Hardware, choose
 from atoll.model.settings import ModelSettings
@@ -65,17 +65,17 @@ class Placement:
     async def __aexit__(self, *_: object) -> None:
         self._policy = None
 
-    def actor(self) -> Acting:
+    def actor(self) -> ActorProtocol:
         self._policy = make_actor(self.plan.recipe, self.plan.model, self.hardware, self.trains)
         return self._policy
 
-    def reference(self) -> Acting:
+    def reference(self) -> ActorProtocol:
         return make_actor(self.plan.recipe, self.plan.model, self.hardware, trains=False)
 
-    def teacher(self, folder: Path) -> Acting:
+    def teacher(self, folder: Path) -> ActorProtocol:
         return make_teacher(self.plan.recipe, folder, self.hardware)
 
-    def critic(self) -> Learning:
+    def critic(self) -> LearnerProtocol:
         return make_critic(self.plan.recipe, self.plan.model, self.hardware)
 
     @asynccontextmanager

@@ -57,7 +57,7 @@ def _math() -> Rows:
 
 
 def _choice() -> Rows:
-    example = f"Which of these is a drink?\n\nA) chair\nB) tea\nC) cloud\n\n{choice.ASK}", "Answer: B"
+    example = f"Which of these is a drink?\n\nA) chair\nB) tea\nC) cloud\n\n{choice.INSTRUCTION}", "Answer: B"
     rows = []
     for kind, words in _KINDS.items():
         others = [word for other in _KINDS.values() if other != words for word in other.split()]

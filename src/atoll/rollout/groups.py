@@ -9,7 +9,7 @@ from atoll.config.plan import Plan
 from atoll.core.errors import Lost, RunError
 from atoll.core.records import Episode, Split, Task, excerpt
 from atoll.core.sampling import derive_seed
-from atoll.envs.file.layouts import to_turns
+from atoll.envs.file.turns import to_turns
 from atoll.rollout.failures import mark_failed
 from atoll.rollout.pool import JobFunction, Lockstep
 from atoll.rollout.scheduler import Draw

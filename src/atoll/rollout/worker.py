@@ -12,13 +12,13 @@ from inspect import iscoroutinefunction
 from itertools import count
 from typing import Any, NamedTuple, Protocol, cast
 
-from atoll.agents.delegation import together
+from atoll.agents.delegation import gather_or_cancel
 from atoll.config.plan import Plan
-from atoll.core import aside, evidence
+from atoll.core import evidence, user_code
 from atoll.core.blame import blame, is_timeout
 from atoll.core.clock import limit_by, time_limit
 from atoll.core.credentials import map_text, redact
-from atoll.core.environment import Environment, Grade, Play, Session
+from atoll.core.environment import Environment, Grade, RunTrials, Session
 from atoll.core.errors import Crash, EpisodeFailure, LimitReached, Lost, RunError, UserError
 from atoll.core.load import own_share
 from atoll.core.records import Episode, Task
@@ -26,9 +26,9 @@ from atoll.core.sampling import Completion, Request, Sampler, derive_seed
 from atoll.envs.base import Context
 from atoll.envs.harness import scorecard_of
 from atoll.gateway.gateway import Gateway
-from atoll.gateway.observed import Observed
+from atoll.gateway.observed import ObservedSession
 from atoll.gateway.policy import RecordedPolicy
-from atoll.gateway.tree import settle
+from atoll.gateway.tree import finalize_children
 from atoll.rollout.failures import errors_of, mark_crashed, mark_failed
 from atoll.rollout.harness import run_harness
 
@@ -60,7 +60,7 @@ async def open_worker(plan: Plan, context: Context) -> AsyncIterator["LocalWorke
     """Start the recipe's environments and a gateway in this process."""
     recipe = plan.recipe
     recipe.register_credentials()
-    aside.renew()
+    user_code.replace_blocked_loop()
     async with AsyncExitStack() as stack:
         environments = [await stack.enter_async_context(env.start(context)) for env in recipe.envs]
         gateway = Gateway(plan.renderer, recipe.gateway if recipe.agent.uses_gateway else None)
@@ -75,7 +75,7 @@ class _Attempt(NamedTuple):
     task: Task
     episode: Episode
     sampler: Sampler
-    run_trials: Play | None = None  # for `Session.trials`; a trial can have none of its own
+    run_trials: RunTrials | None = None  # for `Session.trials`; a trial can have none of its own
 
 
 class _AgentResult(NamedTuple):
@@ -102,7 +102,7 @@ class LocalWorker:
         episode.descendants = []
         episode.metadata = {}
         try:
-            async with aside.episode(recipe.agent.timeout or AGENT_SECONDS) as owner:
+            async with user_code.episode(recipe.agent.timeout or AGENT_SECONDS) as owner:
                 untimed = _UntimedSampler(sampler, owner)
                 run_trials = partial(self._run_trials, env, episode, count(), untimed)
                 await self._run_and_reward(_Attempt(env, self.environments[env], task, episode, untimed, run_trials))
@@ -133,7 +133,7 @@ class LocalWorker:
         episode.info = grade.info
         # Where the model's own commands can read the gateway's key, they could forge the grades of child episodes.
         key_in_sandbox = recipe.agent.needs().processes or settings.graded_by_agent
-        settle(episode, settings.threshold, trust_agent=not key_in_sandbox)
+        finalize_children(episode, settings.threshold, trust_agent=not key_in_sandbox)
 
     async def _run_session(self, attempt: _Attempt) -> Grade:
         """Open the environment, run the agent in it, grade the result, and close the environment."""
@@ -145,11 +145,11 @@ class LocalWorker:
             async with errors_of("environment", "set-up", seconds):
                 session = await stack.enter_async_context(attempt.environment.open(task))
 
-            # The policy records each model call on the episode, and `Observed` records each observation.
+            # The policy records each model call on the episode, and `ObservedSession` records each observation.
             budget = self.plan.budget(episode.split, episode.seed, session.max_turns)
             policy = self.gateway.policy(attempt.sampler, episode, budget, recipe.agent.delegation, recipe.repeatable)
             fields = task.data if settings.graded_by_agent else recipe.agent.fields_of(task)
-            observed = cast(Session, Observed(session, episode, fields))
+            observed = cast(Session, ObservedSession(session, episode, fields))
             answer = await self._get_answer(policy, observed, episode)
             while settings.has_steps and await _begin_next_step(session, episode):
                 answer = await self._get_answer(policy, observed, episode)
@@ -169,13 +169,13 @@ class LocalWorker:
         seconds = self.plan.recipe.agent.timeout or session.timeout or AGENT_SECONDS
         scorecard = scorecard_of(session)
         if scorecard:  # the agent is a harness, which reports its own reward
-            aside.OWNER.get().patience = seconds + scorecard.grade_timeout
+            user_code.OWNER.get().patience = seconds + scorecard.grade_timeout
             answer = None
             error = await run_harness(self.plan.agent(policy, session), policy, scorecard, episode, seconds)
             if not _has_reply(episode) and episode.stop in ("context", "time"):
                 error = None  # the limit is the cause, and is named below
         else:
-            aside.OWNER.get().patience = seconds
+            user_code.OWNER.get().patience = seconds
             answer, error = await self._run_agent(policy, session, episode, seconds)
 
         if policy.failure:
@@ -249,7 +249,7 @@ class LocalWorker:
         numbered = [(task, next(numbers)) for task in tasks]
         if self.plan.recipe.repeatable or not tasks:  # lockstep counts on one request at a time from an episode
             return [await run_trial(task, number) for task, number in numbered]
-        return await together(run_trial(task, number) for task, number in numbered)
+        return await gather_or_cancel(run_trial(task, number) for task, number in numbered)
 
 
 @dataclass
@@ -257,7 +257,7 @@ class _UntimedSampler:
     """A sampler whose replies cost the episode none of its time, since their speed depends on the other episodes."""
 
     sampler: Sampler
-    owner: aside.Owner
+    owner: user_code.Owner
     calls: int = 0
 
     async def generate(self, request: Request) -> Completion:

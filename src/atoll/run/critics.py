@@ -23,7 +23,7 @@ from atoll.store.folder import check_place, refuse_a_runs_place, refuse_differen
 from atoll.store.places import is_run, open_run
 
 if TYPE_CHECKING:
-    from atoll.learn.protocol import Learning
+    from atoll.learn.protocol import LearnerProtocol
 
 FORMAT = 1
 WEIGHTS = "weights.safetensors"
@@ -53,7 +53,7 @@ def pretrain(plan: Plan, runs: Sequence[str], out: Path, epochs: int, report: Ca
     return _write_critic(plan, critic, episodes, out)
 
 
-def _train_epoch(plan: Plan, critic: "Learning", episodes: list[Episode], epoch: int) -> float:
+def _train_epoch(plan: Plan, critic: "LearnerProtocol", episodes: list[Episode], epoch: int) -> float:
     """Train on every episode once, and return the mean loss."""
     algorithm = _critic_method(plan)
     # A group stays together, since its episodes share a prefix.
@@ -74,7 +74,7 @@ def _train_epoch(plan: Plan, critic: "Learning", episodes: list[Episode], epoch:
     return sum(losses) / len(losses)
 
 
-def _write_critic(plan: Plan, critic: "Learning", episodes: list[Episode], out: Path) -> dict[str, Any]:
+def _write_critic(plan: Plan, critic: "LearnerProtocol", episodes: list[Episode], out: Path) -> dict[str, Any]:
     from safetensors.torch import save_file
 
     data = [
@@ -127,7 +127,7 @@ def _find_critic(plan: Plan, source: str) -> tuple[Path, set[str]]:
     if not is_run(source):
         return local(source), set(_read_manifest(plan, source)["tasks"])
     folder = open_run(source)
-    weights = folder.trained().path / "critic"
+    weights = folder.latest_checkpoint().path / "critic"
     if not weights.exists():
         raise UserError(f"{source} has no checkpoint with a critic")
     refuse_differences(source, (folder.last("start") or {})["made_for"], plan.made_for)
@@ -141,7 +141,7 @@ def check_pretrained(plan: Plan) -> None:
         _read_manifest(plan, algorithm.critic.pretrained)
 
 
-def load_pretrained(plan: Plan, critic: "Learning | None") -> None:
+def load_pretrained(plan: Plan, critic: "LearnerProtocol | None") -> None:
     folder = _critic_method(plan).critic.pretrained if critic else None
     if critic and folder:
         critic.load(local(folder), weights_only=True)
@@ -153,7 +153,7 @@ def _critic_method(plan: Plan) -> CriticMethod:
     return plan.recipe.critic_method
 
 
-def _make_critic(plan: Plan) -> "Learning":
+def _make_critic(plan: Plan) -> "LearnerProtocol":
     from atoll.model.hardware import choose
     from atoll.placement.models import make_critic
 

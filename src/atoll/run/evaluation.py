@@ -8,7 +8,7 @@ from typing import Any
 
 from atoll.core.errors import RunError
 from atoll.core.records import Episode
-from atoll.report.statistics import summarise
+from atoll.report.rollout_metrics import summarise
 from atoll.rollout.crashes import Crashes, explain
 from atoll.rollout.held_out import HeldOutScheduler
 from atoll.rollout.scheduler import Batch

@@ -8,7 +8,7 @@ from atoll.algorithms.distill import Teacher, kl, with_rest
 from atoll.algorithms.samples import to_samples
 from atoll.config.plan import Plan
 from atoll.core.records import Episode, Sample, Task
-from atoll.envs.file.layouts import to_turns
+from atoll.envs.file.turns import to_turns
 from atoll.run.learners import Learners, as_run_error
 
 ROWS_AT_ONCE = 256

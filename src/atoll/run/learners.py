@@ -10,7 +10,7 @@ from atoll.algorithms.distill import Teacher
 from atoll.config.recipe import Recipe
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Sample
-from atoll.learn.protocol import Acting, Learning, Update
+from atoll.learn.protocol import ActorProtocol, LearnerProtocol, Update
 from atoll.model.weights import Digest, content_hash
 from atoll.placement.local import Placement
 
@@ -39,7 +39,7 @@ class Learners:
 
         self.actor = placement.actor()
         self.critic = placement.critic() if placement.trains and self.critic_method else None
-        self.reference: Acting | None = None
+        self.reference: ActorProtocol | None = None
         self.teacher: Teacher | None = None
         if placement.trains or placement.plan.rows:
             # With LoRA, the reference is the actor with its adapter off.
@@ -49,7 +49,7 @@ class Learners:
                 model = placement.teacher(placement.plan.teacher.folder)
                 self.teacher = Teacher(model, recipe.distillation, placement.plan.teacher.vocabulary)
 
-        self.trained: dict[str, Learning] = {"actor": self.actor}
+        self.trained: dict[str, LearnerProtocol] = {"actor": self.actor}
         if self.critic:
             self.trained["critic"] = self.critic
         self._all = list(self.trained.values())
@@ -63,7 +63,7 @@ class Learners:
         """The number of steps at the start in which only the critic trains."""
         return self.critic_method.critic.warmup_steps if self.critic_method else 0
 
-    def update(self, learner: Learning, samples: list[Sample]) -> Update:
+    def update(self, learner: LearnerProtocol, samples: list[Sample]) -> Update:
         """Take one step of a model's optimizer, and count it."""
         update = learner.step(samples)
         self.updates += 1
@@ -100,7 +100,7 @@ class Learners:
         return CHECKPOINT_BYTES * sum(math.prod(shape) for shape in shapes)
 
 
-def trained_hash(learner: Learning) -> str:
+def trained_hash(learner: LearnerProtocol) -> str:
     """Hash the fp32 weights that train. The result is the same on any device and in any precision."""
     digest = Digest()
     for name in learner.shapes():
@@ -108,5 +108,5 @@ def trained_hash(learner: Learning) -> str:
     return digest.hex()
 
 
-def _hashes(learner: Learning) -> dict[str, str]:
+def _hashes(learner: LearnerProtocol) -> dict[str, str]:
     return {name: content_hash(learner.read([name])) for name in learner.shapes()}

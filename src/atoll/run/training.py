@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 
 from atoll.algorithms.followups import Followup
-from atoll.report.statistics import summarise
+from atoll.report.rollout_metrics import summarise
 from atoll.rollout.followups import open_followups
 from atoll.rollout.scheduler import Batch, Scheduler
 from atoll.rollout.stalls import Mastered

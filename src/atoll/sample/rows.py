@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atoll.core.vision import keyed
+from atoll.core.vision import prefix_keys
 from atoll.model.network import Network
 from atoll.model.tower import TokenRange
 from atoll.sample.sequence import Sequence
@@ -69,7 +69,7 @@ class RowDecoder:
         row_of_prompt: dict[tuple[int, ...], int] = {}
         rows = {}
         for sequence in self.arrivals:
-            prompt = (*keyed(sequence.request.prompt_ids, sequence.request.images), *sequence.ids)
+            prompt = (*prefix_keys(sequence.request.prompt_ids, sequence.request.images), *sequence.ids)
             rows[sequence] = row_of_prompt.setdefault(prompt, len(row_of_prompt))
         self.arrivals = []
         length = max(len(prompt) for prompt in row_of_prompt)

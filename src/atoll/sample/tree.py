@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from atoll.core.vision import keyed
+from atoll.core.vision import prefix_keys
 from atoll.model.network import Network
 from atoll.model.tower import TokenRange
 from atoll.sample.kv_cache import CachedAttention, KVCache, Span
@@ -64,7 +64,7 @@ class TreeDecoder:
         self.paths: dict[Sequence, _Path] = {}
 
     def admit(self, sequence: Sequence) -> bool:
-        ids = keyed(sequence.request.prompt_ids + sequence.ids, sequence.request.images)
+        ids = prefix_keys(sequence.request.prompt_ids + sequence.ids, sequence.request.images)
         # Slots are reserved for every reply to reach its limit, so a running sequence is never evicted.
         reserved = sequence.remaining + sum(running.remaining for running in self.paths)
         path = _Path([], np.empty(len(ids) + sequence.remaining, dtype=np.int64))

@@ -53,6 +53,7 @@ EXTRA_CAPABILITY = "LEASE"
 
 
 class Container(Machine):
+    runs_outside_our_processes = True  # so an agent's time limit has to ask it about their load
     can_share = True
 
     def __init__(self, images: Images, spec: MachineSpec, mounts: Mapping[str, Path]) -> None:

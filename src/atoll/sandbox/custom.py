@@ -7,7 +7,7 @@ from typing import Any, cast
 from atoll.core import plugins
 from atoll.core.clock import time_limit
 from atoll.core.errors import EpisodeFailure, describe
-from atoll.core.proxies import Proxy, entered
+from atoll.core.proxies import Proxy, enter_on_user_loop
 from atoll.core.sandbox import Sandbox
 
 EXTRA_SECONDS = 600.0  # each method may take this long, on top of any `timeout` that it is given
@@ -25,7 +25,7 @@ async def open_custom(reference: str) -> AsyncIterator[Sandbox]:
             raise EpisodeFailure("sandbox", f"{reference} could not be made: {describe(error)}") from error
         yield sandbox
 
-    async with entered(construct) as (sandbox, caller):
+    async with enter_on_user_loop(construct) as (sandbox, caller):
 
         async def call_with_time_limit(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
             seconds = (keywords.get("timeout") or 0) + EXTRA_SECONDS

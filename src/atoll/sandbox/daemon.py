@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from atoll.core.errors import UserError
 from atoll.core.processes import Child, file_tail
-from atoll.sandbox.machine import finish
+from atoll.sandbox.machine import run_to_completion
 from atoll.store.objects import cache_home
 
 PRIVATE = ("podman", "dockerd")
@@ -87,7 +87,7 @@ async def daemon(engine: str | None) -> AsyncIterator[Daemon]:
                 waited += POLL_SECONDS
             yield Daemon(address, options)
         finally:
-            await finish(asyncio.to_thread(_stop, engine, runtime))
+            await run_to_completion(asyncio.to_thread(_stop, engine, runtime))
             child.process.poll()  # this reaps it
 
 

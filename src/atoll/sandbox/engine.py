@@ -19,7 +19,7 @@ from atoll.core.errors import EpisodeFailure, RunError, UserError, describe
 from atoll.core.processes import Child
 from atoll.core.threads import in_thread
 from atoll.sandbox.daemon import cache_folder, daemon, local_name
-from atoll.sandbox.machine import finish
+from atoll.sandbox.machine import run_to_completion
 
 # These labels say which run, and which of its sandboxes, a container, a network or a volume belongs to.
 RUN = "atoll.run"
@@ -68,8 +68,8 @@ class Engine:
 
     async def launch(self, config: dict[str, Any]) -> str:
         """Create and start a container."""
-        container: str = (await finish(self.ask("POST", "/containers/create", json=config))).json()["Id"]
-        await finish(self.ask("POST", f"/containers/{container}/start"))
+        container: str = (await run_to_completion(self.ask("POST", "/containers/create", json=config))).json()["Id"]
+        await run_to_completion(self.ask("POST", f"/containers/{container}/start"))
         return container
 
     async def find(self, kind: str, *labels: str) -> list[str]:
@@ -123,7 +123,7 @@ async def connect(choice: str | None) -> AsyncIterator[Engine]:
                 yield engine
             finally:
                 try:
-                    left = await finish(_clear(engine, record))
+                    left = await run_to_completion(_clear(engine, record))
                 except EpisodeFailure as error:
                     raise RunError(f"cannot prove that the run left no container: {error.detail}") from error
                 if left:
@@ -159,7 +159,7 @@ async def call(
         raise EpisodeFailure("sandbox", f"{what} took more than {timeout:g} s") from None
     finally:
         if child.status is None:
-            await finish(_abort(child))
+            await run_to_completion(_abort(child))
     if child.status:
         ending = (output[-1000:] + errors[-1000:]).decode(errors="replace").strip()
         raise EpisodeFailure("sandbox", f"{what} failed: {ending}")

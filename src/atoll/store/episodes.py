@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from atoll.core.credentials import redact_error
-from atoll.core.images import Image, Shown
+from atoll.core.images import Image, ImageSpan
 from atoll.core.records import Episode, Turn
 
 
@@ -20,7 +20,7 @@ def json_default(images: dict[str, Image], value: Any) -> Any:
         images[value.hash] = value
         return {"hash": value.hash, "width": value.width, "height": value.height}
     # A grader's `info` may hold anything, and that must not keep the episodes from being stored.
-    if not isinstance(value, Episode | Turn | Shown):
+    if not isinstance(value, Episode | Turn | ImageSpan):
         return redact_error(repr(value))
     fields = {key: item for key, item in vars(value).items() if key != "descendants"}
     if isinstance(value, Episode):
@@ -57,7 +57,7 @@ def restore_episode(row: dict[str, Any], folder: str, read: Callable[[str], byte
         turn.versions = [(version, tokens) for version, tokens in stored["versions"]]
         if isinstance(stored.get("grammar"), int):
             turn.grammar = turns[stored["grammar"]].grammar
-        turn.images = [Shown(**entry | {"image": restore_image(entry["image"])}) for entry in stored["images"]]
+        turn.images = [ImageSpan(**entry | {"image": restore_image(entry["image"])}) for entry in stored["images"]]
         for block in _image_blocks(turn):
             block["image"] = restore_image(block["image"])
         turns.append(turn)

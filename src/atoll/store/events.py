@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import RunError, UserError
-from atoll.core.nesting import deeper
+from atoll.core.nesting import is_deeper_than
 from atoll.core.records import Event
 
 SECRET = "ATOLL_SECRET"
@@ -144,7 +144,7 @@ def _parse(line: bytes) -> Event | None:
     except (ValueError, RecursionError):
         return None
     match event:
-        case {"type": str(), "prev": str()} if _has_valid_fields(event) and not deeper(event, MAX_DEPTH):
+        case {"type": str(), "prev": str()} if _has_valid_fields(event) and not is_deeper_than(event, MAX_DEPTH):
             return event
     return None
 

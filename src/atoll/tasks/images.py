@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from atoll.core.errors import UserError
-from atoll.core.images import MAX_BYTES, PLACEHOLDER, Image, content, is_image_block, location, placed
+from atoll.core.images import MAX_BYTES, PLACEHOLDER, Image, content, image_location, is_image_block, place_images
 from atoll.core.records import Task
 from atoll.core.settings import is_url
 from atoll.store.objects import Store
@@ -117,7 +117,7 @@ def _messages_with_images(prompt: list[Any], column_images: Iterator[Image], rea
     """Fill every slot. If no slot takes the column's images, they go before the text of the first user message."""
 
     def fill(slot: dict[str, Any]) -> Image:
-        reference = location(slot)
+        reference = image_location(slot)
         return read(reference) if reference else next(column_images)
 
     messages = [dict(message) for message in prompt]
@@ -127,7 +127,7 @@ def _messages_with_images(prompt: list[Any], column_images: Iterator[Image], rea
     if left_over := list(column_images):
         first = next((message for message in messages if message["role"] == "user"), messages[-1])
         if isinstance(first["content"], str):
-            first["content"] = placed(first["content"], left_over)
+            first["content"] = place_images(first["content"], left_over)
         else:
             first["content"] = [*content(left_over), *first["content"]]
     return messages
@@ -159,7 +159,7 @@ def _slots(prompt: Any) -> list[str | None]:
     """Return the reference in each of the prompt's slots, with None for an empty slot."""
     messages = prompt if isinstance(prompt, list) else [{"content": prompt}]
     parts = (part for message in messages if isinstance(message, dict) for part in _text_and_slots(message))
-    return [location(part) for part in parts if not isinstance(part, str)]
+    return [image_location(part) for part in parts if not isinstance(part, str)]
 
 
 def _has_image_blocks(prompt: Any) -> bool:
@@ -181,7 +181,7 @@ def _references(value: Any) -> list[str]:
             return [value]
     references = []
     for item in value if isinstance(value, list) else [value]:
-        reference = location(item) if isinstance(item, dict) else item
+        reference = image_location(item) if isinstance(item, dict) else item
         if not isinstance(reference, str) or not reference.strip():
             continue
         reference = reference.strip()

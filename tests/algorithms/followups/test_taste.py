@@ -11,7 +11,7 @@ from atoll.algorithms.transcript import MAX_ACTIONS, transcript
 from atoll.core import evidence
 from atoll.core.errors import UserError
 from atoll.core.records import Episode, Turn
-from atoll.report.revisions import brief
+from atoll.report.hints_and_taste import describe_hints_and_taste
 from tests.support.judges import endpoint
 
 
@@ -56,7 +56,7 @@ def test_training_takes_the_gated_reward_and_every_figure_the_verifiers(project)
     (step,) = project.events("step")
     assert (step["reward"], step["success"], step["taste"]["mean"], report.reward_after) == (0.5, 0.5, 0.5, 1)
     assert step["taste"]["gated_reward"] == pytest.approx(mean / 2) and step["hints"]["reward"] == 0.5
-    assert brief(step) == "  1 of 1 hinted groups rescued  taste 0.50"
+    assert describe_hints_and_taste(step) == "  1 of 1 hinted groups rescued  taste 0.50"
     assert all("Be brief." in str(call.body) and "the outcome" not in call.text for call in judge.calls)
 
 
@@ -69,7 +69,7 @@ def test_if_the_judge_fails_for_one_member_its_whole_group_keeps_the_verifiers_r
     assert [(e.reward, e.taste) for e in project.episodes()] == [(1, None)] * 3 + [(0, None)] + [(0.1, 0)] * 3 + [
         (0, None)
     ]
-    assert brief(project.events("step")[0]) == "  judge failed in 1 of 1 groups"
+    assert describe_hints_and_taste(project.events("step")[0]) == "  judge failed in 1 of 1 groups"
     (finding,) = [each for each in report.findings if each.code == "judge_failed"]
     assert "1 of 2 groups" in finding.message and "bad $MINE" in finding.message
     assert not any(b"sk-secret" in data for data in project.snapshot().values())

@@ -151,7 +151,7 @@ def test_older_spellings_and_phases(tmp_path, monkeypatch):
     monkeypatch.setenv("MODE", "host")
     place = {"memory_mb": None, "memory": "1.5g", "storage": "10G", "allow_internet": False, "env": {"A": "${MODE:-b}"}}
     write_task(tmp_path, environment=place, agent={"user": 1000}, verifier={"network_mode": "public"})
-    plan = load_task(tmp_path).blueprint(agent_network=True)
+    plan = load_task(tmp_path).machine_spec(agent_network=True)
     assert (plan.memory_mb, plan.storage_mb, plan.user, plan.env) == (1536, 10240, "1000", {"A": "b"})
     assert plan.online == (False, False, True)
 

@@ -92,4 +92,4 @@ def test_keys_and_secrets_are_passed_on_to_rollout_workers(monkeypatch):
     for name in "KS":
         monkeypatch.setenv(name, "hunter2")
     envs = [{"kind": "mcp", "url": URL, "key_variable": "K"}, {"kind": "mcp", "command": ["a"], "secrets": ["S"]}]
-    assert load(EXAMPLE / "recipe.toml", {"envs": envs, "cluster": {}}).passed_on == ["K", "S"]
+    assert load(EXAMPLE / "recipe.toml", {"envs": envs, "cluster": {}}).forwarded_variables == ["K", "S"]

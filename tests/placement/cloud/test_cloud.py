@@ -12,7 +12,8 @@ import yaml
 from packaging.requirements import Requirement
 
 from atoll.cli import cloud
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.core.errors import RunError, UserError
 from atoll.placement.cloud import islands, sky
 from atoll.placement.cloud.jobs import make_job

@@ -1,6 +1,7 @@
 import pytest
 
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 
 
 @pytest.fixture

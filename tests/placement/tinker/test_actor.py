@@ -35,7 +35,11 @@ def test_the_gradient_is_the_local_learners(stand_in, hosted, models, tmp_path, 
     model, adam = adapter(stand_in)
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     copy.deepcopy(model).merge_and_unload().save_pretrained(tmp_path / "merged")
-    options = {"loss": algorithm.build_loss(), "skips_idle_rows": algorithm.skips_idle_rows, "clip": 1e9}
+    options = {
+        "loss": algorithm.build_loss(),
+        "skips_zero_advantage_rows": algorithm.skips_zero_advantage_rows,
+        "clip": 1e9,
+    }
     local = tensors.actor(tmp_path / "merged", **options)
 
     update, expected = actor.step(samples), local.step(samples)

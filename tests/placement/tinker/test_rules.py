@@ -3,7 +3,8 @@ import socket
 import pytest
 
 from atoll.config import tinker as rules
-from atoll.config.load import load, parse_overrides
+from atoll.config.load import load
+from atoll.config.overrides import parse_overrides
 from atoll.core.errors import UserError
 
 ON = ("tinker.url=http://127.0.0.1:1", "lora.rank=8", "model.precision=auto")

@@ -8,7 +8,7 @@ import pytest
 
 import atoll
 from atoll.core.errors import RunError, UserError
-from atoll.model.weights import PROBE
+from atoll.model.weight_probe import PROBE
 from tests.support import tensors
 from tests.support.models import tiny_model
 from tests.support.tinker import KEY

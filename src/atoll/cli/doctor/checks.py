@@ -73,7 +73,7 @@ def _check_parts(plan: Plan) -> list[Check]:
     """Check what the recipe's parts need, and try its environments."""
     trials = []
     for index, env in enumerate(plan.recipe.envs):
-        trials += env.trial(plan.of_env(index, "train", "eval"))
+        trials += env.trial(plan.tasks_of_env(index, "train", "eval"))
     checks = plan.checks() + trials
     if all(check.ok for check in checks) and _runs_here(plan.recipe):
         checks += idle_replies(plan)
@@ -141,7 +141,7 @@ def _check_tasks(plan: Plan) -> list[Check]:
     counts = f"{len(plan.tasks['train'])} to train on, {len(plan.tasks['eval']) + len(plan.rows)} held out"
     if leaked := sum(leak["count"] for leak in plan.leaks().values()):
         counts += f", of which {leaked} are also trained on"
-    if copy_of := plan.held_out_rows.get("copy_of"):
+    if copy_of := plan.held_out_duplicates.get("copy_of"):
         counts += f", and {len(copy_of) - len(set(copy_of))} are copies of others"
 
     longest = max(len(plan.renderer.encode(plan.renderer.render(task.messages()))) for _, task in first)

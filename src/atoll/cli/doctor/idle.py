@@ -45,7 +45,7 @@ def idle_replies(plan: Plan) -> list[Check]:
     """Return a check for each environment. It fails if one of the replies counts as a success."""
     checks = []
     for index, env in enumerate(plan.recipe.envs):
-        tasks = plan.of_env(index, "train", "eval")
+        tasks = plan.tasks_of_env(index, "train", "eval")
         name = f"{CHECK_PREFIX} {plan.recipe.env_names[index]}"
         if tasks and env.idle_tasks:
             chosen = random.Random(0).sample(tasks, min(env.idle_tasks, len(tasks)))
@@ -92,7 +92,7 @@ async def _try_replies(plan: Plan, index: int, tasks: list[Task]) -> dict[str, l
             return await act(policy, session)
 
         async with semaphore:
-            await replace(worker, plan=replace(worker.plan, agent=agent)).play(0, task, episode, sampler)
+            await replace(worker, plan=replace(worker.plan, agent=agent)).run_episode(0, task, episode, sampler)
         return episode
 
     async with open_worker(replace(plan, recipe=recipe), Context(CONCURRENCY, key=b"doctor")) as worker:

@@ -88,9 +88,9 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
 
 def _critic_size(recipe: Recipe, layers: int) -> float:
     """Return the critic's size as a share of the actor's."""
-    if not recipe.with_critic:
+    if not recipe.critic_method:
         return 0
-    return (recipe.with_critic.critic.layers or layers) / layers
+    return (recipe.critic_method.critic.layers or layers) / layers
 
 
 def _activations_per_token(config: Any, itemsize: int, native: bool) -> _ActivationsPerToken:

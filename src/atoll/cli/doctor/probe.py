@@ -19,7 +19,7 @@ from atoll.config.recipe import EvalSettings, Recipe
 from atoll.core.records import Check, Episode, Event
 from atoll.report.findings import episodes, rewards
 from atoll.report.findings.history import History
-from atoll.report.statistics import summarise
+from atoll.report.rollout_metrics import summarise
 from atoll.rollout.groups import PlannedEpisode
 from atoll.rollout.scheduler import Draw
 from atoll.run import step
@@ -173,12 +173,12 @@ class Probe:
         """Return the environment's groups, after running more until there are enough to judge its rewards."""
         name = self.recipe.env_names[env]
         tasks = [index for index, (task_env, _) in enumerate(self.run.plan.tasks["train"]) if task_env == env]
-        order = random.Random(self.recipe.seed).sample(tasks, min(len(tasks), 2 * rewards.ENOUGH))
+        order = random.Random(self.recipe.seed).sample(tasks, min(len(tasks), 2 * rewards.MIN_GROUPS))
         while True:
             groups = [group for group in self.groups if group[0].env == name]
             if groups and not self.algorithm.needs_rewards:
                 return groups
-            needed = GROUPS_AT_ONCE if self._count_with_signal(groups) else rewards.ENOUGH
+            needed = GROUPS_AT_ONCE if self._count_with_signal(groups) else rewards.MIN_GROUPS
             if len(groups) >= needed:
                 return groups
             next_multiple = (len(groups) // GROUPS_AT_ONCE + 1) * GROUPS_AT_ONCE

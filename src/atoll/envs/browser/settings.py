@@ -124,7 +124,7 @@ class BrowserSettings(EnvSettings):
 
         if self.verifier:
             verify = plugins.load(self.verifier)
-            if plugins.misfit(verify, "task", "answer", "page") or not inspect.iscoroutinefunction(verify):
+            if plugins.signature_error(verify, "task", "answer", "page") or not inspect.iscoroutinefunction(verify):
                 raise UserError(f"{self.verifier} must be an async function that takes (task, answer, page)")
         async with Chromium() as chromium:
             yield self.environment_in(chromium)

@@ -9,13 +9,13 @@ A row that cannot be converted raises `ValueError`.
 
 from typing import Any
 
-from atoll.core.images import PLACEHOLDER, is_image_block, location
+from atoll.core.images import PLACEHOLDER, image_location, is_image_block
 from atoll.core.prefixes import common_length
 from atoll.core.records import Message
 from atoll.gateway.wire.chat import Chat
 from atoll.tasks.formats import parse_json
-from atoll.tasks.pictures import columns_of
-from atoll.tasks.read import as_messages
+from atoll.tasks.images import image_columns
+from atoll.tasks.values import as_messages
 
 Row = dict[str, Any]
 
@@ -30,7 +30,7 @@ def to_standard_row(row: Row, pairs: bool) -> Row:
     columns = _known_columns(row)
     _refuse_unsupported(row, columns)
     row_with_prompt = row | {"prompt": columns.get("prompt") or columns.get("messages")}
-    images = {key: row[key] for key in columns_of(row_with_prompt)}
+    images = {key: row[key] for key in image_columns(row_with_prompt)}
     if images:
         columns = {key: _with_placeholders(value) for key, value in columns.items()}
         if not (columns.keys() & {"prompt", "messages"} or isinstance(columns.get("chosen"), list)):
@@ -140,7 +140,7 @@ def _messages(columns: Row, key: str, role: str) -> list[Message]:
     if isinstance(value, dict):
         value = [value]
     try:
-        messages = Chat({"messages": value}).ask.messages
+        messages = Chat({"messages": value}).request.messages
     except ValueError as error:
         raise ValueError(f"`{key}` is not a list of chat messages: {error}") from None
     if any(isinstance(message["content"], list) for message in messages):
@@ -154,7 +154,7 @@ def _messages(columns: Row, key: str, role: str) -> list[Message]:
 def _tools(tools: Any, prompt: list[Message]) -> list[Any]:
     try:
         schemas = parse_json(tools) if isinstance(tools, str) else tools
-        return Chat({"messages": prompt, "tools": schemas}).ask.tools
+        return Chat({"messages": prompt, "tools": schemas}).request.tools
     except ValueError as error:
         raise ValueError(f"`tools` is not a list of function schemas: {error}") from None
 
@@ -176,5 +176,5 @@ def _message_with_placeholders(message: Any) -> Any:
 
 def _block_text(block: Any) -> Any:
     if is_image_block(block):
-        return None if location(block) else PLACEHOLDER
+        return None if image_location(block) else PLACEHOLDER
     return block.get("text") if isinstance(block, dict) else None

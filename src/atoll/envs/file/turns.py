@@ -36,7 +36,7 @@ def _chat_turns(task: Task, answer: list[Message], renderer: Renderer) -> list[T
             raise ValueError("the template drops earlier reasoning from a file's rows, even with chat.keep_reasoning")
         parent = len(turns) - 1 if shared else None
         turn = _turn(renderer, parent, shared, prompt[shared:], reply)
-        turn.images = [image for image in renderer.shown(prompt, task.messages()) if image.start >= shared]
+        turn.images = [image for image in renderer.locate_images(prompt, task.messages()) if image.start >= shared]
         turns.append(turn)
         previous_ids = prompt + reply
     return turns

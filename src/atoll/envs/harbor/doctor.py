@@ -12,7 +12,7 @@ from atoll.envs.base import Context
 from atoll.sandbox.compose import read_project
 from atoll.sandbox.engine import Engine, connect
 from atoll.sandbox.images import Images
-from atoll.sandbox.machine import Blueprint
+from atoll.sandbox.machine import MachineSpec
 
 # A task that names no limit is expected to use this much.
 ASSUMED_CPUS = 1
@@ -21,11 +21,11 @@ ASSUMED_STORAGE_MB = 1024
 
 
 class _SizedTask(NamedTuple):
-    blueprint: Blueprint
+    spec: MachineSpec
     containers: int
 
 
-async def examine(choice: str | None, context: Context, blueprints: list[Blueprint]) -> list[Check]:
+async def examine(choice: str | None, context: Context, specs: list[MachineSpec]) -> list[Check]:
     """Check the engine that `choice` names, the tasks' images, and the room for `context.concurrency` episodes."""
     async with connect(choice) as engine:
         checks = _engine_checks(engine, context)
@@ -33,21 +33,21 @@ async def examine(choice: str | None, context: Context, blueprints: list[Bluepri
         tasks = []
         refusals = []
         missing = 0  # images that must be built or pulled
-        for blueprint in blueprints:
+        for spec in specs:
             try:
-                if blueprint.compose_file:
-                    project = await read_project(engine, blueprint)
-                    tasks.append(_SizedTask(blueprint, len(project["services"])))
+                if spec.compose_file:
+                    project = await read_project(engine, spec)
+                    tasks.append(_SizedTask(spec, len(project["services"])))
                 else:
-                    tasks.append(_SizedTask(blueprint, 1))
-                    if not await images.has(blueprint.image or await images.tag(blueprint.folder)):
+                    tasks.append(_SizedTask(spec, 1))
+                    if not await images.has(spec.image or await images.tag(spec.folder)):
                         missing += 1
             except EpisodeFailure as error:
                 refusals.append(error.detail)
         if refusals and not tasks:
             return [*checks, Check("images", False, refusals[0])]
         if refusals:
-            share = f"{len(refusals):,} of {len(blueprints):,}"
+            share = f"{len(refusals):,} of {len(specs):,}"
             detail = f"{share} tasks cannot start, and get no reward, such as: {refusals[0]}"
             checks.append(Check("images", True, detail))
         checks.append(await _image_check(images, tasks, missing))
@@ -71,10 +71,10 @@ def _engine_checks(engine: Engine, context: Context) -> list[Check]:
 
 
 async def _image_check(images: Images, tasks: list[_SizedTask], missing: int) -> Check:
-    projects = sum(task.blueprint.compose_file is not None for task in tasks)
+    projects = sum(task.spec.compose_file is not None for task in tasks)
     detail = f"{len(tasks) - projects - missing} ready, {missing} to build or pull, {projects} from compose files"
     must_build = missing + projects > 0
-    builds_may_be_killed = must_build and images.kills_builds and not await images.direct()
+    builds_may_be_killed = must_build and images.kills_builds and not await images.direct_build_command()
     if must_build and not shutil.which(images.program):
         return Check("images", False, f"{detail}: install the {images.program} command")
     if builds_may_be_killed:
@@ -90,9 +90,9 @@ def _capacity_checks(engine: Engine, tasks: list[_SizedTask], concurrency: int) 
     checks = []
     total_cpus = engine.info["NCPU"]
     total_memory = engine.info["MemTotal"] // 2**20
-    cpus = [min((task.blueprint.cpus or ASSUMED_CPUS) * task.containers, total_cpus) for task in tasks]
-    memories = [(task.blueprint.memory_mb or ASSUMED_MEMORY_MB) * task.containers for task in tasks]
-    disks = [task.blueprint.storage_mb or ASSUMED_STORAGE_MB for task in tasks]
+    cpus = [min((task.spec.cpus or ASSUMED_CPUS) * task.containers, total_cpus) for task in tasks]
+    memories = [(task.spec.memory_mb or ASSUMED_MEMORY_MB) * task.containers for task in tasks]
+    disks = [task.spec.storage_mb or ASSUMED_STORAGE_MB for task in tasks]
 
     fitting = [memory for memory in memories if memory <= total_memory]
     if fitting and len(fitting) < len(memories):

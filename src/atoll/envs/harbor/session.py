@@ -25,14 +25,14 @@ from atoll.envs.harbor.trial import Trial, open_trial
 from atoll.envs.terminal import SYSTEM_WITH_TERMINAL, SYSTEM_WITHOUT_TERMINAL, TerminalSession, has_terminal
 from atoll.sandbox.container import Container
 from atoll.sandbox.images import content_hash
-from atoll.sandbox.machine import Blueprint, Machine
+from atoll.sandbox.machine import Machine, MachineSpec
 
 if TYPE_CHECKING:
     from atoll.envs.harbor.tools import ServerTool
 
 
 class HarborEnvironment:
-    def __init__(self, make: Callable[[Blueprint], Machine], where: str, rules: Rules, context: Context) -> None:
+    def __init__(self, make: Callable[[MachineSpec], Machine], where: str, rules: Rules, context: Context) -> None:
         """`make` creates a sandbox, and `where` names the engine or the provider that it uses."""
         self.rules = rules
         self.key = context.key

@@ -139,8 +139,8 @@ class HarborSettings(EnvSettings):
             folders = [load_task(Path(path), self._secret_values()) for path in paths]
             if not context.needs.processes and any(folder.config.environment.mcp_servers for folder in folders):
                 extras.require("mcp", "mcp", "a task with MCP servers")
-            blueprints = [folder.blueprint(agent_network=True) for folder in folders]
-            return checks + run_async(examine(self.engine, context, blueprints))
+            specs = [folder.machine_spec(agent_network=True) for folder in folders]
+            return checks + run_async(examine(self.engine, context, specs))
         except UserError as error:
             return [Check("container engine" if self.provider is None else "provider", False, str(error))]
 
@@ -163,7 +163,7 @@ class HarborSettings(EnvSettings):
         from atoll.envs.harbor.session import HarborEnvironment
         from atoll.sandbox.container import Container
         from atoll.sandbox.engine import connect
-        from atoll.sandbox.hosted import Hosted
+        from atoll.sandbox.hosted import HostedMachine
         from atoll.sandbox.images import Images
 
         # An agent inside the sandbox has the gateway as its only address.
@@ -178,7 +178,7 @@ class HarborSettings(EnvSettings):
             return
         provider = self._provider(context)
         try:
-            hosted = HarborEnvironment(partial(Hosted, provider), self.provider, rules, context)
+            hosted = HarborEnvironment(partial(HostedMachine, provider), self.provider, rules, context)
             async with contextlib.aclosing(hosted):
                 yield hosted
         finally:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from atoll.core.errors import UserError
 from atoll.envs.harbor.config import Agent, Config, Healthcheck, StepConfig, Verifier
-from atoll.sandbox.machine import Blueprint, Entry
+from atoll.sandbox.machine import Entry, MachineSpec
 
 TEXT_LIMIT = 2**20  # the most bytes in an instruction or in task.toml
 COPY_LIMIT = 2**30  # the most bytes in a folder that is copied into the sandbox
@@ -53,14 +53,14 @@ class TaskFolder:
     def is_online(self, phase: Agent | Verifier) -> bool:
         return (phase.network_mode or self.config.environment.network_mode) == "public"
 
-    def blueprint(self, agent_network: bool) -> Blueprint:
+    def machine_spec(self, agent_network: bool) -> MachineSpec:
         """Describe the task's sandbox."""
         environment = self.config.environment
         # Each phase has the network or not: first the start, and then the agent and the verifier of each step.
         online = [environment.network_mode == "public"]
         for step in self.steps:
             online += [agent_network and self.is_online(step.agent), self.is_online(step.verifier)]
-        return Blueprint(
+        return MachineSpec(
             folder=self.path / "environment",
             image=environment.docker_image,
             build_timeout=environment.build_timeout_sec,

@@ -20,7 +20,7 @@ from atoll.core.errors import EpisodeFailure, describe
 from atoll.core.records import Tool
 from atoll.envs.harbor.config import START_SECONDS, McpServer
 from atoll.envs.servers.content import MAX_MESSAGE, observe
-from atoll.envs.servers.mcp_client import connected, line_streams, list_tools, shown_of
+from atoll.envs.servers.mcp_client import connected, line_streams, list_tools, visible_result
 from atoll.envs.servers.web import certificates
 from atoll.sandbox.container import Container
 from atoll.sandbox.machine import OUTPUT_LIMIT
@@ -40,7 +40,7 @@ class ServerTool:
         try:
             async with time_limit(seconds):
                 result = await self.client.call_tool(self.name, dict(arguments))
-            observation = observe(shown_of(result), OUTPUT_LIMIT)
+            observation = observe(visible_result(result), OUTPUT_LIMIT)
         except TimeoutError:
             return Observation(f"error: {self.name} gave no answer in {seconds:g} s")
         except Exception as error:

@@ -16,7 +16,7 @@ from atoll.envs.harbor.reward import LOGS
 from atoll.envs.harbor.suite import Suite
 from atoll.envs.harbor.task import Step, TaskFolder, files
 from atoll.envs.harbor.verifier import Verifier
-from atoll.sandbox.machine import ROOT, Blueprint, Machine, pack
+from atoll.sandbox.machine import ROOT, Machine, MachineSpec, pack
 
 SCRIPT_SECONDS = 600  # for a solution or a step's setup.sh, unless the task limits the agent's time
 
@@ -31,11 +31,11 @@ class Trial:
     async def begin(self, step: Step) -> None:
         """Set up a step, and give the sandbox the agent's user and network. Raise `EpisodeFailure` if that fails."""
         machine = self.machine
-        if step.agent.user != machine.blueprint.user:
-            machine.blueprint = replace(machine.blueprint, user=step.agent.user)
-            await machine.settle()
+        if step.agent.user != machine.spec.user:
+            machine.spec = replace(machine.spec, user=step.agent.user)
+            await machine.read_baseline()
         if step.workdir:
-            await machine.connect(machine.blueprint.online[0])
+            await machine.connect(machine.spec.online[0])
             await _copy_to_workdir(machine, step.workdir)
             if (step.workdir / "setup.sh").is_file():
                 result = await machine.run("bash setup.sh", timeout=step.agent.timeout_sec or SCRIPT_SECONDS)
@@ -63,19 +63,19 @@ class Trial:
 
 @contextlib.asynccontextmanager
 async def open_trial(
-    make: Callable[[Blueprint], Machine], task: TaskFolder, agent_network: bool
+    make: Callable[[MachineSpec], Machine], task: TaskFolder, agent_network: bool
 ) -> AsyncIterator[Trial]:
     """Start the task's sandbox. No step has begun."""
-    blueprint = task.blueprint(agent_network)
-    machine = make(blueprint)
+    spec = task.machine_spec(agent_network)
+    machine = make(spec)
     try:
         await machine.start()
         folders = f"mkdir -p {shlex.quote(machine.workdir)}; umask 0; mkdir -p {LOGS} /logs/agent /logs/artifacts"
         await machine.execute(folders, user=ROOT)
-        await machine.settle()
-        if blueprint.image and not blueprint.compose_file and not (blueprint.folder / "Dockerfile").exists():
+        await machine.read_baseline()
+        if spec.image and not spec.compose_file and not (spec.folder / "Dockerfile").exists():
             # With nothing to build, the folder holds the agent's starting files.
-            await _copy_to_workdir(machine, blueprint.folder)
+            await _copy_to_workdir(machine, spec.folder)
         if check := task.config.environment.healthcheck:
             await _until_healthy(machine, check)
         images = {step.name: await survey(machine, step) for step in task.steps}

@@ -66,7 +66,7 @@ class Verifier:
         if machine.can_share:
             # A process of the agent's could overwrite tests that are copied into a shared folder.
             return "copy" if self.suite.copies_itself_out else "live"
-        return "inside" if machine.blueprint.compose_file or await machine.has_new_processes() else "copy"
+        return "inside" if machine.spec.compose_file or await machine.has_new_processes() else "copy"
 
     async def run(self, access: Access, allowed: Callable[[Subject], bool], thorough: bool = False) -> VerifierReport:
         """Run the tests. `allowed` says whether the task asks for a change to a subject.
@@ -176,7 +176,7 @@ class Verifier:
         async with _changes(sandbox, lambda path: is_within(path, watched)) as changes:
             fixed_files = {} if self.suite.changes_itself else self.suite.files
             for path, data in fixed_files.items():
-                if isinstance(data, bytes) and not (path in changes.paths and changes.holds(path, data)):
+                if isinstance(data, bytes) and not (path in changes.paths and changes.has_content(path, data)):
                     changed.add(path)
             subjects = self.guard.subjects(changes).values()
             changed.update(subject for subject in subjects if self.guard.is_run_by_tests(subject))
@@ -188,7 +188,7 @@ class Verifier:
 
 @contextlib.asynccontextmanager
 async def _changes(machine: Machine, wanted: Callable[[str], bool]) -> AsyncIterator[Changes]:
-    with contextlib.closing(Changes(max(machine.blueprint.storage_mb or 0, STORAGE_MB) << 20)) as changes:
+    with contextlib.closing(Changes(max(machine.spec.storage_mb or 0, STORAGE_MB) << 20)) as changes:
         await machine.read_changes(changes, wanted)
         yield changes
 

@@ -13,7 +13,7 @@ from atoll.core.errors import EpisodeFailure
 from atoll.core.records import Task
 from atoll.envs.servers.base import ServerSettings, row_arguments
 from atoll.envs.servers.content import MAX_MESSAGE, TOO_LARGE, observe
-from atoll.envs.servers.mcp_client import connected, line_streams, list_tools, shown_of
+from atoll.envs.servers.mcp_client import connected, line_streams, list_tools, visible_result
 from atoll.envs.servers.process import running
 from atoll.envs.servers.session import Outcome, ServerFull, ServerSession
 from atoll.envs.servers.web import client_options, error_for_status, require_uncompressed
@@ -128,4 +128,6 @@ class McpSession(ServerSession):
                 return Outcome(error.message, error=True)
             raise
         is_done = (result.meta or {}).get("done") is True
-        return Outcome(shown_of(result), error=bool(result.is_error), done=is_done, data=result.structured_content)
+        return Outcome(
+            visible_result(result), error=bool(result.is_error), done=is_done, data=result.structured_content
+        )

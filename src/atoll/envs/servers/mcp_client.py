@@ -98,7 +98,7 @@ async def list_tools(client: Client) -> list[types.Tool]:
     raise EpisodeFailure("environment", f"the server's list of tools has over {MAX_PAGES} pages")
 
 
-def shown_of(result: types.CallToolResult) -> Any:
+def visible_result(result: types.CallToolResult) -> Any:
     """Return the part of a tool's result that the model is shown, as JSON."""
     blocks = [block.model_dump(mode="json", by_alias=True) for block in result.content]
     return blocks or (None if result.structured_content == {"result": None} else result.structured_content)

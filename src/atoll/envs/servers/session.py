@@ -13,7 +13,7 @@ from atoll.core.clock import time_limit
 from atoll.core.environment import Grade, Observation, Session
 from atoll.core.errors import Crash, EpisodeFailure, FailureClass, describe
 from atoll.core.images import content, parts_of
-from atoll.core.nesting import deeper
+from atoll.core.nesting import is_deeper_than
 from atoll.core.records import Episode, Task, Tool
 from atoll.envs.servers.base import ServerSettings, row_arguments
 from atoll.envs.servers.content import observe
@@ -206,6 +206,6 @@ def _why_unsendable(arguments: Mapping[str, Any]) -> str | None:
         size = len(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode())
     except (ValueError, RecursionError):
         return "the arguments are not valid JSON"
-    if size > 1 << 20 or deeper(arguments, 32):
+    if size > 1 << 20 or is_deeper_than(arguments, 32):
         return "the arguments are over 1 MB, or nested too deeply"
     return None

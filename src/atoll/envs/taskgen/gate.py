@@ -12,7 +12,7 @@ from atoll.core.images import text_of
 from atoll.core.records import Message
 from atoll.envs.fences import fences
 from atoll.envs.taskgen.workspace import Workspace
-from atoll.tasks.read import as_messages
+from atoll.tasks.values import as_messages
 
 STAGES = ("format", "static", "dry_run")
 FORMAT = 'write a line that starts with "Task:", and then the verifier in a python fence'

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from statistics import fmean, pvariance
 from typing import Any
 
-from atoll.core.environment import Grade, Observation, Play, Session
+from atoll.core.environment import Grade, Observation, RunTrials, Session
 from atoll.core.hints import with_hint
 from atoll.core.records import Episode, Task
 from atoll.core.sandbox import Sandbox
@@ -92,7 +92,7 @@ class ProposerSession(WorkspaceSession):
             return Observation(f"Rejected: {self._rejection.reason}")
         return Observation("Accepted.", done=True)
 
-    async def trials(self, reply: str, play: Play) -> None:
+    async def trials(self, reply: str, play: RunTrials) -> None:
         """Have the policy attempt the accepted task, first without a hint and then with the verifier's feedback."""
         if proposal := Proposal.parse(reply):  # An outside agent's answer has not come through `act`.
             await self._propose(proposal)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from atoll.core.images import Content, is_image_block, location
+from atoll.core.images import Content, image_location, is_image_block
 from atoll.gateway.parse import load_json
 from atoll.gateway.template import BadRequest
 
@@ -68,13 +68,13 @@ def join_content(parts: list[Json]) -> Content:
     if not images:
         return join_text(parts)
     for image in images:
-        if image.get("file_id") or not location(image):
+        if image.get("file_id") or not image_location(image):
             raise BadRequest("an image needs a URL or base64 data, and no 'file_id': no files are stored here")
         allow_only(get_field(image, "transformations", dict, {}), "oversized_image", "downsize")
     blocks: list[Json] = []
     for part in parts:
         if is_image_block(part):
-            blocks.append({"type": "image", "image": location(part)})
+            blocks.append({"type": "image", "image": image_location(part)})
         else:
             blocks.append({"type": "text", "text": _text_of_part(part)})
     return blocks

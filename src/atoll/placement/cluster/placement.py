@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from atoll.config.recipe import Recipe
 from atoll.core.errors import Lost, UserError
 from atoll.core.records import Split
-from atoll.learn.protocol import Acting, Learning
+from atoll.learn.protocol import ActorProtocol, LearnerProtocol
 from atoll.placement.cluster import transfer
 from atoll.placement.cluster.host import Remote, start_actor
 from atoll.placement.cluster.nodes import connected, on_node, round_robin, summarise_error, this_node, worker_nodes
@@ -72,16 +72,16 @@ class ClusterPlacement(Placement):
         self.hardware = self._ranks.join(self._threads_per_process(), model)
         self.start_fields = {"ranks": [{"host": rank.host, "pid": rank.pid} for rank in self._ranks.addresses]}
 
-    def actor(self) -> Acting:
+    def actor(self) -> ActorProtocol:
         return self._learner("actor", partial(make_actor, trains=self.trains), self.plan.model)
 
-    def reference(self) -> Acting:
+    def reference(self) -> ActorProtocol:
         return self._learner("reference", partial(make_actor, trains=False), self.plan.model)
 
-    def teacher(self, folder: Path) -> Acting:
+    def teacher(self, folder: Path) -> ActorProtocol:
         return self._learner("teacher", make_teacher, folder)
 
-    def critic(self) -> Learning:
+    def critic(self) -> LearnerProtocol:
         return self._learner("critic", make_critic, self.plan.model)
 
     def _learner(self, name: str, make: Callable[..., Any], model: Path) -> Any:

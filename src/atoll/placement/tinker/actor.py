@@ -18,11 +18,12 @@ import xxhash
 
 from atoll.config.recipe import Recipe
 from atoll.core.errors import RunError, UserError
-from atoll.core.records import Sample, Top
+from atoll.core.records import Sample, TopTokens
 from atoll.learn.losses import total
 from atoll.learn.protocol import Update
 from atoll.model.settings import SIDE_FILES
-from atoll.model.weights import PROBE, Part, Receiver, Weights
+from atoll.model.weight_probe import probe_sample
+from atoll.model.weights import Part, Receiver, Weights
 from atoll.placement.tinker.server import Snapshot
 from atoll.placement.tinker.service import Service, doing
 
@@ -85,7 +86,7 @@ class HostedActor:
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
         return self._score(self._base, samples)
 
-    def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[Top]:
+    def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[TopTokens]:
         raise RunError("Tinker's learner scores only the tokens of a sequence")
 
     def step(self, samples: Sequence[Sample]) -> Update:
@@ -95,7 +96,7 @@ class HostedActor:
         """
         tokens = sum(len(sample.positions) for sample in samples)
         flat_tokens = sum(len(sample.ids) for sample in samples)
-        may_skip = self.recipe.algorithm.skips_idle_rows
+        may_skip = self.recipe.algorithm.skips_zero_advantage_rows
         active = {index: sample for index, sample in enumerate(samples) if any(sample.targets) or not may_skip}
         if not active:
             return Update(0.0, 0.0, "no gradient", tokens, flat_tokens, 0, dict(enumerate(self.score(samples[:1]))))
@@ -140,7 +141,7 @@ class HostedActor:
         return norm
 
     def _probe(self) -> list[float]:
-        (probe,) = self.score([Sample(PROBE, list(range(1, len(PROBE))), [], [], [])])
+        (probe,) = self.score([probe_sample()])
         if not np.isfinite(probe).all():
             raise RunError("the model on Tinker no longer gives finite numbers: resume, or lower algorithm.lr")
         return probe

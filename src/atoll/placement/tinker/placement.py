@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Self
 
 from atoll.core.records import Split
-from atoll.learn.protocol import Acting
+from atoll.learn.protocol import ActorProtocol
 from atoll.model.hardware import Hardware
 from atoll.placement.local import Placement
 from atoll.placement.tinker.actor import HostedActor
@@ -27,7 +27,7 @@ class TinkerPlacement(Placement):
         # This must not run on `compute`, which may be waiting for the service until this tells it to stop.
         await asyncio.to_thread(self._service.close, any(raised))
 
-    def actor(self) -> Acting:
+    def actor(self) -> ActorProtocol:
         return HostedActor(self._service, self.plan.recipe, self.plan.model)
 
     @asynccontextmanager

@@ -9,13 +9,10 @@ import tinker
 
 from atoll.core.errors import EpisodeFailure, RunError
 from atoll.core.sampling import Completion, Request
-from atoll.model.weights import PROBE, Part, Receiver, Weights
+from atoll.model.weight_probe import PROBE, TINKER_LIMITS, ProbeCheck
+from atoll.model.weights import Part, Receiver, Weights
 from atoll.placement.tinker import service
-from atoll.placement.tinker.service import Service, doing, told
-
-# These limit the mean gap between the learner's and the sampler's log-probabilities on the probe.
-ROUNDING_GAP = 1e-3  # a gap below this is surely rounding
-MAX_GAP = 0.5  # a gap above this surely is not
+from atoll.placement.tinker.service import Service, describe_without_key, doing
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class HostedServer:
     def __init__(self, session: Service) -> None:
         self._service = session
         self._served: Snapshot | None = None
-        self._probes: dict[int, list[float]] = {}  # the learner's log-probabilities on the probe, by version
+        self._probe_check = ProbeCheck(TINKER_LIMITS)
 
     async def generate(self, request: Request) -> Completion:
         served = self._served
@@ -59,9 +56,9 @@ class HostedServer:
             call = served.client.sample(tinker.ModelInput.from_ints(request.prompt_ids), 1, settings)
             (reply,) = (await call.result_async(service.LONGEST)).sequences
         except (tinker.AuthenticationError, tinker.PermissionDeniedError, tinker.BillingError) as error:
-            raise RunError(f"Tinker refuses to sample: {told(error)}") from None
+            raise RunError(f"Tinker refuses to sample: {describe_without_key(error)}") from None
         except Exception as error:
-            raise EpisodeFailure("sampler", told(error)) from None
+            raise EpisodeFailure("sampler", describe_without_key(error)) from None
         if not np.isfinite(reply.logprobs or []).all():
             raise EpisodeFailure("sampler", "Tinker gave a log-probability that is not finite")
         return Completion(reply.tokens, reply.logprobs or [], [(served.version, len(reply.tokens))], reply.stop_reason)
@@ -70,24 +67,14 @@ class HostedServer:
         return _NoTensors()
 
     async def commit(self, weights: Weights) -> str:
-        """Check on a fixed probe sequence that the sampler has these weights, and then serve them.
-
-        Kernels differ between the service's learner and its sampler, often by more than one update moves the probe.
-        So a sampler also fails if it is much nearer to an earlier version than to this one.
-        """
+        """Check with the probe that the sampler has these weights, and then serve them."""
         assert isinstance(weights, Snapshot)
         with doing("probe its sampler"):
             call = weights.client.compute_logprobs(tinker.ModelInput.from_ints(PROBE))
             answer = np.array((await call.result_async(service.LONGEST))[1:], float)
-            gap = np.abs(answer - weights.probe).mean()
-        failed = f"Tinker's sampler does not serve version {weights.version}: on the probe it is off by {gap:.3g}"
-        for version, probe in reversed(self._probes.items()):
-            if gap > 3 * np.abs(answer - probe).mean() + ROUNDING_GAP:
-                raise RunError(f"{failed}, and answers like version {version}")
-        if not gap <= MAX_GAP:  # NaN fails too
-            raise RunError(failed)
+        if fault := self._probe_check.fault(weights.version, weights.probe, answer):
+            raise RunError(f"Tinker's sampler does not serve version {weights.version}: {fault}")
         self._served = weights
-        self._probes[weights.version] = weights.probe
         return weights.hash
 
     async def forget(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 import tinker
 
-from atoll.config.tinker import KEY, address, doctor, silence
+from atoll.config.tinker import KEY, address, doctor, why_unreachable
 from atoll.core.downloads import TooLarge, limited
 from atoll.core.errors import RunError, UserError, describe
 
@@ -21,7 +21,7 @@ LONGEST = 7200.0  # seconds that one request may queue and run
 MAX_FILE_BYTES = 64 * 2**30
 
 
-def told(error: BaseException) -> str:
+def describe_without_key(error: BaseException) -> str:
     """Describe an error, with the name of the key's variable in place of the key."""
     return describe(error).replace(os.environ[KEY], f"${KEY}")
 
@@ -34,7 +34,7 @@ def doing(what: str) -> Iterator[None]:
     except (RunError, UserError):
         raise
     except Exception as error:
-        raise RunError(f"Tinker failed to {what}: {told(error)}") from None
+        raise RunError(f"Tinker failed to {what}: {describe_without_key(error)}") from None
 
 
 class Service:
@@ -53,7 +53,9 @@ class Service:
             capabilities = self.wait(self.rest.get_server_capabilities())
             offered = {entry.model_name: entry for entry in capabilities.supported_models}
         except (tinker.TinkerError, ValueError) as error:
-            raise UserError(f"Tinker at {self.url} refused the connection; check {KEY}: {told(error)}") from None
+            raise UserError(
+                f"Tinker at {self.url} refused the connection; check {KEY}: {describe_without_key(error)}"
+            ) from None
         # A flag that the service leaves out is None, which does not rule the model out.
         usable = [name for name, entry in offered.items() if name and False not in (entry.trainable, entry.sampleable)]
         if model not in usable:
@@ -78,7 +80,7 @@ class Service:
 
     def check(self) -> None:
         """Raise `RunError` once the service has been silent for too long."""
-        cause = silence(self.url)
+        cause = why_unreachable(self.url)
         if not cause:
             self._silent_since = None
             return

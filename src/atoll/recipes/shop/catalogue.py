@@ -109,7 +109,7 @@ class Catalogue:
     def __init__(self, source: str) -> None:
         self.named: dict[str, Product] = {}  # by the folded name
         # A catalogue comes in the same formats as a task set, so each row is read as a task with a dummy prompt.
-        read_tasks(source, self._add, lambda row: {"prompt": "-", "product": row}, leads=("name",))
+        read_tasks(source, self._add, lambda row: {"prompt": "-", "product": row}, key_columns=("name",))
         self.products = list(self.named.values())
         self.hash = hashlib.sha256(repr(self.products).encode()).hexdigest()
         self._categories: dict[str, list[Product]] = {}

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from atoll.core.errors import Lost, RunError, UserError, describe
-from atoll.core.processes import afterwards, free_port
+from atoll.core.processes import free_port, run_on_exit
 from atoll.sample.external.client import MALFORMED, Client
 from atoll.sample.external.engine_api import EngineApi, Refused
 from atoll.sample.external.process import log_tail, started
@@ -30,7 +30,7 @@ _found: set[str] = set()  # the URLs that have answered before
 async def connect(replica: ReplicaSpec) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
         folder = _make_weights_folder(replica.settings.folder)
-        await stack.enter_async_context(afterwards("rm", "-rf", str(folder)))
+        await stack.enter_async_context(run_on_exit("rm", "-rf", str(folder)))
         api_class = ENGINE_APIS[replica.settings.kind]
         if replica.url:
             engine = await _find(api_class, replica, stack)

@@ -18,7 +18,7 @@ from atoll.envs.graders.code.rows import read
 from atoll.envs.graders.code.runner import BROKEN
 from atoll.envs.graders.code.runner.job import Job
 from atoll.envs.graders.question import add_to_question
-from atoll.envs.graders.workers import CORES
+from atoll.envs.graders.workers import MAX_WORKERS
 from atoll.sandbox.local import Sandboxes, bubblewrap_problem, choose, with_sandbox
 from atoll.tasks.columns import snake_case_row
 
@@ -82,7 +82,7 @@ class Tester:
         self.sandboxes = sandboxes
         self._seconds = seconds
         # With more tests than cores at once, a right solution could run out of time while it waits for one.
-        self._cores = asyncio.Semaphore(CORES)
+        self._cores = asyncio.Semaphore(MAX_WORKERS)
 
     async def __call__(self, task: Task, reply: str) -> Grade:
         async with self._cores, self.sandboxes.open() as sandbox:

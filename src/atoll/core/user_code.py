@@ -114,7 +114,7 @@ def shared_loop() -> Loop:
     return _shared_loop
 
 
-def renew() -> None:
+def replace_blocked_loop() -> None:
     """Keep a new run off a loop that an earlier run left blocked."""
     loop = shared_loop()
     loop.given_up = loop.blocked_for > GRACE_SECONDS
