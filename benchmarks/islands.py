@@ -72,8 +72,8 @@ class Fleet(ExitStack):
         return json.loads(subprocess.run([*ATOLL, *words, "--json"], stdout=subprocess.PIPE, env=self.variables).stdout)
 
     def events(self, index, kind):
-        tape = self.outs[index] / "events.jsonl"
-        lines = tape.read_text().split("\n")[:-1] if tape.exists() else []
+        event_log = self.outs[index] / "events.jsonl"
+        lines = event_log.read_text().split("\n")[:-1] if event_log.exists() else []
         return [event for event in map(json.loads, lines) if event["type"] == kind]
 
 
@@ -158,7 +158,7 @@ def faults(folder, options):
         "eight islands have one hash": len({json.dumps(end["weights"]) for end in ends}) == 1,
         "no round was closed twice": len({each[:2] for each in rounds}) == len(rounds),
         "no contribution was counted twice": max(counted.values()) == 1,
-        "the gate passes on the eight tapes": proof["proven"],
+        "the gate passes on the eight event logs": proof["proven"],
     }
 
 

@@ -76,11 +76,11 @@ def write_project(folder: Path) -> None:
 
 def move(folder: Path) -> None:
     """As if it had run in /project."""
-    tape, recipe = folder / "run" / EVENT_LOG, folder / "run/recipe.toml"
+    event_log, recipe = folder / "run" / EVENT_LOG, folder / "run/recipe.toml"
     recipe.write_text(recipe.read_text().replace(str(folder), "/project"))
-    lines = tape.read_text().replace(str(folder), "/project").splitlines()
-    tape.unlink()
-    again = EventLog(tape)
+    lines = event_log.read_text().replace(str(folder), "/project").splitlines()
+    event_log.unlink()
+    again = EventLog(event_log)
     for event in map(json.loads, lines):
         again.append(event["type"], **{key: event[key] for key in event if key not in ("prev", "keyed", "seal")})
 

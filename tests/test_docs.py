@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from atoll import recipes
+from atoll import UserError, recipes
 from atoll.cli.commands import app
+from atoll.config import kinds
 from atoll.config import load as loading
 from atoll.config.load import load
 from atoll.config.overrides import parse_overrides
 from atoll.config.tables import all_keys
+from atoll.core import plugins
 from atoll.envs.base import EnvSettings
 from atoll.envs.shell import ShellSession
 
@@ -129,3 +131,23 @@ def test_the_commands_run_with_a_tiny_model(models, tmp_path, monkeypatch):
             run(*words)
             ran += 1
     assert ran >= 15
+
+
+def test_the_contributors_environment_and_method_train(project, monkeypatch):
+    (project.folder / "guide.py").write_text("\n".join(blocks("contributing.md", "python")))
+    monkeypatch.setitem(kinds.ENVS, "lookup", plugins.load(f"{project.folder}/guide.py:LookupSettings"))
+    monkeypatch.setitem(kinds.PRESETS, "median", plugins.load(f"{project.folder}/guide.py:Median"))
+    table = project.folder / "table.json"
+    table.write_text(json.dumps({"train 0": "a", "train 1": "b"}))
+    project.values["envs"] = [{"kind": "lookup", "table": "table.json"}]
+    project.tasks([{}] * 2)
+    assert project.train("steps=1", "algorithm.name=median").steps == 1
+    table.write_text(json.dumps({"train 0": "a", "train 1": "c"}))
+    with pytest.raises(UserError, match="has other tasks"):
+        project.train("steps=2", "algorithm.name=median")
+
+
+def test_the_files_that_the_contributors_guide_names_exist():
+    named = set(re.findall(r"`((?:\w+/)+\w+\.py)`", PAGES["contributing.md"].read_text()))
+    missing = {name for name in named if not (ROOT / "src/atoll" / name).exists() and not (ROOT / name).exists()}
+    assert missing == {"envs/lookup.py", "algorithms/median.py"}  # its two examples

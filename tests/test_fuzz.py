@@ -119,7 +119,7 @@ async def test_a_request_is_answered_or_is_the_senders_fault(route, data, family
 
 
 def loads_or_is_refused(path, words=()):
-    """What loads is written to the run folder and to the tape, and must load again from there."""
+    """What loads is written to the run folder and to the event log, and must load again from there."""
     try:
         recipe = load(path, parse_overrides(words))
     except UserError:
@@ -157,19 +157,21 @@ EVENTS = [{"type": "step", "step": 1}, {"type": "checkpoint", "step": 1}, {"type
 
 
 @given(st.data())
-def test_a_damaged_tape_is_refused_or_differs_in_its_last_line_alone(tmp_path_factory, data):
-    tape = EventLog(tmp_path_factory.mktemp("tape") / "events.jsonl")
-    lines = [json.dumps(tape.append(event["type"], step=event["step"], time=0)) + "\n" for event in EVENTS]
+def test_a_damaged_event_log_is_refused_or_differs_in_its_last_line_alone(tmp_path_factory, data):
+    event_log = EventLog(tmp_path_factory.mktemp("event_log") / "events.jsonl")
+    lines = [json.dumps(event_log.append(event["type"], step=event["step"], time=0)) + "\n" for event in EVENTS]
     with suppress(UserError):
-        read = EventLog(tape.path, data.draw(spliced("".join(lines).encode(), BYTES)))
-        assert read.events[:-1] == tape.events[: len(read.events[:-1])] and len(read.live()) <= len(read.events)
+        read = EventLog(event_log.path, data.draw(spliced("".join(lines).encode(), BYTES)))
+        assert read.events[:-1] == event_log.events[: len(read.events[:-1])] and len(read.live()) <= len(read.events)
 
 
 @given(spoiled([{"keyed": True, "prev": "", **event} for event in EVENTS]))
-def test_a_tape_that_cannot_be_checked_is_still_read_with_care(tmp_path_factory, events):
+def test_an_event_log_that_cannot_be_checked_is_still_read_with_care(tmp_path_factory, events):
     with suppress(UserError):
-        tape = EventLog(tmp_path_factory.getbasetemp() / "none", "".join(json.dumps(e) + "\n" for e in events).encode())
-        assert all(isinstance(event["type"], str) for event in tape.live())
+        event_log = EventLog(
+            tmp_path_factory.getbasetemp() / "none", "".join(json.dumps(e) + "\n" for e in events).encode()
+        )
+        assert all(isinstance(event["type"], str) for event in event_log.live())
 
 
 @given(st.data())

@@ -16,7 +16,7 @@ from atoll.core.records import Episode
 from atoll.gateway.observed import MAX_CHARACTERS, ObservedSession
 from atoll.gateway.parse import split_calls
 from atoll.islands import wire
-from atoll.store import events as tape
+from atoll.store import events as event_log
 from tests.support.chats import BASH
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -61,9 +61,9 @@ def test_a_deep_override(word):
         load("quickstart", parse_overrides([word]))
 
 
-def test_the_tape_neither_takes_nor_reads_a_line_past_its_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(tape, "MAX_LINE", 10_000)
-    written = tape.EventLog(tmp_path / "events.jsonl")
+def test_the_event_log_neither_takes_nor_reads_a_line_past_its_limits(tmp_path, monkeypatch):
+    monkeypatch.setattr(event_log, "MAX_LINE", 10_000)
+    written = event_log.EventLog(tmp_path / "events.jsonl")
     for note in (json.loads(nested(100)), "a" * 10_000):
         with pytest.raises(RunError, match="too much for the event log"):
             written.append("start", note=note)
@@ -71,7 +71,7 @@ def test_the_tape_neither_takes_nor_reads_a_line_past_its_limits(tmp_path, monke
     line = written.path.read_bytes()
     for data in (b"a" * 10_001, line.replace(b"[]", b"[[]]"), line.replace(b"[]", nested(4000).encode())):
         with pytest.raises(UserError, match=r"line 1.*damaged"):
-            tape.EventLog(written.path, data)
+            event_log.EventLog(written.path, data)
 
 
 @pytest.mark.parametrize("line", ["[]", '{"a": "\\ud800"}', f'{{"a": {nested(64)}}}', nested(400_000)], ids=len)

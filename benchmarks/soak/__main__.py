@@ -20,7 +20,7 @@ from benchmarks.soak import scenes, user, watch
 from tests.support.models import tiny_model
 
 SCENES = (scenes.Local, scenes.Lasting, scenes.Remote, scenes.Islands)
-LEAK_KB = 40  # for each step. The tape, which a run holds, takes less
+LEAK_KB = 40  # for each step. The event log, which a run holds, takes less
 LEAK_STEPS = 200  # with fewer, the allocator's own swings would count
 
 

@@ -10,7 +10,7 @@ def audit(run):
     events, roots = run.log.live(), [episode for episode in run.episodes() if episode.split == "train"]
     steps, state = [event for event in events if event["type"] == "step"], run.latest_checkpoint().state["tasks"]
     if [event["step"] for event in steps] != [*range(1, run.latest_checkpoint().step + 1)]:
-        raise Broken("a step is missing from the tape, or is there twice")
+        raise Broken("a step is missing from the event log, or is there twice")
 
     trained = {(e.step, e.group, e.task_id) for e in roots if e.status == "ok" and not e.dropped}
     tasks = Counter(task for _, _, task in trained)

@@ -63,10 +63,12 @@ class Scene:
         return Path(self.runs[name])
 
     def steps(self, name="run"):
-        """The last few on the tape."""
-        with suppress(FileNotFoundError), (self.folder(name) / "events.jsonl").open("rb") as tape:
-            tape.seek(max(0, tape.seek(0, os.SEEK_END) - 2**15))
-            return [json.loads(line) for line in tape.read().split(b"\n")[:-1] if line.startswith(b'{"type": "step"')]
+        """The last few in the event log."""
+        with suppress(FileNotFoundError), (self.folder(name) / "events.jsonl").open("rb") as event_log:
+            event_log.seek(max(0, event_log.seek(0, os.SEEK_END) - 2**15))
+            return [
+                json.loads(line) for line in event_log.read().split(b"\n")[:-1] if line.startswith(b'{"type": "step"')
+            ]
         return []
 
     def size(self):
@@ -145,7 +147,7 @@ class Local(Scene):
 
     faults = (
         *("killed_run", "run_killed_as_it_resumes", "terminated_run", "killed_gateway_worker", "full_disk"),
-        *("torn_tape", "damaged_checkpoint", "dead_judge"),
+        *("torn_event_log", "damaged_checkpoint", "dead_judge"),
     )
 
     def set_up(self):
@@ -164,16 +166,16 @@ class Local(Scene):
         self.ended("run", 1)
 
     def full_disk(self):
-        """No file may grow past a size: about the tape's, or one that only a checkpoint exceeds."""
-        tape = (self.folder() / "events.jsonl").stat().st_size
-        size = self.random.choice([0, tape + self.random.randrange(4000), 50_000])
+        """No file may grow past a size: about the event log's, or one that only a checkpoint exceeds."""
+        event_log = (self.folder() / "events.jsonl").stat().st_size
+        size = self.random.choice([0, event_log + self.random.randrange(4000), 50_000])
         self.lives["run"].process.rlimit(resource.RLIMIT_FSIZE, (size, size))
         self.ended("run", 1)
 
-    def torn_tape(self):
+    def torn_event_log(self):
         self.kill()
-        data = (tape := self.folder() / "events.jsonl").read_bytes()
-        tape.write_bytes(data[: -self.random.randint(1, len(data.splitlines()[-1]))])
+        data = (event_log := self.folder() / "events.jsonl").read_bytes()
+        event_log.write_bytes(data[: -self.random.randint(1, len(data.splitlines()[-1]))])
 
     def damaged_checkpoint(self):
         self.recover(4)  # so that there is a whole one before it
@@ -251,8 +253,8 @@ class Remote(Scene):
         self._uploaded()
 
     def _uploaded(self):
-        size, tape = (self.folder() / "events.jsonl").stat().st_size, Path("bucket/events.jsonl")
-        self.wait("an upload", lambda: tape.stat().st_size > size)
+        size, event_log = (self.folder() / "events.jsonl").stat().st_size, Path("bucket/events.jsonl")
+        self.wait("an upload", lambda: event_log.stat().st_size > size)
 
     def lost_machine(self):
         """With its disk."""

@@ -1,7 +1,7 @@
 #!/bin/bash
 # The whole pipeline, at small size: bash run.sh FOLDER [key=value ...]. Run again, it resumes. See docs/islands.md.
 set -euo pipefail
-: "${ATOLL_SECRET:?set it to a long random text: it signs the rewards and the tapes}"
+: "${ATOLL_SECRET:?set it to a long random text: it signs the rewards and the event logs}"
 here=$(dirname "$0") work=${1:?give a folder to work in}
 [[ -d $work/tasks ]] || python "$here/tasks.py" "$work/tasks"
 recipe=("$here/recipe.toml" "envs.0.tasks=$work/tasks/train" "${@:2}")

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import atoll
 from atoll.config.load import load
 from atoll.report.gate_logs import from_runs
-from atoll.run import local_islands as neighbours
+from atoll.run import local_islands
 from atoll.run.optimizer import Optimizer
 from atoll.store.folder import RunFolder
 from atoll.tasks.draw import Order
@@ -129,11 +129,11 @@ def test_the_gate_needs_every_island_that_finished(pair, tmp_path):
     end = next(n for n, line in enumerate(lines) if json.loads(line)["type"] == "synced")
     (second / "events.jsonl").write_bytes(b"".join(lines[:end]))
     assert kinds(first, second) == ["truncated"]
-    (tape := RunFolder(second).log).append("stop", reason="interrupted")
+    (event_log := RunFolder(second).log).append("stop", reason="interrupted")
     assert kinds(first, second) == ["unfinished"]
     (end,) = pair.events("synced")
-    tape.append("synced", step=STEPS, rounds=end["rounds"], weights=end["weights"] | {"critic": "other"})
-    tape.append("stop", reason="finished")
+    event_log.append("synced", step=STEPS, rounds=end["rounds"], weights=end["weights"] | {"critic": "other"})
+    event_log.append("stop", reason="finished")
     assert kinds(first, second) == ["diverged"]
 
 
@@ -210,7 +210,7 @@ def test_a_long_episode_is_no_hang_and_a_stuck_learner_is(project, monkeypatch):
 
 @pytest.mark.slow
 def test_a_run_on_one_machine_ends_without_an_island_that_is_stuck(project, monkeypatch):
-    monkeypatch.setattr(neighbours, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(local_islands, "SAVE_SECONDS", 0)
 
     def freeze(event, _):
         if event["type"] == "step" and event["step"] == 1:

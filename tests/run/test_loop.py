@@ -137,15 +137,15 @@ def test_the_users_own_credit_and_loss(project):
             project.train(f"algorithm.loss={mine}:{name}", f"out={project.folder}/other")
 
 
-def test_an_evaluation_repeats_the_runs_own_and_leaves_its_tape_alone(project):
+def test_an_evaluation_repeats_the_runs_own_and_leaves_its_event_log_alone(project):
     project.hold_out()
     trained = project.train("steps=4", "repeatable=true")
-    tape = (project.out / "events.jsonl").read_bytes()
+    event_log = (project.out / "events.jsonl").read_bytes()
     base = atoll.evaluate(project.path, {"repeatable": True})
     again = atoll.evaluate(project.path, {"repeatable": True}, checkpoint=project.out)
     assert (base.verdict, base.reward_before, base.after) == ("not_evaluated", trained.reward_before, None)
     assert (again.reward_after, again.gain_ci95) == (trained.reward_after, trained.gain_ci95)
-    assert trained.reward_after != trained.reward_before and (project.out / "events.jsonl").read_bytes() == tape
+    assert trained.reward_after != trained.reward_before and (project.out / "events.jsonl").read_bytes() == event_log
 
 
 @pytest.mark.parametrize(

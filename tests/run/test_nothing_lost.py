@@ -32,10 +32,10 @@ def grade_by(project, code):
 
 def after_two_steps(project, outcome):
     """A grader with mixed rewards for two steps."""
-    tape = str(project.out / "events.jsonl")
+    event_log = str(project.out / "events.jsonl")
     grade_by(
         project,
-        f'import atoll, zlib\ndef score(task, reply):\n    if open({tape!r}).read().count(\'"type": "step"\') >= 2:\n'
+        f'import atoll, zlib\ndef score(task, reply):\n    if open({events!r}).read().count(\'"type": "step"\') >= 2:\n'
         f"        {outcome}\n    return zlib.crc32(reply.encode()) % 2",
     )
 

@@ -92,7 +92,7 @@ def test_ctrl_c_saves_and_a_second_run_is_refused_meanwhile(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("room", [6_000, 100_000], ids=["for the tape", "for a checkpoint"])
+@pytest.mark.parametrize("room", [6_000, 100_000], ids=["for the event log", "for a checkpoint"])
 def test_a_disk_with_no_room(project, room):
     project.train(*EXACT, "steps=2")
     # A limit on the size of a file cuts a write short just as a full disk does.
@@ -115,14 +115,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(project):
     assert project.state() == whole and project.events("start")[-1]["resumed"] == 3
 
 
-def test_a_checkpoint_whose_step_was_torn_off_the_tape_is_not_used(project):
+def test_a_checkpoint_whose_step_was_torn_off_the_event_log_is_not_used(project):
     words = (*EXACT, "steps=2", "checkpoint.every=1")
     project.train(*words)
-    whole, tape = project.state(), project.out / "events.jsonl"
-    tape.write_bytes(tape.read_bytes().rpartition(b'"step", ')[0])
+    whole, event_log = project.state(), project.out / "events.jsonl"
+    event_log.write_bytes(event_log.read_bytes().rpartition(b'"step", ')[0])
     there = []
     project.train(
-        *words, watcher=lambda event, _: event["type"] == "step" and there.extend(tape.parent.glob("*/step-*"))
+        *words, watcher=lambda event, _: event["type"] == "step" and there.extend(event_log.parent.glob("*/step-*"))
     )
     assert project.state() == whole and [event["step"] for event in project.events("step")] == [1, 2]
     assert [path.name for path in there] == ["step-00000001"]  # or a kill at that moment would bring the other back

@@ -81,7 +81,7 @@ class Project:
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
     def wait_for(self, process, kind, step):
-        """Until the running command has put such an event on the tape."""
+        """Until the running command has put such an event in the event log."""
         while not (self.out / "events.jsonl").exists() or not any(e["step"] >= step for e in self.events(kind)):
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.01)

@@ -94,7 +94,7 @@ def test_a_search_that_runs_out_of_time_answers_and_gets_further_each_time(root,
     assert len({row["at"] for page in pages for row in page}) == len(stored)
 
 
-def test_curves_and_times_are_the_tapes(root):
+def test_curves_and_times_are_the_event_logs(root):
     run = opened(root / "real")
     shown, steps = overview.overview(run), [event for event in run.events if event["type"] == "step"]
     letters = [
