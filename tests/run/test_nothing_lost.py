@@ -32,7 +32,7 @@ def grade_by(project, code):
 
 def after_two_steps(project, outcome):
     """A grader with mixed rewards for two steps."""
-    event_log = str(project.out / "events.jsonl")
+    events = str(project.out / "events.jsonl")
     grade_by(
         project,
         f'import atoll, zlib\ndef score(task, reply):\n    if open({events!r}).read().count(\'"type": "step"\') >= 2:\n'

@@ -6,10 +6,14 @@ import random
 _random = random.Random()  # a retry must not disturb the seeded global generator
 
 
-async def back_off(failures: int, first_seconds: float, max_seconds: float = 16.0) -> None:
-    """Sleep for `first_seconds` after the first failure, and twice as long after each further one.
+def pause_after(failures: int, first_seconds: float, max_seconds: float = 16.0) -> float:
+    """Return `first_seconds` after the first failure, and twice as long after each further one.
 
     Up to a quarter is taken off at random, so that callers that failed together do not all try again together.
     """
     doublings = min(failures - 1, 30)  # the power must still fit a float after hours of retries
-    await asyncio.sleep(min(first_seconds * 2**doublings, max_seconds) * _random.uniform(0.75, 1))
+    return min(first_seconds * 2**doublings, max_seconds) * _random.uniform(0.75, 1)
+
+
+async def back_off(failures: int, first_seconds: float, max_seconds: float = 16.0) -> None:
+    await asyncio.sleep(pause_after(failures, first_seconds, max_seconds))

@@ -5,8 +5,6 @@ environment only passes on each task's row, and collects the reward that the har
 """
 
 import hashlib
-import os
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -15,13 +13,11 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from atoll.core.environment import Environment, Grade, Session
-from atoll.core.errors import Crash, UserError
+from atoll.core.errors import Crash
 from atoll.core.records import Episode, Split, Task
-from atoll.core.settings import is_hub
 from atoll.envs.base import Context, EnvSettings
-from atoll.tasks.columns import Columns, find
-from atoll.tasks.images import load_images
-from atoll.tasks.read import MAX_TASKS, source_rows, to_task
+from atoll.tasks.columns import find
+from atoll.tasks.read import read_tasks
 from atoll.tasks.values import canonical_json
 
 MAX_LABEL_CHARACTERS = 400
@@ -42,27 +38,7 @@ class HarnessSettings(EnvSettings):
 
     def read(self, source: str, split: Split) -> list[Task]:
         """Read rows of any shape. Only `id` and `prompt` mean anything to atoll, and a row needs neither."""
-        columns = Columns(self.columns or {})
-        tasks: list[Task] = []
-        places: dict[str, str] = {}  # where each task's row is in the source, by the task's id
-        repeats: Counter[str] = Counter()
-        for place, row in source_rows(source, ["id", "prompt", *columns.header_names]):
-            try:
-                if len(tasks) == MAX_TASKS:
-                    raise ValueError(f"a task set holds at most {MAX_TASKS:,} tasks")
-                task = _wrap_row(columns.rename(row), repeats)
-                if task.id in places:
-                    raise ValueError(f"the id {task.id!r} is already used at {places[task.id]}")
-            except ValueError as error:
-                raise UserError(f"{source}, {place}: {error}") from None
-            places[task.id] = place
-            tasks.append(task)
-        if not tasks:
-            raise UserError(f"{source} holds no tasks")
-        if columns.missing():
-            raise UserError(f"{source}: {columns.missing()}")
-        image_folder = "" if is_hub(source) else os.path.dirname(source)
-        tasks = load_images(tasks, lambda task: f"{source}, {places[task.id]}", image_folder)
+        tasks = read_tasks(source, self.check_task, _with_label, ("id", "prompt"), self.columns, _wrap_row)
         return [replace(task, data=task.data["row"]) for task in tasks]
 
     def content(self, task: Task) -> Any:
@@ -74,13 +50,11 @@ class HarnessSettings(EnvSettings):
         yield HarnessEnvironment(self.grade_timeout)
 
 
-def _wrap_row(row: Any, repeats: Counter[str]) -> Task:
-    """Return a task that has the whole row under `row`, where the rules for atoll's own columns cannot change it."""
+def _wrap_row(row: Any) -> dict[str, Any]:
+    """Put the whole row under `row`, where the rules for atoll's own columns cannot change it."""
     if not hasattr(row, "items") or not row:
         raise ValueError(f"a task must be an object with at least one key, not {row!r:.60}")
-    wrapped = {"id": find(row, "id"), "prompt": find(row, "prompt") or None, "row": row}
-    task, _ = to_task(wrapped, repeats, _with_label)
-    return task
+    return {"id": find(row, "id"), "prompt": find(row, "prompt") or None, "row": row}
 
 
 def _with_label(data: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from atoll.core.backoff import pause_after
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Event
 from atoll.store.checkpoints import folder_name, is_checkpoint_file
@@ -225,7 +226,7 @@ class Mirror:
 
     def _with_retries(self, action: Callable[[], T]) -> T:
         """Retry for as long as the run lasts, and a little longer. Check before each try that the URL is ours."""
-        pause = INTERVAL / 5
+        failures = 0
         deadline = None
         while not self._abandoned:
             try:
@@ -236,8 +237,8 @@ class Mirror:
                     self._notify(f"Uploads fail, and are tried again. The run is safe in {self._path}. ({error})")
                 self._storage_is_down = True
                 if not self._closing.is_set():
-                    pause = min(2 * pause, 12 * INTERVAL)
-                    self._closing.wait(pause)
+                    failures += 1
+                    self._closing.wait(pause_after(failures, 0.4 * INTERVAL, max_seconds=12 * INTERVAL))
                     continue
                 if deadline is None:
                     deadline = time.monotonic() + FINAL_RETRY_SECONDS

@@ -33,6 +33,7 @@ def read_tasks(
     convert: ConvertRow = dict,
     key_columns: Sequence[str] = ("prompt",),
     columns: Mapping[str, str] | None = None,
+    wrap: Callable[[Any], Any] | None = None,
 ) -> list[Task]:
     """Read every task of a source. A bad row raises `UserError`, which names its file and line.
 
@@ -42,6 +43,7 @@ def read_tasks(
         convert: Gives a `prompt` to a row of another layout. By default, rows stay as they are.
         key_columns: Every row has one of these columns. They tell a table's header from a title above it.
         columns: The recipe's `columns` setting, such as `{"prompt": "question"}`.
+        wrap: Gets each row before atoll's rules for its own columns change it, and returns the row to use.
     """
     renamer = Columns(columns or {})
     tasks: list[Task] = []
@@ -52,7 +54,8 @@ def read_tasks(
         try:
             if len(tasks) == MAX_TASKS:
                 raise ValueError(f"a task set holds at most {MAX_TASKS:,} tasks")
-            task, _ = to_task(renamer.rename(row), hash_counts, convert)
+            renamed = renamer.rename(row)
+            task, _ = to_task(wrap(renamed) if wrap else renamed, hash_counts, convert)
             if task.id in place_of:
                 raise ValueError(f"the id {task.id!r} is already used at {place_of[task.id]}")
             check(task)
