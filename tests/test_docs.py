@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from atoll import UserError, recipes
+from atoll.algorithms.presets import PRESETS
 from atoll.cli.commands import app
 from atoll.config import kinds
 from atoll.config import load as loading
@@ -136,14 +137,14 @@ def test_the_commands_run_with_a_tiny_model(models, tmp_path, monkeypatch):
 def test_the_contributors_environment_and_method_train(project, monkeypatch):
     (project.folder / "guide.py").write_text("\n".join(blocks("contributing.md", "python")))
     monkeypatch.setitem(kinds.ENVS, "lookup", plugins.load(f"{project.folder}/guide.py:LookupSettings"))
-    monkeypatch.setitem(kinds.PRESETS, "median", plugins.load(f"{project.folder}/guide.py:Median"))
+    monkeypatch.setitem(PRESETS, "median", plugins.load(f"{project.folder}/guide.py:Median"))
     table = project.folder / "table.json"
     table.write_text(json.dumps({"train 0": "a", "train 1": "b"}))
     project.values["envs"] = [{"kind": "lookup", "table": "table.json"}]
     project.tasks([{}] * 2)
     assert project.train("steps=1", "algorithm.name=median").steps == 1
     table.write_text(json.dumps({"train 0": "a", "train 1": "c"}))
-    with pytest.raises(UserError, match="has other tasks"):
+    with pytest.raises(UserError, match="table has other content"):
         project.train("steps=2", "algorithm.name=median")
 
 
@@ -151,3 +152,12 @@ def test_the_files_that_the_contributors_guide_names_exist():
     named = set(re.findall(r"`((?:\w+/)+\w+\.py)`", PAGES["contributing.md"].read_text()))
     missing = {name for name in named if not (ROOT / "src/atoll" / name).exists() and not (ROOT / name).exists()}
     assert missing == {"envs/lookup.py", "algorithms/median.py"}  # its two examples
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [("environments.md", kinds.ENVS), ("algorithms.md", [name for name in PRESETS if PRESETS[name].needs_rewards])],
+)
+def test_every_kind_of_environment_and_every_rl_preset_is_in_a_table(page, names):
+    first_cells = "".join(re.findall(r"^\|[^|]*", PAGES[page].read_text(), re.M))
+    assert [name for name in names if f"`{name}`" not in first_cells] == []

@@ -100,7 +100,7 @@ def test_any_override_loads_or_is_a_user_error(key, value):
     try:
         recipe = load("sao", parse_overrides([f"{key}={value}"]))
     except UserError as error:
-        causes = key.split(".")[0].removesuffix("s"), "no effect", "needs", "take a variable's name"
+        causes = key.split(".")[0].removesuffix("s"), "no effect", "needs", "have a variable's name"
         assert any(cause in str(error) for cause in causes)
     else:
         assert recipe.toml()

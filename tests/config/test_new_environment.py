@@ -1,5 +1,6 @@
 """A kind of environment that only its own module knows of resumes, and ships to a cluster and a cloud."""
 
+import shutil
 import subprocess
 import sys
 from contextlib import asynccontextmanager, nullcontext
@@ -64,6 +65,25 @@ def test_an_evaluation_holds_across_its_unscored_keys(project):
     assert evaluation() == evaluation("envs.0.retries=5") != evaluation("envs.0.strict=true")
 
 
+def test_its_file_is_known_by_content_so_the_project_may_move(project, tmp_path_factory):
+    project.train("steps=1")
+    copy = shutil.copytree(project.folder, tmp_path_factory.mktemp("moved") / "project")
+    assert atoll.train(copy / "recipe.toml").steps == 2
+    before = Plan.make(load(project.path), ("eval",)).evaluation_hash
+    (project.folder / "table.csv").write_text("a,2")
+    assert Plan.make(load(project.path), ("eval",)).evaluation_hash != before
+    with pytest.raises(atoll.UserError, match=r"envs\.0\.table has other content"):
+        project.train()
+
+
+def test_a_missing_file_or_secret_is_named_before_a_model_loads(project, monkeypatch):
+    with pytest.raises(atoll.UserError, match=r"envs\.0\.table: there is no file"):
+        project.train(f"envs.0.table={project.folder}/none.csv")
+    monkeypatch.delenv("LOOKUP_TOKEN")
+    with pytest.raises(atoll.UserError, match=r"envs\.0\.token names a variable that is not set"):
+        project.train()
+
+
 def test_a_cluster_node_gets_its_file_and_its_secret_but_not_its_tasks(project):
     recipe = load(project.path, {"cluster": {}})
     files = worker_files(recipe)
@@ -80,6 +100,6 @@ def test_a_cloud_job_gets_its_files_its_secret_and_its_extra(project):
     assert "[math,s3]" in job.task["setup"]
 
 
-def test_reading_a_recipe_and_running_episodes_need_no_torch():
-    code = "import sys, atoll.config.load, atoll.rollout.worker; print('torch' in sys.modules)"
+def test_recipes_rollouts_and_reports_need_no_torch():
+    code = "import sys, atoll.config.load, atoll.rollout.worker, atoll.viewer.server; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

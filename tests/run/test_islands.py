@@ -19,7 +19,7 @@ import atoll
 from atoll.config.load import load
 from atoll.report.gate_logs import from_runs
 from atoll.run import local_islands
-from atoll.run.optimizer import Optimizer
+from atoll.run.step import RunOptimizer
 from atoll.store.folder import RunFolder
 from atoll.tasks.draw import Order
 from tests.support.islands import SECRET, Sea, until
@@ -190,9 +190,9 @@ def test_the_step_in_which_an_island_gives_up_stands(project, monkeypatch):
 
 def test_a_long_episode_is_no_hang_and_a_stuck_learner_is(project, monkeypatch):
     monkeypatch.setenv("ATOLL_SECRET", SECRET.decode())
-    gate, unstuck, step = project.folder / "gate", threading.Event(), Optimizer.step
+    gate, unstuck, step = project.folder / "gate", threading.Event(), RunOptimizer.step
     project.tasks([{"wait_for": str(gate)}] * 20)
-    monkeypatch.setattr(Optimizer, "step", lambda *arguments: unstuck.wait() and step(*arguments))
+    monkeypatch.setattr(RunOptimizer, "step", lambda *arguments: unstuck.wait() and step(*arguments))
     with closing(Sea(project.folder, count=1, timeout=1)) as sea:
         training = sea.pool.submit(project.train, "islands={count=1,index=0}", f"islands.syncer={sea.url}")
         try:

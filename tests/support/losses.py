@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from atoll.algorithms.distill import DIVERGENCES
+from atoll.algorithms.presets import PRESETS
 from atoll.algorithms.samples import weigh_by_episode
-from atoll.config.kinds import PRESETS
 from atoll.core.records import TopTokens
 from tests.support.tensors import forest
 

@@ -32,6 +32,9 @@ class Algorithm(Settings):
     mean: ClassVar[Literal["token", "episode", "constant"]] = "token"
     masks_tokens: ClassVar[bool] = True  # whether a token loses its gradient when its ratio leaves the bounds
     ratio_is_to_sampler: ClassVar[bool] = False  # if not, the ratio is to the policy as it was before the step
+    max_masked: ClassVar[float] = 0.25  # the report warns if the loss masks more than this share of the tokens
+    # If a reward is compared with a critic's value or with the whole step, a group's rewards need not differ.
+    compares_across_tasks: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = True
     paired: ClassVar[bool] = False  # whether a group is two answers that the loss takes together
 

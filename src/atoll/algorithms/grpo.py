@@ -7,7 +7,7 @@ With `divide_by_std`, A is divided by the group's standard deviation. The loss i
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -31,6 +31,8 @@ def group_relative(
 
 class GroupMethod(Algorithm):
     """The settings of every method that compares the rollouts of one task."""
+
+    compares_across_tasks: ClassVar = False
 
     group_size: int = Field(default=8, ge=1)
     """Rollouts of each task."""

@@ -19,6 +19,7 @@ def sequence_clipped(rows: "Rows", bounds: tuple[float, float]) -> "Tensor":
 
 class Gspo(GrpoVariant):
     default_bounds: ClassVar = (1 - 3e-4, 1 + 4e-4)
+    max_masked: ClassVar = 0.6  # its narrow bounds are meant to mask much
     mean: ClassVar = "episode"
 
     name: Literal["gspo"] = "gspo"

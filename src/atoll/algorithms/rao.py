@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -62,6 +62,8 @@ def recursive(groups: Groups, child_weight: float) -> Advantages:
 
 
 class Rao(Algorithm):
+    compares_across_tasks: ClassVar = False
+
     name: Literal["rao"] = "rao"
     """The preset."""
     group_size: int = Field(default=8, ge=2)

@@ -27,6 +27,7 @@ def dis(rows: "Rows", bounds: tuple[float, float]) -> "Tensor":
 
 class Sao(CriticMethod):
     default_bounds: ClassVar = (0.2, 4.0)
+    max_masked: ClassVar = 0.1  # it should mask only tokens that are far off
     ratio_is_to_sampler: ClassVar = True
 
     name: Literal["sao"] = "sao"

@@ -21,6 +21,7 @@ from atoll.store.folder import RunFolder
 
 PACKAGE = Path(__file__).parents[1]
 GRADING_CODE = ("envs", "recipes/shop")  # another version of these packages may grade otherwise
+CONTENT = "content-hash:"  # starts the value that stands for a data file
 
 
 def digest(value: Any) -> str:
@@ -34,6 +35,7 @@ def training_identity(recipe: Recipe, task_hashes: list[str]) -> dict[str, Any]:
     for env, task_hash in zip(values["envs"], task_hashes, strict=True):
         env["tasks"] = task_hash
     _replace_code(Recipe, values, os.path.basename)  # so that a project may move
+    _replace_data(values, unless=Trait.FREE)
     return values
 
 
@@ -49,11 +51,7 @@ def refuse_changes(folder: RunFolder, identity: dict[str, Any], made_for: dict[s
         return
     stored, _ = credentials.hide(start["identity"])
     old, new = fixed_keys(stored), fixed_keys(identity)
-    changes = [
-        f"{key} has other tasks" if key.endswith(".tasks") else f"{key} was {old.get(key)!r}, now {new.get(key)!r}"
-        for key in old | new
-        if old.get(key) != new.get(key)
-    ]
+    changes = [_describe(key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
     if not changes:
         changed = [key for key in made_for if made_for[key] != start["made_for"][key]]
         changes = [f"its {key.replace('_', ' ')} has changed" for key in changed]
@@ -64,6 +62,23 @@ def refuse_changes(folder: RunFolder, identity: dict[str, Any], made_for: dict[s
         )
 
 
+def _describe(key: str, old: Any, new: Any) -> str:
+    if key.endswith(".tasks"):
+        return f"{key} has other tasks"
+    if CONTENT in str(old) or CONTENT in str(new):
+        return f"{key} has other content"
+    return f"{key} was {old!r}, now {new!r}"
+
+
+def check_data_files(recipe: Recipe) -> None:
+    """Raise `UserError` if a file or folder is missing whose content a resume would compare."""
+    for name, table, key in _data_keys(recipe.stored(), unless=Trait.FREE):
+        for place in table[key] if isinstance(table[key], list) else [table[key]]:
+            path = _local_path(place)
+            if path and not path.exists():
+                raise UserError(f"{name}: there is no file or folder {path}")
+
+
 def evaluation_settings(recipe: Recipe) -> list[Any]:
     """Return all that the recipe and the code contribute to an evaluation. The user's code counts by its content."""
     stored = recipe.stored()
@@ -72,6 +87,7 @@ def evaluation_settings(recipe: Recipe) -> list[Any]:
         for key in settings.keys_with(Trait.UNSCORED):
             table.pop(key, None)
     _replace_code(Recipe, values, _code_content)
+    _replace_data(values, unless=Trait.UNSCORED)
     values["eval"] = recipe.eval.model_dump(exclude={"every", "sampler"})
     files = [Path(script) for table in recipe.tables() if table.program for script in table.program.scripts]
     files += [file for package in GRADING_CODE for file in sorted((PACKAGE / package).rglob("*.py"))]
@@ -91,6 +107,40 @@ def _replace_code(settings: type[Settings], values: dict[str, Any], replacement:
         for key in inner.keys_with(Trait.CODE):
             if REFERENCE.fullmatch(table.get(key, "")):
                 table[key] = replacement(table[key])
+
+
+def _replace_data(values: dict[str, Any], unless: Trait) -> None:
+    """Replace in `values` each data file's path by the hash of its content."""
+    for _, table, key in _data_keys(values, unless):
+        value = table[key]
+        table[key] = [_data_content(place) for place in value] if isinstance(value, list) else _data_content(value)
+
+
+def _data_keys(values: dict[str, Any], unless: Trait) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Yield the dotted name, the table and the key of each data file of the agent, the method and the environments."""
+    for part in VARIANTS:
+        for name, outer, outer_values in _inner_tables(Recipe, part, values.get(part)):
+            for settings, table in _tables(outer, outer_values):
+                for key in settings.keys_with(Trait.DATA):
+                    if key in table and settings.traits(key).isdisjoint({unless, Trait.INPUT, Trait.NOT_COPIED}):
+                        yield f"{name}.{key}", table, key
+
+
+def _data_content(place: str) -> str:
+    path = _local_path(place)
+    if not path:
+        return place
+    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    function = place.removeprefix(str(path))  # the `:name` of `file.py:name`
+    return CONTENT + digest([function, [(str(file.relative_to(path)), file_hash(file)) for file in files]])
+
+
+def _local_path(place: str) -> Path | None:
+    """Return None for a URL, a hub name or a module."""
+    if not os.path.isabs(place):
+        return None
+    code = None if os.path.exists(place) else REFERENCE.fullmatch(place)
+    return Path(code["where"] if code else place)
 
 
 def _tables(settings: type[Settings], values: dict[str, Any]) -> Iterator[tuple[type[Settings], dict[str, Any]]]:

@@ -1,18 +1,13 @@
-"""The registry of agents, environments and methods. To add one, add the line that names its settings class."""
+"""The registry of agents and environments. To add one, add the line that names its settings class."""
 
 from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from atoll.core.settings import REFERENCE, Settings
+from atoll.algorithms.presets import PRESETS
+from atoll.core.settings import REFERENCE, Settings, registry
 
-
-def _by(key: str, *classes: str) -> dict[str, type[Settings]]:
-    """Import each class, and list it under its default for `key`."""
-    return {settings.model_fields[key].default: settings for settings in map(resolve_name, classes)}
-
-
-AGENTS = _by(
+AGENTS = registry(
     "kind",
     "atoll.agents.builtin:BuiltinSettings",
     "atoll.agents.command:CommandSettings",
@@ -20,7 +15,7 @@ AGENTS = _by(
     "atoll.agents.codex:CodexSettings",
     "atoll.agents.claude_code:ClaudeCodeSettings",
 )
-ENVS = _by(
+ENVS = registry(
     "kind",
     "atoll.envs.shell:ShellSettings",
     "atoll.envs.answer:AnswerSettings",
@@ -33,23 +28,6 @@ ENVS = _by(
     "atoll.recipes.shop.text:ShopSettings",
     "atoll.recipes.shop.browser:BrowserWithShopSettings",
     "atoll.envs.file.settings:FileSettings",
-)
-PRESETS = _by(
-    "name",
-    "atoll.algorithms.grpo:Grpo",
-    "atoll.algorithms.dapo:Dapo",
-    "atoll.algorithms.dr_grpo:DrGrpo",
-    "atoll.algorithms.rloo:Rloo",
-    "atoll.algorithms.reinforce_pp:ReinforcePp",
-    "atoll.algorithms.gspo:Gspo",
-    "atoll.algorithms.cispo:Cispo",
-    "atoll.algorithms.gigpo:Gigpo",
-    "atoll.algorithms.ppo:Ppo",
-    "atoll.algorithms.sao:Sao",
-    "atoll.algorithms.rao:Rao",
-    "atoll.algorithms.sft:Sft",
-    "atoll.algorithms.dpo:Dpo",
-    "atoll.algorithms.distill:Distill",
 )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from atoll.algorithms.hints import as_hint
 from atoll.config import tinker
-from atoll.config.identity import digest, evaluation_settings, training_identity
+from atoll.config.identity import check_data_files, digest, evaluation_settings, training_identity
 from atoll.config.mixtures import training_mix
 from atoll.config.model_rules import check_images, check_model, choose_context
 from atoll.config.recipe import Recipe
@@ -20,6 +20,7 @@ from atoll.core.agent import Agent
 from atoll.core.errors import UserError
 from atoll.core.records import Check, Split, Task
 from atoll.core.sampling import Budget
+from atoll.core.settings import Settings, Trait
 from atoll.envs.base import Context, RowFormat
 from atoll.gateway.render import Renderer
 from atoll.islands.check import check_islands
@@ -121,9 +122,12 @@ class Plan:
 
     def machine_checks(self, context: Context) -> list[Check]:
         """Check that the agent and the environments can run on this machine."""
-        checks = list(self.recipe.agent.doctor())
+        checks = self.recipe.agent.doctor() + _unset_variables(self.recipe.agent, "agent")
         for index, env in enumerate(self.recipe.envs):
-            checks += env.doctor(context, self.tasks_of_env(index, "train", "eval"))
+            found = env.doctor(context, self.tasks_of_env(index, "train", "eval"))
+            checks += found
+            if all(check.ok for check in found):  # else it may have named the same cause
+                checks += _unset_variables(env, f"envs.{index}")
         return list(dict.fromkeys(checks))  # environments may have a check in common
 
     def _followup_checks(self) -> list[Check]:
@@ -276,6 +280,7 @@ def _read_file_rows(recipe: Recipe, splits: tuple[Split, ...], row_format: RowFo
 
 def _check_requirements(recipe: Recipe) -> None:
     """Raise `UserError` if a package or an environment variable that the recipe needs is missing."""
+    check_data_files(recipe)
     if recipe.track:
         recipe.track.require()
     if recipe.cluster:
@@ -287,3 +292,14 @@ def _check_requirements(recipe: Recipe) -> None:
 
 def _weight_hashes(model: Path) -> list[str]:
     return [file_hash(file) for file in sorted(model.glob("*.safetensors"))]
+
+
+def _unset_variables(settings: Settings, table: str) -> list[Check]:
+    """Name the key and not the variable, since a mistaken recipe may hold the secret itself there."""
+    checks = []
+    for key in settings.keys_with(Trait.SECRET):
+        value = getattr(settings, key) or []
+        names = value if isinstance(value, list) else [value]
+        if any(name not in os.environ for name in names):
+            checks.append(Check("secrets", False, f"{table}.{key} names a variable that is not set"))
+    return checks

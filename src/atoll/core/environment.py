@@ -13,9 +13,9 @@ from atoll.core.sandbox import Sandbox
 
 @dataclass(frozen=True)
 class Observation:
-    text: str
     """An environment's answer to an action."""
 
+    text: str
     done: bool = False
     reward: float = 0.0  # it goes to the turn that this answers, on top of the episode's, and is never shown over HTTP
     images: Sequence[Image] = ()

@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
@@ -28,6 +29,7 @@ class Trait(Enum):
     FREE = "may change when a run resumes, and may differ between islands"
     UNSCORED = "does not change the reward of a held-out task, so an earlier evaluation still holds"
     PATH = "may name a local file or folder, or a function in a file"
+    DATA = "may name a file or folder that is known by its content, and not by where it lies"
     CODE = "may name the user's code, which is known by its content and not by where it lies"
     INPUT = "is read only by the run's main process, so cluster nodes need no copy"
     NOT_COPIED = "names a place that is not copied whole to other machines"
@@ -98,6 +100,11 @@ class ProgramFiles:
     folder: str  # its working folder, whose Python files are copied
     scripts: list[str]  # the files that its command names
     whole_folder: bool = False  # whether it needs every file in its folder
+
+
+def registry(key: str, *classes: str) -> dict[str, Any]:
+    """Import each settings class, given as `module:Name`, and list it under its default for `key`."""
+    return {settings.model_fields[key].default: settings for settings in map(resolve_name, classes)}
 
 
 def _parts_of(*annotations: Any) -> Iterator[Any]:
@@ -172,23 +179,23 @@ def _source(value: Any, info: ValidationInfo) -> Any:
     return _location(value, info)
 
 
-def _variable(name: str) -> str:
+def _variable(name: str, info: ValidationInfo) -> str:
     if not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", name):
         # This is not a `ValueError`, because pydantic's report of one would repeat what may be a key.
-        raise UserError("key_variable and secrets take a variable's name, such as MY_KEY, and not its value")
+        raise UserError(f"{info.field_name} must have a variable's name, such as MY_KEY or my_key, and not its value")
     return name
 
 
 # The name of an environment variable that holds a secret. A key such as `hf_aB3` must not pass for one.
 Variable = Annotated[str, AfterValidator(_variable), Trait.SECRET]
 # A file or folder on this machine.
-LocalPath = Annotated[str, BeforeValidator(_path), Trait.PATH]
+LocalPath = Annotated[str, BeforeValidator(_path), Trait.PATH, Trait.DATA]
 # A file or folder, here or at an fsspec URL.
-Location = Annotated[str, BeforeValidator(_location), Trait.PATH]
+Location = Annotated[str, BeforeValidator(_location), Trait.PATH, Trait.DATA]
 # A built-in name, or the user's own code as `file.py:Name` or `package.module:Name`.
 Reference = Annotated[str, BeforeValidator(_reference), Trait.PATH, Trait.CODE]
 # A `Location`, a data set of the hub, or a `Reference` to a function that yields rows.
-Source = Annotated[str, BeforeValidator(_source), Trait.PATH]
+Source = Annotated[str, BeforeValidator(_source), Trait.PATH, Trait.DATA]
 # A name or a path, which its table makes absolute with a validator of its own.
 MaybePath = Annotated[str, Trait.PATH]
 

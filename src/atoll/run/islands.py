@@ -18,9 +18,8 @@ from atoll.islands.sync import Sync
 from atoll.run.learners import trained_hash
 from atoll.run.local_islands import LocalIslands
 from atoll.run.metrics import StepMetrics
-from atoll.run.optimizer import Optimizer
 from atoll.run.run import Interrupted, Run
-from atoll.run.step import StepSamples
+from atoll.run.step import RunOptimizer, StepSamples
 from atoll.store.checkpoints import Checkpoint
 
 # Islands may differ in these, and in all that a resume may change. Master weights are fp32 in any precision.
@@ -28,7 +27,7 @@ MAY_DIFFER = ("islands.", "model.precision", "repeatable")
 WATCH_SECONDS = 0.2  # between two checks for progress
 
 
-class SyncedOptimizer(Optimizer):
+class SyncedOptimizer(RunOptimizer):
     """An optimizer that calls the methods of an `atoll.Sync` before and after its own work."""
 
     def __init__(self, run: Run, sync: Sync) -> None:
@@ -140,11 +139,11 @@ class DiLoCoOptimizer(SyncedOptimizer):
 
 
 @asynccontextmanager
-async def open_optimizer(run: Run, resume: Checkpoint | None) -> AsyncIterator[Optimizer]:
+async def open_optimizer(run: Run, resume: Checkpoint | None) -> AsyncIterator[RunOptimizer]:
     """With `[islands]`, join the others. Without `islands.index`, this run is island 0, and starts them first."""
     settings = run.plan.recipe.islands
     if not settings or (settings.index is not None and _has_ended(run, resume)):
-        yield Optimizer(run.learners)
+        yield RunOptimizer(run.learners)
         return
     event_loop = asyncio.get_running_loop()
     ending = threading.Event()

@@ -6,6 +6,7 @@ Both block, so they run on the learner's thread.
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from statistics import fmean
 
 from atoll.algorithms.base import Algorithm
@@ -30,6 +31,7 @@ from atoll.learn.protocol import Update
 from atoll.report.statistics import explained_variance
 from atoll.run.learners import Learners, as_run_error
 from atoll.run.metrics import ActorMetrics, CriticMetrics, StepMetrics
+from atoll.store.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,33 @@ def train(learners: Learners, samples: StepSamples, version: int) -> StepMetrics
         skipped=updates[0].skipped if all(update.skipped for update in updates) else None,
         gap=gap_by_lag(first_batch, updates[0].scores, version) or fallback_gap,
     )
+
+
+class RunOptimizer:
+    """The optimizer's step as the loop sees it. `islands.py` wraps it with an outer sync.
+
+    `step` and `save` block, so they are called on the learner's thread.
+    """
+
+    def __init__(self, learners: Learners) -> None:
+        self.learners = learners
+
+    async def start(self, version: int, resume: Checkpoint | None) -> None:
+        """Prepare for the first step. Any checkpoint has been loaded by now."""
+
+    def step(self, samples: StepSamples, version: int) -> StepMetrics:
+        return train(self.learners, samples, version)
+
+    def should_stop(self, version: int) -> bool:
+        """Return whether training ends before the recipe's steps are done."""
+        return False
+
+    async def finish(self, version: int) -> bool:
+        """Do what is left after the last step. Return whether this may have changed the weights."""
+        return False
+
+    def save(self, folder: Path) -> None:
+        self.learners.save(folder)
 
 
 def _trained_part(algorithm: Algorithm, root: Episode) -> Episode:

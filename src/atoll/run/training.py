@@ -14,16 +14,15 @@ from atoll.run.evaluation import Evaluator
 from atoll.run.islands import open_optimizer
 from atoll.run.loop import Stages, loop
 from atoll.run.metrics import StepMetrics
-from atoll.run.optimizer import Optimizer
 from atoll.run.run import Run
 from atoll.run.saving import Saver
-from atoll.run.step import StepSamples
+from atoll.run.step import RunOptimizer, StepSamples
 from atoll.store.checkpoints import Checkpoint
 
 
 class Training(Stages):
     def __init__(
-        self, run: Run, scheduler: Scheduler, optimizer: Optimizer, saver: Saver, evaluator: Evaluator
+        self, run: Run, scheduler: Scheduler, optimizer: RunOptimizer, saver: Saver, evaluator: Evaluator
     ) -> None:
         self.run = run
         self.scheduler = scheduler
@@ -49,10 +48,12 @@ class Training(Stages):
         return batch
 
     async def assign_credit(self, batch: Batch) -> StepSamples:
+        # The publisher holds the lock on the weights, and runs `step.assign_credit` on the learner's thread.
         work = partial(step.assign_credit, self.run.learners, batch.groups, self.run.learners.credit)
         return await self.run.publisher.begin_step(work)
 
     async def train(self, samples: StepSamples) -> StepMetrics:
+        # Likewise for `step.train`, which the optimizer calls. On an island, the outer sync follows it.
         metrics = await self.run.publisher.finish_step(partial(self.optimizer.step, samples, self.step))
         self.step += 1
         return metrics

@@ -137,7 +137,7 @@ class Probe:
     def _count_with_signal(self, groups: Groups) -> int:
         """Return how many of the groups have a reward that differs from those that it is compared with."""
         distinct = [{reward(episode) for episode in group if episode.reward is not None} for group in groups]
-        if self.algorithm.name in rewards.ACROSS_TASKS:
+        if self.algorithm.compares_across_tasks:
             return len(groups) if len(set().union(*distinct)) > 1 else 0
         return sum(len(values) > 1 for values in distinct)
 
@@ -161,11 +161,11 @@ class Probe:
             return Check(label, False, f"all {summary['episodes']} episodes failed")
         with_signal = self._count_with_signal(groups)
         if not with_signal:
-            detail = rewards.explain(self._history, "no_signal", "None", [summary], name).message
+            detail = rewards.explain(self._history, "no_signal", "No signal", [summary], name).message
             if self.recipe.hints or self.recipe.taste or self.algorithm.credit:
                 return Check(label, True, f"{detail} Hints, a judge or your own credit may yet give one.")
             return Check(label, False, detail)
-        where = "among" if self.algorithm.name in rewards.ACROSS_TASKS else f"within {with_signal} of"
+        where = "among" if self.algorithm.compares_across_tasks else f"within {with_signal} of"
         means = f"mean reward {summary['reward']:.2f}, success {summary['success']:.2f}"
         return Check(label, True, f"rewards differ {where} {len(groups)} groups; {means}")
 

@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from atoll.core.environment import Grade
 from atoll.core.records import Task
-from atoll.core.settings import MaybePath, Source
+from atoll.core.settings import Free, MaybePath, Source, Unscored
 from atoll.envs.browser.settings import BrowserSettings
 from atoll.envs.browser.sites import LOCAL, Site
 from atoll.recipes.shop.catalogue import Goal, load
@@ -24,7 +24,7 @@ class BrowserWithShopSettings(BrowserSettings):
 
     site: MaybePath
     """The site: an http or https URL, a folder of pages, or `shop`. An episode can reach nothing else."""
-    catalogue: Source | None = None
+    catalogue: Free[Unscored[Source | None]] = None  # its content is a part of each task's
     """The shop's products: a file, or a function that yields rows. By default, a generated set."""
 
     @property

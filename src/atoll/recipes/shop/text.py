@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from atoll.core.environment import Environment, Grade, Observation, Session
 from atoll.core.images import text_of
 from atoll.core.records import Episode, Split, Task
-from atoll.core.settings import Source
+from atoll.core.settings import Free, Source, Unscored
 from atoll.envs.actions import opening_messages, parse_action, tool, unquoted
 from atoll.envs.base import Context, EnvSettings
 from atoll.recipes.shop.catalogue import Catalogue, Goal, load
@@ -26,7 +26,7 @@ class ShopSettings(EnvSettings):
 
     kind: Literal["shop"] = "shop"
     """A web shop in text: search, choose options, and buy."""
-    catalogue: Source | None = None
+    catalogue: Free[Unscored[Source | None]] = None  # its content is a part of each task's
     """The shop's products: a file, or a function that yields rows. By default, a generated set."""
     system: str = SYSTEM
     """The system prompt, for tasks whose prompt is a string. Empty for none."""

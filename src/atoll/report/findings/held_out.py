@@ -158,8 +158,9 @@ def why_inconclusive(run: History, before: Event, after: Event, changed: bool) -
         )
     else:
         successes = sum(before["solved"]) + sum(after["solved"])
+        noun = "success" if successes == 1 else "successes"
         evidence = (
-            f"With {len(gains)} held-out tasks and {successes} successes, the gain could be anywhere "
+            f"With {len(gains)} held-out tasks and {successes} {noun}, the gain could be anywhere "
             f"from {low:+.2f} to {high:+.2f}."
         )
         # An interval this narrow is inconclusive only when there were too few successes.

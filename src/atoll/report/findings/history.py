@@ -7,6 +7,9 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from atoll.algorithms.base import Algorithm
+from atoll.algorithms.grpo import Grpo
+from atoll.algorithms.presets import PRESETS
 from atoll.core.records import Event
 from atoll.store.events import last_event
 
@@ -43,6 +46,11 @@ class History:
         """The `eval` events that were made under the run's latest evaluation settings."""
         settings = self.start.get("evaluation")
         return [event for event in self.events if event["type"] == "eval" and event["settings"] == settings]
+
+    @property
+    def method(self) -> type[Algorithm]:
+        """The class of the run's preset. One that this version does not have is judged as GRPO is."""
+        return PRESETS.get(self.setting("algorithm.name"), Grpo)
 
     def setting(self, key: str) -> Any:
         """Return the recipe's value for a dotted key such as "envs.0.tasks", or None if it has none."""

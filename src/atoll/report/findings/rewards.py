@@ -16,14 +16,11 @@ LITTLE_SIGNAL = 0.4
 MIN_GROUPS = 24
 # The window of recent groups is larger than MIN_GROUPS, because it gets another chance to be wrong at every step.
 RECENT_GROUPS = 96
-# These presets compare a reward with a critic's value or with the whole step, so a group's rewards need not differ.
-ACROSS_TASKS = ("ppo", "sao", "reinforce_pp")
-WITHOUT_REWARDS = ("sft", "dpo", "distill")
 
 
 def no_signal(run: History) -> Iterator[Finding]:
     """Report that the run or one of its environments has next to no signal, or that many steps had none."""
-    if run.setting("algorithm.name") in WITHOUT_REWARDS or run.setting("algorithm.loss"):
+    if not run.method.needs_rewards or run.setting("algorithm.loss"):
         return
     steps_of_env = run.by_env(run.steps)
     windows = {env: _window_without_signal(run, steps, MIN_GROUPS) for env, steps in steps_of_env.items()}
@@ -81,7 +78,7 @@ def explain(run: History, code: str, headline: str, steps: Sequence[Event], env:
         evidence = f"the rollouts of {tasks} had equal rewards (mean {mean(steps, 'reward'):.2f})"
 
     success = mean(steps, "success")
-    if run.setting("algorithm.group_size") == 1 and run.setting("algorithm.name") not in ACROSS_TASKS:
+    if run.setting("algorithm.group_size") == 1 and not run.method.compares_across_tasks:
         setting = "algorithm.group_size"
         advice = f"A group of one has nothing to be compared with: raise {setting}."
     elif equal < groups / 2:
@@ -135,7 +132,7 @@ def _recent_steps(steps: Sequence[Event]) -> Sequence[Event]:
 
 def _lacks_signal(run: History, steps: Sequence[Event], max_share: float) -> bool:
     # A critic's errors give advantages even when every reward is the same, but those teach nothing.
-    if run.setting("algorithm.name") in ACROSS_TASKS and _only_reward(steps) is not None:
+    if run.method.compares_across_tasks and _only_reward(steps) is not None:
         return True
     return total(steps, "taught") <= max_share * total(steps, "groups")
 

@@ -8,9 +8,6 @@ from atoll.report.findings.history import Finding, History, mean, tasks_are_lear
 
 # Rounding explains a mean gap up to this between the sampler's and the learner's log-probabilities.
 MAX_GAP = {"fp32": 1e-3, "bf16": 0.1}
-# The share of tokens that the loss may mask. SAO masks only what is far off, and GSPO is meant to mask much.
-MAX_MASKED = 0.25
-MAX_MASKED_BY_PRESET = {"sao": 0.1, "gspo": 0.6}
 CRITIC_STEPS = 16  # a critic is judged on this many of the latest steps
 
 
@@ -81,12 +78,11 @@ def stale(run: History) -> Iterator[Finding]:
 
 def masked(run: History) -> Iterator[Finding]:
     """Report that the loss clips or masks too many tokens."""
-    preset = run.setting("algorithm.name")
     shares = [step["masked"] for step in run.steps if step.get("masked") is not None][-20:]
     min_steps = 3 if run.in_progress else 1
-    if len(shares) >= min_steps and fmean(shares) > MAX_MASKED_BY_PRESET.get(preset, MAX_MASKED):
+    if len(shares) >= min_steps and fmean(shares) > run.method.max_masked:
         to_lower = ["algorithm.lr"]
-        if preset == "sao" and run.setting("max_lag"):
+        if run.method.ratio_is_to_sampler and run.setting("max_lag"):
             to_lower.append("max_lag")
         to_lower += [key for key in ("algorithm.epochs", "algorithm.mini_batches") if run.setting(key) > 1]
         message = (
