@@ -20,7 +20,9 @@ def record(project):
     project.train("steps=3")
     run = RunFolder.open(project.out)
     events, episodes = run.log.live(), [replace(e, metadata={"earns": e.reward}) for e in run.episodes()]
-    return SimpleNamespace(log=SimpleNamespace(live=lambda: events), episodes=lambda: episodes, trained=run.trained)
+    return SimpleNamespace(
+        log=SimpleNamespace(live=lambda: events), episodes=lambda: episodes, latest_checkpoint=run.latest_checkpoint
+    )
 
 
 def test_the_audit_finds_each_kind_of_wrong(record):

@@ -47,6 +47,14 @@ class Layout:
     per_tile: int = 0  # 0 with a grid
     splits: bool = True  # if not, a tiled model has only the tile of the whole image
 
+    @property
+    def signature(self) -> str:
+        """This layout's part of a renderer's fingerprint. Stored runs hold that, so this text must not change."""
+        return (
+            f"Layout(placeholder={self.placeholder}, cell={self.cell}, most={self.longest_edge}, "
+            f"least={self.shortest_edge}, per_tile={self.per_tile}, splits={self.splits})"
+        )
+
     @classmethod
     def of(cls, folder: Path, settings: VisionSettings | None) -> "Layout | None":
         """Read the layout of the model in `folder`, or return None if it takes only text. Raises `UserError`."""

@@ -66,7 +66,8 @@ class Renderer:
         self._tokenizer.no_padding()
         self._encode_piece_cached = lru_cache(maxsize=2048)(self._encode_piece)
         self.layout = Layout.of(folder, vision)  # None if the model takes only text
-        self.fingerprint = hashlib.sha256(definition + f"{source}{self.layout or ''}".encode()).hexdigest()
+        layout = self.layout.signature if self.layout else ""
+        self.fingerprint = hashlib.sha256(definition + f"{source}{layout}".encode()).hexdigest()
 
         named_tokens = _named_tokens(folder)
         max_images = vision.max_images if vision else None

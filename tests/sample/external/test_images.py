@@ -36,7 +36,7 @@ async def test_a_prompt_that_the_server_would_change_fails(kind, model, by_url, 
         Request(ids, 1, 0, images=images),
     )
     replica = ReplicaSpec(settings, model, Hardware("cpu", "fp32"), None, 512, tmp_path / "log", engine.url)
-    async with connect(replace(replica, layout=replace(renderer.layout, most=256))) as server:
+    async with connect(replace(replica, layout=replace(renderer.layout, longest_edge=256))) as server:
         await Policy(engines).publish(server)
         with pytest.raises(EpisodeFailure, match=f"tokens of a prompt with images, and not {len(ids)}"):
             await server.generate(request)
