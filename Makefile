@@ -1,15 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-# Two processes of one thread each get through tiny models faster than one of many. Files keep the order that
+# Processes of one thread each get through tiny models faster than one of many. Files keep the order that
 # tests/conftest.py gives them.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PROCESSES := 2
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(PROCESSES) --dist loadfile --no-loadscope-reorder
 
 .PHONY: quickstart test test-fast lint fuzz soak bench gpu docs
 
 quickstart: .venv/core
 	$(BIN)/atoll train quickstart
 
+# One more than two cores can run, since tests in containers spend much of their time waiting.
+test: PROCESSES := 3
 test: lint
 	$(PYTEST)
 
