@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from atoll.core.errors import UserError
 from atoll.gateway.render import ChatSettings, Renderer
+from atoll.gateway.template import TODAY
 from tests.support.chats import BASH, FAMILIES, TEMPLATES, folder, renderer, user
 
 CALL = {"id": "call_1", "type": "function", "function": {"name": "bash", "arguments": {"command": "echo 'é' <a>"}}}
@@ -30,9 +31,10 @@ def test_rendering_equals_transformers(name):
     from transformers import PreTrainedTokenizerFast
 
     ours, theirs = renderer(name), PreTrainedTokenizerFast.from_pretrained(folder(name))
+    today = {"strftime_now": TODAY.strftime}
     assert ours.native_tools == FAMILIES[name].native
     for messages, tools in [(PLAIN, []), (PLAIN[1:], []), *([(CALLING, [BASH])] if ours.native_tools else [])]:
-        expected = theirs.apply_chat_template(messages, tools=tools or None, add_generation_prompt=True)
+        expected = theirs.apply_chat_template(messages, tools=tools or None, add_generation_prompt=True, **today)
         assert ours.encode(ours.render(messages, tools)) == expected["input_ids"]
 
 
@@ -88,8 +90,9 @@ def test_what_a_template_would_refuse_is_fitted():
     assert renderer("llama3_1").render(two, [BASH]).count("<tool_call>") == 2
 
 
-def test_a_call_format_that_cannot_be_read_is_not_used():
-    chat = Renderer.load(folder("smollm2"), ChatSettings(template=str(TEMPLATES / "gptoss.jinja")))
+def test_a_call_format_that_cannot_be_read_is_not_used(tmp_path):
+    (tmp_path / "odd.jinja").write_text((TEMPLATES / "gptoss.jinja").read_text().replace("to=functions.", "for "))
+    chat = Renderer.load(folder("smollm2"), ChatSettings(template=str(tmp_path / "odd.jinja")))
     assert not chat.native_tools
     assert chat.fingerprint != renderer("smollm2").fingerprint
 

@@ -20,6 +20,7 @@ from atoll.core.records import Tool
 from atoll.core.sampling import Reasoning
 from atoll.core.vocabulary import CACHED_GRAMMARS, vocabulary_of
 from atoll.gateway import schemas
+from atoll.gateway.formats import THINK, CallFormat
 from atoll.gateway.parse import argument_value
 from atoll.gateway.render import Renderer
 from atoll.gateway.reply_format import ReplyFormat
@@ -34,8 +35,9 @@ TERMINALS = {
     "TEXT": rf"{ANY} & ~/(?s:.*)<(tool|function)_call>(?s:.*)/",
     # Where a call needs no tag, text must not start as one does.
     "PROSE": r"TEXT & ~/\s*(\{|<function=|<\|python_tag\|>)(?s:.*)/",
-    "VALUE": rf"{ANY} & ~/(?s:.*)<\/?(parameter[=>]|arg_key>|arg_value>|tool_call>|function_call>)(?s:.*)/",
+    "VALUE": rf"{ANY} & ~/(?s:.*)<\/?(parameter[=>]|arg_key>|arg_value>)(?s:.*)/",
 }
+_TAG = re.compile(r"<(?!/?｜DSML)[^<>]+>|\[[^\[\]<>]+\]|｜DSML｜")
 # A step's first requests come at once, and each would load the tokenizer and compile the same grammar.
 _COMPILE_LOCK = threading.Lock()
 
@@ -74,6 +76,13 @@ class _GrammarWriter:
         self._renderer = renderer
         self._tag_ids = vocabulary_of(renderer.folder).tags  # the tags that are a single token
         self._terminals = dict(TERMINALS)
+        self._rules: dict[str, str] = {}
+        self._marks = renderer.template.reasoning_format or THINK
+        self._syntax = renderer.template.call_format
+        if self._marks != THINK:
+            self._terminals["THOUGHT"] = _without(self._marks.closing)
+        if self._syntax:
+            self._terminals["TEXT"] += f" & {_without(self._syntax.marker)}"
         self._bare = renderer.template.bare_calls
         self._example = _example_call(renderer)  # it shows which syntax this model uses
         tag = "function_call" if "<function_call>" in self._example else "tool_call"
@@ -83,7 +92,7 @@ class _GrammarWriter:
 
     def write(self, parameters: dict[str, Schema], reply_format: ReplyFormat, reasoning: Reasoning) -> str:
         """Return the whole grammar. `parameters` has the schema of each tool that may be called."""
-        rules = {}
+        rules = self._rules
         replies = []
         if parameters:
             bodies = (self._tool_rule(name, schema, name in reply_format.strict) for name, schema in parameters.items())
@@ -91,23 +100,29 @@ class _GrammarWriter:
             replies.append(self._calls_rule(reply_format))
         if not reply_format.must_call and reply_format.schema is not None:
             try:
-                replies.append(schemas.rule(schemas.checked(reply_format.schema)))
+                replies.append(self._answer_rule(schemas.rule(schemas.checked(reply_format.schema))))
             except ValueError as error:
                 raise BadRequest(f"the schema of the reply cannot be used: {error}") from None
         elif not reply_format.must_call:
-            replies.append("PROSE" if self._bare else "TEXT")
+            replies.append(self._answer_rule("PROSE" if self._bare else "TEXT"))
         rules["reply"] = _either(replies)
 
-        thought = self._free_text_then("THOUGHT", "</think>")
+        gap = "" if self._marks.has_channels else "GAP?"
+        thought = self._free_text_then("THOUGHT", self._marks.closing)
         if reply_format.must_call or reply_format.schema is not None:
-            thought += " GAP?"
-        starts = {"open": thought, "optional": f"(GAP? {self._literal('<think>')} {thought})?", "none": ""}
+            thought += f" {gap}"
+        starts = {"open": thought, "optional": f"({gap} {self._literal(self._marks.opening)} {thought})?", "none": ""}
         end = _either(f"<[{stop_id}]>" for stop_id in self._renderer.stop_ids)
         definitions = {"start": f"{starts[reasoning]} reply {end}"} | rules | self._terminals
         return "%llguidance {}\n" + "".join(f"{name}: {body}\n" for name, body in definitions.items())
 
+    def _answer_rule(self, body: str) -> str:
+        return f"{self._literal(self._marks.answer_opening)} {body} {self._literal(self._marks.answer_closing)}".strip()
+
     def _calls_rule(self, reply_format: ReplyFormat) -> str:
         """Return the rule for a reply that calls tools. Text may come first only if the reply could be text alone."""
+        if self._syntax:
+            return self._own_calls_rule(self._syntax, reply_format)
         if self._bare:
             return f"{self._literal('<|python_tag|>')}? call" if "<|python_tag|>" in self._tag_ids else "call"
         opening = self._literal(self._open_tag)
@@ -116,6 +131,55 @@ class _GrammarWriter:
         else:
             first = f"{self._free_text_then('TEXT', self._open_tag)} call"
         return f"{first} (GAP? {opening} call)*" if reply_format.parallel else first
+
+    def _own_calls_rule(self, syntax: CallFormat, reply_format: ReplyFormat) -> str:
+        # Free text has to be joined to what ends it, so the start that all calls have in common is split off.
+        start = syntax.head.partition("NAME")[0]
+        first = self._literal(syntax.opening + start)
+        if not (reply_format.must_call or reply_format.schema is not None or self._marks.has_channels):
+            first = self._free_text_then("TEXT", syntax.opening + start)
+        more = f"({self._literal(syntax.separator + start)} call)*" if reply_format.parallel and syntax.parallel else ""
+        return f"{first} call {more} {self._literal(syntax.closing)}"
+
+    def _own_call_rule(self, syntax: CallFormat, name: str, schema: Schema) -> str:
+        head = syntax.head[syntax.head.index("NAME") :].replace("NAME", name)
+        if syntax.arguments == "json":
+            arguments = schemas.rule(schema)
+        elif syntax.around_json == syntax.around_string:
+            arguments = self._arguments_rule(schema, syntax.around_json[0].replace("KEY", "{}"), syntax.around_json[1])
+        else:
+            arguments = self._typed_arguments_rule(syntax, schema)
+        return f"{self._literal(head)} {arguments} {self._literal(syntax.tail)}"
+
+    def _typed_arguments_rule(self, syntax: CallFormat, schema: Schema) -> str:
+        """Return the rule for arguments whose marks say whether they are strings."""
+        comma = self._literal(syntax.comma)
+        # These are the rules for the remaining arguments, if none has been written yet and if one has.
+        as_first = as_later = ""
+        for key, argument_schema, required in reversed(schemas.arguments(schema)):
+            if not re.fullmatch(r"[\w.$@/-]+", key):
+                raise ValueError(f"this model writes an argument's name without quotes, so it cannot be {key!r}")
+            choices = schemas.choices(argument_schema, schema)
+            if syntax.around_string and all(choice.get("type") == "string" for choice in choices):
+                before, after = syntax.around_string
+                value = self._value_rule(choices, schema, str, after)
+            else:
+                before, after = syntax.around_json
+                value = f"{schemas.rule(schemas.part({'anyOf': choices}, schema))} {self._literal(after)}"
+            argument = self._named(f"{self._literal(before.replace('KEY', key))} {value}")
+            if required:
+                as_first = f"{argument} {as_later}"
+                as_later = self._named(f"{comma} {argument} {as_later}")
+            else:
+                as_first = self._named(f"{argument} {as_later} | {as_first}")
+                as_later = self._named(f"({comma} {argument})? {as_later}")
+        return as_first
+
+    def _named(self, body: str) -> str:
+        """Define a rule, and return its name."""
+        name = f"part{len(self._rules)}"
+        self._rules[name] = body
+        return name
 
     def _tool_rule(self, name: str, schema: Schema, strict: bool) -> str:
         """Return the rule for a call after its opening tag. Only a strict tool is refused because of its schema."""
@@ -127,6 +191,8 @@ class _GrammarWriter:
             return self._call_rule(name, schemas.names_only(schema))
 
     def _call_rule(self, name: str, schema: Schema) -> str:
+        if self._syntax:
+            return self._own_call_rule(self._syntax, name, schema)
         newline = self._newline
         if "<parameter=" in self._example:
             arguments = self._arguments_rule(schema, "\n<parameter={}>\n", "\n</parameter>")
@@ -150,8 +216,7 @@ class _GrammarWriter:
         for key, argument_schema, required in schemas.arguments(schema):
             if not re.fullmatch(r"[^<>\s]([^<>\n]*[^<>\s])?", key):
                 raise ValueError(f"this model writes an argument's name in a tag, which cannot hold {key!r}")
-            # The parser follows no reference, so it is given the argument's schema just as the tool has it.
-            read = partial(argument_value, schema=schema.get("properties", {}).get(key))
+            read = partial(argument_value, key=key, parameters=schema)
             value = self._value_rule(schemas.choices(argument_schema, schema), schema, read, after)
             argument = f"{self._literal(before.format(key))} {value}"
             parts.append(argument if required else f"({argument})?")
@@ -163,6 +228,11 @@ class _GrammarWriter:
         `read` parses such a value, so that the rule allows only text that is read back as the value that was meant.
         """
         is_text = read("0") == "0"  # then the parser takes anything but a null for a string
+        free = "VALUE"
+        if self._syntax and self._syntax.around_string:
+            free = _without(after)
+            if self._syntax.arguments == "tags":
+                free += f" & {_without(self._syntax.around_json[0].partition('KEY')[0])}"
         rules = []
         for choice in choices:
             if "enum" in choice or "const" in choice:
@@ -175,7 +245,7 @@ class _GrammarWriter:
             elif choice.get("type") == "null" and read("null") is None:
                 rules.append(self._literal("null" + after))
             elif not schemas.keywords(choice) or (is_text and choice.get("type") == "string"):
-                rules.append(self._free_text_then(" & ".join(["VALUE", *schemas.string_patterns(choice)]), after))
+                rules.append(self._free_text_then(" & ".join([free, *schemas.string_patterns(choice)]), after))
             elif not is_text:
                 rules.append(f"{schemas.rule(schemas.part(choice, root))} {self._literal(after)}")
         if not rules:
@@ -184,7 +254,7 @@ class _GrammarWriter:
 
     def _split_at_tags(self, text: str) -> list[str]:
         """Split the text at each tag that is a single token. Plain texts, which may be empty, alternate with tags."""
-        tags = [tag for tag in re.findall(r"<[^<>]+>", text) if tag in self._tag_ids]
+        tags = [tag for tag in _TAG.findall(text) if tag in self._tag_ids]
         return re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]
 
     def _literal(self, text: str) -> str:
@@ -207,6 +277,11 @@ def _example_call(renderer: Renderer) -> str:
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
     text = renderer.template.render([{"role": "user", "content": "probe-user"}, reply], prompt=False)
     return text.rpartition("probe-user")[2]
+
+
+def _without(text: str) -> str:
+    """Return the terminal for any text that does not hold `text`."""
+    return f"{ANY} & ~({ANY} {_quoted(text)} {ANY})"
 
 
 def _either(rules: Iterable[str]) -> str:

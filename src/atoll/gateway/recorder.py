@@ -35,6 +35,7 @@ from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
 from atoll.core.sampling import Reasoning
 from atoll.core.vision import prefix_keys
 from atoll.gateway import image_markers
+from atoll.gateway.formats import THINK
 from atoll.gateway.grammar import grammar_for
 from atoll.gateway.parse import split_reasoning
 from atoll.gateway.render import REPLY_MARKER, Renderer
@@ -117,7 +118,7 @@ class _Prompt:
         return self.shared + len(self.new_ids)
 
     def ends_with(self, tag: str) -> bool:
-        return self.text[-32:].rstrip().endswith(tag)
+        return self.text[-_TAIL_CHARACTERS:].rstrip().endswith(tag)
 
 
 class Recorder:
@@ -125,6 +126,7 @@ class Recorder:
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
+        self._marks = renderer.template.reasoning_format or THINK
         self.template_options = renderer.settings.options
         self._local = Episode("", "", "")  # a copy of the turns' ids, since the episode may be in another process
         self._latest_turn: _KnownTurn | None = None
@@ -208,7 +210,7 @@ class Recorder:
             # No template can write a broken call, so in a history it stays the plain text that was sampled.
             is_broken = bool(errors) or any(call.error for call in reply.tool_calls)
             in_history = self._parse_reply(prompt, sampled, tools=()) if is_broken else reply
-            sampled_entries += [*error_entries, _Entry(self._renderer.escape(in_history.message), turn)]
+            sampled_entries += [*error_entries, _Entry(self._renderer.prepare(in_history.message), turn)]
             if not errors:
                 break
 
@@ -335,7 +337,7 @@ class Recorder:
         if reply_end is None:
             return None
         if not keep_reasoning:
-            rendered_reasoning = text[reply_start:reply_end].rpartition("</think>")[0]
+            rendered_reasoning = text[reply_start:reply_end].rpartition(self._marks.closing)[0]
             if messages[position].get("reasoning_content", "") not in rendered_reasoning:
                 return None
             # This check reads the whole text, and a branch tries every earlier reply. So it comes last.
@@ -361,18 +363,20 @@ class Recorder:
         return self._local.prompt_ids(turn.local_index) + self._local.turns[turn.local_index].completion_ids
 
     def _reasoning_mode(self, prompt: _Prompt) -> Reasoning:
+        if self._marks.has_channels:  # the model chooses the channel of each message
+            return "optional"
         # A template turns reasoning off by ending the prompt with an empty reasoning block.
-        if not self._renderer.template.has_reasoning or prompt.ends_with("</think>"):
+        if not self._renderer.template.has_reasoning or prompt.ends_with(self._marks.closing):
             return "none"
-        return "open" if prompt.ends_with("<think>") else "optional"
+        return "open" if prompt.ends_with(self._marks.opening) else "optional"
 
     # Step 3: parse what was sampled, and remember it for later calls.
 
     def _parse_reply(self, prompt: _Prompt, sampled: SampledTurn, tools: Sequence[Tool]) -> FullReply:
-        parsed = sampled.parse(self._renderer, tools, starts_in_reasoning=prompt.ends_with("<think>"))
+        parsed = sampled.parse(self._renderer, tools, starts_in_reasoning=prompt.ends_with(self._marks.opening))
         reasoning_tokens = 0
         if parsed.reasoning:
-            closing_id = self._renderer.encode("</think>")[-1]
+            closing_id = self._renderer.encode(self._marks.closing)[0 if self._marks.has_channels else -1]
             reasoning_tokens = sampled.ids.index(closing_id) + 1 if closing_id in sampled.ids else len(sampled.ids)
         return FullReply(
             message=parsed.to_message(),

@@ -7,8 +7,9 @@ import hashlib
 import os
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from atoll.core.records import Message, Tool
 from atoll.core.settings import Free, LocalPath, Settings, Unscored
 from atoll.core.vision import Layout, VisionSettings, read_json
 from atoll.gateway import image_markers
+from atoll.gateway.formats import THINK
+from atoll.gateway.own_calls import split_own_calls
 from atoll.gateway.parse import Call, split_calls, split_reasoning
 
 # A message may spell out a special token, such as <|im_end|>, which must be tokenised as plain text. So `escape` puts
@@ -29,6 +32,8 @@ _ESCAPED_ESCAPE = "\ufdd0\ufdd1"  # stands for an _ESCAPE that a message itself 
 _BREAK = "\ufdd0\ufdd2"
 REPLY_MARKER = "\ufdd0\ufdd3"  # the recorder renders this in place of a reply, to find where the reply is
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Replies hold these tags, so an earlier reply or a system message, which may teach their use, keeps them as tokens.
+_REPLY_TAG = re.compile(r"</?(think|tool_call|function_calls?|tool_response|arg_key|arg_value)>")
 _CACHED_CHARACTERS = 16_000  # the ids of a longer piece of text are not cached
 
 
@@ -46,7 +51,7 @@ class Renderer:
 
     def __init__(self, folder: Path, source: str, settings: ChatSettings, vision: VisionSettings | None = None) -> None:
         """`folder` holds the model's files, and `source` is the text of the chat template."""
-        from tokenizers import Tokenizer
+        from tokenizers import AddedToken, Tokenizer
 
         from atoll.gateway.template import Template
 
@@ -71,15 +76,31 @@ class Renderer:
 
         named_tokens = _named_tokens(folder)
         max_images = vision.max_images if vision else None
+        added_tokens = self._tokenizer.get_added_tokens_decoder()
+        added_ids = {token.content: token_id for token_id, token in added_tokens.items()}
+        variables = named_tokens | settings.options
         try:
-            self.template = Template(source, named_tokens | settings.options, bool(self.layout), max_images)
+            self.template = Template(source, variables, bool(self.layout), max_images, added_ids)
         except Exception as error:
             raise UserError(f"the chat template of {settings.template or folder} is unusable: {error}") from None
         self.native_tools = self.template.native_tools
 
-        added_tokens = self._tokenizer.get_added_tokens_decoder()
-        self._special_ids = {token.content: token_id for token_id, token in added_tokens.items() if token.special}
+        # Many tokenizers leave control tokens unflagged, so the flag is only one of the ways to know one.
+        end_tokens = {added_tokens[eos_id].content for eos_id in _eos_ids(folder) if eos_id in added_tokens}
+        end_tokens.add(named_tokens.get("eos_token", ""))
+        flagged = {token.content for token in added_tokens.values() if token.special}
+        unflagged = {text for text in added_ids.keys() - flagged if text in end_tokens or _is_control(text, source)}
+        marks = self.template.reasoning_format or THINK
+        tags = {text for text in unflagged if _REPLY_TAG.fullmatch(text) or text in marks.opening + marks.closing}
+        self._control_ids = {text: added_ids[text] for text in flagged | unflagged}
+        self._special_ids = {text: added_ids[text] for text in self._control_ids.keys() - (tags - end_tokens)}
+        self._control_pattern = re.compile(f"({_any_of(self._control_ids)})")
         self._special_pattern = re.compile(_any_of(self._special_ids))
+        # The tokenizer can take only flagged tokens as plain text.
+        for text in unflagged:
+            token = added_tokens[added_ids[text]]
+            options = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
+            self._tokenizer.add_special_tokens([AddedToken(text, special=True, **options)])
         self._split_pattern = re.compile(f"({self._special_pattern.pattern})")
         self._placeholder = self._image_placeholder(self.layout) if self.layout else ""
 
@@ -87,8 +108,8 @@ class Renderer:
         at_end, *before_next_message = (self._special_pattern.match(text.lstrip()) for text in self.template.endings)
         self._has_end_token = at_end is not None
         ending_matches = [at_end] if at_end else before_next_message
-        stop_tokens = {match[0] for match in ending_matches if match} | {named_tokens.get("eos_token")}
-        stop_tokens |= {added_tokens[eos_id].content for eos_id in _eos_ids(folder) if eos_id in added_tokens}
+        ending_matches.append(self._special_pattern.match(self.template.after_calls))
+        stop_tokens = {match[0] for match in ending_matches if match} | end_tokens
         self.stop_ids = tuple(sorted(token_id for text, token_id in self._special_ids.items() if text in stop_tokens))
         if not self.stop_ids:
             raise UserError(f"{folder}: no special token ends a reply, in the chat template or as the eos token")
@@ -111,27 +132,34 @@ class Renderer:
         for option in settings.options:
             if option in ("messages", "tools", "add_generation_prompt") or option not in re.findall(r"\w+", source):
                 raise UserError(f"chat.options.{option} has no effect: the chat template has no such option")
-        if settings.keep_reasoning and not renderer.template.has_reasoning:
-            raise UserError("chat.keep_reasoning has no effect: the chat template has no reasoning")
+        if settings.keep_reasoning:
+            marks = renderer.template.reasoning_format
+            if not marks:
+                raise UserError("chat.keep_reasoning has no effect: the chat template has no reasoning")
+            if marks.has_channels and not renderer._stop_pattern.match(renderer.template.endings.before_user):
+                raise UserError("chat.keep_reasoning has no effect: the chat template ends past replies another way")
         return renderer
 
     def escape(self, value: Any) -> Any:
-        """Return a copy of a JSON value whose strings cannot turn into special tokens."""
+        """Return a copy of a JSON value whose strings cannot turn into control tokens."""
         if isinstance(value, str):
-            if not value.isascii():
-                value = _SURROGATE.sub("\ufffd", value).replace(_ESCAPE, _ESCAPED_ESCAPE)
-            return self._special_pattern.sub(_break_token, value)
+            return _escape_text(value, self._control_pattern)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
 
     def prepare(self, message: Message) -> Message:
         """Escape a message for the template. Its images become markers, or `[image]` if the model takes only text."""
+        keeps_tags = message.get("role") in ("assistant", "system")
+        escape = partial(_escape_text, tokens=self._special_pattern if keeps_tags else self._control_pattern)
         content = message.get("content")
-        if not isinstance(content, list):
+        if isinstance(content, list):
+            content = image_markers.to_text(parts_of(content), escape) if self.layout else escape(text_of(content))
+        elif isinstance(content, str):
+            content = escape(content)
+        else:
             return self.escape(message)
-        text = image_markers.to_text(parts_of(content), self.escape) if self.layout else self.escape(text_of(content))
-        return self.escape({**message, "content": ""}) | {"content": text}
+        return self.escape({**message, "content": ""}) | {"content": content}
 
     def locate_images(self, ids: Sequence[int], messages: Sequence[Message]) -> list[ImageSpan]:
         """Find the images of `messages` in `ids`, which are the ids of those messages."""
@@ -191,13 +219,17 @@ class Renderer:
         """Tokenise a special token, which may be empty, and the plain text after it."""
         if _ESCAPE not in piece:  # the two go together, since the token may swallow the space after it
             return array("i", self._tokenizer.encode_batch_fast([token + piece], add_special_tokens=False)[0].ids)
+        before, *tag_and_rest = self._control_pattern.split(piece)
+        if tag_and_rest:  # the tags that are not escaped are still tokens
+            pieces = [(token, before), *zip(tag_and_rest[::2], tag_and_rest[1::2], strict=True)]
+            return array("i", [token_id for pair in pieces for token_id in self._encode_piece(*pair)])
         unescaped = piece.replace(_BREAK, "").replace(_ESCAPED_ESCAPE, _ESCAPE)
         self._tokenizer.encode_special_tokens = True  # this makes it treat special tokens as plain text
         try:
             ids = self._tokenizer.encode(unescaped, add_special_tokens=False).ids
         finally:
             self._tokenizer.encode_special_tokens = False
-        return array("i", [self._special_ids[token], *ids] if token else ids)
+        return array("i", [self._control_ids[token], *ids] if token else ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids`, special tokens included."""
@@ -209,7 +241,10 @@ class Renderer:
         Return None if the template does not mark the end, since the next message could then be lost.
         """
         end = self._stop_pattern.search(text, start)
-        if not end or any(token not in sampled for token in self._special_pattern.findall(text, start, end.start())):
+        if not end:
+            return None
+        written = Counter(self._special_pattern.findall(text, start, end.start()))
+        if any(sampled.count(token) < count for token, count in written.items()):
             return None
         return end.start()
 
@@ -222,12 +257,44 @@ class Renderer:
     def parse(self, text: str, tools: Sequence[Tool] | None, thinking: bool, cut: bool) -> tuple[str, str, list[Call]]:
         """Split sampled text into reasoning, content and tool calls. If `tools` is None, nothing is read as a call.
 
-        `thinking` says that the prompt ended inside `<think>`, and `cut` that a token limit ended the text.
+        `thinking` says that the prompt ended inside the reasoning, and `cut` that a token limit ended the text.
         """
-        reasoning, rest = split_reasoning(text, thinking) if self.template.has_reasoning else ("", text)
-        if tools is None:
-            return reasoning, rest, []
-        return reasoning, *split_calls(rest, tools, cut=cut, bare=self.template.bare_calls)
+        marks = self.template.reasoning_format
+        reasoning, rest = split_reasoning(text, thinking, marks) if marks else ("", text)
+        content, calls = (rest, []) if tools is None else self._split_calls(rest, tools, cut)
+        return reasoning, marks.without_marks(content) if marks else content, calls
+
+    def first_call_end(self, text: str, thinking: bool) -> int | None:
+        """Return where sampled text has to end if it may make only one call, or None if it can stay whole."""
+        marks = self.template.reasoning_format
+        rest = split_reasoning(text, thinking, marks)[1] if marks else text
+        calls = self._split_calls(rest, (), cut=False)[1]
+        if not calls or not calls[0].end or (self.template.call_format and len(calls) == 1):
+            return None
+        through_call = rest[: calls[0].end]
+        if through_call == rest and not rest.endswith(("</tool_call>", "</function_call>")):
+            return None
+        start = len(text) - len(rest) if text.endswith(rest) else text.find(through_call)
+        return start + len(through_call) if start >= 0 else None
+
+    def _split_calls(self, text: str, tools: Sequence[Tool], cut: bool) -> tuple[str, list[Call]]:
+        syntax = self.template.call_format
+        if syntax and syntax.marker in text:
+            return split_own_calls(text, syntax, tools, cut)
+        return split_calls(text, tools, cut=cut, bare=self.template.bare_calls)
+
+
+def _is_control(token: str, source: str) -> bool:
+    """Return whether an unflagged token marks the structure of a conversation, which Gemma's `<table>` does not."""
+    if _REPLY_TAG.fullmatch(token) or re.fullmatch(r"<[|｜].+[|｜]>|｜\w+｜", token):
+        return True
+    return token in source and re.fullmatch(r"<.+>|\[.+\]", token) is not None
+
+
+def _escape_text(text: str, tokens: re.Pattern[str]) -> str:
+    if not text.isascii():
+        text = _SURROGATE.sub("\ufffd", text).replace(_ESCAPE, _ESCAPED_ESCAPE)
+    return tokens.sub(_break_token, text)
 
 
 def _break_token(match: re.Match[str]) -> str:

@@ -31,7 +31,6 @@ from atoll.gateway.render import Renderer
 Limit = Literal["turns", "tokens", "context"]
 # A reply that never reached the agent costs no turn, until the episode has sampled this many times `max_turns`.
 ATTEMPTS_PER_TURN = 3
-CALL_END_TAGS = ("</tool_call>", "</function_call>")
 # smolagents and pydantic-ai take the final answer as a call of these tools. Each wraps a plain value in this argument.
 FINAL_ANSWER_TOOLS = {"final_answer": "answer", "final_result": "response"}
 
@@ -56,7 +55,7 @@ class PendingTurn:
     images: Sequence[ImageSpan] = ()  # the images among `new_ids`
     grammar: str | None = None
     must_call: bool = False  # the reply has to call a tool
-    one_call: bool = False  # sampling ends with the first tool call
+    one_call: bool = False  # the reply ends with its first tool call
 
     @property
     def follows(self) -> int | None:
@@ -67,8 +66,7 @@ class PendingTurn:
 
     @property
     def stops(self) -> Stops | None:
-        strings = (*self.stop, *CALL_END_TAGS) if self.one_call else tuple(self.stop)
-        return Stops(strings, self.reasoning) if strings else None
+        return Stops(tuple(self.stop), self.reasoning) if self.stop else None
 
 
 class ParsedReply(NamedTuple):
@@ -313,6 +311,8 @@ class TurnSampler:
         return completion
 
     def _store_turn(self, pending: PendingTurn, completion: Completion, seed: int) -> SampledTurn:
+        if pending.one_call:
+            completion = self._cut_after_first_call(completion, pending.reasoning)
         completion, stop_match = self._cut_at_stop_string(completion, pending.stops)
         ids = completion.ids
         text = self._renderer.decode(ids[:-1] if ids[-1] in self._renderer.stop_ids else ids)
@@ -337,10 +337,8 @@ class TurnSampler:
 
         agent_stop = None
         if stop_match:
-            position, stop_string = stop_match
-            if stop_string in pending.stop:  # otherwise it is the end tag of a tool call, which the parser needs
-                text = text[:position]
-                agent_stop = stop_string
+            position, agent_stop = stop_match
+            text = text[:position]
         return SampledTurn(index, ids, text, cut=completion.finish == "length", stop=agent_stop, seed=seed)
 
     def _store_reply(self, pending: PendingTurn, sampled: SampledTurn) -> None:
@@ -365,6 +363,17 @@ class TurnSampler:
             reply = sampled.parse(self._renderer, (), starts_in_reasoning)
         turn.reply = reply.to_message()
 
+    def _cut_after_first_call(self, completion: Completion, reasoning: Reasoning) -> Completion:
+        """Drop the tokens after the first tool call. No stop string can do that, since an argument may hold any text."""
+        decode = self._renderer.decode
+        ids = completion.ids[:-1] if completion.ids[-1] in self._renderer.stop_ids else completion.ids
+        text = decode(ids)
+        end = self._renderer.first_call_end(text, reasoning == "open")
+        if end is None:
+            return completion
+        kept = bisect_left(range(len(ids)), True, key=lambda count: decode(ids[:count]).startswith(text[:end]))
+        return _shortened(completion, kept)
+
     def _cut_at_stop_string(
         self, completion: Completion, stops: Stops | None
     ) -> tuple[Completion, tuple[int, str] | None]:
@@ -382,16 +391,20 @@ class TurnSampler:
         if not find_stop(len(completion.ids)):
             return completion, None
         kept = bisect_left(range(len(completion.ids)), True, key=lambda count: find_stop(count) is not None)
-        versions = []
-        remaining = kept
-        for version, tokens in completion.versions:
-            if remaining > 0:
-                versions.append((version, min(tokens, remaining)))
-            remaining -= tokens
-        shortened = replace(
-            completion, ids=completion.ids[:kept], logprobs=completion.logprobs[:kept], versions=versions, finish="stop"
-        )
-        return shortened, find_stop(kept)
+        return _shortened(completion, kept), find_stop(kept)
+
+
+def _shortened(completion: Completion, kept: int) -> Completion:
+    """Return the completion as if sampling had stopped after `kept` tokens."""
+    versions = []
+    remaining = kept
+    for version, tokens in completion.versions:
+        if remaining > 0:
+            versions.append((version, min(tokens, remaining)))
+        remaining -= tokens
+    return replace(
+        completion, ids=completion.ids[:kept], logprobs=completion.logprobs[:kept], versions=versions, finish="stop"
+    )
 
 
 def _final_answer(calls: list[ToolCall]) -> str | None:
