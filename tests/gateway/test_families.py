@@ -1,13 +1,15 @@
 """Every chat template that trl ships: what it writes for a reply is read back as that reply."""
+# ruff: noqa: RUF001
 
-import os
 import re
+import time
 
 import jsonschema
 import pytest
 
 from atoll.core.errors import UserError
 from atoll.core.vocabulary import vocabulary_of
+from atoll.gateway.render import ChatSettings, Renderer
 from atoll.gateway.template import Template
 from tests.gateway.test_grammar import ORDER, TOOLS, Conversation, tool
 from tests.support.chats import BASH, extends, recorded, result, user
@@ -63,9 +65,11 @@ def as_sampled(name, history, reply, thought):
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "-"} for call in reply.get("tool_calls", ())]
     prompt = chat.render(history, [RUN])
     text = chat.render([*history, reply | ({"reasoning_content": thought} if marks else {}), *results], [RUN], False)
-    start = len(os.path.commonprefix([prompt, text]))
+    start = next((n for n, (a, b) in enumerate(zip(prompt, text, strict=False)) if a != b), len(prompt))
     opened = marks and prompt.rstrip().endswith(marks[0].strip())
-    if opened and start < len(prompt):
+    if start < len(prompt) and marks and thought and thought in text:  # the template has rewritten the past
+        start = text.index(thought) if opened else text.rindex(marks[0].strip())
+    elif start < len(prompt) and opened:
         start = min(start, prompt.rindex(marks[0].strip()))
     text = text[start:]
     if marks and thought not in text:
@@ -96,11 +100,15 @@ async def test_a_conversation_is_read_back(name):
     history = [QUESTION, first.message, result(first.tool_calls[0], "1234")]
     sampler.script.append(as_sampled(name, history, {"role": "assistant", "content": "Many."}, "That is it."))
     second = await policy.chat(history, [RUN])
-    assert (second.reasoning, second.content.strip(), second.tool_calls) == ("That is it." if marks else "", "Many.", [])
+    assert (second.reasoning, second.content.strip(), second.tool_calls) == (
+        "That is it." if marks else "",
+        "Many.",
+        [],
+    )
     seen = chat.decode(episode.prompt_ids(1))
     assert "1234" in seen and seen.count(ARGUMENTS["command"]) == 1
     if not marks or "Count them." in chat.render(history, [RUN]):
-        assert seen == chat.decode(chat.encode(chat.render(history, [RUN]))) or extends(episode, 1)
+        assert extends(episode, 1)
 
 
 @pytest.mark.parametrize("name", OWN_FORMATS)
@@ -153,12 +161,13 @@ def test_text_beside_a_call_stays_in_the_history(name):
 
 @pytest.mark.parametrize("name", OWN_FORMATS)
 async def test_a_grammar_gives_calls_in_the_models_own_format(name):
-    talk = Conversation(load(name), max_turns=None)
+    talk = Conversation(load(name))
     optional = tool("optional", {**ORDER, "required": []})
     for _ in range(6):
         tools = [*TOOLS, optional]
         reply = await talk.ask(tools, must_call=True, strict=("order", "optional"))
-        assert reply.tool_calls and not reply.content and load(name).template.call_format.marker in talk.episode.turns[-1].text
+        assert reply.tool_calls and not reply.content
+        assert load(name).template.call_format.marker in talk.episode.turns[-1].text
         for call in reply.tool_calls:
             assert not call.error
             schema = next(each["function"]["parameters"] for each in tools if each["function"]["name"] == call.name)
@@ -173,7 +182,35 @@ async def test_a_grammar_allows_what_the_template_writes(name):
         ids = as_sampled(name, [user("hi")], reply, thought)
         talk = Conversation(chat, [ids])
         await talk.ask([RUN], strict=("run",))
-        assert vocabulary_of(chat.folder).matcher(talk.sampler.requests[0].grammar).consume_tokens(ids), chat.decode(ids)
+        assert vocabulary_of(chat.folder).matcher(talk.sampler.requests[0].grammar).consume_tokens(ids), chat.decode(
+            ids
+        )
+
+
+@pytest.mark.parametrize("name", ["olmo3_think", "mistral_medium_3_5", "gemma4", "muse_glimmer", "inkling"])
+async def test_reasoning_is_kept_on_request(name):
+    chat = Renderer.load(load(name).folder, ChatSettings(keep_reasoning=True, options=load(name).settings.options))
+    answer = as_sampled(name, [QUESTION], {"role": "assistant", "content": "Many."}, "Count them.")
+    policy, episode, _ = recorded(chat, [answer, answer])
+    await policy.chat([QUESTION, (await policy.chat([QUESTION])).message, user("Sure?")])
+    assert extends(episode, 1) and "Sure?" in chat.decode(episode.turns[1].new_ids)
+
+
+def test_keeping_reasoning_is_refused_where_it_cannot_work():
+    with pytest.raises(UserError, match="ends past replies another way"):
+        Renderer.load(load("gptoss").folder, ChatSettings(keep_reasoning=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*OWN_FORMATS, "qwen3_coder", "glm5"])
+def test_a_reply_that_repeats_itself_is_read_quickly(name):
+    chat = load(name)
+    text = chat.decode(as_sampled(name, [QUESTION], calling({"command": "ls"}), "")[:-1]).rpartition("</think>")[2]
+    for length in range(1, len(text), 7):
+        for reply in (text[:length] * 1000, text[:length] + " " * 50_000, "a" * 50_000 + text[:length]):
+            start = time.process_time()
+            chat.parse(reply, [RUN], False, True)
+            assert time.process_time() - start < 0.5, reply[:200]
 
 
 async def test_a_call_that_is_only_thought_about_is_not_run():

@@ -1,4 +1,5 @@
 """Every chat template that trl ships, over a small tokenizer that has a token for each tag in the template."""
+# ruff: noqa: RUF001
 
 import json
 import re
@@ -15,7 +16,7 @@ _CONTROL = re.compile(
     r"""<[|｜][\w▁"]+[|｜]?>|<\w+\|>|｜DSML｜|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>|</s>|</?function_calls>"""
 )
 # These are the end tokens that a model's generation_config.json names, where a template does not show that they are.
-_END_TOKENS = {"olmo3": "<|im_end|>", "laguna": "</assistant>"}
+_END_TOKENS = {"olmo3": "<|im_end|>", "laguna": "</assistant>", "glm": "<|observation|>"}
 
 
 @cache

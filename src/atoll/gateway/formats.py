@@ -3,6 +3,7 @@
 The parser and the grammar are both made from these records, and `template.py` finds which of them a chat template
 uses. So a new format is a new row. The `<tool_call>` formats, which every model may use, are in `parse.py`.
 """
+# ruff: noqa: RUF001
 
 import re
 from dataclasses import dataclass

@@ -13,6 +13,7 @@ import json
 import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -37,7 +38,7 @@ TERMINALS = {
     "PROSE": r"TEXT & ~/\s*(\{|<function=|<\|python_tag\|>)(?s:.*)/",
     "VALUE": rf"{ANY} & ~/(?s:.*)<\/?(parameter[=>]|arg_key>|arg_value>)(?s:.*)/",
 }
-_TAG = re.compile(r"<(?!/?｜DSML)[^<>]+>|\[[^\[\]<>]+\]|｜DSML｜")
+_TAG = re.compile(r"<(?!/?｜DSML)[^<>]+>|\[[^\[\]<>]+\]|｜DSML｜")  # noqa: RUF001
 # A step's first requests come at once, and each would load the tokenizer and compile the same grammar.
 _COMPILE_LOCK = threading.Lock()
 
@@ -83,6 +84,7 @@ class _GrammarWriter:
             self._terminals["THOUGHT"] = _without(self._marks.closing)
         if self._syntax:
             self._terminals["TEXT"] += f" & {_without(self._syntax.marker)}"
+            self._terminals["VALUE"] = " & ".join(map(_without, _not_in_strings(self._syntax)))
         self._bare = renderer.template.bare_calls
         self._example = _example_call(renderer)  # it shows which syntax this model uses
         tag = "function_call" if "<function_call>" in self._example else "tool_call"
@@ -138,6 +140,8 @@ class _GrammarWriter:
         first = self._literal(syntax.opening + start)
         if not (reply_format.must_call or reply_format.schema is not None or self._marks.has_channels):
             first = self._free_text_then("TEXT", syntax.opening + start)
+        elif self._marks.answer_closing and not reply_format.must_call and reply_format.schema is None:
+            first = f"({self._literal(self._marks.answer_opening)} TEXT {self._literal(self._marks.closing)})? {first}"
         more = f"({self._literal(syntax.separator + start)} call)*" if reply_format.parallel and syntax.parallel else ""
         return f"{first} call {more} {self._literal(syntax.closing)}"
 
@@ -160,13 +164,7 @@ class _GrammarWriter:
             if not re.fullmatch(r"[\w.$@/-]+", key):
                 raise ValueError(f"this model writes an argument's name without quotes, so it cannot be {key!r}")
             choices = schemas.choices(argument_schema, schema)
-            if syntax.around_string and all(choice.get("type") == "string" for choice in choices):
-                before, after = syntax.around_string
-                value = self._value_rule(choices, schema, str, after)
-            else:
-                before, after = syntax.around_json
-                value = f"{schemas.rule(schemas.part({'anyOf': choices}, schema))} {self._literal(after)}"
-            argument = self._named(f"{self._literal(before.replace('KEY', key))} {value}")
+            argument = self._named(self._typed_argument_rule(syntax, key, choices, schema))
             if required:
                 as_first = f"{argument} {as_later}"
                 as_later = self._named(f"{comma} {argument} {as_later}")
@@ -174,6 +172,19 @@ class _GrammarWriter:
                 as_first = self._named(f"{argument} {as_later} | {as_first}")
                 as_later = self._named(f"({comma} {argument})? {as_later}")
         return as_first
+
+    def _typed_argument_rule(self, syntax: CallFormat, key: str, choices: list[Schema], root: Schema) -> str:
+        is_string = all(choice.get("type") == "string" for choice in choices)
+        if is_string and syntax.around_string:
+            before, after = syntax.around_string
+            return f"{self._literal(before.replace('KEY', key))} {self._value_rule(choices, root, str, after)}"
+        values = [schemas.rule(schemas.part({"anyOf": choices}, root))]
+        if is_string:  # a model that writes Python may prefer single quotes, which do for a string with no escapes
+            with suppress(ValueError):
+                quoted = self._value_rule(choices, root, lambda text: re.sub(r"['\\]", "", text), "'")
+                values.append(_quoted("'") + quoted)
+        before, after = syntax.around_json
+        return f"{self._literal(before.replace('KEY', key))} {_either(values)} {self._literal(after)}"
 
     def _named(self, body: str) -> str:
         """Define a rule, and return its name."""
@@ -228,11 +239,6 @@ class _GrammarWriter:
         `read` parses such a value, so that the rule allows only text that is read back as the value that was meant.
         """
         is_text = read("0") == "0"  # then the parser takes anything but a null for a string
-        free = "VALUE"
-        if self._syntax and self._syntax.around_string:
-            free = _without(after)
-            if self._syntax.arguments == "tags":
-                free += f" & {_without(self._syntax.around_json[0].partition('KEY')[0])}"
         rules = []
         for choice in choices:
             if "enum" in choice or "const" in choice:
@@ -245,7 +251,7 @@ class _GrammarWriter:
             elif choice.get("type") == "null" and read("null") is None:
                 rules.append(self._literal("null" + after))
             elif not schemas.keywords(choice) or (is_text and choice.get("type") == "string"):
-                rules.append(self._free_text_then(" & ".join([free, *schemas.string_patterns(choice)]), after))
+                rules.append(self._free_text_then(" & ".join(["VALUE", *schemas.string_patterns(choice)]), after))
             elif not is_text:
                 rules.append(f"{schemas.rule(schemas.part(choice, root))} {self._literal(after)}")
         if not rules:
@@ -277,6 +283,14 @@ def _example_call(renderer: Renderer) -> str:
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
     text = renderer.template.render([{"role": "user", "content": "probe-user"}, reply], prompt=False)
     return text.rpartition("probe-user")[2]
+
+
+def _not_in_strings(syntax: CallFormat) -> list[str]:
+    """Return the texts that a string cannot hold if it is written with no escapes."""
+    if not syntax.around_string:
+        return ["'", "\\"]
+    before, after = syntax.around_string
+    return [after, before.partition("KEY")[0]] if syntax.arguments == "tags" else [after]
 
 
 def _without(text: str) -> str:

@@ -51,7 +51,7 @@ class Renderer:
 
     def __init__(self, folder: Path, source: str, settings: ChatSettings, vision: VisionSettings | None = None) -> None:
         """`folder` holds the model's files, and `source` is the text of the chat template."""
-        from tokenizers import AddedToken, Tokenizer
+        from tokenizers import Tokenizer
 
         from atoll.gateway.template import Template
 
@@ -97,10 +97,7 @@ class Renderer:
         self._control_pattern = re.compile(f"({_any_of(self._control_ids)})")
         self._special_pattern = re.compile(_any_of(self._special_ids))
         # The tokenizer can take only flagged tokens as plain text.
-        for text in unflagged:
-            token = added_tokens[added_ids[text]]
-            options = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
-            self._tokenizer.add_special_tokens([AddedToken(text, special=True, **options)])
+        self._tokenizer.add_special_tokens([_flagged(added_tokens[added_ids[text]]) for text in sorted(unflagged)])
         self._split_pattern = re.compile(f"({self._special_pattern.pattern})")
         self._placeholder = self._image_placeholder(self.layout) if self.layout else ""
 
@@ -286,9 +283,17 @@ class Renderer:
 
 def _is_control(token: str, source: str) -> bool:
     """Return whether an unflagged token marks the structure of a conversation, which Gemma's `<table>` does not."""
-    if _REPLY_TAG.fullmatch(token) or re.fullmatch(r"<[|｜].+[|｜]>|｜\w+｜", token):
+    if _REPLY_TAG.fullmatch(token) or re.fullmatch(r"<[|｜].+[|｜]>|｜\w+｜", token):  # noqa: RUF001
         return True
     return token in source and re.fullmatch(r"<.+>|\[.+\]", token) is not None
+
+
+def _flagged(token: Any) -> Any:
+    """Return a copy of one of the tokenizer's added tokens that is flagged as special."""
+    from tokenizers import AddedToken
+
+    options = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
+    return AddedToken(token.content, special=True, **options)
 
 
 def _escape_text(text: str, tokens: re.Pattern[str]) -> str:

@@ -364,7 +364,7 @@ class TurnSampler:
         turn.reply = reply.to_message()
 
     def _cut_after_first_call(self, completion: Completion, reasoning: Reasoning) -> Completion:
-        """Drop the tokens after the first tool call. No stop string can do that, since an argument may hold any text."""
+        """Drop the tokens after the first tool call. No stop string can, since an argument may hold any text."""
         decode = self._renderer.decode
         ids = completion.ids[:-1] if completion.ids[-1] in self._renderer.stop_ids else completion.ids
         text = decode(ids)
