@@ -105,8 +105,8 @@ class Renderer:
         at_end, *before_next_message = (self._special_pattern.match(text.lstrip()) for text in self.template.endings)
         self._has_end_token = at_end is not None
         ending_matches = [at_end] if at_end else before_next_message
-        ending_matches.append(self._special_pattern.match(self.template.after_calls))
-        stop_tokens = {match[0] for match in ending_matches if match} | end_tokens
+        after_calls = self._special_pattern.match(self.template.after_calls)
+        stop_tokens = {match[0] for match in (*ending_matches, after_calls) if match} | end_tokens
         self.stop_ids = tuple(sorted(token_id for text, token_id in self._special_ids.items() if text in stop_tokens))
         if not self.stop_ids:
             raise UserError(f"{folder}: no special token ends a reply, in the chat template or as the eos token")

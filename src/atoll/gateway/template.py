@@ -227,10 +227,12 @@ class Template:
         if not self.call_format:
             return self.native_tools
         caller = next((message for message in reversed(earlier) if message["role"] != "tool"), _USER)
-        return "tool_calls" in caller or (self._takes_result_of_text and self.call_format.marker in caller["content"])
+        if caller.get("tool_calls"):
+            return True
+        return self._takes_result_of_text and self.call_format.marker in (caller["content"] or "")
 
     def _adapt_reply(self, message: Message) -> Message:
-        content, calls = message["content"], message.get("tool_calls")
+        content, calls = message["content"] or "", message.get("tool_calls")
         if calls and not (self._writes_calls and (self._takes_parallel_calls or len(calls) == 1)):
             syntax = None if self._writes_calls else self.call_format
             written = _write_calls([call["function"] for call in calls], syntax)
