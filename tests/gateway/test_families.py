@@ -83,7 +83,7 @@ def marked(name):
     return pytest.param(name, marks=[] if name in [*OWN_FORMATS, "olmo3_think"] else [pytest.mark.slow])
 
 
-@pytest.mark.parametrize("name", map(marked, NAMES))
+@pytest.mark.parametrize("name", [marked(name) for name in NAMES])
 async def test_a_conversation_is_read_back(name):
     if re.match(NEEDS_IMAGES, name):
         with pytest.raises(UserError, match="leaves out the user's message"):

@@ -31,7 +31,7 @@ def test_rendering_equals_transformers(name):
     from transformers import PreTrainedTokenizerFast
 
     ours, theirs = renderer(name), PreTrainedTokenizerFast.from_pretrained(folder(name))
-    today = {"strftime_now": TODAY.strftime}
+    today = {"date_string": TODAY.strftime("%d %b %Y")} if name == "llama3_2" else {}
     assert ours.native_tools == FAMILIES[name].native
     for messages, tools in [(PLAIN, []), (PLAIN[1:], []), *([(CALLING, [BASH])] if ours.native_tools else [])]:
         expected = theirs.apply_chat_template(messages, tools=tools or None, add_generation_prompt=True, **today)
@@ -91,7 +91,7 @@ def test_what_a_template_would_refuse_is_fitted():
 
 
 def test_a_call_format_that_cannot_be_read_is_not_used(tmp_path):
-    (tmp_path / "odd.jinja").write_text((TEMPLATES / "gptoss.jinja").read_text().replace("to=functions.", "for "))
+    (tmp_path / "odd.jinja").write_text((TEMPLATES / "gptoss.jinja").read_text().replace("functions.", "tools."))
     chat = Renderer.load(folder("smollm2"), ChatSettings(template=str(tmp_path / "odd.jinja")))
     assert not chat.native_tools
     assert chat.fingerprint != renderer("smollm2").fingerprint

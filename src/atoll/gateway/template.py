@@ -30,6 +30,7 @@ To call one, write:
 _EXAMPLE_CALL = {"name": "the tool's name", "arguments": {"an argument's name": "its value"}}
 # Some templates print today's date. It is fixed, so that a prompt is the same on every day and on every machine.
 TODAY = datetime(2026, 1, 1)
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # the fields that templates take reasoning from
 
 # These are the parts of the probes.
 _SYSTEM = {"role": "system", "content": "probe-system"}
@@ -243,7 +244,7 @@ class Template:
                 message = {**message, "tool_calls": [_with_arguments_as_text(call) for call in calls]}
             if content and not self._takes_text_before_calls:
                 reasoning = f"{message.get('reasoning_content') or ''}\n{content}".lstrip()
-                message = {**message, "content": "", "reasoning_content": reasoning}
+                message = {**message, "content": ""} | dict.fromkeys(_REASONING_KEYS, reasoning)
         if self._reasoning_key != "reasoning_content" and message.get("reasoning_content"):
             return {**message, self._reasoning_key: message["reasoning_content"]}
         return message
@@ -335,7 +336,7 @@ class Template:
 
     def _probe_reasoning_key(self) -> str:
         """Return the field of a message from which the template takes the reasoning."""
-        for key in ("reasoning_content", "thinking", "reasoning"):
+        for key in _REASONING_KEYS:
             if _THOUGHT in self._try_render([_USER, {**_ASSISTANT, key: _THOUGHT}], prompt=False):
                 return key
         return "reasoning_content"
