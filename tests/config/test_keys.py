@@ -17,12 +17,14 @@ CHANGES = {
         algorithm.lr_warmup=3 algorithm.divide_by_std=true algorithm.drop_equal_groups=true
         learner.micro_batch_tokens=20 checkpoint.every=1 algorithm.kl=0.5 eval.every=1
         algorithm.entropy=0.5 algorithm.epochs=2 algorithm.mini_batches=2
+        algorithm.weight_decay=0.5 algorithm.adam_betas=[0.5,0.5] algorithm.adam_epsilon=0.1
         eval.samples=2 eval.temperature=0 eval.top_p=0.5 eval.top_k=2 eval.max_tokens=2 eval.episode_tokens=5""",
     "checkpoint.every=1": "checkpoint.keep=1",
     SAO: """algorithm.name=ppo algorithm.gae_lambda=0.1 algorithm.gamma=0.5 algorithm.critic.lr=0.1
         algorithm.critic.head_lr=0.1 algorithm.critic.head=hl_gauss algorithm.critic.train_attention=true
         algorithm.critic.layers=1 algorithm.critic.updates=1 algorithm.critic.warmup_steps=1
-        algorithm.critic.sees_logprobs=true""",
+        algorithm.critic.sees_logprobs=true algorithm.critic.weight_decay=10
+        algorithm.critic.adam_betas=[0.5,0.5] algorithm.critic.adam_epsilon=0.1""",
     f"{SAO} algorithm.critic.head=hl_gauss": "algorithm.critic.reward_range=[0,2]",
     COMPACTING: """algorithm.train_summaries=false agent.compaction.limit=1 agent.compaction.keep_turns=0
         agent.compaction.max_tokens=3 agent.compaction.prompt=Why?""",

@@ -14,6 +14,7 @@ from atoll.algorithms.trees import GroupHook, review, run_user_hook
 from atoll.core import plugins
 from atoll.core.records import Episode
 from atoll.core.settings import Reference, Settings
+from atoll.learn.settings import Adam, Beta
 
 if TYPE_CHECKING:
     from atoll.learn.losses import Loss
@@ -45,7 +46,7 @@ class Algorithm(Settings):
     group_size: int = Field(default=1, ge=1)
     """Rollouts of each task."""
     lr: float = Field(default=1e-6, ge=0)
-    """The policy's learning rate, for AdamW with no weight decay."""
+    """The policy's learning rate, for AdamW."""
     lr_warmup: int = Field(default=0, ge=0)
     """The number of updates at the start over which the policy's learning rate rises linearly."""
     lr_half_life: float | None = Field(default=None, gt=0)
@@ -54,6 +55,12 @@ class Algorithm(Settings):
     """After the warm-up, the policy's learning rate falls to a tenth in this shape, and stays there."""
     lr_decay_updates: int | None = Field(default=None, ge=1)
     """The number of updates that `lr_decay` takes."""
+    weight_decay: float | None = Field(default=None, ge=0)
+    """AdamW's weight decay, which applies to every trained weight. By default there is none."""
+    adam_betas: tuple[Beta, Beta] | None = None
+    """The decay rates of Adam's averages of the gradient and of its square. By default, 0.9 and 0.999."""
+    adam_epsilon: float | None = Field(default=None, gt=0)
+    """The term that Adam adds to its denominator. By default, 1e-8."""
     epochs: int = Field(default=1, ge=1)
     """The number of passes over each step's episodes."""
     mini_batches: int = Field(default=1, ge=1)
@@ -149,6 +156,10 @@ class Algorithm(Settings):
         if self.kl:
             loss = partial(with_kl, loss=loss, weight=self.kl)
         return loss
+
+    @property
+    def adam(self) -> Adam:
+        return Adam().updated(self.adam_betas, self.adam_epsilon, self.weight_decay)
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:

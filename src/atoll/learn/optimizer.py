@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
+from atoll.learn.settings import Adam
 from atoll.learn.weight_store import WeightStore
 
 ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
@@ -26,7 +27,12 @@ class Optimizer:
             {"params": [self.masters[name] for name in rates if rates[name] == rate], "lr": rate, "full_lr": rate}
             for rate in sorted(set(rates.values()))
         ]
-        self.adam = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        self.adam = torch.optim.AdamW(groups, fused=True, **Adam()._asdict())
+
+    def configure(self, adam: Adam) -> None:
+        """Replace AdamW's default settings. They are not in a checkpoint, so loading one leaves them as they are."""
+        for group in self.adam.param_groups:
+            group.update(adam._asdict())
 
     @torch.no_grad()
     def step(self) -> float:

@@ -1,10 +1,25 @@
 """The `[learner]` and `[algorithm.critic]` tables."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from atoll.core.settings import Free, Input, Location, Settings
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Adam(NamedTuple):
+    """AdamW's settings, under torch's names."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+    def updated(self, betas: tuple[float, float] | None, eps: float | None, weight_decay: float | None) -> "Adam":
+        """Return a copy with those of the values that are not None."""
+        decay = self.weight_decay if weight_decay is None else weight_decay
+        return Adam(betas or self.betas, eps or self.eps, decay)
 
 
 class LearnerSettings(Settings):
@@ -35,6 +50,12 @@ class CriticSettings(Settings):
     """The learning rate of the critic's body."""
     head_lr: float = Field(default=1e-3, ge=0)
     """The learning rate of its value head, which starts at zero."""
+    weight_decay: float | None = Field(default=None, ge=0)
+    """The critic's weight decay. By default, the policy's."""
+    adam_betas: tuple[Beta, Beta] | None = None
+    """The critic's Adam betas. By default, the policy's."""
+    adam_epsilon: float | None = Field(default=None, gt=0)
+    """The critic's Adam epsilon. By default, the policy's."""
     head: Literal["scalar", "hl_gauss"] = "scalar"
     """The kind of value head. `scalar` does regression on the return, and `hl_gauss` classification over 51 bins."""
     reward_range: tuple[float, float] | None = None
@@ -59,3 +80,6 @@ class CriticSettings(Settings):
         if self.reward_range and self.reward_range[0] >= self.reward_range[1]:
             raise ValueError("reward_range must be [low, high]")
         return self
+
+    def adam(self, policy: Adam) -> Adam:
+        return policy.updated(self.adam_betas, self.adam_epsilon, self.weight_decay)

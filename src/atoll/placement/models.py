@@ -18,7 +18,7 @@ from atoll.model.network import Network
 def make_actor(recipe: Recipe, folder: Path, hardware: Hardware, trains: bool = True) -> Actor:
     """Load the policy. With `trains=False`, it serves as a reference model, or is only evaluated."""
     algorithm = recipe.algorithm
-    return Actor(
+    actor = Actor(
         _network(recipe, folder, hardware),
         _learner_settings(recipe),
         loss=algorithm.build_loss(),
@@ -31,6 +31,9 @@ def make_actor(recipe: Recipe, folder: Path, hardware: Hardware, trains: bool = 
         entropy=bool(algorithm.entropy) and trains,
         top_temperature=recipe.distillation.temperature if recipe.distillation else 1.0,
     )
+    if actor.optimizer:
+        actor.optimizer.configure(algorithm.adam)
+    return actor
 
 
 def make_teacher(recipe: Recipe, folder: Path, hardware: Hardware) -> Actor:
@@ -42,7 +45,11 @@ def make_critic(recipe: Recipe, folder: Path, hardware: Hardware) -> Critic:
     # A critic never trains its vision tower.
     vision = recipe.vision.model_copy(update={"frozen": True}) if recipe.vision else None
     network = _network(recipe.model_copy(update={"vision": vision}), folder, hardware)
-    return Critic(network, _learner_settings(recipe), recipe.critic_method.critic, recipe.algorithm.max_grad_norm)
+    settings = recipe.critic_method.critic
+    critic = Critic(network, _learner_settings(recipe), settings, recipe.algorithm.max_grad_norm)
+    assert critic.optimizer
+    critic.optimizer.configure(settings.adam(recipe.algorithm.adam))
+    return critic
 
 
 def make_sampling_network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:

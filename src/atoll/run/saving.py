@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import LearnerLost
+from atoll.envs.file.replies import end_id
+from atoll.model.chat_files import write_stop_ids, write_template
 from atoll.run.learners import trained_hash
 from atoll.run.run import Interrupted, Run
 from atoll.store.checkpoints import Checkpoint, Checkpoints
@@ -71,11 +73,9 @@ class Saver:
         merged = run.folder.path / "merged"
 
         def write() -> None:
-            with write_export(model) as draft:
-                run.learners.actor.export(draft, False)
+            self._export_to(model, merged=False)
             if lora and lora.merge:
-                with write_export(merged) as draft:
-                    run.learners.actor.export(draft, True)
+                self._export_to(merged, merged=True)
             else:
                 remove_export(merged, like=model)  # an earlier finish may have left one
 
@@ -85,3 +85,13 @@ class Saver:
             run.record("model", step=served.version, hash=served.hash)
         else:
             run.record("model", step=self.step, hash=await run.compute(trained_hash, run.learners.actor))
+
+    def _export_to(self, folder: Path, merged: bool) -> None:
+        plan = self.run.plan
+        renderer = plan.renderer
+        with write_export(folder) as draft:
+            self.run.learners.actor.export(draft, merged)
+            # A learner copies the base model's files, which may describe another chat format than the one trained.
+            if plan.recipe.chat.template:
+                write_template(draft, renderer.source, renderer.decode([end_id(renderer)]))
+            write_stop_ids(draft, renderer.stop_ids, plan.model)

@@ -59,6 +59,13 @@ def test_the_gradient_is_the_local_learners(stand_in, hosted, models, tmp_path, 
         assert adam.param_groups[0][key] == torch.optim.AdamW([torch.zeros(1)], weight_decay=0.0).defaults[key]
 
 
+def test_adams_settings_reach_the_service(stand_in, hosted):
+    actor = hosted("algorithm.weight_decay=0.1", "algorithm.adam_betas=[0.8,0.9]", "algorithm.adam_epsilon=1e-15")
+    actor.step(tensors.forest()[:2])
+    (group,) = adapter(stand_in)[1].param_groups
+    assert (group["weight_decay"], group["betas"], group["eps"]) == (0.1, (0.8, 0.9), 1e-15)
+
+
 def test_clipping_and_the_schedule_reach_the_service(stand_in, hosted):
     actor = hosted("algorithm.lr_warmup=3", "algorithm.max_grad_norm=0.001")
     assert actor.step(tensors.forest()[:2]).grad_norm > 0.01

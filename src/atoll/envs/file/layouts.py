@@ -1,4 +1,4 @@
-"""Convert rows in TRL's dataset layouts to one standard layout.
+"""Convert rows in TRL's dataset layouts, or in ShareGPT's, to one standard layout.
 
 A standard row has a `prompt`, a list of the `answers` that follow it, and `tools`. A preference pair has two answers,
 and a row that only has a prompt has none. The prompt and each answer are lists of chat messages. The exception is a
@@ -12,6 +12,7 @@ from typing import Any
 from atoll.core.images import PLACEHOLDER, image_location, is_image_block
 from atoll.core.prefixes import common_length
 from atoll.core.records import Message
+from atoll.envs.file.sharegpt import from_sharegpt
 from atoll.gateway.wire.chat import Chat
 from atoll.tasks.formats import parse_json
 from atoll.tasks.images import image_columns
@@ -19,14 +20,16 @@ from atoll.tasks.values import as_messages
 
 Row = dict[str, Any]
 
-MAIN_COLUMNS = ("prompt", "messages", "chosen", "rejected", "text")  # Every layout has at least one of these.
-KNOWN_COLUMNS = (*MAIN_COLUMNS, "completion", "tools")
+# Every layout has at least one of these.
+MAIN_COLUMNS = ("prompt", "messages", "conversations", "chosen", "rejected", "text")
+KNOWN_COLUMNS = ("prompt", "messages", "chosen", "rejected", "text", "completion", "tools")
 # Ignoring these columns would change the meaning of a row. Each has the advice that the user is given.
 UNSUPPORTED_COLUMNS = {"system": "put it in the messages", "chat_template_kwargs": "use chat.options"}
 
 
 def to_standard_row(row: Row, pairs: bool) -> Row:
     """Convert one row. With `pairs`, it must have a `chosen` and a `rejected` answer."""
+    row = from_sharegpt(row, pairs)
     columns = _known_columns(row)
     _refuse_unsupported(row, columns)
     row_with_prompt = row | {"prompt": columns.get("prompt") or columns.get("messages")}
@@ -44,7 +47,8 @@ def to_standard_row(row: Row, pairs: bool) -> Row:
     if raw_row := _raw_row(columns, answer_keys, pairs):
         return identity | raw_row
     if "prompt" not in columns and answer_keys in ([], ["completion"]):
-        raise ValueError(f"a row needs `messages`, `prompt` and `completion`, or `text`; this has {row_has}")
+        layouts = "`messages`, `conversations`, `prompt` and `completion`, or `text`"
+        raise ValueError(f"a row needs {layouts}; this has {row_has}")
 
     prompt, answers = _prompt_and_answers(columns, answer_keys, pairs)
     if images and any(PLACEHOLDER in message["content"] for answer in answers for message in answer):
@@ -148,6 +152,10 @@ def _messages(columns: Row, key: str, role: str) -> list[Message]:
     for number, message in enumerate(value, 1):
         if message.get("content") is None and not message.get("tool_calls"):
             raise ValueError(f"message {number} of `{key}` needs `content`, as text")
+    for message, given in zip(messages, value, strict=True):
+        # Sets that were made for gpt-oss have this name for the reasoning.
+        if message["role"] == "assistant" and isinstance(given.get("thinking"), str):
+            message["reasoning_content"] = message.get("reasoning_content") or given["thinking"]
     return [{field: item for field, item in message.items() if item or field == "content"} for message in messages]
 
 

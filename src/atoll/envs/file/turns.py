@@ -2,6 +2,7 @@
 
 from atoll.core.prefixes import common_length
 from atoll.core.records import Message, Task, Turn
+from atoll.envs.file.replies import encoder_of
 from atoll.gateway.render import Renderer
 
 
@@ -30,7 +31,7 @@ def _chat_turns(task: Task, answer: list[Message], renderer: Renderer) -> list[T
     for index, message in enumerate(answer):
         if message["role"] != "assistant":
             continue
-        prompt, reply = renderer.encode_reply([*task.messages(), *answer[: index + 1]], task.data["tools"])
+        prompt, reply = encoder_of(renderer).encode([*task.messages(), *answer[: index + 1]], task.data["tools"])
         shared = common_length(previous_ids, prompt)
         if shared < len(previous_ids) and renderer.settings.keep_reasoning:
             raise ValueError("the template drops earlier reasoning from a file's rows, even with chat.keep_reasoning")

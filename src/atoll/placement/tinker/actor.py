@@ -27,8 +27,6 @@ from atoll.model.weights import Part, Receiver, Weights
 from atoll.placement.tinker.server import Snapshot
 from atoll.placement.tinker.service import Service, doing
 
-# These are the values that the local learner uses. The service's own defaults differ.
-ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors")
 STATE = "tinker.json"
@@ -123,11 +121,18 @@ class HostedActor:
         state = self.state
         probe_before = state.probe or self._probe()
         rate = algorithm.lr * algorithm.schedule(state.updates)
+        adam = algorithm.adam  # every value is sent, since the service's own defaults differ
+        parameters = tinker.AdamParams(
+            learning_rate=rate,
+            beta1=adam.betas[0],
+            beta2=adam.betas[1],
+            eps=adam.eps,
+            weight_decay=adam.weight_decay,
+            grad_clip_norm=algorithm.max_grad_norm,
+        )
         # Both requests are sent before either is waited for, so that they share one of the service's clock cycles.
         backward = self._client.forward_backward(data, "cross_entropy")
-        step = self._client.optim_step(
-            tinker.AdamParams(learning_rate=rate, grad_clip_norm=algorithm.max_grad_norm, **ADAM)
-        )
+        step = self._client.optim_step(parameters)
         self.service.wait(backward)
         norm = (self.service.wait(step).metrics or {}).get("unclipped_grad_l2:mean")
         state.probe = self._probe()
