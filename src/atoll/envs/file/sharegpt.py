@@ -19,7 +19,7 @@ _JSON_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](from|value|role|content)["']\
 def from_sharegpt(row: Row, pairs: bool) -> Row:
     """Return the row in TRL's layout. A row of any other layout is returned as it is. Raises `ValueError`."""
     columns = {name.strip().lower(): value for name, value in row.items() if value is not None}
-    converted = {}
+    converted: Row = {}
     for key in _MESSAGE_COLUMNS:
         if key == "conversations" and not _needs_conversations(columns, pairs):
             continue
