@@ -27,7 +27,7 @@ def test_the_packed_gradient_equals_the_flat_one(models, monkeypatch, arch, spli
         monkeypatch.setattr(attention, "BLOCK", 7)
         monkeypatch.setattr(actor_module, "LOGIT_CHUNK", 3 * 259)
     learner = actor(models(arch), budget=32 if split else None, recompute=split, temperature=0.7, clip=1e9)
-    assert learner.network.shares_prefixes == (arch not in ("qwen3_5", "gemma2"))
+    assert learner.shares_prefixes == (arch != "gemma2")
     learner.step(forest())
     torch.testing.assert_close(gradients(learner), flat_gradients(models(arch), forest(), 0.7), atol=2e-6, rtol=1e-4)
 

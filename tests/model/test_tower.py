@@ -37,7 +37,7 @@ async def test_sampler_and_learner_give_transformers_logprobs(seers, monkeypatch
     monkeypatch.setattr(tree, "PREFILL_TOKENS", 13)  # so that passes end inside images
     folder, vision = seers(arch), table(arch)
     learner, reference = actor(folder, vision=vision), Reference(folder)
-    assert learner.shares_prefixes == (not arch.startswith("qwen3_5"))
+    assert learner.shares_prefixes
     samples = gallery(seeing(folder, vision))[::2]
     requests = [Request(s.ids[: s.positions[0]], 3, seed=1, images=s.images) for s in samples]
     async with running(learner.network) as engine:

@@ -46,7 +46,7 @@ def tiny_model(folder, arch="llama", seed=0, **overrides) -> Path:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model_type, extra = ARCHITECTURES[arch]
+    model_type, extra = ARCHITECTURES.get(arch, (arch, {}))
     sizes = {
         "vocab_size": len(tokenizer()),
         "hidden_size": 32,

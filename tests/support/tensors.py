@@ -19,16 +19,17 @@ def network(folder, precision="fp32", lora=None):
     return Network.for_sampling(folder, Hardware("cpu", precision), lora and partial(Adapter, settings=lora))
 
 
-def skeleton(folder, precision="fp32", lora=None, kernel="auto", device="cpu", vision=None):
-    return Network(
-        folder, Hardware(device, precision), kernel, lora and partial(Adapter, settings=lora, base=str(folder)), vision
-    )
+def skeleton(folder, precision="fp32", lora=None, kernel="auto", device="cpu", vision=None, context=None):
+    adapt = lora and partial(Adapter, settings=lora, base=str(folder))
+    return Network(folder, Hardware(device, precision), kernel, adapt, vision, context=context)
 
 
-def actor(folder, precision="fp32", *, lr=1e-3, budget=None, recompute=None, lora=None, vision=None, **options):
+def actor(
+    folder, precision="fp32", *, lr=1e-3, budget=None, recompute=None, lora=None, vision=None, context=None, **options
+):
     settings = LearnerSettings(micro_batch_tokens=budget, gradient_checkpointing=recompute)
     options.setdefault("loss", partial(clipped, bounds=(0.8, 1.2)))
-    return Actor(skeleton(folder, precision, lora, vision=vision), settings, lr=lr, **options)
+    return Actor(skeleton(folder, precision, lora, vision=vision, context=context), settings, lr=lr, **options)
 
 
 def reference(folder):

@@ -68,7 +68,7 @@ class Actor(Learner):
         self.skips_zero_advantage_rows = skips_zero_advantage_rows
         self.entropy = entropy
         self.top_temperature = top_temperature
-        self.shares_prefixes = network.shares_prefixes
+        self.shares_prefixes = network.trains_on_trees
         self._top_query: _TopQuery | None = None  # is set only while `score_top` runs
 
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:

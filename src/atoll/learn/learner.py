@@ -188,7 +188,7 @@ class Learner(ABC):
 
     def _forward(self, samples: Sequence[Sample]) -> Iterator[tuple[Pack | None, Tensor]]:
         """Yield this rank's pack in each round, with its outputs. If it has no pack, the outputs are a dummy's."""
-        packer = pack_trees if self.network.shares_prefixes else pack_rows
+        packer = pack_trees if self.network.trains_on_trees else pack_rows
         for packs in pack_rounds(packer, samples, self.budget, self.ranks.data_size):
             if self.ranks.data_rank < len(packs):
                 pack = packs[self.ranks.data_rank]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from atoll.core.errors import UserError
-from atoll.model import attention
+from atoll.model import attention, linear_attention
 from atoll.model.loading import replaced_parameters
 from atoll.model.transformer import Transformer
 
@@ -26,8 +26,9 @@ NODES = [0, 1, 2, 3, 0, 1, 4, 5]  # where each token of the rows is in the tree
 
 
 class AttentionSupport(NamedTuple):
-    shares_prefixes: bool  # the model can compute a tree of tokens in one pass
+    shares_prefixes: bool  # the model can compute a tree of tokens with any `Attend`, since all its layers call it
     accepts_attend: bool  # its layers call the `Attend` that we pass, even if only for separate rows
+    shares_linear_state: bool = False  # it is a hybrid that can compute a tree with a `HybridAttention`
 
 
 @torch.no_grad()
@@ -47,6 +48,12 @@ def configure_attention(transformer: Transformer, kernel: str) -> AttentionSuppo
         trial = _Trial(transformer)
         if not trial.matches(transformer.hidden_rows(trial.rows)):
             raise UserError(f"model {transformer.folder}: {class_name} shapes its logits in an unknown way")
+        # Another version of transformers may give the linear-attention layers other parts, or other arguments.
+        with suppress(NotImplementedError, KeyError, AttributeError, TypeError):
+            if unusual_layers == {"linear_attention"} and linear_attention.attach(transformer.body):
+                text_model.set_attn_implementation(attention.ROWS_IMPLEMENTATION)
+                if trial.tree_matches(is_hybrid=True):
+                    return AttentionSupport(shares_prefixes=False, accepts_attend=True, shares_linear_state=True)
         with suppress(NotImplementedError, KeyError, AttributeError):
             if text_model._supports_attention_backend and not unusual_layers:
                 text_model.set_attn_implementation(attention.TREE_IMPLEMENTATION)
@@ -78,9 +85,12 @@ class _Trial:
         error = (self.transformer.logits(hidden) - self.expected).abs().max()
         return bool(error <= 1e-3 * self.expected.abs().max())
 
-    def tree_matches(self) -> bool:
+    def tree_matches(self, is_hybrid: bool = False) -> bool:
         ids, positions, ends = torch.tensor([TREE_IDS, TREE_POSITIONS, TREE_ENDS], device=self.transformer.device)
-        hidden = self.transformer.hidden(ids, positions, attention.TreeAttention(ends, positions))
+        attend: attention.Attend = attention.TreeAttention(ends, positions)
+        if is_hybrid:
+            attend = linear_attention.HybridAttention(attend, ends, positions, self.transformer.config)
+        hidden = self.transformer.hidden(ids, positions, attend)
         return self.matches(hidden[NODES])
 
     def rows_match(self) -> bool:

@@ -15,6 +15,7 @@ from atoll.model import architecture
 from atoll.model.attention import Attend, Spans, TreeAttention
 from atoll.model.branches import BranchAttention
 from atoll.model.hardware import Hardware
+from atoll.model.linear_attention import HybridAttention
 from atoll.model.native.library import KernelsUnavailable, Library
 from atoll.model.native.modules import tree_attention
 from atoll.model.network import Network
@@ -37,7 +38,8 @@ def make_network_attention(network: Network, ends: Tensor, positions: Tensor) ->
     """Return attention over a whole tree. It uses the network's CPU kernel, unless the recipe names another."""
     if network.native and network.kernel == "auto":
         return tree_attention(network.native, ends)
-    return make_attention(ends, positions, network.kernel)
+    attend = make_attention(ends, positions, network.kernel)
+    return HybridAttention(attend, ends, positions, network.config) if network.shares_linear_state else attend
 
 
 class FlexAttention:
@@ -99,7 +101,7 @@ def why_not_native(folder: Path, hardware: Hardware) -> str | None:
     try:
         Library(network.body, hardware.precision)
     except KernelsUnavailable as reason:
-        return str(reason) if network.shares_prefixes else f"{reason}. Nor can its layers compute a shared prefix once"
+        return str(reason) if network.trains_on_trees else f"{reason}. Nor can its layers compute a shared prefix once"
     return None
 
 
@@ -159,10 +161,10 @@ def _gradient_is_finite(network: Network) -> bool:
     positions = torch.arange(130, device=network.device)
     ids = positions % architecture.SMALL_VOCABULARY
     ends = torch.full_like(positions, len(positions))
-    attend = make_attention(ends, positions, network.kernel) if network.accepts_attend else None
+    attend = make_network_attention(network, ends, positions) if network.accepts_attend else None
     with architecture.small_random_model(network, network.hardware.dtype):
         embeddings = network.model.get_input_embeddings().weight.requires_grad_()
-        if attend and network.shares_prefixes:
+        if attend and network.trains_on_trees:
             hidden = network.hidden(ids, positions, attend)
         else:
             hidden = network.hidden_rows(ids[None], attend)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from atoll.core.errors import UserError
 from atoll.core.vision import VisionSettings
-from atoll.model import allocator, loading
+from atoll.model import allocator, loading, rotary
 from atoll.model.architecture import configure_attention
 from atoll.model.hardware import Hardware
 from atoll.model.lora import Adapter, original_name
@@ -25,6 +25,7 @@ class Network(Transformer):
     """A model that has no weights until `load` is called, so that a learner can first drop layers or shard it.
 
     `kernel` is the recipe's `model.attention`. `adapt` adds a LoRA adapter to the transformers model.
+    `context` is the recipe's `sampling.context`, from which rotary frequencies that depend on length are chosen.
     """
 
     def __init__(
@@ -34,14 +35,17 @@ class Network(Transformer):
         kernel: str = "auto",
         adapt: Callable[[Any], Adapter] | None = None,
         vision: VisionSettings | None = None,
+        context: int | None = None,
     ) -> None:
         super().__init__(folder, hardware, vision)
         self.kernel = kernel
         self.packed = PackedWeights()
         self.native: Library | None = None  # the CPU kernels, if `load` finds that they can be used
+        rotary.fix_frequencies(self.body, context)
         support = configure_attention(self, kernel)
         self.shares_prefixes = support.shares_prefixes
         self.accepts_attend = support.accepts_attend
+        self.shares_linear_state = support.shares_linear_state
         self.adapter = adapt(self.model) if adapt else None
         if self.adapter and self.tower and not self.frozen:
             adapted_in_body = sum(".lora_" in name for name, _ in self.body.named_parameters())
@@ -55,10 +59,16 @@ class Network(Transformer):
         hardware: Hardware,
         adapt: Callable[[Any], Adapter] | None = None,
         vision: VisionSettings | None = None,
+        context: int | None = None,
     ) -> Self:
-        network = cls(folder, hardware, adapt=adapt, vision=vision)
+        network = cls(folder, hardware, adapt=adapt, vision=vision, context=context)
         network.load()
         return network
+
+    @property
+    def trains_on_trees(self) -> bool:
+        """Whether a learner can compute a shared prefix only once."""
+        return self.shares_prefixes or self.shares_linear_state
 
     def saved_buffers(self) -> dict[str, Tensor]:
         """Return the buffers that are part of a saved model."""

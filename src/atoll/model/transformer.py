@@ -18,6 +18,7 @@ from atoll.core.errors import RunError, UserError
 from atoll.core.vision import Layout, VisionSettings
 from atoll.model.attention import Attend
 from atoll.model.hardware import Hardware
+from atoll.model.linear_attention import HybridAttention
 from atoll.model.loading import empty_model
 from atoll.model.tower import FeatureCache, ImageInputs, TokenRange, VisionTower
 
@@ -97,6 +98,9 @@ class Transformer:
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend, images: ImageInputs | None = None) -> Tensor:
         """Return the last hidden states, [tokens, width], for `ids` and `positions` of shape [tokens]."""
         inputs = self.inputs(ids[None], positions[None], images)
+        if isinstance(attend, HybridAttention):
+            # A hybrid keeps transformers' masks for its sampler. Here they would go unused, and take quadratic memory.
+            inputs["attention_mask"] = dict.fromkeys(self.config.layer_types)
         return self.body(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
     def hidden_rows(self, ids: Tensor, attend: Attend | None = None, images: ImageInputs | None = None) -> Tensor:
