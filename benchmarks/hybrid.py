@@ -59,6 +59,17 @@ def eight_turns():
     return [sample(history[: 100 * turn + 90], tokens(10)) for turn in range(8)]
 
 
+def save_model(folder):
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **SIZES))
+    # As transformers initialises it, a state is forgotten within a token or two. Handing it on would then hardly be
+    # tested, and the gradient of its decay would be so small as to be mostly rounding.
+    for name, weight in model.named_parameters():
+        if name.endswith("dt_bias"):
+            weight.data.fill_(-5)
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+
+
 def actor(folder, trees):
     network = Network(folder, Hardware("cpu", "fp32"))
     assert network.shares_linear_state
@@ -116,8 +127,7 @@ def growth(name, network, tree):
 def main(folder):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **SIZES)).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    save_model(folder)
     learners = [actor(folder, trees) for trees in (True, False)]
     groups, groups_error = compare("2 prompts of 1,000 × 8", learners, group(tokens(1000), 8) + group(tokens(1000), 8))
     turns, turns_error = compare("2 episodes of 8 turns", learners, eight_turns() + eight_turns())

@@ -2,13 +2,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoConfig
 
 from atoll.learn.pack import pack_trees
 from atoll.model import linear_attention
 from atoll.model.kernels import make_network_attention
 from atoll.model.linear_attention import HybridAttention
 from tests.support.models import tiny_model
-from tests.support.tensors import actor, flat_logprobs, forest, reference, sample, skeleton
+from tests.support.tensors import actor, flat_logprobs, forest, gradients, reference, sample, skeleton
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,14 @@ def test_a_hybrid_computes_a_groups_prompt_once(models):
     assert actor(models("qwen3_5")).step(rows).computed_tokens == 108
 
 
+def test_the_gradient_in_bf16_is_that_in_fp32_up_to_rounding(models):
+    learners = [actor(models("qwen3_5"), precision) for precision in ("fp32", "bf16")]
+    for learner in learners:
+        learner.step(forest())
+    exact, rounded = (torch.cat([each.flatten() for each in gradients(learner).values()]) for learner in learners)
+    assert (rounded - exact).norm() < 0.1 * exact.norm()
+
+
 def test_a_hybrid_that_fails_the_trial_at_load_gets_separate_rows(models, monkeypatch):
     def forgetful(self, layer, kernel, *inputs, delta_rule=HybridAttention._delta_rule):
         return delta_rule(self, layer, lambda *qkv, initial_state, **options: kernel(*qkv, **options), *inputs)
@@ -60,8 +69,6 @@ def test_a_hybrid_that_fails_the_trial_at_load_gets_separate_rows(models, monkey
 
 
 def test_a_hybrid_with_mamba_layers_keeps_separate_rows(tmp_path):
-    from transformers import AutoConfig
-
     sizes = {"hidden_size": 32, "intermediate_size": 32, "shared_intermediate_size": 32, "num_attention_heads": 4}
     mamba = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
     AutoConfig.for_model("granitemoehybrid", num_hidden_layers=2, **sizes, **mamba).save_pretrained(tmp_path)

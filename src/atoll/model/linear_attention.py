@@ -11,6 +11,7 @@ parent ended. The gradient flows back through both. The sequences `a b c d` and 
 The kernels are those that transformers chooses, which on a GPU are flash-linear-attention's if it is installed.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -98,7 +99,7 @@ class HybridAttention:
             call_features, g, beta = (tensor.unflatten(0, shape) for tensor in inputs)
             query, key, value = call_features.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
             are_roots = call[0].parent == NO_PARENT
-            options = {"chunk_size": min(CHUNK, shape[1])} if features.is_cpu else {}
+            options = {"chunk_size": _even_chunk(shape[1])} if features.is_cpu else {}
             output, states = kernel(
                 query.unflatten(-1, (-1, layer.head_k_dim)),
                 key.unflatten(-1, (-1, layer.head_k_dim)),
@@ -133,6 +134,11 @@ def _forward(
     if isinstance(attend, HybridAttention):
         return attend.linear(layer, hidden_states[0])[None]
     return own_forward(hidden_states, *arguments, **options)
+
+
+def _even_chunk(length: int) -> int:
+    """Return the chunk size that cuts a row into as many chunks as `CHUNK` would, with the least padding."""
+    return math.ceil(length / math.ceil(length / CHUNK))
 
 
 def _select_or_zero(rows: Tensor, indices: Tensor) -> Tensor:
