@@ -62,7 +62,7 @@ async def test_logprobs_are_transformers_own_whatever_the_traffic(models, monkey
     assert len(done) == 20
     for request, completion in done:
         assert completion.logprobs == pytest.approx(expected(model, request, completion), abs=1e-4)
-    if cramped and engine.network.shares_prefixes:
+    if cramped and arch != "gemma2":
         assert engine.decoder.trie.slots <= 70
 
 

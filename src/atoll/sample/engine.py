@@ -13,10 +13,11 @@ from atoll.model.compute import Compute
 from atoll.model.loading import by_layer
 from atoll.model.network import Network
 from atoll.model.weights import Digest, Part, Receiver, Weights, content_hash
+from atoll.sample.hybrid import HybridDecoder, can_decode
 from atoll.sample.next_token import sample_next_tokens
 from atoll.sample.rows import RowDecoder
 from atoll.sample.sequence import Decoder, Sequence
-from atoll.sample.tree import TreeDecoder, cache_capacity
+from atoll.sample.tree import TreeDecoder, cache_capacity, cache_size
 
 MAX_RUNNING = 512  # sequences in one forward pass
 
@@ -27,8 +28,7 @@ class Engine:
     def __init__(self, network: Network, compute: Compute, cache_mb: int | None = None) -> None:
         self.network = network
         self.compute = compute
-        decoder_class = TreeDecoder if network.shares_prefixes else RowDecoder
-        self.decoder: Decoder = decoder_class(network, cache_capacity(network, cache_mb))
+        self.decoder = _choose_decoder(network, cache_size(network, cache_mb))
         self.version = 0
         self._vocabulary_size = network.model.get_input_embeddings().num_embeddings
         self._results: dict[Sequence, asyncio.Future[Completion]] = {}
@@ -147,6 +147,13 @@ class Engine:
         for names in by_layer(weights):  # so that only one layer is unpacked at a time
             digest.add({name: self.network.packed.read_back(weights[name]) for name in names})
         return digest.hex()
+
+
+def _choose_decoder(network: Network, cache_bytes: int) -> Decoder:
+    if can_decode(network):
+        return HybridDecoder(network, cache_bytes)
+    decoder_class = TreeDecoder if network.shares_prefixes else RowDecoder
+    return decoder_class(network, cache_capacity(network, cache_bytes, network.config.num_hidden_layers))
 
 
 class _NetworkReceiver:

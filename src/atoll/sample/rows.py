@@ -1,6 +1,6 @@
 """Decode with the model's own cache, one row for each sequence.
 
-This is for architectures whose state cannot be shared token by token, such as those with linear attention.
+This is for architectures that neither `tree.py` nor `hybrid.py` can compute, such as Gemma 2 with its capped attention.
 """
 
 import inspect

@@ -36,13 +36,21 @@ class _Path:
 
 
 @dataclass
-class _Pass:
+class Pass:
     """The work of one forward pass."""
 
     rows: dict[Node, int] = field(default_factory=dict)  # the tokens to compute, each with its row in the pass
     spans: list[Span] = field(default_factory=list)  # the same tokens, by sequence
     ranges: list[TokenRange] = field(default_factory=list)  # the same again, for the vision tower
     ending_at: dict[Node, list[Sequence]] = field(default_factory=dict)  # the sequences that need each node's logits
+
+    def add(self, sequence: Sequence, path: _Path, start: int, stop: int) -> None:
+        """Add a sequence's tokens from position `start` to `stop`."""
+        self.spans.append(Span(path.slots[:stop], start))
+        self.ranges.append(TokenRange(sequence.request.prompt_ids, sequence.request.images, start, stop))
+        for node in path.nodes[start:stop]:
+            node.computed = True
+            self.rows[node] = len(self.rows)
 
 
 class TreeDecoder:
@@ -88,29 +96,29 @@ class TreeDecoder:
         self.computed_tokens += len(work.rows)
         return list(work.ending_at.values()), logits
 
-    def _plan_pass(self) -> _Pass:
-        work = _Pass()
+    def _plan_pass(self) -> Pass:
+        work = Pass()
         prefill_budget = PREFILL_TOKENS
         for sequence, path in self.paths.items():
-            if len(path.nodes) < sequence.length:  # the last pass sampled a token for it
-                self.trie.extend(path.nodes, sequence.ids[-1:])
-                path.slots[len(path.nodes) - 1] = path.nodes[-1].slot
+            self._append_sampled(sequence, path)
             last = path.nodes[-1]
             if last not in work.rows:
                 # Each sequence gets one token, and any more come out of the budget.
                 start = path.first_uncomputed()
                 stop = min(len(path.nodes), start + 1 + prefill_budget)
                 prefill_budget -= stop - start - 1
-                work.spans.append(Span(path.slots[:stop], start))
-                work.ranges.append(TokenRange(sequence.request.prompt_ids, sequence.request.images, start, stop))
-                for node in path.nodes[start:stop]:
-                    node.computed = True
-                    work.rows[node] = len(work.rows)
+                work.add(sequence, path, start, stop)
             if last in work.rows:
                 work.ending_at.setdefault(last, []).append(sequence)
         return work
 
-    def _forward(self, work: _Pass) -> Tensor:
+    def _append_sampled(self, sequence: Sequence, path: _Path) -> None:
+        """Extend the path if the last pass sampled a token for its sequence."""
+        if len(path.nodes) < sequence.length:
+            self.trie.extend(path.nodes, sequence.ids[-1:])
+            path.slots[len(path.nodes) - 1] = path.nodes[-1].slot
+
+    def _forward(self, work: Pass) -> Tensor:
         """Return the logits, [nodes, vocabulary], of the nodes in `work.ending_at`."""
         network, device = self.network, self.network.device
         # An image's first token has a negative key. Any id will do there, since its embedding is replaced.
@@ -126,18 +134,21 @@ class TreeDecoder:
         return network.logits(network.hidden(ids, positions, attend, images)[last_rows])
 
 
-def cache_capacity(network: Network, cache_mb: int | None) -> int:
-    """Return the number of tokens that the cache may hold."""
+def cache_size(network: Network, cache_mb: int | None) -> int:
+    """Return the number of bytes that the cache may take."""
     if cache_mb:
-        cache_bytes = cache_mb * 2**20
-    elif network.device.type == "cuda":
+        return cache_mb * 2**20
+    if network.device.type == "cuda":
         free_bytes, _ = torch.cuda.mem_get_info()
-        cache_bytes = free_bytes // 4
-    else:
-        cache_bytes = CPU_CACHE_BYTES
+        return free_bytes // 4
+    return CPU_CACHE_BYTES
+
+
+def cache_capacity(network: Network, cache_bytes: int, attention_layers: int) -> int:
+    """Return the number of tokens whose keys and values fit in `cache_bytes`."""
     config = network.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     itemsize = 4 if network.native else network.hardware.dtype.itemsize  # the C kernel's cache is always in fp32
-    token_bytes = 2 * config.num_hidden_layers * heads * head_size * itemsize
+    token_bytes = 2 * attention_layers * heads * head_size * itemsize
     return min(cache_bytes // token_bytes, MAX_CACHE_TOKENS)

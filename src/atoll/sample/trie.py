@@ -1,6 +1,6 @@
 """The index of the prefix cache: a trie of tokens, each of which owns one slot in the cache of keys and values."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class Node:
@@ -21,6 +21,7 @@ class Trie:
     def __init__(self) -> None:
         self.root = Node(None, -1, -1)
         self.slots = 0  # counts the slots that have ever been used
+        self.on_evict: Callable[[Node], None] = lambda node: None
         self._free_slots: list[int] = []
         self._released: dict[Node, None] = {}  # an ordered set of the last nodes of released paths, oldest first
 
@@ -68,6 +69,7 @@ class Trie:
             while node.parent and not (node.children or node.references or node in self._released):
                 del node.parent.children[node.token]
                 self._free_slots.append(node.slot)
+                self.on_evict(node)
                 node = node.parent
         return len(self) <= size
 

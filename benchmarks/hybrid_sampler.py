@@ -1,0 +1,135 @@
+"""Sampling, and a whole step, on a small random Qwen3.5: with shared prefixes, and with a row for each sequence.
+
+Times are CPU seconds on one thread, in fp32. The two sides take turns, and each counts its best round.
+"""
+
+import asyncio
+import random
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from atoll.algorithms.surrogate import clipped
+from atoll.learn.actor import Actor
+from atoll.learn.settings import LearnerSettings
+from atoll.model.compute import Compute
+from atoll.model.hardware import Hardware
+from atoll.model.network import Network
+from atoll.sample.engine import Engine
+from atoll.sample.hybrid import HybridDecoder
+from atoll.sample.rows import RowDecoder
+from benchmarks.batches import Trainer, sample
+from benchmarks.common import conclude
+from tests.support.models import tokenizer
+
+ROUNDS = 3
+SIZES = {
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 448,
+    "num_hidden_layers": 4,  # three with linear attention and then one with full attention, as in the real models
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+
+
+def tokens(seed, count):
+    return random.Random(seed).choices(range(SIZES["vocab_size"]), k=count)
+
+
+async def replies(trainer, prompts, count, stagger=0):
+    """Request number n is sent once the sampler has made n × `stagger` passes."""
+
+    async def ask(number, prompt):
+        for _ in range(number * stagger):
+            await trainer.engine.compute(int)
+        return sample(number, prompt, await trainer.reply(prompt, count, number))
+
+    return await asyncio.gather(*(ask(number, prompt) for number, prompt in enumerate(prompts)))
+
+
+async def groups(trainer, stagger=0):
+    return await replies(trainer, [tokens(task, 1000) for task in range(2) for _ in range(8)], 24, stagger)
+
+
+async def turns(trainer, rewritten):
+    """A `rewritten` reply changes in the history, as when a template drops reasoning, so each turn is a branch."""
+    histories, samples = [[] for _ in range(4)], []
+    for turn in range(8):
+        prompts = [history + tokens(10 * n + turn, 90) for n, history in enumerate(histories)]
+        latest = await replies(trainer, prompts, 10)
+        samples += latest
+        histories = [each.ids[:-12] + tokens(99, 12) if rewritten else each.ids for each in latest]
+    return samples if rewritten else latest  # an episode that never branches is one sequence to train on
+
+
+async def unshared(trainer):
+    return await replies(trainer, [tokens(task, 128) for task in range(16)], 24)
+
+
+WORKLOADS = {
+    "groups": groups,
+    "groups whose requests come one by one": partial(groups, stagger=1),
+    "turns": partial(turns, rewritten=False),
+    "rewritten turns": partial(turns, rewritten=True),
+    "nothing shared": unshared,
+}
+
+
+def make_trainer(folder, compute, shares):
+    torch.set_num_threads(1)
+    network = Network(folder, Hardware("cpu", "fp32"))
+    actor = Actor(network, LearnerSettings(), loss=partial(clipped, bounds=(0.8, 1.2)), lr=1e-6)
+    engine = Engine(network, compute)
+    assert isinstance(engine.decoder, HybridDecoder)
+    if not shares:
+        network.shares_linear_state = network.accepts_attend = False
+        network.model.set_attn_implementation("sdpa")
+        engine.decoder = RowDecoder(network, engine.decoder.capacity)
+    return Trainer(actor, engine)
+
+
+async def seconds(trainer, workload):
+    """Return the time of the sampling, and of the whole step with its update and publication."""
+    start = time.process_time()
+    samples = await workload(trainer)
+    sampling = time.process_time() - start
+    await trainer.learn(samples)
+    return sampling, time.process_time() - start
+
+
+async def main(folder):
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **SIZES)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    step_ratios = {}
+    with Compute() as compute:
+        trainers = [await compute(make_trainer, folder, compute, shares) for shares in (True, False)]
+        engines = [asyncio.create_task(trainer.engine.run()) for trainer in trainers]
+        for name, workload in WORKLOADS.items():
+            rounds = [[await seconds(trainer, workload) for trainer in trainers] for _ in range(ROUNDS)]
+            shared, rows = torch.tensor(rounds).amin(0).tolist()
+            for part, ours, theirs in zip(("sampling", "step"), shared, rows, strict=True):
+                print(f"{name}, {part}: {ours:.2f} s, and {theirs:.2f} s in rows: {theirs / ours:.1f} times")
+            step_ratios[name] = rows[1] / shared[1]
+        for engine in engines:
+            engine.cancel()
+    return {
+        "a step 5 times as fast with 1,000-token prompts and groups of 8": step_ratios["groups"] >= 5,
+        "a step 3 times as fast with eight turns of 100 tokens": step_ratios["rewritten turns"] >= 3,
+    }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        targets = asyncio.run(main(Path(temporary)))
+    conclude(targets)
