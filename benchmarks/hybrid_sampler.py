@@ -1,10 +1,12 @@
 """Sampling, and a whole step, on a small random Qwen3.5: with shared prefixes, and with a row for each sequence.
 
-Times are CPU seconds on one thread, in fp32. The two sides take turns, and each counts its best round.
+Times are CPU seconds on one thread, in fp32. The two sides take turns, and each counts its best round. An argument,
+such as 3, makes the model that many times as wide.
 """
 
 import asyncio
 import random
+import sys
 import tempfile
 import time
 from functools import partial
@@ -27,16 +29,17 @@ from benchmarks.common import conclude
 from tests.support.models import tokenizer
 
 ROUNDS = 3
+WIDER = int(sys.argv[1]) if sys.argv[1:] else 1
 SIZES = {
     "vocab_size": 1024,
-    "hidden_size": 128,
-    "intermediate_size": 448,
+    "hidden_size": 128 * WIDER,
+    "intermediate_size": 448 * WIDER,
     "num_hidden_layers": 4,  # three with linear attention and then one with full attention, as in the real models
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+    "num_attention_heads": 4 * WIDER,
+    "num_key_value_heads": 2 * WIDER,
     "head_dim": 32,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
+    "linear_num_key_heads": 2 * WIDER,
+    "linear_num_value_heads": 4 * WIDER,
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
 }

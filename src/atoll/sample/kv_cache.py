@@ -61,9 +61,15 @@ class _Block:
             visible = np.zeros((self.query_count, len(self.slots)), dtype=bool)
             row = 0
             for span, columns in zip(self.spans, self.columns, strict=True):
-                length = len(span.slots)
-                distance = np.arange(span.start, length)[:, None] - np.arange(length)
-                visible[row : row + len(span), columns] = (distance >= 0) & (distance < (window or length))
+                if len(span) == 1:  # the usual case, for which this is much faster
+                    visible[row][columns[-window:]] = True
+                else:
+                    positions = np.full(len(self.slots), len(span.slots))  # another span's keys count as later ones
+                    positions[columns] = np.arange(len(columns))
+                    queries = np.arange(span.start, len(span.slots))[:, None]
+                    visible[row : row + len(span)] = positions <= queries
+                    if window:
+                        visible[row : row + len(span)] &= positions > queries - window
                 row += len(span)
             self.masks[window] = additive_mask(torch.from_numpy(visible).to(query.device), query, key)
         return self.masks[window]

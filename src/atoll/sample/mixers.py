@@ -37,7 +37,7 @@ class _Batch:
     """Equally long segments that go through a mixer in one call."""
 
     segments: list[int]  # their indices in the pass
-    rows: Tensor  # [segments, length]
+    rows: Tensor  # of all their tokens
     sources: Tensor | None  # their slots, or None if they all have parents
     parents: list[int]
     kept: Tensor | slice  # which of the segments have targets
@@ -125,7 +125,8 @@ class Mixers:
     ) -> Tensor:
         """Take the place of a mixer's `forward`, for `hidden_states` of [1, tokens, width]."""
         stored = self._stored(mixer, slot_count)
-        output = torch.empty_like(hidden_states)
+        hidden = hidden_states[0]
+        output = torch.empty_like(hidden)
         results: dict[int, tuple[list[Tensor], int]] = {}  # for each segment, its batch's new state and its row in that
         for batch in batches:
             if batch.sources is not None:
@@ -133,15 +134,16 @@ class Mixers:
             else:
                 parents = [results[parent] for parent in batch.parents]
                 state = [torch.stack([new[part][row] for new, row in parents]) for part in range(len(stored))]
-            mixed, state = mixer.run(forward, hidden_states[0, batch.rows], state)
-            output[0, batch.rows] = mixed.to(output.dtype)
+            inputs = hidden.index_select(0, batch.rows).unflatten(0, (len(batch.segments), -1))
+            mixed, state = mixer.run(forward, inputs, state)
+            output.index_copy_(0, batch.rows, mixed.flatten(0, 1).to(output.dtype))
             results |= {segment: (state, row) for row, segment in enumerate(batch.segments)}
         # Nothing is stored until all is read, so one segment's target may be another's source.
         for batch in batches:
             state, _row = results[batch.segments[0]]
             for tensor, new in zip(stored, state, strict=True):
                 tensor.index_copy_(0, batch.targets, new[batch.kept])
-        return output
+        return output[None]
 
     def _stored(self, mixer: Mixer, slot_count: int) -> list[Tensor]:
         """Return each part of a mixer's stored states, as [slots, ...]."""
@@ -169,7 +171,7 @@ def _batches(segments: list[Segment], device: torch.device) -> list[_Batch]:
         targets = {row: segment.target for row, segment in enumerate(members) if segment.target is not None}
         batch = _Batch(
             segments=indices,
-            rows=as_tensor([segment.rows for segment in members]),
+            rows=as_tensor([row for segment in members for row in segment.rows]),
             sources=None if depth else as_tensor([segment.source for segment in members]),
             parents=[segment.parent for segment in members if segment.parent is not None],
             kept=slice(None) if len(targets) == len(members) else as_tensor(list(targets)),
