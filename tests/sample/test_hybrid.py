@@ -19,6 +19,7 @@ from atoll.sample.rows import RowDecoder
 from atoll.sample.sequence import Sequence
 from tests.sample.test_engine import PROMPT, expected, running
 from tests.support.models import ARCHITECTURES, tiny_model, tokenizer
+from tests.support.runs import Project
 from tests.support.tensors import actor, forest, network, reference, shake
 
 DELTA = ARCHITECTURES["qwen3_5"][1]
@@ -210,3 +211,12 @@ def test_a_mixer_that_cannot_go_on_from_a_state_keeps_separate_rows(folder, monk
 
     monkeypatch.setattr(Qwen3_5GatedDeltaNet, "forward", forgetful)
     assert isinstance(Engine(network(folder), Compute()).decoder, RowDecoder)
+
+
+@pytest.mark.slow
+def test_a_repeatable_run_ends_with_the_same_weights_when_it_is_resumed(folder, tmp_path):
+    project, resumed = Project(tmp_path, folder), tmp_path / "resumed"
+    project.train("repeatable=true", "steps=3")
+    for steps in (1, 3):
+        project.train("repeatable=true", f"steps={steps}", f"out={resumed}")
+    assert project.state() == project.state(resumed)
