@@ -196,6 +196,13 @@ async def test_reasoning_is_kept_on_request(name):
     assert extends(episode, 1) and "Sure?" in chat.decode(episode.turns[1].new_ids)
 
 
+@pytest.mark.parametrize("name", ["gptoss", "mistral_medium_3_5", "gemma4", "muse_glimmer", "inkling"])
+async def test_a_stop_string_does_not_apply_inside_reasoning(name):
+    answer = as_sampled(name, [user("hi")], {"role": "assistant", "content": "One. Stop: two"}, "Stop: no")
+    reply = await Conversation(load(name), [answer]).ask(stop=["Stop:"])
+    assert (reply.reasoning, reply.content.strip(), reply.stop) == ("Stop: no", "One.", "Stop:")
+
+
 def test_keeping_reasoning_is_refused_where_it_cannot_work():
     with pytest.raises(UserError, match="ends past replies another way"):
         Renderer.load(load("gptoss").folder, ChatSettings(keep_reasoning=True))

@@ -45,7 +45,8 @@ def serve_model(
     async def main() -> None:
         with Compute() as compute:
             hardware = await compute(choose, model_settings)
-            engine = Engine(await compute(Network.for_sampling, folder, hardware, None, vision), compute)
+            network = await compute(Network.for_sampling, folder, hardware, None, vision)
+            engine = await compute(Engine, network, compute)
             server = serve(renderer, engine, gateway_settings, budget, key=key, ready=ready)
             await asyncio.gather(engine.run(), server)
 

@@ -16,13 +16,15 @@ class Stops:
 
     strings: tuple[str, ...]
     reasoning: Reasoning = "none"
+    marks: tuple[str, str] = ("<think>", "</think>")  # what opens and closes the reasoning
 
     def find(self, text: str) -> tuple[int, str] | None:
         """Return the position in a reply of its first stop string, and that string."""
         start = 0
-        may_be_reasoning = self.reasoning == "optional" and "<think>".startswith(text.lstrip()[: len("<think>")])
+        opening, closing = self.marks
+        may_be_reasoning = self.reasoning == "optional" and opening.startswith(text.lstrip()[: len(opening)])
         if self.reasoning == "open" or may_be_reasoning:
-            _, closed, rest = text.partition("</think>")
+            _, closed, rest = text.partition(closing)
             if not closed:
                 return None
             start = len(text) - len(rest.lstrip())

@@ -187,26 +187,6 @@ class Renderer:
                 ids += self._encode_piece(token, piece)
         return ids
 
-    def encode_reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> tuple[list[int], list[int]]:
-        """Return the prompt ids and the completion ids of the last message, as if the model had sampled it.
-
-        Raises `ValueError`.
-        """
-        prompt = self.render(messages[:-1], tools)
-        text = self.render(messages, tools, prompt=False)
-        before_reasoning = prompt.removesuffix("<think>")
-        if text.startswith(before_reasoning + "</think>"):  # GLM writes no opening tag if the reasoning is empty
-            text = prompt + text[len(before_reasoning) :]
-        if not text.startswith(prompt):
-            raise ValueError("the chat template does not write a reply after its own prompt: set chat.template")
-        if stop := self._stop_pattern.search(text, len(prompt)):
-            return self.encode(prompt), self.encode(text[len(prompt) : stop.end()])
-        # This template ends a reply only by opening the next message.
-        endings = self.template.endings
-        stop = self._stop_pattern.search(endings.before_tool if messages[-1].get("tool_calls") else endings.before_user)
-        stop_id = self._special_ids[stop[0]] if stop else self._eos_id
-        return self.encode(prompt), [*self.encode(text[len(prompt) :]), stop_id]
-
     def encode_text(self, text: str) -> list[int]:
         """Tokenise a whole document, with no template. Special tokens that it spells out are taken as such."""
         ids = self._tokenizer.encode(text).ids

@@ -26,6 +26,7 @@ from atoll.core.errors import EpisodeFailure, LimitReached, RunError, describe
 from atoll.core.images import ImageSpan
 from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
 from atoll.core.sampling import Budget, Completion, Reasoning, Request, Sampler, Stops, derive_seed
+from atoll.gateway.formats import THINK
 from atoll.gateway.render import Renderer
 
 Limit = Literal["turns", "tokens", "context"]
@@ -63,10 +64,6 @@ class PendingTurn:
         if self.retries is not None:
             return self.retries
         return self.echoed[-1] if self.echoed else None
-
-    @property
-    def stops(self) -> Stops | None:
-        return Stops(tuple(self.stop), self.reasoning) if self.stop else None
 
 
 class ParsedReply(NamedTuple):
@@ -279,9 +276,15 @@ class TurnSampler:
             top_k=budget.top_k,
             stop_ids=self._renderer.stop_ids,
             images=tuple(images),
-            stops=pending.stops,
+            stops=self._stops(pending),
             grammar=pending.grammar,
         )
+
+    def _stops(self, pending: PendingTurn) -> Stops | None:
+        if not pending.stop:
+            return None
+        marks = self._renderer.template.reasoning_format or THINK
+        return Stops(tuple(pending.stop), pending.reasoning, (marks.opening.strip(), marks.closing))
 
     def _all_ids(self, index: int) -> list[int]:
         """Return a turn's prompt and completion."""
@@ -313,7 +316,7 @@ class TurnSampler:
     def _store_turn(self, pending: PendingTurn, completion: Completion, seed: int) -> SampledTurn:
         if pending.one_call:
             completion = self._cut_after_first_call(completion, pending.reasoning)
-        completion, stop_match = self._cut_at_stop_string(completion, pending.stops)
+        completion, stop_match = self._cut_at_stop_string(completion, self._stops(pending))
         ids = completion.ids
         text = self._renderer.decode(ids[:-1] if ids[-1] in self._renderer.stop_ids else ids)
         index = len(self._episode.turns)

@@ -85,7 +85,7 @@ class Placement:
         # With a lag, the sampler works while the learner does, so it needs its own thread and its own weights.
         takes_turns = pool == "train" and not (recipe.max_lag and self.trains)
         if self._policy and takes_turns and recipe.sampler.kind == "embedded":
-            yield Engine(self._policy.network, self.compute, recipe.sampling.cache_mb)
+            yield await self.compute(Engine, self._policy.network, self.compute, recipe.sampling.cache_mb)
         else:
             replica = replace(self._replica_spec(pool, index), devices=self._gpus(pool, index))
             async with open_server(recipe, replica) as server:

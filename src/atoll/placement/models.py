@@ -54,11 +54,13 @@ def make_critic(recipe: Recipe, folder: Path, hardware: Hardware) -> Critic:
 
 def make_sampling_network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:
     """Load a copy of the model for an embedded sampler that does not share the actor's."""
-    return Network.for_sampling(folder, hardware, _adapter_factory(recipe), recipe.vision)
+    return Network.for_sampling(folder, hardware, _adapter_factory(recipe), recipe.vision, recipe.sampling.context)
 
 
 def _network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:
-    network = Network(folder, hardware, recipe.model.attention, _adapter_factory(recipe), recipe.vision)
+    network = Network(
+        folder, hardware, recipe.model.attention, _adapter_factory(recipe), recipe.vision, recipe.sampling.context
+    )
     if network.kernel != "auto":
         kernels.verify(network)
     return network

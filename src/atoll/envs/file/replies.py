@@ -8,9 +8,9 @@ written here, and the template gives only the rest of the reply.
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 from atoll.core.records import Message, Tool
+from atoll.gateway.formats import THINK
 from atoll.gateway.render import Renderer
 
 _MARKER = "probe-text"
@@ -18,27 +18,11 @@ _USER = {"role": "user", "content": "probe-user"}
 _INLINE_REASONING = re.compile(r"\s*(<think>)?(.*?)</think>(.*)", re.DOTALL)
 
 
-class _Tags(NamedTuple):
-    """The tags round a model's reasoning, and the space that it leaves before its answer."""
-
-    start: str
-    end: str
-    space: str
-
-    def strip_from(self, text: str) -> str:
-        """Return the text without the empty or unfinished reasoning at its end."""
-        return text.rstrip().removesuffix(self.end).rstrip().removesuffix(self.start).rstrip()
-
-
-# These cannot be found by a probe, since the templates that need them never write any reasoning.
-_KNOWN_TAGS = (_Tags("<think>", "</think>", "\n\n"), _Tags("<|channel>thought", "<channel|>", ""))
-
-
 class ReplyEncoder:
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
-        source = renderer.source
-        self._tags = next((tags for tags in _KNOWN_TAGS if tags.start in source or tags.end in source), None)
+        marks = renderer.template.reasoning_format
+        self._tags = marks if marks and not marks.has_channels else None  # channels are left to the template
         self._stop_pattern = re.compile("|".join(re.escape(renderer.decode([id])) for id in renderer.stop_ids))
         probe = _with_reasoning({"role": "assistant", "content": "probe-answer"}, _MARKER)
         self._writes_reasoning = _MARKER in renderer.render([_USER, probe], prompt=False)
@@ -82,7 +66,7 @@ class ReplyEncoder:
     def _reply_text(self, history: list[Message], reply: Message, tools: Sequence[Tool], prompt: str) -> str:
         """Return the text that follows `prompt`. It may go on after the stop token."""
         reasoning = self.renderer.prepare(reply).get("reasoning_content", "").strip()
-        if reasoning and self._tags and prompt.rstrip().endswith(self._tags.end):
+        if reasoning and self._tags and prompt.rstrip().endswith(self._tags.closing):
             raise ValueError(
                 "a reply has reasoning, but the chat template's prompt turns reasoning off: "
                 "turn it on in chat.options, as with `enable_thinking = true`, or remove it from the row"
@@ -108,8 +92,9 @@ class ReplyEncoder:
         is_open = self._opens_reasoning(prompt)
         if not self._tags or not (reasoning or is_open):
             return ""
-        opening = "" if is_open else f"{self._tags.start}\n"
-        return f"{opening}{reasoning}\n{self._tags.end}{self._tags.space}"
+        opening = "" if is_open else f"{self._tags.opening}\n"
+        space = "\n\n" if self._tags == THINK else ""
+        return f"{opening}{reasoning}\n{self._tags.closing}{space}"
 
     def _answer_text(self, history: list[Message], reply: Message, tools: Sequence[Tool], prompt: str) -> str:
         """Return the reply's content and tool calls, as the template writes them."""
@@ -122,11 +107,12 @@ class ReplyEncoder:
 
     def _last_line(self, text: str) -> str:
         """Return the line that opens a reply. Earlier lines may depend on which message is the last."""
-        text = self._tags.strip_from(text) if self._tags else text.rstrip()
-        return text.rpartition("\n")[2]
+        if self._tags:  # Empty or unfinished reasoning does not count.
+            text = text.rstrip().removesuffix(self._tags.closing).rstrip().removesuffix(self._tags.opening)
+        return text.rstrip().rpartition("\n")[2]
 
     def _opens_reasoning(self, prompt: str) -> bool:
-        return self._tags is not None and prompt.rstrip().endswith(self._tags.start)
+        return self._tags is not None and prompt.rstrip().endswith(self._tags.opening)
 
     def _check_nothing_is_lost(self, reply: Message, text: str) -> None:
         escaped = self.renderer.prepare(reply)
