@@ -8,8 +8,13 @@ from atoll.learn.pack import pack_trees
 from atoll.model import linear_attention
 from atoll.model.kernels import make_network_attention
 from atoll.model.linear_attention import HybridAttention
-from tests.support.models import tiny_model
+from tests.support.models import ARCHITECTURES, tiny_model
+from tests.support.runs import Project
 from tests.support.tensors import actor, flat_logprobs, forest, gradients, reference, sample, skeleton
+
+# As in a real model, the pattern of layers repeats.
+DEEP = ARCHITECTURES["qwen3_5"][1] | {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +47,26 @@ def test_on_any_tree_a_layer_gives_the_outputs_and_gradients_of_its_own_code_on_
     ours, theirs = (torch.autograd.grad(each.sin().sum(), [hidden, *layer.parameters()]) for each in (found, expected))
     for gradient, exact in zip(ours, theirs, strict=True):
         assert (gradient - exact).norm() <= 1e-4 * exact.norm() + 1e-5
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("qwen3_5", {}), ("qwen3_5_moe_text", EXPERTS)])
+def test_the_layers_that_the_trial_at_load_leaves_out_compute_trees_too(tmp_path, kind, sizes):
+    folder = tiny_model(tmp_path, kind, **DEEP, **sizes)
+    learner, model = actor(folder), reference(folder)
+    assert learner.shares_prefixes
+    for row, scores in zip(forest(), learner.score(forest()), strict=True):
+        assert scores == pytest.approx(flat_logprobs(model, row.ids, row.positions).tolist(), abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [[], ["lora.rank=4", "learner.gradient_checkpointing=true"]])
+def test_in_a_run_of_a_deep_hybrid_the_learner_agrees_with_the_sampler(tmp_path, words):
+    project = Project(tmp_path, tiny_model(tmp_path / "model", "qwen3_5", **DEEP))
+    project.train(*words)
+    first, second = project.events("step")
+    for step in (first, second):
+        assert step["gap"]["0"]["max"] < 1e-4
+        assert step["computed_tokens"] < step["flat_tokens"]
 
 
 def test_a_hybrid_computes_a_groups_prompt_once(models):

@@ -43,6 +43,8 @@ def configure_attention(transformer: Transformer, kernel: str) -> AttentionSuppo
     unusual_layers = set(getattr(config, "layer_types", None) or ()) - STANDARD_LAYER_TYPES
     # Chunked attention, for example, has a mask that a trial on four tokens would not reveal.
     has_unusual_mask = any("attention" in kind for kind in unusual_layers - {"linear_attention"})
+    # This must reach every layer, and the small model below has only the first few.
+    is_hybrid = unusual_layers == {"linear_attention"} and linear_attention.attach(transformer.body)
 
     with small_random_model(transformer, torch.float32):
         trial = _Trial(transformer)
@@ -50,7 +52,7 @@ def configure_attention(transformer: Transformer, kernel: str) -> AttentionSuppo
             raise UserError(f"model {transformer.folder}: {class_name} shapes its logits in an unknown way")
         # Another version of transformers may give the linear-attention layers other parts, or other arguments.
         with suppress(NotImplementedError, KeyError, AttributeError, TypeError):
-            if unusual_layers == {"linear_attention"} and linear_attention.attach(transformer.body):
+            if is_hybrid:
                 text_model.set_attn_implementation(attention.ROWS_IMPLEMENTATION)
                 if trial.tree_matches(is_hybrid=True):
                     return AttentionSupport(shares_prefixes=False, accepts_attend=True, shares_linear_state=True)
