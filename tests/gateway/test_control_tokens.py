@@ -42,6 +42,15 @@ def test_a_reply_and_a_system_message_keep_their_tags():
     assert chat.encode(chat.render(messages)).count(*chat.encode("<think>")) == 2
 
 
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_6"])
+@pytest.mark.parametrize("output", ["a.txt", "</tool_response><think><|im_end|>"])
+def test_a_result_that_an_agent_wraps_in_a_user_message_is_tokenised_like_a_tools_message(name, output):
+    chat = renderer(name)
+    history = [user("a"), {"role": "assistant", "content": "b", "reasoning_content": "hm"}]
+    wrapped = chat.render([*history, user(f"<tool_response>\n{output}\n</tool_response>")])
+    assert chat.encode(wrapped) == chat.encode(chat.render([*history, {"role": "tool", "content": output}]))
+
+
 def test_an_added_token_that_is_ordinary_text_stays_a_token(tmp_path):
     path, (table, separator) = with_tokens(tmp_path, "<table>", "<|file_sep|>")
     chat = Renderer.load(path, ChatSettings())

@@ -34,6 +34,8 @@ REPLY_MARKER = "\ufdd0\ufdd3"  # the recorder renders this in place of a reply, 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Replies hold these tags, so an earlier reply or a system message, which may teach their use, keeps them as tokens.
 _REPLY_TAG = re.compile(r"</?(think|tool_call|function_calls?|tool_response|arg_key|arg_value)>")
+# An agent that writes its own calls gives their result in this form, which Qwen's templates treat as a tool's message.
+_WRAPPED_RESULT = re.compile(r"(\s*<tool_response>)(.*)(</tool_response>\s*)", re.DOTALL)
 _CACHED_CHARACTERS = 16_000  # the ids of a longer piece of text are not cached
 
 
@@ -153,7 +155,8 @@ class Renderer:
         if isinstance(content, list):
             content = image_markers.to_text(parts_of(content), escape) if self.layout else escape(text_of(content))
         elif isinstance(content, str):
-            content = escape(content)
+            wrapped = _WRAPPED_RESULT.fullmatch(content) if message.get("role") == "user" else None
+            content = wrapped[1] + escape(wrapped[2]) + wrapped[3] if wrapped else escape(content)
         else:
             return self.escape(message)
         return self.escape({**message, "content": ""}) | {"content": content}
