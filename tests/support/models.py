@@ -15,7 +15,9 @@ ARCHITECTURES = {
     "qwen3_5": (
         "qwen3_5_text",
         {
-            "layer_types": ["linear_attention", "full_attention"],
+            # As in the real models, linear attention also comes after the first layer of full attention.
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "num_hidden_layers": 3,
             "linear_key_head_dim": 8,
             "linear_value_head_dim": 8,
             "linear_num_key_heads": 2,

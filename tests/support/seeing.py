@@ -20,7 +20,8 @@ _SIGLIP |= {"image_size": 16, "patch_size": 4}
 _QWEN = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32, "patch_size": 4}
 _QWEN3 = _QWEN | {"num_position_embeddings": 16}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+_HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 # The template, and what the vision and text configurations need.
 SEERS = {
@@ -51,7 +52,8 @@ def tiny_seer(folder, arch="idefics3") -> Path:
     )
 
     text = text | {"vocab_size": backend.get_vocab_size(), "hidden_size": 32, "intermediate_size": 64, "head_dim": 16}
-    text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
+    text.setdefault("num_hidden_layers", 2)
     text |= {"max_position_embeddings": 4096, "bos_token_id": 0, "eos_token_id": 256, "pad_token_id": 0}
     if tiled:
         own = {"scale_factor": 2, "pad_token_id": 0, "initializer_range": 0.1}
