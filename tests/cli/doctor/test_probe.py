@@ -38,7 +38,7 @@ def test_each_environment_is_judged_alone(project, doctor):
     project.hold_out(2, prompt="train 3")
     code, lines = doctor("envs.0.name=good")
     assert code == 1 and lines["signal in good"].startswith("ok rewards differ within")
-    assert re.match(r"FAIL None: every reward in 24 groups was 0\. .*envs\.1\.tasks", lines["signal in flat"])
+    assert re.match(r"FAIL No signal: every reward in 24 groups was 0\. .*envs\.1\.tasks", lines["signal in flat"])
     assert "envs.2.tasks to harder ones" in lines["signal in easy"]
     assert lines["signal in broken"] == "FAIL all 96 episodes failed" and "the grader broke" in lines["failures"]
     assert "2 held out, of which 2 are also trained on" in lines["tasks"]
