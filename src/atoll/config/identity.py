@@ -15,7 +15,7 @@ from atoll.config.recipe import Recipe
 from atoll.core import credentials, plugins
 from atoll.core.errors import UserError
 from atoll.core.fingerprint import fingerprint
-from atoll.core.settings import REFERENCE, Settings, Trait
+from atoll.core.settings import REFERENCE, Settings, Trait, local_path
 from atoll.store.files import file_hash
 from atoll.store.folder import RunFolder
 
@@ -74,7 +74,7 @@ def check_data_files(recipe: Recipe) -> None:
     """Raise `UserError` if a file or folder is missing whose content a resume would compare."""
     for name, table, key in _data_keys(recipe.stored(), unless=Trait.FREE):
         for place in table[key] if isinstance(table[key], list) else [table[key]]:
-            path = _local_path(place)
+            path = local_path(place)
             if path and not path.exists():
                 raise UserError(f"{name}: there is no file or folder {path}")
 
@@ -127,20 +127,12 @@ def _data_keys(values: dict[str, Any], unless: Trait) -> Iterator[tuple[str, dic
 
 
 def _data_content(place: str) -> str:
-    path = _local_path(place)
+    path = local_path(place)
     if not path:
         return place
     files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
     function = place.removeprefix(str(path))  # the `:name` of `file.py:name`
     return CONTENT + digest([function, [(str(file.relative_to(path)), file_hash(file)) for file in files]])
-
-
-def _local_path(place: str) -> Path | None:
-    """Return None for a URL, a hub name or a module."""
-    if not os.path.isabs(place):
-        return None
-    code = None if os.path.exists(place) else REFERENCE.fullmatch(place)
-    return Path(code["where"] if code else place)
 
 
 def _tables(settings: type[Settings], values: dict[str, Any]) -> Iterator[tuple[type[Settings], dict[str, Any]]]:

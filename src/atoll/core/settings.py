@@ -30,7 +30,7 @@ class Trait(Enum):
     UNSCORED = "does not change the reward of a held-out task, so an earlier evaluation still holds"
     PATH = "may name a local file or folder, or a function in a file"
     DATA = "may name a file or folder that is known by its content, and not by where it lies"
-    CODE = "may name the user's code, which is known by its content and not by where it lies"
+    CODE = "may name the user's code, which a resume knows by its name and an evaluation by its content"
     INPUT = "is read only by the run's main process, so cluster nodes need no copy"
     NOT_COPIED = "names a place that is not copied whole to other machines"
     SECRET = "names environment variables that hold secrets"
@@ -144,6 +144,17 @@ def refuse_credentials(url: str) -> str:
             "give credentials in the environment"
         )
     return url
+
+
+def local_path(place: str) -> Path | None:
+    """Return the file or folder that a key's value names. For `file.py:name`, that is the file.
+
+    Return None for a built-in name, a module, a hub name or a URL.
+    """
+    if not os.path.isabs(place):
+        return None
+    code = None if os.path.exists(place) else REFERENCE.fullmatch(place)
+    return Path(code["where"] if code else place)
 
 
 def locate(value: str, info: ValidationInfo) -> str:

@@ -1,6 +1,5 @@
 """Find the user's files that another machine needs, and rewrite their paths for that machine."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import BaseModel
 from atoll.config.recipe import Recipe
 from atoll.core.errors import UserError
 from atoll.core.records import Task
-from atoll.core.settings import REFERENCE, Trait
+from atoll.core.settings import REFERENCE, Trait, local_path
 
 T = TypeVar("T")
 MAX_FILES = 100_000  # the most that may be copied to each node of a cluster
@@ -49,14 +48,13 @@ def input_files(recipe: Recipe) -> set[Path]:
 
 def _files_of(place: str) -> Iterator[Path]:
     """Yield a file, a folder with all that is in it, or for `file.py:name`, the Python files beside that file."""
-    if not os.path.isabs(place):  # a built-in name, a module, a hub name or a URL
+    root = local_path(place)
+    if not root:
         return
-    code = None if os.path.exists(place) else REFERENCE.fullmatch(place)
-    root = Path(code["where"] if code else place)
     if not root.exists():
         raise UserError(f"{root}: no such file or folder")
     yield root
-    if code:
+    if root != Path(place):  # `file.py:name`
         yield from _python_files(root.parent)
     else:
         yield from root.rglob("*")
