@@ -250,3 +250,35 @@ def test_unknown_marks_of_reasoning_are_found_or_refused():
     assert (marks.opening, marks.closing) == ("<plan>", "</plan>")
     with pytest.raises(ValueError, match="reasoning cannot be told from the answer"):
         Template(source.replace("OPEN", "Plan: "), {})
+
+
+def template_with_calls(opening, head, argument, tail, closing=""):
+    """A template that shows tools, and writes each call from these parts."""
+    arguments = f"{{% for key, value in call.function.arguments.items() %}}{argument}{{% endfor %}}"
+    calls = f"{{% for call in m.tool_calls %}}{head}{arguments}{tail}{{% endfor %}}"
+    reply = f"{{% if m.tool_calls %}}{opening}{calls}{closing}{{% endif %}}"
+    source = f"{{{{ tools | tojson }}}}{{% for m in messages %}}{{{{ m.content }}}}{reply}<eos>{{% endfor %}}"
+    return source.replace("NAME", "{{ call.function.name }}").replace("VALUE", "{{ value }}").replace("KEY", "{{ key }}")
+
+
+@pytest.mark.parametrize(
+    ("outer", "prefix", "attribute"),
+    [
+        ("｜DSML｜function_calls", "｜DSML｜", ' string="true"'),
+        ("｜DSML｜tool_calls", "｜DSML｜", ' string="true"'),
+        ("minimax:tool_call", "", ""),
+    ],
+)
+def test_formats_of_which_trl_has_no_template(outer, prefix, attribute):
+    argument = f'<{prefix}parameter name="KEY"{attribute}>VALUE</{prefix}parameter>'
+    head, tail = f'<{prefix}invoke name="NAME">', f"</{prefix}invoke>"
+    template = Template(template_with_calls(f"<{outer}>", head, argument, tail, f"</{outer}>"), {})
+    assert template.native_tools and template.call_format.opening == f"<{outer}>\n"
+
+
+def test_tools_are_refused_under_a_format_that_cannot_be_read():
+    needs_short_id = "{% if call.id | length != 9 %}{{ raise_exception('id') }}{% endif %}"
+    template = Template(template_with_calls("", needs_short_id + "CALL NAME WITH ", "KEY IS VALUE", "."), {})
+    assert "How many?" in template.render([QUESTION])
+    with pytest.raises(ValueError, match=r"cannot read: .*CALL probe WITH key IS"):
+        template.render([QUESTION], [BASH])

@@ -38,6 +38,11 @@ class AgentSettings(Settings):
         """False if no episode can have a summary, so that `algorithm.train_summaries` has no effect."""
         return True
 
+    @property
+    def needs_tools(self) -> bool:
+        """True if the agent is known to offer the model tools."""
+        return False
+
     def check_delegation(self) -> None:
         """Raise `ValueError` if the agent could not use its `delegation` table."""
 

@@ -45,6 +45,10 @@ class BuiltinSettings(AgentSettings):
     def may_summarise(self) -> bool:
         return self.compaction is not None
 
+    @property
+    def needs_tools(self) -> bool:
+        return bool(self.tools)
+
     def check_delegation(self) -> None:
         if self.max_turns == 1:
             raise ValueError("agent.delegation needs max_turns above 1, or no parent could read its children's answers")

@@ -66,6 +66,10 @@ class Launch:
 class PackagedSettings(AgentSettings):
     package: ClassVar[Package]
 
+    @property
+    def needs_tools(self) -> bool:
+        return True
+
     def check_delegation(self) -> None:
         raise ValueError(f"agent.delegation has no effect: {self.package.title} opens no children")
 

@@ -87,6 +87,21 @@ class CallFormat:
     comma: str = ""  # what stands between two arguments
 
 
+def _dsml(prefix: str, outer: str) -> CallFormat:
+    """Return a version of DeepSeek's markup. Each tag's name starts with `prefix`, and `outer` holds all the calls."""
+    return CallFormat(
+        "<｜DSML｜",
+        opening=f"<{prefix}{outer}>\n",
+        head=f'<{prefix}invoke name="NAME">',
+        tail=f"\n</{prefix}invoke>",
+        separator="\n",
+        closing=f"\n</{prefix}{outer}>",
+        arguments="tags",
+        around_json=(f'\n<{prefix}parameter name="KEY" string="false">', f"</{prefix}parameter>"),
+        around_string=(f'\n<{prefix}parameter name="KEY" string="true">', f"</{prefix}parameter>"),
+    )
+
+
 _DEEPSEEK_OPENING = "<｜tool▁calls▁begin｜>"
 _DEEPSEEK_CLOSING = "<｜tool▁calls▁end｜>"
 CALL_FORMATS = (
@@ -106,16 +121,19 @@ CALL_FORMATS = (
         tail="<｜tool▁call▁end｜>",
         closing=_DEEPSEEK_CLOSING,
     ),
-    CallFormat(  # DeepSeek V4.1
-        "<｜DSML｜",
-        opening="<｜DSML｜ calls>\n",
-        head='<｜DSML｜ invoke name="NAME">',
-        tail="\n</｜DSML｜ invoke>",
+    _dsml("｜DSML｜", "function_calls"),  # DeepSeek V3.2
+    _dsml("｜DSML｜", "tool_calls"),  # DeepSeek V4
+    _dsml("｜DSML｜ ", "calls"),  # DeepSeek V4.1
+    CallFormat(  # MiniMax M2
+        "<minimax:tool_call>",
+        opening="<minimax:tool_call>\n",
+        head='<invoke name="NAME">',
+        tail="\n</invoke>",
         separator="\n",
-        closing="\n</｜DSML｜ calls>",
+        closing="\n</minimax:tool_call>",
         arguments="tags",
-        around_json=('\n<｜DSML｜ parameter name="KEY" string="false">', "</｜DSML｜ parameter>"),
-        around_string=('\n<｜DSML｜ parameter name="KEY" string="true">', "</｜DSML｜ parameter>"),
+        around_json=('\n<parameter name="KEY">', "</parameter>"),
+        around_string=('\n<parameter name="KEY">', "</parameter>"),
     ),
     CallFormat(  # gpt-oss, which may name the tool before or after the channel
         "to=functions.",

@@ -40,6 +40,7 @@ _RESULT = {"role": "tool", "tool_call_id": "call_0", "content": "probe-result"}
 _CALL = {"id": "call_0", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _THOUGHT = "probe-thought"
+_ARGUMENT = "probe-argument"
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "probe-tool", "parameters": _SCHEMA}}
 
@@ -184,6 +185,8 @@ class Template:
         self._arguments_as_text = False  # it takes a call's arguments only as a string of JSON
         if not self.native_tools:
             self._probe_call_format(tokens)
+        # Why no tools can be offered. It is empty unless the template writes calls that no parser of ours can read.
+        self.tools_problem = "" if self.native_tools or self.call_format else self._probe_unreadable_calls()
         self._probe_call_abilities()
         self.endings = Endings(self._probe_ending(), self._probe_ending(_USER), self._probe_ending(_RESULT))
 
@@ -192,6 +195,8 @@ class Template:
 
         Whatever the template does not support, such as tools or a system role, is written into ordinary messages.
         """
+        if tools and self.tools_problem:
+            raise BadRequest(self.tools_problem)
         if self._max_images:
             messages = image_markers.keep_last(messages, self._max_images)
         if tools and not self.native_tools:
@@ -321,6 +326,21 @@ class Template:
                     self.after_calls = written[calls[0].end :].removeprefix(syntax.closing)
                 self._arguments_as_text = reply is not _CALLING
                 return
+
+    def _probe_unreadable_calls(self) -> str:
+        """Return a refusal if the template shows tools and writes calls. The model was trained on that format."""
+        call_id = "probe0001"  # Mistral's older templates take only ids of nine letters and digits
+        call = {**_CALL, "id": call_id, "function": {"name": "probe", "arguments": {"key": _ARGUMENT}}}
+        for each in (call, _with_arguments_as_text(call)):
+            messages = [_USER, {**_CALLING, "tool_calls": [each]}, {**_RESULT, "tool_call_id": call_id}]
+            text = self._try_render(messages, [_TOOL])
+            written = text.partition(_USER["content"])[2].partition(_RESULT["content"])[0]
+            if "probe-tool" in text and _ARGUMENT in written:
+                return (
+                    f"the chat template writes tool calls in a format that atoll cannot read: {written[-300:]!r}. "
+                    "Offer no tools, or set chat.template to a template with another format, which training must teach"
+                )
+        return ""
 
     def _probe_call_abilities(self) -> None:
         call = _with_arguments_as_text(_CALL) if self._arguments_as_text else _CALL
