@@ -114,7 +114,9 @@ class EnvSettings(Settings):
     tasks: Unscored[Input[Source | None]] = None
     """The training tasks: a file, `hub:OWNER/NAME[:CONFIG]:SPLIT`, or a function that yields rows."""
     eval_tasks: Free[Unscored[Input[Source | None]]] = None
-    """The held-out tasks. Without them there is no evaluation."""
+    """The held-out tasks. If no environment has any, some of `tasks` are held out."""
+    hold_out: Unscored[int | None] = Field(default=None, ge=0)
+    """How many of `tasks` to hold out. With no `eval_tasks`, by default a fifth of 50 or more, and at most 200."""
     columns: Unscored[dict[str, str] | None] = None
     """The rows' own names for atoll's keys, such as `{ prompt = "question", answer = "reward_model.ground_truth" }`."""
     weight: Unscored[float | None] = Field(default=None, ge=1e-9, le=1e9)
@@ -151,6 +153,11 @@ class EnvSettings(Settings):
         """
         data = {key: value for key, value in task.data.items() if key != "id"}
         return task.prompt, data, *task.images
+
+    @property
+    def keys_in_content(self) -> tuple[str, ...]:
+        """The keys whose whole effect shows in `content`, so that a resume need not compare them."""
+        return ()
 
     # Checks and reports.
 

@@ -20,7 +20,8 @@ from atoll.core.load import CORES
 from atoll.core.records import Check, Episode, Task
 from atoll.core.sandbox import Sandbox
 from atoll.core.settings import REFERENCE, Reference
-from atoll.envs.base import Context, EnvSettings
+from atoll.envs.base import Context
+from atoll.envs.prompted import PromptedSettings
 from atoll.envs.shell_check import run_check
 from atoll.envs.shell_tasks import require_check, starting_files, turn_limit
 from atoll.envs.terminal import TerminalSession
@@ -30,7 +31,7 @@ from atoll.sandbox.local import CHOICES, Sandboxes, choose, with_sandbox
 SYSTEM = "You work in a Linux shell. Reply with a command to run it. Reply exit when the task is done."
 
 
-class ShellSettings(EnvSettings):
+class ShellSettings(PromptedSettings):
     limits_its_time: ClassVar[bool] = True
     only_prompt: ClassVar[bool] = True
 
@@ -105,7 +106,7 @@ class ShellEnvironment:
 
 class ShellSession(TerminalSession):
     def __init__(self, sandbox: Sandbox, task: Task, settings: ShellSettings, cores: asyncio.Semaphore) -> None:
-        super().__init__(sandbox, task.messages(settings.system), command_timeout=settings.command_timeout)
+        super().__init__(sandbox, settings.opening(task), command_timeout=settings.command_timeout)
         self.max_turns = turn_limit(task)
         self._task = task
         self._cores = cores

@@ -219,6 +219,19 @@ def held_out() -> list[dict[str, Any]]:
     return _generate()[1]
 
 
+def plain() -> list[dict[str, Any]]:
+    """The training tasks without their worked examples, which the quickstart's recipe gives in `examples`."""
+    return [_without_examples(task) for task in train()]
+
+
+def plain_held_out() -> list[dict[str, Any]]:
+    return [_without_examples(task) for task in held_out()]
+
+
+def _without_examples(task: dict[str, Any]) -> dict[str, Any]:
+    return task | {"prompt": task["prompt"][-1]["content"]}
+
+
 def one_command() -> list[dict[str, Any]]:
     return [task for task in train() if task["max_turns"] == 1]
 

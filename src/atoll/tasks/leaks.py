@@ -6,6 +6,7 @@ A leak is a held-out task that is also trained on. A copy is a task that appears
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -65,6 +66,18 @@ def first_copies(rows: Sequence[HashedTask]) -> list[int]:
         first = first_by_text.setdefault((_prompt_key(row.task), _details_key(row)), index)
         indices.append(first_by_hash.setdefault(row.content_hash, first))
     return indices
+
+
+def question_keys(rows: Sequence[HashedTask]) -> list[str]:
+    """Return a key for each task. Tasks with the same key must not be divided between training and evaluation.
+
+    They are those with the same prompt, unless over a tenth of the tasks have it, as with "Win the game".
+    """
+    keys = [(_prompt_key(row.task), _details_key(row)) for row in rows]
+    distinct = set(keys)
+    sharing = Counter(prompt for prompt, _ in distinct)
+    common = {prompt for prompt, count in sharing.items() if count > max(2, len(distinct) / 10)}
+    return [prompt + details if prompt in common else prompt for prompt, details in keys]
 
 
 def last_message_text(task: Task) -> str:

@@ -16,14 +16,15 @@ from atoll.core.processes import search_path
 from atoll.core.records import Check, Episode, Task
 from atoll.core.settings import Free, LocalPath, NotCopied, ProgramFiles, Unscored, Variable, refuse_credentials
 from atoll.core.threads import run_async
-from atoll.envs.base import Context, EnvSettings, Surroundings
+from atoll.envs.base import Context, Surroundings
+from atoll.envs.prompted import PromptedSettings
 from atoll.tasks.columns import find
 from atoll.tasks.formats import json_cell
 
 PORT = "{port}"
 
 
-class ServerSettings(EnvSettings):
+class ServerSettings(PromptedSettings):
     limits_its_time: ClassVar[bool] = True
     library: ClassVar[str]  # the module that the protocol needs
     idle_tasks: ClassVar[int] = 2
@@ -44,8 +45,6 @@ class ServerSettings(EnvSettings):
     """The tool that scores an episode when it ends. The policy cannot see or call it."""
     hide: list[str] | None = None
     """Other tools that the policy cannot see or call."""
-    system: str | None = None
-    """The system prompt, for tasks whose prompt is a string."""
     start_timeout: Free[Unscored[float]] = Field(default=120.0, gt=0, le=86_400)
     """Seconds that one try at starting the server and setting up an episode may take."""
     call_timeout: Free[float] = Field(default=60.0, gt=0, le=86_400)

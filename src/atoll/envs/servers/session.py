@@ -75,7 +75,7 @@ class ServerSession(Session):
                 "environment", f"the server has no tool named {missing[0]!r}; it has {', '.join(self.all_tools):.500}"
             )
         self.tools = [tool for name, tool in self.all_tools.items() if name not in hidden]
-        self.messages = self.task.messages(self.settings.system)
+        self.messages = self.settings.opening(self.task)
         if not (first.text or first.images):
             return
         last = self.messages[-1]
