@@ -13,15 +13,16 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import llguidance
+import numpy as np
 import PIL.Image
 import torch
 from safetensors.torch import load_file
@@ -110,6 +111,25 @@ class StandIn:
         if (key := (adapter, *ids)) not in self.cache:
             self.cache[key] = self.adapters.get(adapter, self.model)(torch.tensor([ids]), use_cache=False).logits[0]
         return self.cache[key].float()
+
+    @torch.no_grad()
+    def experts(self, ids, adapter, start):
+        """[tokens, layers, k] from `start` to the last token but one, whether cached or not. A dense layer has zeros."""
+        model = self.adapters.get(adapter, self.model)
+        rows = np.zeros((len(ids) - 1, len(model.model.layers), model.config.num_experts_per_tok), np.int32)
+
+        def keep(layer, thread, _, inputs):
+            if threading.get_ident() == thread:
+                rows[:, layer] = inputs[1]
+
+        with ExitStack() as stack:
+            for index, layer in enumerate(model.model.layers):
+                if hasattr(layer.mlp, "experts"):
+                    stack.enter_context(
+                        layer.mlp.experts.register_forward_pre_hook(partial(keep, index, threading.get_ident()))
+                    )
+            model(torch.tensor([ids[:-1]]), use_cache=False)
+        return rows[start:]
 
     def expand(self, ids, uris):
         """Each placeholder becomes as many as the model's processor makes of its image."""
@@ -219,7 +239,9 @@ class StandIn:
 class Vllm(StandIn):
     flags = {  # noqa: RUF012
         **dict.fromkeys(["--enable-scale-out", "--enable-lora", "--enable-sleep-mode"], False),
+        **dict.fromkeys(["--enable-return-routed-experts", "--enable-prefix-caching"], False),
         "--disable-uvicorn-access-log": False,
+        "--pipeline-parallel-size": 1,
         "--max-model-len": 32768,
         "--tensor-parallel-size": 1,
         "--logprobs-mode": "raw_logprobs",
@@ -252,6 +274,7 @@ class Vllm(StandIn):
             "lora_config": {"max_lora_rank": self.args.max_lora_rank} if self.args.enable_lora else None,
             "weight_transfer_config": json.loads(self.args.weight_transfer_config),
             "structured_outputs_config": self.structured,
+            "aux_output_config": {"enable_return_routed_experts": self.args.enable_return_routed_experts},
         }
         name = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
         return {"vllm_config": config, "vllm_env": {name: name in self.environment}}
@@ -269,6 +292,7 @@ class Vllm(StandIn):
         given = {"max_tokens": 16, "temperature": 1, "top_p": 1, "top_k": 0, "seed": None, "stop_token_ids": []}
         given |= {"ignore_eos": False, "logprobs": None, "prompt_logprobs": None, "detokenize": True}
         given |= {"stop": [], "skip_special_tokens": True, "structured_outputs": {"grammar": None}}
+        given |= {"routed_experts_prompt_start": 0}
         demand(set(sampling_params) <= set(given), "an unknown sampling parameter")
         p = SimpleNamespace(**given | sampling_params)
         stops = p.stop_token_ids + [self.model.config.get_text_config().eos_token_id] * (not p.ignore_eos)
@@ -282,7 +306,13 @@ class Vllm(StandIn):
         if p.prompt_logprobs is not None:
             scores = zip(token_ids[1:], self.score(token_ids, model), strict=True)
             rows = [None, *({token: {"logprob": each}} for token, each in scores)]
-        return {"choices": [{"token_ids": ids, "logprobs": content}], "prompt_logprobs": rows, "usage": usage}
+        choice = {"token_ids": ids, "logprobs": content, "routed_experts": None}
+        demand(0 <= p.routed_experts_prompt_start <= len(token_ids), "routed_experts_prompt_start is out of range")
+        if self.args.enable_return_routed_experts and ids:  # for every request, as a .npy file
+            experts = self.experts(token_ids + ids, model, p.routed_experts_prompt_start)
+            np.save(file := io.BytesIO(), experts.astype(np.uint8))
+            choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+        return {"choices": [choice], "prompt_logprobs": rows, "usage": usage}
 
     def post_abort_requests(self, request_ids=()):
         self.abort(request_ids)
@@ -352,6 +382,8 @@ class Sglang(StandIn):
     flags = {  # noqa: RUF012
         **dict.fromkeys(["--enable-lora", "--enable-memory-saver", "--enable-weights-cpu-backup"], False),
         "--skip-server-warmup": False,
+        "--enable-return-routed-experts": False,
+        "--moe-runner-backend": "auto",
         "--context-length": 32768,
         "--tp-size": 1,
         "--max-lora-rank": 0,
@@ -387,6 +419,8 @@ class Sglang(StandIn):
         return_logprob=False,
         logprob_start_len=-1,
         image_data=None,
+        return_routed_experts=False,
+        routed_experts_start_len=0,
     ):
         input_ids, images = self.expand(input_ids, image_data)
         given = {"max_new_tokens": 128, "temperature": 1, "top_p": 1, "top_k": -1, "sampling_seed": None}
@@ -405,6 +439,12 @@ class Sglang(StandIn):
             meta["output_token_logprobs"] = [[each, token, None] for each, token in zip(logprobs, ids, strict=True)]
             scores = [None, *self.score(input_ids, lora_path)] if logprob_start_len == 0 else [None]
             meta["input_token_logprobs"] = [[each, 0, None] for each in scores]
+        if return_routed_experts and self.args.enable_return_routed_experts:  # bare int32, with no shape
+            demand(routed_experts_start_len <= len(input_ids), "routed_experts_start_len is too high")
+            experts = self.experts(input_ids + ids, lora_path, routed_experts_start_len)
+            if self.args.moe_runner_backend != "auto":  # it stands for a kernel that leaves the buffer as it was
+                experts[:] = 0
+            meta["routed_experts"] = base64.b64encode(experts.tobytes() if ids else b"").decode()
         return {"output_ids": ids, "meta_info": meta}
 
     def post_abort_request(self, rid="", abort_all=False):

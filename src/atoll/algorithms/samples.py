@@ -13,10 +13,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from atoll.algorithms.credit import returns
-from atoll.core.records import Episode, Sample
+from atoll.core.records import Episode, Sample, experts_from
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def to_samples(episode: Episode, targets: float | Sequence[float]) -> list[Sample]:
@@ -86,12 +89,41 @@ def _to_sample(episode: Episode, branch: list[int], targets_of_turn: list[list[f
     last = branch[-1]  # its prompt contains all the earlier turns of the branch
     ids = episode.prompt_ids(last) + episode.turns[last].completion_ids
     images = tuple(episode.prompt_images(last))
-    return Sample(ids, positions, logprobs, targets, versions, images=images, grammars=tuple(grammars))
+    experts = _experts(episode, last)
+    return Sample(ids, positions, logprobs, targets, versions, images=images, grammars=tuple(grammars), experts=experts)
+
+
+def _experts(episode: Episode, last: int) -> "np.ndarray | None":
+    """Return the sampler's experts for a turn's whole sequence, or None unless all of them are known.
+
+    Each token has those of the turn that first computed it, so a sampled token has those that it was sampled with.
+    """
+    parts = []
+    missing = episode.turns[last].length - 1  # the length of the prefix that is still to be found
+    index: int | None = last
+    while missing:
+        assert index is not None
+        turn = episode.turns[index]
+        start = experts_from(turn.shared)
+        if missing > start:
+            if turn.experts is None:
+                return None
+            parts.append(turn.experts[: missing - start])
+            missing = start
+        index = turn.parent
+    import numpy as np  # only now, so that reading a recipe stays quick
+
+    return np.concatenate(parts[::-1]) if parts else None
+
+
+def without_experts(samples: Sequence[Sample]) -> list[Sample]:
+    """Return the samples for a model other than the policy, which chooses its own experts."""
+    return [sample if sample.experts is None else replace(sample, experts=None) for sample in samples]
 
 
 def value_samples(episodes: Sequence[Episode], gamma: float) -> list[Sample]:
     """Return the samples for a critic, whose targets are the discounted returns."""
-    return [sample for episode in episodes for sample in to_samples(episode, returns(episode, gamma))]
+    return without_experts([sample for episode in episodes for sample in to_samples(episode, returns(episode, gamma))])
 
 
 # Changes to what is trained

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from atoll.core.errors import FailureClass
 from atoll.core.images import Image, ImageSpan, place_images, text_of
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # Messages and tools are in the shapes that chat templates take. A message has `role` and `content`. A tool's message
 # adds `tool_call_id`. An assistant's may add `reasoning_content` and `tool_calls`, each of which is
@@ -73,10 +76,17 @@ class Turn:
     advantages: list[float] | None = None  # one for each sampled token, if they vary within the episode
     grammar: str | None = None  # the grammar that constrained it; `logprobs` are then over the allowed tokens
     bad_call: bool = False  # it has a tool call that could not be parsed, or that names a tool that was not offered
+    # A mixture's choices, [tokens, layers, k], from position `experts_from(shared)` on. They are never stored.
+    experts: "np.ndarray | None" = field(default=None, compare=False, repr=False)
 
     @property
     def length(self) -> int:
         return self.shared + len(self.new_ids) + len(self.completion_ids)
+
+
+def experts_from(shared: int) -> int:
+    """Return the position from which a turn has the experts: that of the token which predicts its first own one."""
+    return max(shared - 1, 0)
 
 
 @dataclass
@@ -201,6 +211,8 @@ class Sample:
     weight: float = 1.0  # this multiplies each token's loss
     images: tuple[ImageSpan, ...] = ()
     grammars: tuple[tuple[int, int, str], ...] = ()  # (start in `ids`, end, grammar) of each constrained reply
+    # The experts that the sampler chose for each id but the last, [ids − 1, layers, k]. With None, the model chooses.
+    experts: "np.ndarray | None" = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

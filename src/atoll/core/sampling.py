@@ -1,10 +1,13 @@
 """The sampler's protocol: token ids in, token ids and log-probabilities out."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from atoll.core.images import ImageSpan
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # A reply starts inside its reasoning ("open"), may begin with some ("optional"), or has none.
 Reasoning = Literal["open", "optional", "none"]
@@ -44,6 +47,7 @@ class Request:
     images: tuple[ImageSpan, ...] = ()
     stops: Stops | None = None  # a sampler may go on past one, and the gateway then drops the rest
     grammar: str | None = None  # the reply must follow it: see `core.vocabulary`
+    experts_from: int | None = None  # the position in the prompt from which a mixture's choices are wanted
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Completion:
     logprobs: list[float]  # after the grammar's mask and temperature, before top-p and top-k
     versions: list[tuple[int, int]]  # (policy version, tokens sampled from it), in order
     finish: Literal["stop", "length"]
+    # The experts of each token from `experts_from` to the last but one, [tokens, layers, k], if the sampler has them.
+    experts: "np.ndarray | None" = field(default=None, compare=False, repr=False)
 
 
 class Sampler(Protocol):

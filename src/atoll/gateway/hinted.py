@@ -45,6 +45,7 @@ class HintedSampler:
             prompt_ids=[*ids[:position], *self._hint_ids, *ids[position:]],
             max_tokens=min(tokens_left, request.max_tokens),
             images=images,
+            experts_from=None,  # they would be chosen under the hint, which the learner does not see
         )
         return await self._sampler.generate(hinted)
 

@@ -18,13 +18,13 @@ import asyncio
 import json
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from atoll.core.agent import ToolCall
 from atoll.core.errors import EpisodeFailure, LimitReached, RunError, describe
 from atoll.core.images import ImageSpan
-from atoll.core.records import Episode, Message, Tool, Turn, TurnKind
+from atoll.core.records import Episode, Message, Tool, Turn, TurnKind, experts_from
 from atoll.core.sampling import Budget, Completion, Reasoning, Request, Sampler, Stops, derive_seed
 from atoll.gateway.formats import THINK
 from atoll.gateway.render import Renderer
@@ -278,6 +278,7 @@ class TurnSampler:
             images=tuple(images),
             stops=self._stops(pending),
             grammar=pending.grammar,
+            experts_from=experts_from(pending.shared) if self._episode.split == "train" else None,
         )
 
     def _stops(self, pending: PendingTurn) -> Stops | None:
@@ -335,6 +336,7 @@ class TurnSampler:
             messages=pending.messages,
             tools=pending.tools,
             grammar=pending.grammar,
+            experts=completion.experts,
         )
         self._episode.turns.append(turn)
 
@@ -405,9 +407,11 @@ def _shortened(completion: Completion, kept: int) -> Completion:
         if remaining > 0:
             versions.append((version, min(tokens, remaining)))
         remaining -= tokens
-    return replace(
-        completion, ids=completion.ids[:kept], logprobs=completion.logprobs[:kept], versions=versions, finish="stop"
-    )
+    experts = completion.experts
+    if experts is not None:
+        dropped = len(completion.ids) - kept
+        experts = experts[: len(experts) - dropped]
+    return Completion(completion.ids[:kept], completion.logprobs[:kept], versions, "stop", experts)
 
 
 def _final_answer(calls: list[ToolCall]) -> str | None:

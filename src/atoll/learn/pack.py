@@ -7,6 +7,8 @@ The sequences `a b c d` and `a b e f`, trained on their last two tokens, become:
     ends       4 4 3 4      one past each token's last descendant
     nodes      [1, 2] and [1, 3]      the tokens whose outputs predict `c d` and `e f`
 
+Under routing replay, samples share a token only if they also have the same experts for it.
+
 A model that cannot compute a tree gets separate, padded rows instead.
 """
 
@@ -18,6 +20,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from atoll.core.prefixes import common_length
 from atoll.core.records import Sample
@@ -50,6 +53,15 @@ def _input_ids(sample: Sample) -> list[int]:
     return sample.ids[: sample.positions[-1]]
 
 
+def _input_keys(sample: Sample) -> list[int]:
+    """Return a number for each input token, by which to compare prefixes. It covers the token's image and experts."""
+    keys = prefix_keys(_input_ids(sample), sample.images)
+    if sample.experts is None:
+        return keys
+    rows = sample.experts[: len(keys)].astype(np.uint16, order="C")
+    return [key ^ xxh3_64_intdigest(row) for key, row in zip(keys, rows, strict=True)]
+
+
 def _units(samples: Sequence[Sample]) -> list[Unit]:
     units: dict[tuple[str, int], Unit] = {}
     for index, sample in enumerate(samples):
@@ -64,7 +76,7 @@ def pack_trees(samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
     In sorted order, adjacent samples share the longest prefixes, and appending each sample's new tokens lists a tree's
     tokens depth first.
     """
-    inputs = [prefix_keys(_input_ids(sample), sample.images) for sample in samples]
+    inputs = [_input_keys(sample) for sample in samples]
     units = [sorted(unit, key=lambda index: inputs[index]) for unit in _units(samples)]
     units.sort(key=lambda unit: inputs[unit[0]])
     order = [index for unit in units for index in unit]

@@ -1,12 +1,16 @@
 """The interface between a run and a model's learner, which may be in this process, sharded over ranks, or hosted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from atoll.core.records import Sample, TopTokens
 from atoll.model.weights import Part, Receiver, Weights
+
+# By the policy version that sampled them, the share of the trained tokens' choices of experts, one in each layer, that
+# the learner's routers would have made otherwise.
+Disagreement = dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Update:
     flat_tokens: int  # the tokens of all samples, which is what computing each as a separate row would cost
     computed_tokens: int  # the tokens that really went through the model
     scores: dict[int, list[float]]  # by index, the `score` before the update of each sample that was computed
+    disagreement: Disagreement = field(default_factory=dict)  # over all that was computed since the last update
 
 
 class LearnerProtocol(Protocol):

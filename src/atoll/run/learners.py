@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.algorithms.distill import Teacher
+from atoll.algorithms.samples import without_experts
 from atoll.config.recipe import Recipe
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Sample
@@ -70,6 +71,7 @@ class Learners:
         return update
 
     def score_reference(self, samples: list[Sample]) -> list[list[float]]:
+        samples = without_experts(samples)
         return self.reference.score(samples) if self.reference else self.actor.score_base(samples)
 
     def save(self, folder: Path) -> None:

@@ -19,6 +19,7 @@ from atoll.algorithms.samples import (
     value_samples,
     weigh_by_episode,
     with_field,
+    without_experts,
     without_gain_for_bad_calls,
     without_summaries,
 )
@@ -27,7 +28,7 @@ from atoll.core.errors import RunError, describe
 from atoll.core.records import Episode, Sample
 from atoll.learn.actor import gap_by_lag
 from atoll.learn.losses import masked_share
-from atoll.learn.protocol import Update
+from atoll.learn.protocol import Disagreement, Update
 from atoll.report.statistics import explained_variance
 from atoll.run.learners import Learners, as_run_error
 from atoll.run.metrics import ActorMetrics, CriticMetrics, StepMetrics
@@ -86,11 +87,12 @@ def train(learners: Learners, samples: StepSamples, version: int) -> StepMetrics
     fallback_gap = _gap_of_first_row(learners, first_batch, version) if samples.has_hints else {}
 
     batches, updates = _update_actor(learners, [_with_targets(learners, batch) for batch in samples.mini_batches])
+    gap = gap_by_lag(first_batch, updates[0].scores, version) or fallback_gap
     return StepMetrics(
         actor=_actor_metrics(learners.algorithm, batches, updates),
         critic=samples.critic,
         skipped=updates[0].skipped if all(update.skipped for update in updates) else None,
-        gap=gap_by_lag(first_batch, updates[0].scores, version) or fallback_gap,
+        gap=_with_disagreement(gap, updates[0].disagreement, version),
     )
 
 
@@ -158,7 +160,10 @@ def _with_targets(learners: Learners, samples: list[Sample]) -> list[Sample]:
     """Add what the loss needs from the reference model and the teacher."""
     if learners.algorithm.needs_reference:
         samples = with_field(samples, "reference", learners.score_reference(samples))
-    return learners.teacher.with_targets(samples) if learners.teacher else samples
+    if not learners.teacher:
+        return samples
+    taught = learners.teacher.with_targets(without_experts(samples))
+    return with_field(taught, "experts", [sample.experts for sample in samples])
 
 
 def _update_actor(learners: Learners, mini_batches: list[list[Sample]]) -> tuple[list[list[Sample]], list[Update]]:
@@ -184,6 +189,12 @@ def _with_old(algorithm: Algorithm, samples: list[Sample], scores: Sequence[list
 def _gap_of_first_row(learners: Learners, samples: list[Sample], version: int) -> dict[str, dict]:
     """Compare the learner's log-probabilities with the sampler's, on one row."""
     return gap_by_lag(samples, dict(enumerate(learners.actor.score(samples[:1]))), version)
+
+
+def _with_disagreement(gap: dict[str, dict], disagreement: Disagreement, version: int) -> dict[str, dict]:
+    """Add to each lag's gap the share of choices of experts on which the learner and the sampler differ."""
+    by_lag = {str(version - sampled_by): {"experts": share} for sampled_by, share in disagreement.items()}
+    return {lag: figures | by_lag.get(lag, {}) for lag, figures in gap.items()}
 
 
 def _actor_metrics(algorithm: Algorithm, batches: list[list[Sample]], updates: list[Update]) -> ActorMetrics:

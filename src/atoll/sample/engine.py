@@ -12,6 +12,7 @@ from atoll.core.vocabulary import vocabulary_of
 from atoll.model.compute import Compute
 from atoll.model.loading import by_layer
 from atoll.model.network import Network
+from atoll.model.routing import Routers
 from atoll.model.weights import Digest, Part, Receiver, Weights, content_hash
 from atoll.sample.hybrid import HybridDecoder, can_decode
 from atoll.sample.next_token import sample_next_tokens
@@ -23,12 +24,18 @@ MAX_RUNNING = 512  # sequences in one forward pass
 
 
 class Engine:
-    """A `Server` in this process. `network` may be the learner's own. `generate` returns only while `run` runs."""
+    """A `Server` in this process. `network` may be the learner's own. `generate` returns only while `run` runs.
 
-    def __init__(self, network: Network, compute: Compute, cache_mb: int | None = None) -> None:
+    Unless `routing_replay` is False, it gives a mixture's experts to the requests that want them.
+    """
+
+    def __init__(
+        self, network: Network, compute: Compute, cache_mb: int | None = None, routing_replay: bool | None = None
+    ) -> None:
         self.network = network
         self.compute = compute
-        self.decoder = _choose_decoder(network, cache_size(network, cache_mb))
+        routers = None if routing_replay is False else network.routers
+        self.decoder = _choose_decoder(network, cache_size(network, cache_mb), routers)
         self.version = 0
         self._vocabulary_size = network.model.get_input_embeddings().num_embeddings
         self._results: dict[Sequence, asyncio.Future[Completion]] = {}
@@ -149,11 +156,11 @@ class Engine:
         return digest.hex()
 
 
-def _choose_decoder(network: Network, cache_bytes: int) -> Decoder:
+def _choose_decoder(network: Network, cache_bytes: int, routers: Routers | None) -> Decoder:
     if can_decode(network):
-        return HybridDecoder(network, cache_bytes)
+        return HybridDecoder(network, cache_bytes, routers)
     decoder_class = TreeDecoder if network.shares_prefixes else RowDecoder
-    return decoder_class(network, cache_capacity(network, cache_bytes, network.config.num_hidden_layers))
+    return decoder_class(network, cache_capacity(network, cache_bytes, network.config.num_hidden_layers), routers)
 
 
 class _NetworkReceiver:

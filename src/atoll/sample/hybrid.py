@@ -17,6 +17,7 @@ from torch import Tensor
 from atoll.core.sampling import Request
 from atoll.model.architecture import small_random_model
 from atoll.model.network import Network
+from atoll.model.routing import Routers
 from atoll.sample import tree
 from atoll.sample.mixers import Mixers, Segment
 from atoll.sample.sequence import Sequence
@@ -34,10 +35,10 @@ TRIAL_BYTES = 2**30  # only as much as the trial uses is allocated
 class HybridDecoder(TreeDecoder):
     """A `Decoder` that has half of `cache_bytes` for keys and values, and half for states."""
 
-    def __init__(self, network: Network, cache_bytes: int) -> None:
+    def __init__(self, network: Network, cache_bytes: int, routers: Routers | None = None) -> None:
         self.mixers = Mixers(network, cache_bytes // 2)
         attention_layers = network.config.layer_types.count("full_attention")
-        super().__init__(network, cache_capacity(network, cache_bytes // 2, attention_layers))
+        super().__init__(network, cache_capacity(network, cache_bytes // 2, attention_layers), routers)
 
     def clear(self) -> None:
         super().clear()

@@ -4,6 +4,7 @@ This is for architectures that neither `tree.py` nor `hybrid.py` can compute, su
 """
 
 import inspect
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from atoll.core.vision import prefix_keys
 from atoll.model.network import Network
+from atoll.model.routing import Routers
 from atoll.model.tower import TokenRange
 from atoll.sample.sequence import Sequence
 
@@ -28,8 +30,9 @@ class _Batch:
 class RowDecoder:
     """A `Decoder` in which the sequences that join at a pass form a new batch. Its equal prompts are computed once."""
 
-    def __init__(self, network: Network, capacity: int) -> None:
+    def __init__(self, network: Network, capacity: int, routers: Routers | None = None) -> None:
         self.network = network
+        self.routers = routers
         self.capacity = capacity
         self.computed_tokens = 0
         # transformers renamed this argument in 5.27.
@@ -103,7 +106,18 @@ class RowDecoder:
             ranges.append(TokenRange(request.prompt_ids, request.images, sequence.length - new_tokens, sequence.length))
         inputs = self.network.inputs(ids, positions, self.network.image_inputs(ranges, self.image_cache))
         inputs[self.cache_name] = batch.cache
-        output = self.network.body(**inputs, attention_mask=batch.mask, use_cache=True)
+        with self.routers.record(ids.numel()) if self.routers else nullcontext() as routed:
+            output = self.network.body(**inputs, attention_mask=batch.mask, use_cache=True)
+        if routed:
+            _hand_out_experts(batch, routed.chosen.transpose(0, 1).unflatten(0, ids.shape))
         batch.cache = getattr(output, self.cache_name)
         self.computed_tokens += ids.numel()
         return output.last_hidden_state[:, -1]
+
+
+def _hand_out_experts(batch: _Batch, chosen: Tensor) -> None:
+    """Give each sequence the experts that it lacks. `chosen` is [rows, new tokens, layers, k]."""
+    experts = chosen.cpu().numpy()
+    for sequence, row in batch.rows.items():
+        if sequence.experts_from is not None:
+            sequence.add_experts(experts[row, sequence.experts_from - sequence.length :].copy())

@@ -3,8 +3,9 @@
 import random
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from atoll.core.sampling import Completion, Request
@@ -25,10 +26,12 @@ class Sequence:
     versions: list[tuple[int, int]] = field(default_factory=list)  # (policy version, tokens sampled from it), in order
     stopped: bool = False  # True once it has a stop token or a stop string
     grammar_error: str | None = None
+    experts: list[np.ndarray] = field(default_factory=list)  # consecutive parts, each [tokens, layers, k]
 
     def __post_init__(self) -> None:
         # Each sequence has its own generator, so that its tokens do not depend on the others in the batch.
         self.random = random.Random(self.request.seed)
+        self.experts_from = self.request.experts_from  # the first position whose experts are wanted and not yet known
 
     @property
     def length(self) -> int:
@@ -51,6 +54,12 @@ class Sequence:
         if self._matcher and not self._matcher.consume_token(token):
             self.grammar_error = self._matcher.get_error().partition("\n")[0]
 
+    def add_experts(self, experts: np.ndarray) -> None:
+        """Keep the experts of the tokens from `experts_from` on, whatever a later pass chooses for the same tokens."""
+        assert self.experts_from is not None
+        self.experts.append(experts)
+        self.experts_from += len(experts)
+
     def mask(self) -> Mask | None:
         """Return the tokens that the grammar allows next, or None if there is no grammar."""
         return self._matcher.compute_bitmask() if self._matcher else None
@@ -59,7 +68,15 @@ class Sequence:
         """Return the finished reply, or None if it is not finished."""
         if not self.stopped and self.remaining > 0:
             return None
-        return Completion(self.ids, self.logprobs, self.versions, "stop" if self.stopped else "length")
+        finish: Literal["stop", "length"] = "stop" if self.stopped else "length"
+        return Completion(self.ids, self.logprobs, self.versions, finish, self._joined_experts())
+
+    def _joined_experts(self) -> np.ndarray | None:
+        """Return the experts in the smallest type that holds them, and sorted, so that equal choices compare equal."""
+        if not self.experts:
+            return None
+        experts = np.concatenate(self.experts)
+        return np.sort(experts.astype(np.min_scalar_type(experts.max())))
 
     @cached_property
     def _matcher(self) -> "LLMatcher | None":
@@ -93,6 +110,7 @@ class Decoder(Protocol):
         """Make one forward pass. Return the sequences of each row, and the next-token logits as [rows, vocabulary].
 
         Sequences with the same tokens may share a row. One whose prompt is still being computed has no row.
+        A decoder that was given routers also adds the experts to each sequence that has a row and wants them.
         """
 
     def release(self, sequence: Sequence) -> None:

@@ -53,3 +53,4 @@ class ReplicaSpec:
     devices: tuple[int, ...] | None = None  # its indices among the visible GPUs; by default it gets all
     host: str = "127.0.0.1"  # where a started server listens; for a collective transfer, the learner must reach it
     layout: Layout | None = None  # is set for a vision-language model
+    routing_replay: bool | None = False  # whether it must give a mixture's experts; with None, it does if it can

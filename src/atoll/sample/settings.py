@@ -23,6 +23,8 @@ class SamplingSettings(Settings):
     """The most tokens in the prompt and reply of one turn together. By default, the model's own limit."""
     cache_mb: Free[int | None] = Field(default=None, ge=1)
     """The prefix cache in MB. By default 1,024, or a quarter of a GPU's free memory. One sequence always fits."""
+    routing_replay: Free[bool | None] = None
+    """Train a mixture with the experts that the sampler chose. By default it is on wherever that is possible."""
 
 
 class SamplerSettings(Settings):

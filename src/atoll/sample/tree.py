@@ -1,5 +1,6 @@
 """Decode over a trie, so that a token which several sequences share is computed once, in a prompt or in a reply."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from atoll.core.vision import prefix_keys
 from atoll.model.network import Network
+from atoll.model.routing import Routers
 from atoll.model.tower import TokenRange
 from atoll.sample.kv_cache import CachedAttention, KVCache, Span
 from atoll.sample.native import NativeForward
@@ -18,6 +20,7 @@ from atoll.sample.trie import Node, Trie
 PREFILL_TOKENS = 1024
 CPU_CACHE_BYTES = 2**30  # the default for `sampling.cache_mb`
 MAX_CACHE_TOKENS = 2**21  # the trie itself takes memory too
+EXPERTS = (0, "experts")  # the name in the cache of each token's experts, which are [layers, slots, k]
 
 
 @dataclass
@@ -54,10 +57,11 @@ class Pass:
 
 
 class TreeDecoder:
-    """A `Decoder` with a prefix cache of `capacity` tokens."""
+    """A `Decoder` with a prefix cache of `capacity` tokens. With `routers`, it caches each token's experts too."""
 
-    def __init__(self, network: Network, capacity: int) -> None:
+    def __init__(self, network: Network, capacity: int, routers: Routers | None = None) -> None:
         self.network = network
+        self.routers = routers
         self.capacity = capacity
         self.cache = KVCache(capacity)
         self.native = NativeForward.build(network)
@@ -94,6 +98,8 @@ class TreeDecoder:
         work = self._plan_pass()
         logits = self._forward(work)
         self.computed_tokens += len(work.rows)
+        if self.routers:
+            self._hand_out_experts(work)
         return list(work.ending_at.values()), logits
 
     def _plan_pass(self) -> Pass:
@@ -131,7 +137,31 @@ class TreeDecoder:
             inputs = network.inputs(ids[None], positions[None], images)
             return self.native.logits(inputs, self.cache, work.spans, self.trie.slots, last_rows)
         attend = CachedAttention(self.cache, work.spans, self.trie.slots, device)
-        return network.logits(network.hidden(ids, positions, attend, images)[last_rows])
+        with self.routers.record(len(ids)) if self.routers else nullcontext() as routed:
+            hidden = network.hidden(ids, positions, attend, images)
+        if routed:
+            self.cache.reserve(EXPERTS, routed.chosen, self.trie.slots).index_copy_(1, attend.new_slots, routed.chosen)
+        return network.logits(hidden[last_rows])
+
+    def _hand_out_experts(self, work: Pass) -> None:
+        """Give each sequence that is about to sample the experts that it lacks, with one copy from the device.
+
+        This cannot wait for the end of a reply, since another sequence may compute a shared token again.
+        """
+        slots = {
+            sequence: self.paths[sequence].slots[sequence.experts_from : sequence.length]
+            for sequences in work.ending_at.values()
+            for sequence in sequences
+            if sequence.experts_from is not None
+        }
+        if not slots:
+            return
+        wanted = torch.from_numpy(np.concatenate(list(slots.values()))).to(self.network.device)
+        experts = self.cache.tensors[EXPERTS].index_select(1, wanted).transpose(0, 1).cpu().numpy()
+        start = 0
+        for sequence, own_slots in slots.items():
+            sequence.add_experts(experts[start : start + len(own_slots)].copy())
+            start += len(own_slots)
 
 
 def cache_size(network: Network, cache_mb: int | None) -> int:

@@ -22,16 +22,23 @@ def json_default(images: dict[str, Image], value: Any) -> Any:
     # A grader's `info` may hold anything, and that must not keep the episodes from being stored.
     if not isinstance(value, Episode | Turn | ImageSpan):
         return redact_error(repr(value))
+    if isinstance(value, Turn):
+        return turn_fields(value)
     fields = {key: item for key, item in vars(value).items() if key != "descendants"}
     if isinstance(value, Episode):
         fields["turns"] = _stored_turns(value.turns)
     return fields
 
 
+def turn_fields(turn: Turn) -> dict[str, Any]:
+    """Return a turn's fields without its experts, which take hundreds of bytes a token and serve only one step."""
+    return {key: value for key, value in vars(turn).items() if key != "experts"}
+
+
 def _stored_turns(turns: list[Turn]) -> list[dict[str, Any]]:
     """Each grammar is stored once in an episode. A later turn with the same grammar has the index of the first."""
     first_turn_with: dict[str, int] = {}
-    rows = [dict(vars(turn)) for turn in turns]
+    rows = [turn_fields(turn) for turn in turns]
     for index, row in enumerate(rows):
         if not row["bad_call"]:
             del row["bad_call"]
@@ -79,7 +86,7 @@ def _export_turn(episode: Episode, index: int) -> dict[str, Any]:
     return {
         "prompt_ids": episode.prompt_ids(index),
         "policy_version": turn.versions[0][0] if turn.versions else None,
-        **{key: value for key, value in vars(turn).items() if key not in ("parent", "shared", "new_ids")},
+        **{key: value for key, value in turn_fields(turn).items() if key not in ("parent", "shared", "new_ids")},
         "images": [{"start": entry.start, "end": entry.end, "path": entry.image.path} for entry in images],
         "messages": [message | {"content": _with_image_paths(message.get("content"))} for message in turn.messages],
     }

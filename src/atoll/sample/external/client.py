@@ -18,6 +18,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+
 from atoll.core.errors import EpisodeFailure, Lost, RunError, describe
 from atoll.core.sampling import Completion, Request, derive_seed
 from atoll.core.vocabulary import vocabulary_of
@@ -32,7 +34,7 @@ POLL_SECONDS = 2.0  # between two health checks
 STALL_SECONDS = 300.0  # without a new token, after which the engine may be hung
 VLLM_NAN = -9999  # vLLM reports this log-probability in place of NaN
 # Reading a reply raises one of these if it lacks a field, or has one of another type.
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, EOFError)
 
 
 class Client:
@@ -63,6 +65,8 @@ class Client:
             raise EpisodeFailure("sampler", "a request needs a prompt, and room for one token")
         if request.grammar and self.engine.grammar_needs:
             raise RunError(f"{self.engine} needs {self.engine.grammar_needs}, since the agent constrains its replies")
+        if not self.engine.gives_experts:
+            request = replace(request, experts_from=None)
         sequence = Sequence(request, vocabulary_of(self.engine.replica.model))
         while not (completion := sequence.completion()):
             while not self._unpaused.is_set() and not self.engine.lost.done():
@@ -83,19 +87,22 @@ class Client:
     async def _extend(self, sequence: Sequence, request_id: str) -> None:
         """Send one request to the engine, and append the tokens that it returns to `sequence`."""
         request = _request_for_rest(sequence)
-        tokens = await self._sample(request, request_id)
+        tokens, experts = await self._sample(request, request_id)
         self._sampled_tokens += len(tokens)
         for token, logprob in tokens:
             if not sequence.completion():
                 sequence.append(token, logprob, self._version)
+        if tokens and sequence.experts_from is not None:
+            assert experts is not None
+            sequence.add_experts(experts[: sequence.length - 1 - sequence.experts_from])
         if request.grammar and (sequence.grammar_error or not sequence.completion()):
             cause = sequence.grammar_error or "the reply ended early"
             raise EpisodeFailure("sampler", f"{self.engine} did not follow the reply's grammar: {cause}")
 
-    async def _sample(self, request: Request, request_id: str) -> list[tuple[int, float]]:
-        """Return the engine's tokens with their log-probabilities, after checking them."""
+    async def _sample(self, request: Request, request_id: str) -> tuple[list[tuple[int, float]], np.ndarray | None]:
+        """Return the engine's tokens with their log-probabilities, and the experts, after checking them."""
         try:
-            ids, logprobs = await self.engine.generate(request_id, request, self._adapter)
+            ids, logprobs, experts = await self.engine.generate(request_id, request, self._adapter)
             tokens = [(int(token), float(logprob)) for token, logprob in zip(ids, logprobs, strict=True)]
         except Refused as refusal:
             raise EpisodeFailure("sampler", str(refusal)) from refusal
@@ -106,7 +113,12 @@ class Client:
             raise EpisodeFailure("sampler", f"{self.engine} gave no token ids")
         if not all(VLLM_NAN < logprob < math.inf for _, logprob in tokens):
             raise EpisodeFailure("sampler", f"{self.engine} gave a log-probability that is not finite")
-        return tokens
+        if tokens and request.experts_from is not None:
+            count = len(request.prompt_ids) + len(tokens) - 1 - request.experts_from
+            if experts is None or experts.ndim != 3 or len(experts) != count or experts.min() < 0:
+                advice = "sampling.routing_replay = false does without them"
+                raise EpisodeFailure("sampler", f"{self.engine} did not give the experts of {count} tokens: {advice}")
+        return tokens, experts
 
     async def begin(self) -> Receiver:
         async with self._control_lock:
@@ -256,6 +268,7 @@ def _request_for_rest(sequence: Sequence) -> Request:
         seed = derive_seed(request.seed, len(sequence.ids))
         prompt_ids = request.prompt_ids + sequence.ids
         request = replace(request, prompt_ids=prompt_ids, max_tokens=sequence.remaining, seed=seed)
+        request = replace(request, experts_from=sequence.experts_from)
     if request.grammar and request.stops and request.stops.reasoning != "none":
         # The engine would also stop inside the reasoning, and a reply with a grammar cannot be resumed from there.
         request = replace(request, stops=None)

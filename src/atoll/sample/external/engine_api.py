@@ -5,14 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import httpx
+import numpy as np
 
 from atoll.core.errors import Lost, RunError, UserError, describe
 from atoll.core.images import Image
 from atoll.core.sampling import Request
 from atoll.core.vision import Layout
+from atoll.model.settings import experts_per_token
 from atoll.model.weight_probe import PROBE
 from atoll.sample.external.timeouts import QUICK_SECONDS
 from atoll.sample.external.transfer import BroadcastReceiver
@@ -23,6 +25,12 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 
 class Refused(RunError):
     """The server is alive, but did not do what it was asked."""
+
+
+class Generated(NamedTuple):
+    ids: list[int]
+    logprobs: list[float]
+    experts: np.ndarray | None = None  # as in `Completion`
 
 
 class EngineApi(ABC):
@@ -45,7 +53,10 @@ class EngineApi(ABC):
         self.dtype = DTYPES[replica.hardware.precision]
         self.context = max(replica.context, len(PROBE) + 1)
         self.broadcasts = replica.settings.transfer == "collective" and not replica.lora
-        # `unmet_requirements` sets these two from the server's configuration.
+        self.experts_per_token = experts_per_token(replica.model)  # 0 unless the model is a mixture
+        self.wants_experts = bool(self.experts_per_token) and replica.routing_replay is not False
+        # `unmet_requirements` sets these three from the server's configuration.
+        self.gives_experts = False
         self.ranks = 1  # the number of the server's processes that receive a broadcast
         self.grammar_needs: str | None = None  # the flags that it lacks to follow a grammar
         # No connection is used twice, because one that the server was just closing would look like its death.
@@ -71,8 +82,8 @@ class EngineApi(ABC):
         """Check the server's configuration. Return the flags and variables that it would have to be restarted with."""
 
     @abstractmethod
-    async def generate(self, request_id: str, request: Request, adapter: str | None) -> tuple[list[int], list[float]]:
-        """Return the reply's ids and their log-probabilities. If the request is aborted, return those so far."""
+    async def generate(self, request_id: str, request: Request, adapter: str | None) -> Generated:
+        """Return the reply, with its experts if they are wanted. If the request is aborted, return the reply so far."""
 
     @abstractmethod
     async def score(self, ids: list[int], adapter: str | None) -> list[float]:

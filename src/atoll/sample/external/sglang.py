@@ -1,21 +1,26 @@
 """The flags and routes of SGLang 1.0."""
 
+import base64
 import socket
 import time
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor, distributed
 
 from atoll.core.sampling import Request
+from atoll.model.settings import layer_count
 from atoll.model.weight_probe import PROBE
-from atoll.sample.external.engine_api import EngineApi
+from atoll.sample.external.engine_api import EngineApi, Generated
 from atoll.sample.external.timeouts import QUICK_SECONDS, SLOW_SECONDS
 from atoll.sample.external.transfer import BroadcastReceiver, Communicator
 
 # SGLang reserves a few tokens of its context, so it is started with this many more.
 MARGIN = 8
+EXPERTS = "--enable-return-routed-experts"
 
 
 class _Broadcast(BroadcastReceiver):
@@ -80,6 +85,8 @@ class Sglang(EngineApi):
         flags += ["--grammar-backend", "llguidance"]  # the learner computes a grammar's masks with it too
         if replica.lora:
             flags += ["--enable-lora", "--max-lora-rank", str(replica.lora.rank), "--lora-target-modules", "all"]
+        if self.wants_experts:
+            flags.append(EXPERTS)
         if replica.settings.shares_gpu:
             flags += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
         return flags
@@ -105,14 +112,27 @@ class Sglang(EngineApi):
         if lora := self.replica.lora:
             flags = f"--enable-lora --max-lora-rank {lora.rank} --lora-target-modules all"
             is_met[flags] = info["enable_lora"] and (info["max_lora_rank"] or 0) >= lora.rank
+        if self.wants_experts:
+            self.gives_experts = await self._reports_experts()
+            needs = f"{EXPERTS}, and a --moe-runner-backend that reports them, for sampling.routing_replay"
+            is_met[needs] = self.gives_experts or not self.replica.routing_replay
         return [requirement for requirement, met in is_met.items() if not met]
+
+    async def _reports_experts(self) -> bool:
+        """Without its flag SGLang sends no experts, and with a kernel that routes by itself it sends zeros."""
+        reply = await self.generate("experts", Request(PROBE[:8], 1, 0, experts_from=0), None)
+        return reply.experts is not None and bool(reply.experts.any())
+
+    @cached_property
+    def _layers(self) -> int:
+        return layer_count(self.replica.model) or 0
 
     async def _top_logprob(self, temperature: int) -> float:
         request = Request(PROBE[:4], 1, 0, temperature=temperature, top_p=1e-6)  # only the likeliest token can come
-        _, logprobs = await self.generate(f"t{temperature}", request, None)
-        return logprobs[0]
+        reply = await self.generate(f"t{temperature}", request, None)
+        return reply.logprobs[0]
 
-    async def generate(self, request_id: str, request: Request, adapter: str | None) -> tuple[list[int], list[float]]:
+    async def generate(self, request_id: str, request: Request, adapter: str | None) -> Generated:
         # `ignore_eos` would ignore our stop ids too. If one of the model's own ends a reply, the client continues it.
         sampling: dict[str, Any] = {
             "max_new_tokens": request.max_tokens,
@@ -131,10 +151,17 @@ class Sglang(EngineApi):
         body: dict[str, Any] = {"rid": request_id, "input_ids": ids, "lora_path": adapter, "sampling_params": sampling}
         if images:
             body |= {"image_data": images}
+        if request.experts_from is not None:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": request.experts_from}
         reply = await self.post_with_timeout("/generate", None, return_logprob=True, **body)
         if images and reply["output_ids"]:
             self.check_length(request, reply["meta_info"]["prompt_tokens"])
-        return reply["output_ids"], [token[0] for token in reply["meta_info"].get("output_token_logprobs", ())]
+        meta = reply["meta_info"]
+        experts = None
+        if meta.get("routed_experts"):
+            numbers = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
+            experts = numbers.reshape(-1, self._layers, self.experts_per_token)
+        return Generated(reply["output_ids"], [token[0] for token in meta.get("output_token_logprobs", ())], experts)
 
     async def score(self, ids: list[int], adapter: str | None) -> list[float]:
         body = {"input_ids": ids, "lora_path": adapter, "sampling_params": {"max_new_tokens": 1}}

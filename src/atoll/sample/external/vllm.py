@@ -1,16 +1,20 @@
 """The flags and routes of vLLM 0.35."""
 
 import asyncio
+import base64
 import importlib
+import io
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from atoll.core.errors import RunError
 from atoll.core.processes import free_port
 from atoll.core.sampling import Request
-from atoll.sample.external.engine_api import EngineApi, Refused
+from atoll.sample.external.engine_api import EngineApi, Generated, Refused
 from atoll.sample.external.timeouts import SLOW_SECONDS
 from atoll.sample.external.transfer import BroadcastReceiver, Communicator
 
@@ -20,6 +24,11 @@ LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lor
 TRANSFER = ("--weight-transfer-config", '{"backend": "nccl"}')
 # The learner computes a grammar's masks with llguidance, so the server must too.
 GUIDANCE = ("--structured-outputs-config", '{"backend": "guidance"}')
+EXPERTS = "--enable-return-routed-experts"
+# vLLM refuses to start with that flag and any of these, unless a size is 1.
+NO_CACHE = "--no-enable-prefix-caching"
+SPLITS = ("--pipeline-parallel-size", "--decode-context-parallel-size", "--prefill-context-parallel-size")
+SHORT_SPLITS = ("-pp", "-dcp", "-pcp")
 
 
 class _Broadcast(BroadcastReceiver):
@@ -71,6 +80,8 @@ class Vllm(EngineApi):
         if lora := replica.lora:
             max_rank = next((rank for rank in LORA_RANKS if rank >= lora.rank), lora.rank)
             flags += ["--enable-lora", "--max-lora-rank", str(max_rank)]
+        if self.wants_experts and _allows_experts(replica.settings.args or []):
+            flags += [EXPERTS, "--enable-prefix-caching"]
         if replica.settings.shares_gpu:
             flags += ["--enable-sleep-mode", "--gpu-memory-utilization", "0.8"]
         elif replica.hardware.device == "cuda":  # by default its cache leaves no memory for incoming weights
@@ -94,6 +105,10 @@ class Vllm(EngineApi):
             rank = (config["lora_config"] or {}).get("max_lora_rank", 0)
             is_met[f"--enable-lora and a --max-lora-rank of {lora.rank} or more"] = rank >= lora.rank
             is_met["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] = info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+        if self.wants_experts:
+            self.gives_experts = config["aux_output_config"]["enable_return_routed_experts"]
+            needs = f"{EXPERTS}, with prefix caching and no pipeline or context ranks, for sampling.routing_replay"
+            is_met[needs] = self.gives_experts or not self.replica.routing_replay
         structured = config["structured_outputs_config"]
         if structured["backend"] != "guidance" or structured["reasoning_parser"]:
             self.grammar_needs = f"{GUIDANCE[0]} '{GUIDANCE[1]}' and no --reasoning-parser"
@@ -102,7 +117,7 @@ class Vllm(EngineApi):
         await self.post("/inference/v1/abort_requests", request_ids=[])
         return [requirement for requirement, met in is_met.items() if not met]
 
-    async def generate(self, request_id: str, request: Request, adapter: str | None) -> tuple[list[int], list[float]]:
+    async def generate(self, request_id: str, request: Request, adapter: str | None) -> Generated:
         sampling: dict[str, Any] = {
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
@@ -118,6 +133,9 @@ class Vllm(EngineApi):
             sampling |= {"stop": list(request.stops.strings), "detokenize": True, "skip_special_tokens": False}
         if request.grammar:
             sampling["structured_outputs"] = {"grammar": request.grammar}
+        if self.gives_experts:  # it then always sends them, so a request that wants none asks for few
+            last = len(request.prompt_ids) - 1
+            sampling["routed_experts_prompt_start"] = last if request.experts_from is None else request.experts_from
         ids, images = await self.prompt(request)
         body: dict[str, Any] = {
             "request_id": request_id,
@@ -131,7 +149,10 @@ class Vllm(EngineApi):
         (choice,) = reply["choices"]
         if images and choice["token_ids"]:
             self.check_length(request, reply["usage"]["prompt_tokens"])
-        return choice["token_ids"], [token["logprob"] for token in choice["logprobs"]["content"]]
+        experts = None
+        if request.experts_from is not None and choice.get("routed_experts"):
+            experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+        return Generated(choice["token_ids"], [token["logprob"] for token in choice["logprobs"]["content"]], experts)
 
     async def score(self, ids: list[int], adapter: str | None) -> list[float]:
         sampling = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
@@ -169,3 +190,10 @@ class Vllm(EngineApi):
 
     async def label(self) -> str:
         return (await self.get("/weight_info"))["weight_version"]
+
+
+def _allows_experts(args: list[str]) -> bool:
+    """Return whether vLLM can give experts when it is started with these arguments of the user's."""
+    words = [word.replace("_", "-") for argument in args for word in argument.split("=", 1)]
+    is_split = any(flag in SPLITS + SHORT_SPLITS and size != "1" for flag, size in pairwise(words))
+    return NO_CACHE not in words and not is_split
