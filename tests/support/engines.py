@@ -9,6 +9,7 @@ import copy
 import inspect
 import io
 import json
+import re
 import socket
 import sys
 import threading
@@ -114,7 +115,7 @@ class StandIn:
 
     @torch.no_grad()
     def experts(self, ids, adapter, start):
-        """[tokens, layers, k] from `start` to the last token but one, whether cached or not. A dense layer has zeros."""
+        """[tokens, layers, k] from `start` to the last token but one, cached or not. A dense layer has zeros."""
         model = self.adapters.get(adapter, self.model)
         rows = np.zeros((len(ids) - 1, len(model.model.layers), model.config.num_experts_per_tok), np.int32)
 
@@ -202,7 +203,16 @@ class StandIn:
     def change(self, tensors):
         demand(not (self.running or self.asleep), "its weights were changed under a request, or while asleep", 500)
         if not self.deaf:
-            demand(not self.model.load_state_dict(tensors, strict=False).unexpected_keys, "an unknown weight")
+            for name in self.model.load_state_dict(tensors, strict=False).unexpected_keys:
+                self.change_expert(name, tensors[name])
+
+    def change_expert(self, name, tensor):
+        """Files have each expert's matrices apart, and the model has them stacked."""
+        match = re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)
+        demand(match, "an unknown weight")
+        experts, number = self.model.get_submodule(match[1]), int(match[2])
+        gate, up = experts.gate_up_proj.data[number].chunk(2)
+        {"gate": gate, "up": up, "down": experts.down_proj.data[number]}[match[3]].copy_(tensor)
 
     def load(self, folder):
         files = list(Path(folder).glob("*.safetensors"))
