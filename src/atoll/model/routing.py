@@ -105,7 +105,7 @@ class Routers:
 
 def find_routers(layers: nn.ModuleList) -> dict[nn.Module, int]:
     """Return each router, with the index of its layer."""
-    routers = {}
+    routers: dict[nn.Module, int] = {}
     for index, layer in enumerate(layers):
         for block in layer.modules():
             children = dict(block.named_children())
