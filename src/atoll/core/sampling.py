@@ -47,7 +47,8 @@ class Request:
     images: tuple[ImageSpan, ...] = ()
     stops: Stops | None = None  # a sampler may go on past one, and the gateway then drops the rest
     grammar: str | None = None  # the reply must follow it: see `core.vocabulary`
-    experts_from: int | None = None  # the position in the prompt from which a mixture's choices are wanted
+    # The position in the prompt from which a mixture's choices are wanted. It has no effect on what is sampled.
+    experts_from: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

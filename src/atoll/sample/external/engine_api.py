@@ -53,8 +53,10 @@ class EngineApi(ABC):
         self.dtype = DTYPES[replica.hardware.precision]
         self.context = max(replica.context, len(PROBE) + 1)
         self.broadcasts = replica.settings.transfer == "collective" and not replica.lora
-        self.experts_per_token = experts_per_token(replica.model)  # 0 unless the model is a mixture
-        self.wants_experts = bool(self.experts_per_token) and replica.routing_replay is not False
+        self.experts_per_token = 0 if replica.routing_replay is False else experts_per_token(replica.model)
+        self.wants_experts = self.experts_per_token > 0
+        if replica.routing_replay and not self.wants_experts:
+            raise UserError(f"sampling.routing_replay with {self.title} needs num_experts_per_tok in config.json")
         # `unmet_requirements` sets these three from the server's configuration.
         self.gives_experts = False
         self.ranks = 1  # the number of the server's processes that receive a broadcast
