@@ -9,7 +9,7 @@ from atoll.core.images import images_of
 from atoll.core.records import Task
 from atoll.core.vision import OPTIONAL_VISION, Layout
 from atoll.gateway.render import Renderer
-from atoll.model.settings import context_length, is_hybrid, is_quantised, key_value_heads, layer_count
+from atoll.model.settings import context_length, has_experts, is_hybrid, is_quantised, key_value_heads, layer_count
 from atoll.tasks.images import missing_image_problem
 
 
@@ -35,6 +35,8 @@ def check_model(recipe: Recipe, model: Path) -> None:
         raise UserError(f"learner.tensor_parallel must divide the model's {heads} key-value heads")
     if learner.context_parallel > 1 and is_hybrid(model):
         raise UserError("learner.context_parallel needs plain attention in every layer, and this model is a hybrid")
+    if recipe.sampling.routing_replay is not None and not has_experts(model):
+        raise UserError("sampling.routing_replay has no effect, since the model is not a mixture of experts")
     layers = layer_count(model)
     critic_layers = recipe.critic_method.critic.layers if recipe.critic_method else None
     if layers and critic_layers and critic_layers > layers:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ from atoll.core.vocabulary import Mask, vocabulary_of
 from atoll.learn.learner import Learner
 from atoll.learn.losses import Loss, total
 from atoll.learn.optimizer import Schedule
+from atoll.learn.pack import Pack
+from atoll.learn.protocol import Update
+from atoll.learn.replay import Replay
 from atoll.learn.settings import LearnerSettings
 from atoll.model import saving
 from atoll.model.loading import by_layer
@@ -63,6 +67,7 @@ class Actor(Learner):
     ) -> None:
         rates = dict.fromkeys(network.trainable_parameters(), lr)
         super().__init__(network, settings, rates, clip, schedule, trains)
+        self.replay = Replay(network.routers, self.ranks)
         self.loss = loss
         self.temperature = temperature
         self.skips_zero_advantage_rows = skips_zero_advantage_rows
@@ -70,6 +75,15 @@ class Actor(Learner):
         self.top_temperature = top_temperature
         self.shares_prefixes = network.trains_on_trees
         self._top_query: _TopQuery | None = None  # is set only while `score_top` runs
+
+    def score(self, samples: Sequence[Sample]) -> list[list[float]]:
+        self.replay.check(samples)
+        return super().score(samples)
+
+    def step(self, samples: Sequence[Sample]) -> Update:
+        self.replay.check(samples)
+        update = super().step(samples)
+        return replace(update, disagreement=self.replay.take_disagreement())
 
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
         if not self.network.adapter:
@@ -148,6 +162,10 @@ class Actor(Learner):
             # Every rank gathers every layer, even if the first rank has failed, so that none is left waiting.
             for _ in layers:
                 pass
+
+    def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+        with self.replay.forcing(pack, samples):
+            return super()._hidden(pack, samples)
 
     def _has_gradient(self, sample: Sample) -> bool:
         return any(sample.targets) or not self.skips_zero_advantage_rows

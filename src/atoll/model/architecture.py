@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from atoll.core.errors import UserError
 from atoll.model import attention, linear_attention
 from atoll.model.loading import replaced_parameters
+from atoll.model.routing import Routers, attach, find_routers
 from atoll.model.transformer import Transformer
 
 STANDARD_LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -73,6 +74,19 @@ def configure_attention(transformer: Transformer, kernel: str) -> AttentionSuppo
         )
     text_model.set_attn_implementation("eager" if kernel == "unfused" else default_implementation)
     return AttentionSupport(shares_prefixes=False, accepts_attend=False)
+
+
+@torch.no_grad()
+def configure_routers(transformer: Transformer) -> Routers | None:
+    """Prepare a mixture's routers for replay. Return None if the model has none, or if they cannot be replayed."""
+    layers = transformer.layer_list() or nn.ModuleList()
+    routers = find_routers(layers)
+    if not routers:
+        return None
+    rows = torch.tensor(ROWS, device=transformer.device)
+    count = len(layers)  # the small model has fewer
+    with small_random_model(transformer, torch.float32):
+        return attach(routers, count, lambda: transformer.hidden_rows(rows))
 
 
 class _Trial:

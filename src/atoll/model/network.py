@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from atoll.core.errors import UserError
 from atoll.core.vision import VisionSettings
 from atoll.model import allocator, loading, rotary
-from atoll.model.architecture import configure_attention
+from atoll.model.architecture import configure_attention, configure_routers
 from atoll.model.hardware import Hardware
 from atoll.model.lora import Adapter, original_name
 from atoll.model.native import modules
@@ -42,6 +42,7 @@ class Network(Transformer):
         self.packed = PackedWeights()
         self.native: Library | None = None  # the CPU kernels, if `load` finds that they can be used
         rotary.fix_frequencies(self.body, context)
+        self.routers = configure_routers(self)
         support = configure_attention(self, kernel)
         self.shares_prefixes = support.shares_prefixes
         self.accepts_attend = support.accepts_attend

@@ -120,6 +120,15 @@ def key_value_heads(folder: Path) -> int | None:
     return _config_value(folder, "num_key_value_heads", "num_attention_heads")
 
 
+def has_experts(folder: Path) -> bool:
+    return bool(_config_value(folder, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"))
+
+
+def experts_per_token(folder: Path) -> int:
+    """Return how many experts a token takes in a layer, or 0 if the configuration does not have the usual key."""
+    return (_config_value(folder, "num_experts_per_tok") or 0) if has_experts(folder) else 0
+
+
 def is_hybrid(folder: Path) -> bool:
     """Return True if some of the model's layers use linear attention."""
     return "linear_attention" in (_config_value(folder, "layer_types") or ())

@@ -20,6 +20,7 @@ from atoll.model.attention import Attend
 from atoll.model.hardware import Hardware
 from atoll.model.linear_attention import HybridAttention
 from atoll.model.loading import empty_model
+from atoll.model.routing import checkpoint_contexts
 from atoll.model.tower import FeatureCache, ImageInputs, TokenRange, VisionTower
 
 
@@ -133,7 +134,7 @@ class Transformer:
         """Keep only each layer's input for the backward pass. transformers' own switch works only in training mode."""
         layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
         for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=checkpoint_contexts)
         try:
             yield
         finally:

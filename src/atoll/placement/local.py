@@ -85,7 +85,8 @@ class Placement:
         # With a lag, the sampler works while the learner does, so it needs its own thread and its own weights.
         takes_turns = pool == "train" and not (recipe.max_lag and self.trains)
         if self._policy and takes_turns and recipe.sampler.kind == "embedded":
-            yield await self.compute(Engine, self._policy.network, self.compute, recipe.sampling.cache_mb)
+            cache_mb, replay = recipe.sampling.cache_mb, self._routing_replay(pool)
+            yield await self.compute(Engine, self._policy.network, self.compute, cache_mb, replay)
         else:
             replica = replace(self._replica_spec(pool, index), devices=self._gpus(pool, index))
             async with open_server(recipe, replica) as server:
@@ -97,8 +98,22 @@ class Placement:
         log = self.logs / f"sampler-{pool}-{index}.log"
         url = settings.urls[index] if settings.urls else None
         return ReplicaSpec(
-            settings, plan.model, self.hardware, plan.recipe.lora, plan.context, log, url, layout=plan.renderer.layout
+            settings,
+            plan.model,
+            self.hardware,
+            plan.recipe.lora,
+            plan.context,
+            log,
+            url,
+            layout=plan.renderer.layout,
+            routing_replay=self._routing_replay(pool),
         )
+
+    def _routing_replay(self, pool: Split) -> bool | None:
+        """Only a sampler whose episodes are trained on gives its experts, and never in a run that trains on files."""
+        recipe = self.plan.recipe
+        is_trained = pool == "train" and self.trains and not recipe.algorithm.offline
+        return recipe.sampling.routing_replay if is_trained else False
 
     def _gpus(self, pool: Split, index: int) -> tuple[int, ...] | None:
         """Return a replica's GPUs. The learner has the first, then come training's replicas, then evaluation's."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.config.recipe import Recipe
+from atoll.core.errors import UserError
 from atoll.learn.actor import Actor
 from atoll.learn.critic import Critic
 from atoll.learn.settings import LearnerSettings
@@ -31,6 +32,11 @@ def make_actor(recipe: Recipe, folder: Path, hardware: Hardware, trains: bool = 
         entropy=bool(algorithm.entropy) and trains,
         top_temperature=recipe.distillation.temperature if recipe.distillation else 1.0,
     )
+    if trains and recipe.sampling.routing_replay and not actor.network.routers:
+        kind = type(actor.network.model).__name__
+        raise UserError(
+            f"sampling.routing_replay: the routers of {kind} cannot be given their experts, so leave it out"
+        )
     if actor.optimizer:
         actor.optimizer.configure(algorithm.adam)
     return actor

@@ -15,7 +15,7 @@ async def open_server(recipe: Recipe, replica: ReplicaSpec) -> AsyncIterator[Ser
     if replica.settings.kind == "embedded":
         with Compute() as compute:
             network = await compute(make_sampling_network, recipe, replica.model, replica.hardware)
-            yield await compute(Engine, network, compute, recipe.sampling.cache_mb)
+            yield await compute(Engine, network, compute, recipe.sampling.cache_mb, replica.routing_replay)
     else:
         from atoll.sample.external import connect
 

@@ -60,6 +60,7 @@ CURVES = {
     "Share of tokens masked": Curve("step", _metric("masked")),
     "Critic's explained variance": Curve("step", _metric("critic", "explained_variance")),
     "Sampler's gap to the learner": Curve("step", _metric("gap", "0", "mean")),
+    "Share of routings that differ": Curve("step", _metric("gap", "0", "experts")),
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from atoll.core.errors import UserError
 from atoll.core.records import Episode, Split, Task
 from atoll.envs.base import RowFormat
+from atoll.store.episodes import turn_fields
 from atoll.store.folder import refuse_differences
 from atoll.store.places import open_run
 
@@ -58,4 +59,4 @@ def _reward(episode: Episode) -> float:
 def _turns_without_sampling(episode: Episode) -> list[dict[str, Any]]:
     """Return the episode's turns as dicts, without what belonged to the earlier run's policy and rewards."""
     turns = (replace(turn, logprobs=[], versions=[], values=None, reward=0.0, grammar=None) for turn in episode.turns)
-    return [vars(turn) for turn in turns]
+    return [turn_fields(turn) for turn in turns]
