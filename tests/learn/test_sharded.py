@@ -149,7 +149,7 @@ def test_what_cannot_be_split_is_refused(two, models, tmp_path):
     for case, message in [
         (Case(models("qwen3_5"), settings=CP), "needs plain attention in every layer"),
         (Case(tiny_model(tmp_path, num_key_value_heads=1), settings=TP), "1 key-value heads"),
-        (Case(models(), settings=TP | CP), r"does not divide the number of learner ranks \(2\)"),
+        (Case(models(), settings=TP | CP), r"learner_ranks = 2 is no multiple of .* = 4"),
     ]:
         with pytest.raises(UserError, match=message):
             two(train, case, [])

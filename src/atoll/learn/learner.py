@@ -5,7 +5,7 @@ A learner sees only samples. It knows nothing of groups, agents or rewards.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,11 +18,13 @@ from torch import Tensor
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Sample
 from atoll.learn import checkpoint
+from atoll.learn.micro_batches import MicroBatch, own_micro_batches
 from atoll.learn.optimizer import Optimizer, Schedule
-from atoll.learn.pack import SLACK, Pack, pack_rounds, pack_rows, pack_trees
+from atoll.learn.pack import SLACK, Pack, pack_rows, pack_trees
 from atoll.learn.protocol import Update
 from atoll.learn.ranks import Ranks
 from atoll.learn.settings import LearnerSettings
+from atoll.learn.stages import only_stage
 from atoll.learn.weight_store import WeightStore
 from atoll.model.attention import rows_as_tree
 from atoll.model.kernels import make_attention, make_network_attention
@@ -30,8 +32,8 @@ from atoll.model.network import Network
 from atoll.model.tower import ImageInputs, TokenRange
 from atoll.model.weights import Part
 
-# Ranks that have no pack in a round compute this sample with zero weight, so that they take part in every collective.
-DUMMY_SAMPLE = Sample([3, 4, 5], [2], [0.0], [0.0], [0])
+# This takes a pack, or None for a dummy, and its outputs. It returns the start of any backward pass.
+Finish = Callable[[Pack | None, Tensor], Tensor]
 
 
 @dataclass
@@ -97,9 +99,13 @@ class Learner(ABC):
     @torch.no_grad()
     def score(self, samples: Sequence[Sample]) -> list[list[float]]:
         local_scores: dict[int, list[float]] = {}
-        for pack, outputs in self._forward(samples):
+
+        def keep_scores(pack: Pack | None, outputs: Tensor) -> Tensor:
             if pack:
                 local_scores.update(zip(pack.samples, self._scores_by_sample(pack, outputs), strict=True))
+            return outputs
+
+        self._forward(samples, keep_scores)
         scores = {index: row for of_rank in self.ranks.all_gather(local_scores) for index, row in of_rank.items()}
         return [scores[index] for index in range(len(samples))]
 
@@ -127,7 +133,8 @@ class Learner(ABC):
     def _accumulate_gradients(self, samples: Sequence[Sample], active: list[int], tokens: int) -> _Totals:
         """Run the forward and backward pass on this rank's packs of the `active` samples."""
         totals = _Totals()
-        for pack, outputs in self._forward([samples[index] for index in active]):
+
+        def share_of_loss(pack: Pack | None, outputs: Tensor) -> Tensor:
             loss = outputs.sum() * 0  # a rank that has no loss must still join the backward pass
             if pack:
                 members = [active[index] for index in pack.samples]
@@ -141,7 +148,9 @@ class Learner(ABC):
                 totals.loss += loss.item()
                 totals.computed_tokens += pack.ids.size
                 totals.scores.update(zip(members, self._scores_by_sample(pack, outputs), strict=True))
-            (loss / self.ranks.model_size).backward()
+            return loss / self.ranks.model_size
+
+        self._forward([samples[index] for index in active], share_of_loss)
         return totals
 
     def _sum_over_ranks(self, local: _Totals) -> _Totals:
@@ -150,7 +159,8 @@ class Learner(ABC):
             if totals.failure:
                 self.weights.finish_gradients()  # so that they are not added to those of the next update
                 raise RunError(totals.failure)
-        by_group = by_rank[:: self.ranks.model_size]  # the ranks of a model-parallel group have the same totals
+        # The ranks of a model-parallel group have the same totals, and those before the last stage have none.
+        by_group = by_rank[:: self.ranks.model_size]
         return _Totals(
             loss=sum(totals.loss for totals in by_group),
             computed_tokens=sum(totals.computed_tokens for totals in by_group),
@@ -186,23 +196,37 @@ class Learner(ABC):
     def wake(self) -> None:
         self.weights.wake()
 
-    def _forward(self, samples: Sequence[Sample]) -> Iterator[tuple[Pack | None, Tensor]]:
-        """Yield this rank's pack in each round, with its outputs. If it has no pack, the outputs are a dummy's."""
-        packer = pack_trees if self.network.trains_on_trees else pack_rows
-        for packs in pack_rounds(packer, samples, self.budget, self.ranks.data_size):
-            if self.ranks.data_rank < len(packs):
-                pack = packs[self.ranks.data_rank]
-                members = [samples[index] for index in pack.samples]
-                yield pack, self.weights.run(partial(self._forward_pack, pack, members))
-            else:
-                dummy = next(packer([DUMMY_SAMPLE], self.budget))
-                yield None, self.weights.run(partial(self._forward_pack, dummy, [DUMMY_SAMPLE]))
-
-    def _forward_pack(self, pack: Pack, samples: list[Sample]) -> Tensor:
-        """Return the outputs, [trained tokens, columns], of all the pack's samples."""
+    def _forward(self, samples: Sequence[Sample], finish: Finish) -> None:
+        """Compute this rank's packs, and give their outputs to `finish`. If gradients are on, run backward too."""
         ranks = self.ranks
-        with self._save_memory(pack):
+        packer = pack_trees if self.network.trains_on_trees else pack_rows
+        batches = own_micro_batches(packer, samples, self.budget, ranks)
+
+        def run(batch: MicroBatch, received: Tensor | None = None) -> Tensor:
+            outputs = self.weights.run(partial(self._forward_pack, batch, received))
+            return finish(None if batch.is_dummy else batch.pack, outputs) if ranks.is_last_stage else outputs
+
+        if ranks.pipeline_size > 1 and batches:
+            from atoll.learn.pipeline import run_pipeline
+
+            tokens = [ranks.context_tokens(batch.pack.ids.size) for batch in batches]
+            run_pipeline(self.network, ranks, [partial(run, batch) for batch in batches], tokens)
+            return
+        for batch in batches:
+            result = run(batch)
+            if torch.is_grad_enabled():
+                result.backward()
+
+    def _forward_pack(self, batch: MicroBatch, received: Tensor | None) -> Tensor:
+        """Return the outputs, [trained tokens, columns], of all the pack's samples.
+
+        In a pipeline, it starts from the `received` hidden states, and a stage before the last returns its own.
+        """
+        ranks, pack, samples = self.ranks, batch.pack, batch.samples
+        with self._save_memory(batch.largest), only_stage(self.network, ranks, received):
             hidden, nodes = self._hidden(pack, samples)
+        if not ranks.is_last_stage:
+            return hidden.clone()  # FSDP wants no view
         if ranks.model_size == 1:
             return self._outputs(hidden, nodes, samples, torch.arange(len(nodes), device=nodes.device))
         # A context rank has the hidden states of only some nodes. Its tensor ranks all have those, and divide them.
@@ -212,14 +236,14 @@ class Learner(ABC):
         padded = outputs.new_zeros(len(nodes), *outputs.shape[1:]).index_copy(0, selected, outputs)
         return ranks.all_reduce(padded, "model")
 
-    def _save_memory(self, pack: Pack) -> ExitStack:
-        """Turn on gradient checkpointing and the offloading of activations, where this pack should have them."""
+    def _save_memory(self, tokens: int) -> ExitStack:
+        """Turn on gradient checkpointing and the offloading of activations, where a pack of this size needs them."""
         stack = ExitStack()
         if not torch.is_grad_enabled():
             return stack
         checkpointing = self.settings.gradient_checkpointing
         if checkpointing is None:
-            checkpointing = pack.ids.size > self.budget * (1 + SLACK) or self.settings.offload_activations
+            checkpointing = tokens > self.budget * (1 + SLACK) or self.settings.offload_activations
         if checkpointing:
             stack.enter_context(self.network.gradient_checkpointing())
         if self.settings.offload_activations:
@@ -258,7 +282,7 @@ class Learner(ABC):
         """Compute this context rank's share of a tree. Return its hidden states, and each token's row in them."""
         ranks, rank = self.ranks, self.ranks.context_rank
         # The tree is padded with tokens that see only themselves, so that every rank gets the same number.
-        padding = torch.arange(-len(ids) % (2 * ranks.context_size), device=ids.device)
+        padding = torch.arange(ranks.context_tokens(len(ids)) * ranks.context_size - len(ids), device=ids.device)
         ends = torch.cat([ends, len(ids) + padding + 1])
         ids = torch.cat([ids, torch.zeros_like(padding)])
         positions = torch.cat([positions, torch.zeros_like(padding)])

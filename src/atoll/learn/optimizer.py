@@ -23,10 +23,10 @@ class Optimizer:
         self.masters = weights.masters
         self.clip = clip
         self.schedule = schedule
-        groups = [
-            {"params": [self.masters[name] for name in rates if rates[name] == rate], "lr": rate, "full_lr": rate}
-            for rate in sorted(set(rates.values()))
-        ]
+        groups = []
+        for rate in sorted(set(rates.values())):
+            masters = [master for name, master in self.masters.items() if rates[name] == rate]
+            groups.append({"params": masters, "lr": rate, "full_lr": rate})
         self.adam = torch.optim.AdamW(groups, fused=True, **Adam()._asdict())
 
     def configure(self, adam: Adam) -> None:

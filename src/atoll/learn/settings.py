@@ -1,5 +1,6 @@
 """The `[learner]` and `[algorithm.critic]` tables."""
 
+import math
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -35,6 +36,10 @@ class LearnerSettings(Settings):
     """The number of ranks that split each layer's matrices between them."""
     context_parallel: int = Field(default=1, ge=1)
     """The number of ranks that split each pass's tokens between them, for very long episodes."""
+    expert_parallel: int | None = Field(default=None, ge=1)
+    """The number of ranks that divide each layer's experts between them, and send each other tokens. By default, 1."""
+    pipeline_parallel: int | None = Field(default=None, ge=1)
+    """The number of stages that the layers are divided into. Each has an equal share of the ranks. By default, 1."""
     offload_optimizer: bool = False
     """Keep master weights, gradients and Adam's state in the host's memory, and not the GPU's."""
     offload_activations: bool = False
@@ -43,6 +48,20 @@ class LearnerSettings(Settings):
     def budget(self, device: str) -> int:
         """Return the number of tokens in one rank's forward pass."""
         return self.micro_batch_tokens or (1024 if device == "cpu" else 8192)
+
+    def layout_problem(self, ranks: int) -> str | None:
+        """Say why this many ranks cannot be divided as these settings ask, or return None if they can."""
+        stages = {"pipeline_parallel": self.pipeline_parallel or 1}
+        # Each stage divides its ranks in two independent ways: for the experts, and for all other weights.
+        for sizes in (
+            {"tensor_parallel": self.tensor_parallel, "context_parallel": self.context_parallel} | stages,
+            {"expert_parallel": self.expert_parallel or 1} | stages,
+        ):
+            product = math.prod(sizes.values())
+            if ranks % product:
+                keys = " × ".join(f"learner.{key}" for key, size in sizes.items() if size > 1)
+                return f"cluster.learner_ranks = {ranks} is no multiple of {keys} = {product}"
+        return None
 
 
 class CriticSettings(Settings):

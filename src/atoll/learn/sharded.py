@@ -1,26 +1,41 @@
 """Spread a model's weights over ranks with FSDP2. Each rank's fp32 shards are its master weights.
 
-A layer is first split over the tensor-parallel ranks, and each slice is then sharded over the ranks that compute with
-it. The weights outside the layers (the embeddings, the last norm and the head) are sharded over all ranks.
+Each stage of a pipeline has some of the weights. There, a layer is first split over the tensor-parallel ranks and its
+experts over the expert-parallel ranks, and each slice is then sharded over the ranks that compute with it. The weights
+outside the layers (the embeddings, the last norm and the head) are sharded over all of the stage's ranks.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from atoll.core.errors import UserError
 from atoll.learn import checkpoint
+from atoll.learn.expert_parallel import split_experts
 from atoll.learn.ranks import Ranks
+from atoll.learn.stages import stages_of_weights
 from atoll.learn.tensor_parallel import split_layers
 from atoll.learn.weight_store import WeightStore
 from atoll.model.network import Network
 from atoll.model.weights import Part
+
+STAGE = ("stage",)  # the mesh of a weight that is only sharded
+
+
+class _Layout(NamedTuple):
+    """Where the parts of one weight are."""
+
+    shape: torch.Size  # of the whole weight
+    stages: list[int]  # the pipeline stages that have it
+    mesh: tuple[str, ...]  # FSDP shards it over the last dimension. Any before that splits or copies it.
+    split: int | None  # the weight's dimension that is split, or None if those ranks have copies
 
 
 class ShardedWeightStore(WeightStore):
@@ -33,39 +48,65 @@ class ShardedWeightStore(WeightStore):
         network = self.network
         if not network.layers():
             raise UserError(f"model {network.folder}: its layers cannot be found, so it cannot be sharded")
-        self._full_shapes = {name: weight.shape for name, weight in network.parameters().items()}
-        self._split_dimensions = split_layers(network, self.ranks) if self.ranks.tensor_size > 1 else {}
-        layer_weights = {id(weight) for layer in network.layers() for weight in layer.parameters()}
-        self._in_layers = {name for name, weight in network.parameters().items() if id(weight) in layer_weights}
+        self._device = torch.device("cpu") if offload else network.device  # where the shards are
+        self._layouts = self._split()
+        self._own = {name for name, layout in self._layouts.items() if self.ranks.stage in layout.stages}
 
         trained_names = set(trained)
         for name, weight in network.parameters().items():
             weight.data = weight.data.to(torch.float32 if name in trained_names else network.dtype(name))
             weight.requires_grad_(name in trained_names)
+            if name not in self._own:
+                # Another stage's weight keeps its name and its type, and has no values.
+                torch.utils.swap_tensors(weight, nn.Parameter(weight.new_empty(0, device=self._device), False))
         self._shard_model(offload)
-        _allocate_parameters(network.model, "cpu" if offload else network.device)
+        _allocate_parameters(network.model, self._device)
 
         self.parameters = network.parameters()
         self._shards = {name: _to_local(weight) for name, weight in self.parameters.items()}
         for part in network.initial_weights():
             self.write(part)
-        return {name: self._shards[name] for name in trained}
+        return {name: self._shards[name] for name in trained if name in self._own}
+
+    def _split(self) -> dict[str, _Layout]:
+        """Shrink the unloaded layers to this rank's slices and experts. Return the layout of every weight."""
+        network, ranks = self.network, self.ranks
+        shapes = {name: weight.shape for name, weight in network.parameters().items()}
+        stages = stages_of_weights(network, ranks.pipeline_size)
+        splits: dict[str, int] = {}
+        self._meshes: dict[nn.Module, tuple[str, ...]] = dict.fromkeys(network.layers(), STAGE)
+        if ranks.tensor_size > 1:
+            splits |= split_layers(network, ranks)
+            self._meshes = dict.fromkeys(network.layers(), ("tensor", "shard"))
+        if ranks.expert_size > 1:
+            splits |= split_experts(network, ranks)
+            self._meshes |= dict.fromkeys(network.expert_blocks(), ("expert", "expert_shard"))
+        by_id = {id(weight): mesh for module, mesh in self._meshes.items() for weight in module.parameters()}
+        return {
+            name: _Layout(shapes[name], stages[name], by_id.get(id(weight), STAGE), splits.get(name))
+            for name, weight in network.parameters().items()
+        }
 
     def _shard_model(self, offload: bool) -> None:
         model, dtype = self.network.model, self.network.hardware.dtype
+        absent: set[Any] = {weight for name, weight in self.network.parameters().items() if name not in self._own}
         # FSDP gathers the weights outside the layers when the root is called, so `run` calls it with our forward pass.
         model.forward = lambda forward: forward()
-        for layer in self.network.layers():
-            self._shard_module(layer, "shard", dtype, offload)
-        if hasattr(model, "value_head"):
-            self._shard_module(model.value_head, "all", torch.float32, offload)
-        self._shard_module(model, "all", dtype, offload)
+        for module, mesh in reversed(self._meshes.items()):  # experts come before the layers that they are in
+            if absent.isdisjoint(module.parameters()):
+                self._shard_module(module, mesh[-1], dtype, offload)
+        if hasattr(model, "value_head") and self.ranks.is_last_stage:
+            self._shard_module(model.value_head, "stage", torch.float32, offload)
+        self._shard_module(model, "stage", dtype, offload, absent)
 
-    def _shard_module(self, module: nn.Module, over: str, dtype: torch.dtype, offload: bool) -> None:
+    def _shard_module(
+        self, module: nn.Module, over: str, dtype: torch.dtype, offload: bool, ignored: set[Any] | None = None
+    ) -> None:
         sharded: Any = fully_shard(
             module,
             mesh=self.ranks.mesh(over),
             reshard_after_forward=True,
+            ignored_params=ignored,
             mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(pin_memory=self.ranks.device == "cuda") if offload else OffloadPolicy(),
         )
@@ -83,19 +124,26 @@ class ShardedWeightStore(WeightStore):
         for name, master in self.masters.items():
             master.grad = _to_local(self.parameters[name].grad)
             self.parameters[name].grad = None
-        # Every tensor-parallel rank has a copy of a layer's unsplit weights, and a share of their gradient.
-        replicated = self._in_layers - self._split_dimensions.keys() if self.ranks.tensor_size > 1 else set()
-        squares = []
+        squares = [torch.zeros((), device=self._device)]  # a stage may have nothing to train
         for name, master in self.masters.items():
             assert master.grad is not None
             copies = 1
-            if name in replicated:
-                distributed.all_reduce(master.grad, group=self.ranks.mesh("tensor").get_group())
-                copies = self.ranks.tensor_size
+            for mesh in self._copied_over(name):
+                # Each copy of a weight has a share of its gradient.
+                distributed.all_reduce(master.grad, group=mesh.get_group())
+                copies *= mesh.size()
             squares.append(master.grad.norm().square() / copies)
         total = torch.stack(squares).sum()
         distributed.all_reduce(total)
         return total.sqrt()
+
+    def _copied_over(self, name: str) -> list[DeviceMesh]:
+        """Return the groups of ranks that have the same shard of this weight."""
+        layout = self._layouts[name]
+        dimensions = list(layout.mesh[:-1]) if layout.split is None else []
+        if len(layout.stages) > 1:
+            dimensions.append("ends")
+        return [self.ranks.mesh(dimension) for dimension in dimensions]
 
     def refresh(self) -> None:
         """Do nothing, since FSDP gathers and casts the masters for each pass."""
@@ -106,13 +154,22 @@ class ShardedWeightStore(WeightStore):
     def full(self, name: str, master: bool) -> Tensor:
         device = self.ranks.device if self._awake else "cpu"
         shard = self._shards[name].to(device, None if master else self.network.dtype(name))
-        return self._as_dtensor(name, shard).full_tensor()
+        layout = self._layouts[name]
+        whole = self._as_dtensor(name, shard).full_tensor() if name in self._own else shard.new_empty(layout.shape)
+        if self.ranks.pipeline_size > 1:
+            whole = whole.contiguous()
+            distributed.broadcast(whole, src=layout.stages[0] * self.ranks.stage_size)
+        return whole
 
     def write(self, part: Part) -> None:
         for name, tensor in part.items():
-            if name in self._split_dimensions:
-                tensor = tensor.chunk(self.ranks.tensor_size, self._split_dimensions[name])[self.ranks.tensor_rank]
-            mesh = self.ranks.mesh("shard" if name in self._in_layers else "all")
+            if name not in self._own:
+                continue
+            layout = self._layouts[name]
+            if layout.split is not None:
+                splitters = self.ranks.mesh(layout.mesh[0])
+                tensor = tensor.chunk(splitters.size(), layout.split)[splitters.get_local_rank()]
+            mesh = self.ranks.mesh(layout.mesh[-1])
             rows = math.ceil(len(tensor) / mesh.size())
             start = mesh.get_local_rank() * rows
             self._shards[name].copy_(tensor[start : start + rows])
@@ -134,6 +191,9 @@ class ShardedWeightStore(WeightStore):
     def wake(self) -> None:
         self._awake = True
 
+    def _local_trainable(self) -> dict[str, Tensor]:
+        return {name: self._shards[name] for name in self.shapes if name in self._own}
+
     def _on_host(self, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the shards of a checkpoint as DTensors on the CPU. Adam's step counts stay plain scalars."""
         tensors: dict[str, Tensor] = {}
@@ -144,13 +204,12 @@ class ShardedWeightStore(WeightStore):
 
     def _as_dtensor(self, name: str, shard: Tensor) -> DTensor:
         """Wrap `shard` as this rank's part of a tensor that is shaped and sharded like the weight `name`."""
-        mesh = self.ranks.mesh("all", device=shard.device.type)
+        layout = self._layouts[name]
+        mesh = self.ranks.mesh(*layout.mesh, device=shard.device.type)
         placements: list[Placement] = [Shard(0)]
-        if name in self._in_layers and self.ranks.tensor_size > 1:
-            mesh = self.ranks.mesh("tensor", "shard", device=shard.device.type)
-            split = Shard(self._split_dimensions[name]) if name in self._split_dimensions else Replicate()
-            placements = [split, Shard(0)]
-        full = torch.empty(self._full_shapes[name], device="meta")
+        if mesh.ndim > 1:
+            placements.insert(0, Replicate() if layout.split is None else Shard(layout.split))
+        full = torch.empty(layout.shape, device="meta")
         return DTensor.from_local(shard, mesh, placements, shape=full.shape, stride=full.stride())
 
 

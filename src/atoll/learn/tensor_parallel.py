@@ -39,7 +39,7 @@ def split_layers(network: Network, ranks: Ranks) -> dict[str, int]:
         styles = _styles(plan, path, block)
         if _is_covered(block, styles):
             by_id |= _split_linear_layers(styles, ranks)
-        elif _has_splittable_experts(path, block, count):
+        elif ranks.expert_size == 1 and _has_splittable_experts(path, block, count):
             by_id |= _split_experts(block, ranks)
     if not by_id:
         raise UserError(f"learner.tensor_parallel: {type(network.model).__name__} has no plan for splitting its layers")

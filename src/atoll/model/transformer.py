@@ -56,6 +56,10 @@ class Transformer:
     def layers(self) -> list[nn.Module]:
         return [module for module in self.body.modules() if isinstance(module, GradientCheckpointingLayer)]
 
+    def expert_blocks(self) -> list[nn.Module]:
+        """Return the module with each layer's routed experts, or the adapter that wraps it."""
+        return [module for name, module in self.body.named_modules() if name.endswith(".experts")]
+
     def layer_list(self) -> nn.ModuleList | None:
         """Return the module that holds all of the body's layers, if there is one."""
         for module in self.body.modules():
