@@ -9,13 +9,14 @@ import torch
 
 from atoll.core.errors import UserError
 from atoll.core.vision import VisionSettings
-from atoll.learn.stages import layers_by_stage
+from atoll.learn.stages import layers_by_stage, stages_of_weights
 from atoll.model.settings import LoraSettings
 from tests.support import ranks
 from tests.support.models import ARCHITECTURES, tiny_model
+from tests.support.parallel import experts_read
 from tests.support.ranks import Case, fail_on_one_rank, hand_over, observe, train
 from tests.support.seeing import gallery, seeing
-from tests.support.tensors import forest, sample
+from tests.support.tensors import forest, sample, skeleton
 
 slow = pytest.mark.slow
 
@@ -172,6 +173,11 @@ def test_the_first_rank_publishes_and_exports_what_one_process_does(four, model,
 
 
 @slow
+def test_a_rank_reads_only_its_own_experts(four, model):
+    assert four(experts_read, Case(model("mixture"), lora=EXPERTS, settings=EP4)) == [1] * 8
+
+
+@slow
 def test_a_failure_on_one_rank_leaves_none_waiting(four, model):
     case = Case(model("two experts"), settings=PP2 | EP2)
     (loss, receiver), norm = four(fail_on_one_rank, case)
@@ -198,3 +204,18 @@ def test_stages_have_every_layer_once_and_the_last_has_fewest(layers, stages, si
     by_stage = layers_by_stage(layers, stages)
     assert [layer for own in by_stage for layer in own] == list(range(layers))
     assert [len(own) for own in by_stage] == sizes
+
+
+def test_a_model_with_other_weights_in_its_body_is_not_cut_into_stages(tmp_path):
+    with pytest.raises(UserError, match="cannot cut GPT2LMHeadModel"):  # it has embeddings of positions
+        stages_of_weights(skeleton(tiny_model(tmp_path, "gpt2")), 2)
+
+
+def test_nor_is_one_whose_layers_see_more_than_the_layer_before_gives_them(models):
+    network = skeleton(models())
+    assert stages_of_weights(network, 2)["model.layers.1.mlp.up_proj.weight"] == [1]
+    embedded = []
+    network.body.embed_tokens.register_forward_hook(lambda _, __, output: embedded.append(output))
+    network.layers()[1].mlp.register_forward_hook(lambda _, __, output: output + embedded[-1])
+    with pytest.raises(UserError, match="cannot cut LlamaForCausalLM"):
+        stages_of_weights(network, 2)

@@ -7,10 +7,12 @@ from atoll.config.teacher import TeacherFiles
 from atoll.core.errors import UserError
 from atoll.core.images import images_of
 from atoll.core.records import Task
-from atoll.core.vision import OPTIONAL_VISION, Layout
+from atoll.core.vision import OPTIONAL_VISION, Layout, read_json
 from atoll.gateway.render import Renderer
 from atoll.model.settings import context_length, is_hybrid, is_quantised, key_value_heads, layer_count
 from atoll.tasks.images import missing_image_problem
+
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 def choose_context(recipe: Recipe, model: Path, teacher: TeacherFiles | None) -> int | None:
@@ -25,20 +27,49 @@ def choose_context(recipe: Recipe, model: Path, teacher: TeacherFiles | None) ->
     return wanted or limit
 
 
-def check_model(recipe: Recipe, model: Path) -> None:
-    learner = recipe.learner
-    heads = key_value_heads(model)
+def check_model(recipe: Recipe, model: Path, teacher: TeacherFiles | None = None) -> None:
     engine = _external_engine(recipe)
     if engine and is_quantised(model) and not recipe.lora:
         raise UserError(f"{engine} would hold this model quantised, and takes no full weights then: use [lora]")
-    if heads and heads % learner.tensor_parallel:
-        raise UserError(f"learner.tensor_parallel must divide the model's {heads} key-value heads")
-    if learner.context_parallel > 1 and is_hybrid(model):
-        raise UserError("learner.context_parallel needs plain attention in every layer, and this model is a hybrid")
     layers = layer_count(model)
     critic_layers = recipe.critic_method.critic.layers if recipe.critic_method else None
     if layers and critic_layers and critic_layers > layers:
         raise UserError(f"algorithm.critic.layers = {critic_layers}, but the model has only {layers}")
+    stages = recipe.learner.pipeline_parallel or 1
+    if critic_layers and critic_layers < stages:
+        raise UserError(f"learner.pipeline_parallel = {stages} is more than algorithm.critic.layers = {critic_layers}")
+    # A teacher is different: one with no experts is sharded as if the key were not set.
+    if (recipe.learner.expert_parallel or 1) > 1 and not _expert_count(model):
+        raise UserError(f"learner.expert_parallel has no effect: {recipe.model.name} is not a mixture of experts")
+    _check_layout(recipe, model, "the model")
+    if teacher:
+        _check_layout(recipe, teacher.folder, "the teacher")
+
+
+def _check_layout(recipe: Recipe, folder: Path, role: str) -> None:
+    """Check that this model can be divided between the ranks as `[learner]` asks."""
+    learner = recipe.learner
+    heads = key_value_heads(folder)
+    if heads and heads % learner.tensor_parallel:
+        raise UserError(f"learner.tensor_parallel must divide {role}'s {heads} key-value heads")
+    if learner.context_parallel > 1 and is_hybrid(folder):
+        raise UserError(f"learner.context_parallel needs plain attention in every layer, and {role} is a hybrid")
+    experts = _expert_count(folder)
+    if experts and experts % (learner.expert_parallel or 1):
+        raise UserError(f"learner.expert_parallel must divide {role}'s {experts} experts")
+    stages = learner.pipeline_parallel or 1
+    layers = layer_count(folder)
+    if layers and layers < stages:
+        raise UserError(f"learner.pipeline_parallel = {stages} is more than {role}'s {layers} layers")
+    if stages > 1 and Layout.of(folder, recipe.vision):
+        raise UserError(f"learner.pipeline_parallel passes only hidden states between stages, and {role} takes images")
+
+
+def _expert_count(folder: Path) -> int | None:
+    """Return the number of routed experts in a layer, or None if the model is not a mixture."""
+    config = read_json(folder / "config.json")
+    config = config.get("text_config") or config
+    return next((config[key] for key in EXPERT_COUNT_KEYS if isinstance(config.get(key), int)), None)
 
 
 def check_images(recipe: Recipe, renderer: Renderer, teacher: TeacherFiles | None, tasks: list[Task]) -> None:

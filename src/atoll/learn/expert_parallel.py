@@ -20,11 +20,15 @@ from atoll.model.network import Network
 
 def split_experts(network: Network, ranks: Ranks) -> dict[str, int]:
     """Shrink the experts of an unloaded network to one rank's. Return the dimension on which each weight is split."""
+    blocks = network.expert_blocks()
+    has_all_layers = len(network.layers()) == network.config.num_hidden_layers  # a critic may keep only dense ones
+    if not blocks and has_all_layers and getattr(network.config, "num_experts_per_tok", None):
+        raise UserError(f"learner.expert_parallel: the experts of {type(network.model).__name__} cannot be found")
     split: set[int] = set()  # the `id` of each weight
-    for block in network.expert_blocks():
+    for block in blocks:
         # An adapter wraps the experts once for each weight that it adapts.
         *adapters, experts = _wrapped_modules(block)
-        _require_splittable(network, experts, adapters, ranks.expert_size)
+        _require_splittable(network, experts, ranks.expert_size)
         experts.num_experts //= ranks.expert_size
         for weight in experts.parameters(recurse=False):
             weight.data = weight.data.new_empty(experts.num_experts, *weight.shape[1:])
@@ -44,15 +48,13 @@ def _wrapped_modules(block: nn.Module) -> list[Any]:
     return modules
 
 
-def _require_splittable(network: Network, experts: Any, adapters: list[Any], count: int) -> None:
+def _require_splittable(network: Network, experts: Any, count: int) -> None:
     # transformers gives this attribute to experts with its common interface, whose weights have a row for each expert.
     if not hasattr(experts, "is_transposed") or not hasattr(experts, "num_experts"):
         kind = type(network.model).__name__
         raise UserError(f"learner.expert_parallel: {kind} computes its experts in a way of its own")
     if experts.num_experts % count:
         raise UserError(f"learner.expert_parallel = {count} does not divide the model's {experts.num_experts} experts")
-    if not all(hasattr(adapter, "get_delta_factors") for adapter in adapters):
-        raise UserError("learner.expert_parallel with an adapter on the experts needs peft 0.22 or later")
 
 
 def _own_factors(all_factors: Callable[[str], Any], own: slice, adapter_name: str) -> tuple[Tensor, Tensor, float]:

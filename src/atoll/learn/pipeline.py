@@ -27,7 +27,11 @@ def run_pipeline(network: Network, ranks: Ranks, passes: Sequence[Pass], tokens:
     loss_function = (lambda loss, _: loss) if torch.is_grad_enabled() else None
     # Each loss is already divided by the tokens of the whole update, so the gradients need no scaling.
     schedule = Schedule1F1B(stage, len(passes), loss_function, scale_grads=False)
-    schedule.step(target=torch.zeros(len(passes)), return_outputs=False)
+    try:
+        schedule.step(target=torch.zeros(len(passes)), return_outputs=False)
+    except RuntimeError as error:
+        # The schedule hides what a pass raised, such as a lack of memory, behind an error of its own.
+        raise error.__cause__ or error from None
 
 
 class _Passes(nn.Module):

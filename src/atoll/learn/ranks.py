@@ -144,7 +144,7 @@ class Ranks:
 
 @cache
 def _mesh(ranks: Ranks, device: str, names: tuple[str, ...]) -> DeviceMesh:
-    parent = next(mesh for mesh in _meshes(ranks, device) if names[0] in (mesh.mesh_dim_names or ()))
+    parent = next(mesh for mesh in _meshes(ranks, device) if set(names) <= set(mesh.mesh_dim_names or ()))
     return parent[names]
 
 
@@ -160,7 +160,7 @@ def _meshes(ranks: Ranks, device: str) -> list[DeviceMesh]:
     if ranks.model_size > 1:
         views["data", "model"] = stages.view(-1, ranks.model_size)
     if ranks.context_size > 1:
-        views["data", "context", "slice"] = stages.view(-1, ranks.context_size, ranks.tensor_size)
+        views["data", "context", "tensor"] = stages.view(-1, ranks.context_size, ranks.tensor_size)
     if ranks.tensor_size > 1:
         views["pipeline", "tensor", "shard"] = in_groups_of(ranks.tensor_size).mT
     if ranks.expert_size > 1:

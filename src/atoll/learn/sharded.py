@@ -26,7 +26,10 @@ from atoll.learn.weight_store import WeightStore
 from atoll.model.network import Network
 from atoll.model.weights import Part
 
-STAGE = ("stage",)  # the mesh of a weight that is only sharded
+# These are the meshes of a weight that is only sharded, of one in a tensor-parallel layer, and of experts.
+STAGE = ("stage",)
+SLICES = ("tensor", "shard")
+EXPERTS = ("expert", "expert_shard")
 
 
 class _Layout(NamedTuple):
@@ -64,7 +67,8 @@ class ShardedWeightStore(WeightStore):
 
         self.parameters = network.parameters()
         self._shards = {name: _to_local(weight) for name, weight in self.parameters.items()}
-        for part in network.initial_weights():
+        experts = [name for name, layout in self._layouts.items() if layout.mesh == EXPERTS and layout.split == 0]
+        for part in network.initial_weights({name: self.ranks.mesh("expert", device="cpu") for name in experts}):
             self.write(part)
         return {name: self._shards[name] for name in trained if name in self._own}
 
@@ -77,10 +81,10 @@ class ShardedWeightStore(WeightStore):
         self._meshes: dict[nn.Module, tuple[str, ...]] = dict.fromkeys(network.layers(), STAGE)
         if ranks.tensor_size > 1:
             splits |= split_layers(network, ranks)
-            self._meshes = dict.fromkeys(network.layers(), ("tensor", "shard"))
+            self._meshes = dict.fromkeys(network.layers(), SLICES)
         if ranks.expert_size > 1:
             splits |= split_experts(network, ranks)
-            self._meshes |= dict.fromkeys(network.expert_blocks(), ("expert", "expert_shard"))
+            self._meshes |= dict.fromkeys(network.expert_blocks(), EXPERTS)
         by_id = {id(weight): mesh for module, mesh in self._meshes.items() for weight in module.parameters()}
         return {
             name: _Layout(shapes[name], stages[name], by_id.get(id(weight), STAGE), splits.get(name))
@@ -166,7 +170,9 @@ class ShardedWeightStore(WeightStore):
             if name not in self._own:
                 continue
             layout = self._layouts[name]
-            if layout.split is not None:
+            if isinstance(tensor, DTensor):  # only this rank's experts were read
+                tensor = tensor.to_local()
+            elif layout.split is not None:
                 splitters = self.ranks.mesh(layout.mesh[0])
                 tensor = tensor.chunk(splitters.size(), layout.split)[splitters.get_local_rank()]
             mesh = self.ranks.mesh(layout.mesh[-1])

@@ -77,7 +77,7 @@ def _replaced_forward(module: Any, forward: Callable[..., Tensor]) -> Iterator[N
 
 
 def _final_modules(network: Network) -> list[nn.Module]:
-    """Return the body's modules after its layers, other than the rotary embedding. Usually that is one norm."""
+    """Return the body's norms that come after its layers. Usually there is one."""
     children = list(network.body.children())
     first_layer = network.layers()[0]
     stack = next(index for index, child in enumerate(children) if first_layer in child.modules())
@@ -96,7 +96,10 @@ def _require_divisible(network: Network, stages: int) -> None:
     has_other_weights = sorted(known_weights) != sorted(id(weight) for weight in network.body.parameters())
     shares_keys = getattr(network.config, "num_kv_shared_layers", 0)  # in late layers, which the trial does not have
     if has_other_weights or shares_keys or not _passes_trial(network):
-        raise UserError(f"learner.pipeline_parallel: the layers of {kind} share more than their hidden states")
+        raise UserError(
+            f"learner.pipeline_parallel cannot cut {kind} into stages: it is not just embeddings,"
+            " layers that pass on only their hidden states, and a norm"
+        )
 
 
 @torch.no_grad()
@@ -118,5 +121,6 @@ def _passes_trial(network: Network) -> bool:
                 return False
             with _only_layers(network, range(index, index + 1), hidden):
                 hidden = compute()
+        assert hidden is not None
         return bool((hidden - expected).norm() <= 4 * torch.finfo(dtype).resolution * expected.norm())
     return False

@@ -11,6 +11,7 @@ import torch
 import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
@@ -65,14 +66,18 @@ def by_layer(names: Iterable[str]) -> list[list[str]]:
 
 
 def read_layers(
-    folder: Path, conversions: list[Any], vision: VisionSettings | None = None
+    folder: Path, conversions: list[Any], vision: VisionSettings | None = None, split: Mapping[str, Any] | None = None
 ) -> Iterator[dict[str, Tensor]]:
     """Yield each layer's weights in fp32, with the names and layout that they have in memory.
 
     At the end, add to `conversions` those that transformers applied to the files, so that saving can undo them.
+    `split` has a device mesh for each weight of experts. If it can, this rank reads only its own, into a DTensor.
     """
     model = empty_model(folder, vision)
     load_config = LoadStateDictConfig(dtype=torch.float32, weight_mapping=get_model_conversion_mapping(model))
+    if split and _can_read_own_experts(load_config.weight_mapping):
+        for name, mesh in split.items():
+            _expect_own_rows(model, name, mesh)
     placeholders = model.state_dict(keep_vars=True)
     block_size = _fp8_block_size(folder)
     with _as_user_error(folder), ExitStack() as stack:
@@ -88,6 +93,26 @@ def read_layers(
             _drop_tied_aliases(layer, model.all_tied_weights_keys, folder)
             yield layer
     conversions += model._weight_conversions
+
+
+def _can_read_own_experts(conversions: Any) -> bool:
+    """Return True if transformers can read some of a layer's experts, and gets the same as by reading them all."""
+    if not hasattr(core_model_loading, "DtensorShardOperation"):
+        return False
+    of_experts = [each for each in conversions if any("experts" in target for target in each.target_patterns)]
+    operations = [operation for each in of_experts for operation in getattr(each, "operations", ())]
+    # Others may depend on the whole shape. Qwen3-VL's, for one, transposes a weight unless it has the expected shape.
+    safe = {("MergeModulelist", 0), ("Concatenate", 1)}
+    return all((type(operation).__name__, getattr(operation, "dim", None)) in safe for operation in operations)
+
+
+def _expect_own_rows(model: Any, name: str, mesh: Any) -> None:
+    """Make a parameter a DTensor, of which transformers reads only the local part."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    module_name, _, attribute = name.rpartition(".")
+    rows = model.get_parameter(name).detach().chunk(mesh.size())[0]
+    setattr(model.get_submodule(module_name), attribute, nn.Parameter(DTensor.from_local(rows, mesh, [Shard(0)])))
 
 
 def _take_loaded(model: Any, placeholders: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -155,11 +180,26 @@ def _dequantised(key: str, stored: Mapping[str, Any], block_size: list[int] | No
         return stored[key]
     if not block_size or key + SCALES_SUFFIX not in stored:
         raise ValueError(f"{key} is in FP8, and has no block scales")
-    weight = stored[key][...].float()
-    block_scales = stored[key + SCALES_SUFFIX][...].float()
-    scales = block_scales.repeat_interleave(block_size[0], -2).repeat_interleave(block_size[1], -1)
-    rows, columns = weight.shape[-2:]
-    return weight.mul_(scales[..., :rows, :columns])
+    return _Fp8Weight(stored[key], stored[key + SCALES_SUFFIX], block_size)
+
+
+class _Fp8Weight:
+    """A stored FP8 weight, which is dequantised only if it is read. It stands in for a slice of safetensors."""
+
+    def __init__(self, values: Any, block_scales: Any, block_size: list[int]) -> None:
+        self.values = values
+        self.block_scales = block_scales
+        self.block_size = block_size
+
+    def get_shape(self) -> list[int]:
+        return self.values.get_shape()
+
+    def __getitem__(self, index: Any) -> Tensor:
+        weight = self.values[...].float()
+        scales = self.block_scales[...].float()
+        scales = scales.repeat_interleave(self.block_size[0], -2).repeat_interleave(self.block_size[1], -1)
+        rows, columns = weight.shape[-2:]
+        return weight.mul_(scales[..., :rows, :columns])[index]
 
 
 @contextmanager

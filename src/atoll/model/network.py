@@ -1,6 +1,6 @@
 """`Network` is a transformers model as the sampler and the learner use it, with its weights, adapter and kernels."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -86,15 +86,19 @@ class Network(Transformer):
         fp32_modules = [*(getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()), "value_head"]
         return torch.float32 if any(module in name for module in fp32_modules) else self.hardware.dtype
 
-    def initial_weights(self) -> Iterator[Part]:
-        """Yield the initial value of every parameter in fp32, about a layer at a time. Also fill the saved buffers."""
+    def initial_weights(self, split: Mapping[str, Any] | None = None) -> Iterator[Part]:
+        """Yield the initial value of every parameter in fp32, about a layer at a time. Also fill the saved buffers.
+
+        `split` has a device mesh for each weight of which this rank needs only its own rows. See `read_layers`.
+        """
+        split = {original_name(name): mesh for name, mesh in (split or {}).items()}
         buffers = self.saved_buffers()
         parameters = self.parameters()
         added = {name for name in parameters if name.startswith("value_head.") or ".lora_" in name}
         # The keys are the names in the files, and the values are the names in the model.
         missing = {original_name(name): name for name in [*parameters, *buffers] if name not in added}
         self.model._weight_conversions = []
-        for layer in loading.read_layers(self.folder, self.model._weight_conversions, self.vision):
+        for layer in loading.read_layers(self.folder, self.model._weight_conversions, self.vision, split):
             part = {missing.pop(name): tensor for name, tensor in layer.items() if name in missing}
             for name in buffers.keys() & part.keys():
                 buffers[name].copy_(part.pop(name))

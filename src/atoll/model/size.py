@@ -1,6 +1,10 @@
 """Count a model's parameters without loading its weights."""
 
+import re
 from pathlib import Path
+from typing import NamedTuple
+
+import torch
 
 from atoll.core.vision import VisionSettings
 from atoll.model.loading import empty_model
@@ -8,12 +12,39 @@ from atoll.model.lora import Adapter
 from atoll.model.settings import LoraSettings
 
 
-def count(folder: Path, lora: LoraSettings | None, vision: VisionSettings | None = None) -> tuple[int, int]:
-    """Return the number of all parameters, including an adapter's, and the number of those that train."""
+class Weight(NamedTuple):
+    shape: torch.Size
+    trains: bool
+    layer: int | None  # the layer of the language model that it is in
+    is_expert: bool  # it has a row for each of a layer's routed experts
+    is_embedding: bool
+    is_head: bool  # tied embeddings are both
+
+
+def list_weights(folder: Path, lora: LoraSettings | None, vision: VisionSettings | None = None) -> list[Weight]:
+    """Describe all parameters, including an adapter's."""
     model = empty_model(folder, vision)
     if lora:
-        trained_shapes = list(Adapter(model, lora).shapes.values())
-    else:
-        trained_shapes = [weight.shape for weight in model.parameters() if weight.requires_grad]
-    total = sum(weight.numel() for weight in model.parameters())
-    return total, sum(shape.numel() for shape in trained_shapes)
+        Adapter(model, lora)
+    in_language_model = {id(weight) for weight in model.get_decoder().parameters()}
+    weights = []
+    for name, weight in model.named_parameters():
+        number = re.search(r"\.(\d+)\.", name) if id(weight) in in_language_model else None
+        weights.append(
+            Weight(
+                weight.shape,
+                trains=".lora_" in name if lora else weight.requires_grad,
+                layer=int(number[1]) if number else None,
+                is_expert=".experts." in name and ".lora_" not in name,
+                is_embedding=weight is model.get_input_embeddings().weight,
+                is_head=weight is model.get_output_embeddings().weight,
+            )
+        )
+    return weights
+
+
+def count(folder: Path, lora: LoraSettings | None, vision: VisionSettings | None = None) -> tuple[int, int]:
+    """Return the number of all parameters, including an adapter's, and the number of those that train."""
+    weights = list_weights(folder, lora, vision)
+    total = sum(weight.shape.numel() for weight in weights)
+    return total, sum(weight.shape.numel() for weight in weights if weight.trains)
