@@ -9,7 +9,7 @@ from atoll.core.images import images_of
 from atoll.core.records import Task
 from atoll.core.vision import OPTIONAL_VISION, Layout
 from atoll.gateway.render import Renderer
-from atoll.model.settings import context_length, has_experts, is_hybrid, is_quantised, key_value_heads, layer_count
+from atoll.model.settings import context_length, expert_count, is_hybrid, is_quantised, key_value_heads, layer_count
 from atoll.tasks.images import missing_image_problem
 
 
@@ -25,22 +25,44 @@ def choose_context(recipe: Recipe, model: Path, teacher: TeacherFiles | None) ->
     return wanted or limit
 
 
-def check_model(recipe: Recipe, model: Path) -> None:
-    learner = recipe.learner
-    heads = key_value_heads(model)
+def check_model(recipe: Recipe, model: Path, teacher: TeacherFiles | None = None) -> None:
     engine = _external_engine(recipe)
     if engine and is_quantised(model) and not recipe.lora:
         raise UserError(f"{engine} would hold this model quantised, and takes no full weights then: use [lora]")
-    if heads and heads % learner.tensor_parallel:
-        raise UserError(f"learner.tensor_parallel must divide the model's {heads} key-value heads")
-    if learner.context_parallel > 1 and is_hybrid(model):
-        raise UserError("learner.context_parallel needs plain attention in every layer, and this model is a hybrid")
-    if recipe.sampling.routing_replay is not None and not has_experts(model):
+    if recipe.sampling.routing_replay is not None and not expert_count(model):
         raise UserError("sampling.routing_replay has no effect, since the model is not a mixture of experts")
     layers = layer_count(model)
     critic_layers = recipe.critic_method.critic.layers if recipe.critic_method else None
     if layers and critic_layers and critic_layers > layers:
         raise UserError(f"algorithm.critic.layers = {critic_layers}, but the model has only {layers}")
+    stages = recipe.learner.pipeline_parallel or 1
+    if critic_layers and critic_layers < stages:
+        raise UserError(f"learner.pipeline_parallel = {stages} is more than algorithm.critic.layers = {critic_layers}")
+    # A teacher is different: one with no experts is sharded as if the key were not set.
+    if (recipe.learner.expert_parallel or 1) > 1 and not expert_count(model):
+        raise UserError(f"learner.expert_parallel has no effect: {recipe.model.name} is not a mixture of experts")
+    _check_layout(recipe, model, "the model")
+    if teacher:
+        _check_layout(recipe, teacher.folder, "the teacher")
+
+
+def _check_layout(recipe: Recipe, folder: Path, role: str) -> None:
+    """Check that this model can be divided between the ranks as `[learner]` asks."""
+    learner = recipe.learner
+    heads = key_value_heads(folder)
+    if heads and heads % learner.tensor_parallel:
+        raise UserError(f"learner.tensor_parallel must divide {role}'s {heads} key-value heads")
+    if learner.context_parallel > 1 and is_hybrid(folder):
+        raise UserError(f"learner.context_parallel needs plain attention in every layer, and {role} is a hybrid")
+    experts = expert_count(folder)
+    if experts and experts % (learner.expert_parallel or 1):
+        raise UserError(f"learner.expert_parallel must divide {role}'s {experts} experts")
+    stages = learner.pipeline_parallel or 1
+    layers = layer_count(folder)
+    if layers and layers < stages:
+        raise UserError(f"learner.pipeline_parallel = {stages} is more than {role}'s {layers} layers")
+    if stages > 1 and Layout.of(folder, recipe.vision):
+        raise UserError(f"learner.pipeline_parallel passes only hidden states between stages, and {role} takes images")
 
 
 def check_images(recipe: Recipe, renderer: Renderer, teacher: TeacherFiles | None, tasks: list[Task]) -> None:

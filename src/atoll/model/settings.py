@@ -120,13 +120,15 @@ def key_value_heads(folder: Path) -> int | None:
     return _config_value(folder, "num_key_value_heads", "num_attention_heads")
 
 
-def has_experts(folder: Path) -> bool:
-    return bool(_config_value(folder, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"))
+def expert_count(folder: Path) -> int | None:
+    """Return the number of routed experts in a layer, or None if the model is not a mixture."""
+    count = _config_value(folder, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    return count[0] if isinstance(count, list) else count  # Hunyuan has one for each layer
 
 
 def experts_per_token(folder: Path) -> int:
     """Return how many experts a token takes in a layer, or 0 if the configuration does not have the usual key."""
-    return (_config_value(folder, "num_experts_per_tok") or 0) if has_experts(folder) else 0
+    return (_config_value(folder, "num_experts_per_tok") or 0) if expert_count(folder) else 0
 
 
 def is_hybrid(folder: Path) -> bool:
