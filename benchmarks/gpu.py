@@ -31,6 +31,7 @@ CASES = [
     (TWO, 3, "ray"),
     (f"{TWO} lora={{}}", 3, "ray"),
     (f"{TWO} learner.context_parallel=2", 3, "ray"),
+    (f"{TWO} learner.pipeline_parallel=2", 3, "ray"),
     (f"{TWO} learner.offload_optimizer=true", 3, "ray"),
     ("cluster.learner_ranks=3 learner.tensor_parallel=3", 4, "ray"),  # the model has three key-value heads
     *(

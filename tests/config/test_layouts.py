@@ -22,3 +22,10 @@ def test_a_layout_that_the_model_does_not_allow_is_refused(project, models, arch
 def test_a_pipeline_is_refused_for_a_model_that_sees(project, seers):
     with pytest.raises(UserError, match="the model takes images"):
         project.train(f"model.name={seers()}", "cluster.learner_ranks=2", "learner.pipeline_parallel=2")
+
+
+def test_a_teacher_is_checked_too(project, models):
+    words = f"model.name={models('qwen3_5')} algorithm.name=distill algorithm.teacher={models()}"
+    words += " algorithm.on_policy=true"
+    with pytest.raises(UserError, match="more than the teacher's 2 layers"):
+        project.train(*words.split(), "cluster.learner_ranks=3", "learner.pipeline_parallel=3")

@@ -40,6 +40,8 @@ TEXT = '# café\nout = "mine"\n[model]\nname = "a/b"\n[[envs]]\nkind = "shell"\n
         ("algorithm.name=sao algorithm.bounds=[0.2,0.3]", "either side of 1"),
         ("learner.tensor_parallel=2", "learner_ranks = 1 is no multiple"),
         ("cluster.learner_ranks=6 learner.tensor_parallel=2 learner.context_parallel=2", "no multiple"),
+        ("cluster.learner_ranks=4 learner.expert_parallel=4 learner.pipeline_parallel=2", "pipeline_parallel = 8"),
+        ("cluster.learner_ranks=2 learner.tensor_parallel=2 learner.pipeline_parallel=2", "pipeline_parallel = 4"),
         ("publish_every=3 max_lag=1", "needs max_lag = 2"),
         ("secrets=['KEY']", "no effect without"),
         ("model.device=cpu learner.offload_optimizer=true", "no effect"),

@@ -63,7 +63,7 @@ class Plan:
         model = fetch(recipe.model.name, weights and not recipe.tinker)
         teacher = TeacherFiles.find(recipe.distillation.teacher, model, weights) if recipe.distillation else None
         context = choose_context(recipe, model, teacher) or DEFAULT_CONTEXT
-        check_model(recipe, model)
+        check_model(recipe, model, teacher)
         renderer = Renderer.load(model, recipe.chat, recipe.vision)
 
         # A file of finished episodes is read only now, since its rows are checked against the model's template.

@@ -67,12 +67,9 @@ def _check_environments(recipe: Recipe) -> None:
 
 def _check_learner(recipe: Recipe) -> None:
     learner = recipe.learner
-    ranks_per_copy = learner.tensor_parallel * learner.context_parallel
-    if recipe.learner_ranks % ranks_per_copy:
-        raise ValueError(
-            f"cluster.learner_ranks = {recipe.learner_ranks} is no multiple of "
-            f"tensor_parallel × context_parallel = {ranks_per_copy}"
-        )
+    problem = learner.layout_problem(recipe.learner_ranks)
+    if problem:
+        raise ValueError(problem)
     if (learner.offload_optimizer or learner.offload_activations) and recipe.model.device == "cpu":
         raise ValueError('learner.offload_optimizer and offload_activations have no effect with model.device = "cpu"')
 

@@ -183,7 +183,7 @@ def _check_learner_memory(plan: Plan, machine: _Machine, memory: "Memory", train
     recipe = plan.recipe
     detail = f"weights and optimizer take {memory.state / GB:.1f} GB"
     if recipe.cluster:
-        detail += f" on each of {recipe.cluster.learner_ranks} ranks"
+        detail += f" on the fullest of {recipe.cluster.learner_ranks} ranks"
     if trains:
         detail += f", and an episode of {plan.context} tokens about {memory.activations / GB:.1f} GB more"
     if memory.host:
