@@ -111,4 +111,4 @@ def _check_task_images(recipe: Recipe, layout: Layout | None, task: Task) -> Non
 
 def _external_engine(recipe: Recipe) -> str | None:
     """Return "vllm" or "sglang" if one of the recipe's samplers is of that kind."""
-    return next((sampler.kind for sampler in recipe.samplers.values() if sampler.kind != "embedded"), None)
+    return next((sampler.kind for sampler in recipe.samplers.values() if sampler.is_server), None)

@@ -154,9 +154,14 @@ class Recipe(Settings):
             if sampler.shares_gpu:
                 continue
             total += sampler.gpus_needed
-            if sampler.kind == "embedded" and self.cluster:  # outside a cluster, it is on the learner's GPU
+            if not sampler.is_server and self.cluster:  # outside a cluster, it is on the learner's GPU
                 total += sampler.replicas
         return total
+
+    @property
+    def nccl_variables(self) -> dict[str, str]:
+        """The environment variables that the learner needs before NCCL starts, to join its samplers' groups."""
+        return {name: value for sampler in self.samplers.values() for name, value in sampler.nccl_variables.items()}
 
     @property
     def forwarded_variables(self) -> list[str]:

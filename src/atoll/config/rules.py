@@ -76,7 +76,7 @@ def _check_learner(recipe: Recipe) -> None:
 
 def _check_samplers(recipe: Recipe) -> None:
     sampler, samplers = recipe.sampler, recipe.samplers.values()
-    embedded = [settings for settings in samplers if settings.kind == "embedded"]
+    embedded = [settings for settings in samplers if not settings.is_server]
     if recipe.publish_every > recipe.max_lag + 1:
         raise ValueError(f"publish_every = {recipe.publish_every} needs max_lag = {recipe.publish_every - 1} or more")
     if not recipe.cluster and any(settings.replicas > 1 for settings in embedded):
@@ -202,7 +202,7 @@ def _check_delegation(recipe: Recipe) -> None:
 
 
 def _check_repeatable(recipe: Recipe) -> None:
-    if recipe.cluster or recipe.eval.sampler or recipe.sampler.kind != "embedded":
+    if recipe.cluster or recipe.eval.sampler or recipe.sampler.is_server:
         raise ValueError("repeatable needs the embedded sampler, in one process")
     if recipe.islands and recipe.islands.needed < recipe.islands.count:
         raise ValueError("repeatable cannot go with islands.quorum, since timing then decides the rounds")

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from atoll.core.errors import RunError
 from atoll.core.records import Sample, TopTokens
 from atoll.core.vocabulary import Mask, vocabulary_of
+from atoll.learn import publication
 from atoll.learn.learner import Learner
 from atoll.learn.losses import Loss, total
 from atoll.learn.optimizer import Schedule
@@ -26,14 +27,12 @@ from atoll.model.masks import apply_masks
 from atoll.model.native.functions import Logprobs
 from atoll.model.network import Network
 from atoll.model.weight_probe import probe_sample
-from atoll.model.weights import Digest, Part, Receiver, Weights
+from atoll.model.weights import Part, Receiver, Weights
 
 # Logits are computed in chunks of this many values, which is 128 MB in fp32.
 LOGIT_CHUNK = 2**25
 # With the CPU kernels, this many chunks are kept for the backward pass. Any others are computed again.
 KEPT_CHUNKS = 4
-# A receiver is sent at most this much at once, unless a single tensor is larger.
-PART_BYTES = 2**29
 
 
 class _TopQuery(NamedTuple):
@@ -105,26 +104,7 @@ class Actor(Learner):
         return tops
 
     def publish(self, version: int, receivers: Sequence[Receiver] = ()) -> Weights:
-        adapter = self.network.adapter
-        # Only the first rank has the receivers. One that is `as_saved` is a server, which is checked with the probe.
-        for_server = self.ranks.all_gather(any(receiver.as_saved for receiver in receivers))[0]
-        probe = self._score_probe() if for_server else []
-        names = list(self.weights.shapes)
-        if not adapter:
-            names += self.network.saved_buffers()
-            if for_server:
-                names += sorted(self.network.frozen)  # a server reloads the whole model, even a frozen vision tower
-        digest = Digest()
-        with self._gather_layers(names, master=False) as layers:
-            for layer in layers:
-                trainable = {name: tensor for name, tensor in layer.items() if name in self.weights.shapes}
-                digest.add(trainable)
-                as_saved = saving.as_saved(self.network, layer) if for_server else {}
-                for receiver in receivers:
-                    tensors = as_saved if receiver.as_saved else trainable
-                    for part in saving.split_by_size(tensors.items(), PART_BYTES):
-                        receiver(part)
-        return Weights(version, digest.hex(), probe, adapter.config if adapter else None)
+        return publication.publish(self.weights, self.ranks, version, receivers, self._score_probe)
 
     def _score_probe(self) -> list[float]:
         temperature = self.temperature

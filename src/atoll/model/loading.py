@@ -81,7 +81,7 @@ def read_layers(
     placeholders = model.state_dict(keep_vars=True)
     block_size = _fp8_block_size(folder)
     with _as_user_error(folder), ExitStack() as stack:
-        files = [stack.enter_context(safe_open(path, "pt")) for path in _weight_files(folder)]
+        files = [stack.enter_context(safe_open(path, "pt")) for path in weight_files(folder)]
         stored = {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
         for keys in by_layer(key for key in stored if not key.endswith(SCALES_SUFFIX)):
             stored_layer = {key: _dequantised(key, stored, block_size) for key in keys}
@@ -155,7 +155,7 @@ def replaced_parameters(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iter
             module._parameters[attribute] = parameter
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     index = json.loads((folder / "model.safetensors.index.json").read_bytes())

@@ -1,6 +1,7 @@
 """The types of a weight update, in which the learner publishes a version of its weights to the samplers."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -16,13 +17,51 @@ MAX_HASH_THREADS = 4  # each of them may hold a copy of a GPU's tensor in the ho
 class Receiver(Protocol):
     """A sampler's end of a weight update. It takes the weights part by part, so that no process holds all of them.
 
-    It is called in the process of the learner's first rank, so it must survive pickling. A part is valid only during
-    the call, so the receiver must copy whatever it keeps.
+    It is called in the process of one of the learner's ranks, so it must survive pickling. The calls come one at a
+    time, but from any thread. A part is valid only during the call, so the receiver must copy whatever it keeps.
     """
 
-    as_saved: bool  # True if it wants the names and layout of the model's files, and not those in memory
+    @property
+    def as_saved(self) -> bool:
+        """True if it wants the names and layout of the model's files, and not those in memory."""
 
     def __call__(self, part: Part, /) -> None: ...
+
+
+class SharedGpuReceiver(ABC):
+    """A receiver whose server is on the GPUs of some of the learner's ranks, and reads each part from their memory."""
+
+    as_saved = True
+
+    @abstractmethod
+    def share(self, part: Part) -> tuple[Part, Any]:
+        """Copy a part to this rank's GPU. Return the copy, and the handles with which another process can read it."""
+
+    @abstractmethod
+    def load(self, handles: Sequence[Any]) -> None:
+        """Make the server read a part, given the handles from each of its GPUs. The copies must outlast this call."""
+
+    def __call__(self, part: Part, /) -> None:
+        _copy, handles = self.share(part)
+        self.load([handles])
+
+
+@dataclass(frozen=True)
+class OnRanks:
+    """Says which of the learner's ranks serve a receiver. Without this, the first rank does.
+
+    A `SharedGpuReceiver` has the ranks on whose GPUs its server is, in order. Any other is called by `ranks[0]`.
+    """
+
+    receiver: Receiver
+    ranks: tuple[int, ...]
+
+    @property
+    def as_saved(self) -> bool:
+        return self.receiver.as_saved
+
+    def __call__(self, part: Part, /) -> None:
+        self.receiver(part)
 
 
 @dataclass(frozen=True)
@@ -49,6 +88,10 @@ class Digest:
             hashes = pool.map(_hash_tensor, part.keys(), part.values())
             self._hashes.update(zip(part, hashes, strict=True))
         return self
+
+    def merge(self, other: "Digest") -> None:
+        """Add the tensors that another digest has hashed."""
+        self._hashes |= other._hashes
 
     def hex(self) -> str:
         return xxhash.xxh3_128_hexdigest(b"".join(self._hashes[name] for name in sorted(self._hashes)))

@@ -4,6 +4,7 @@ This is the default one: everything is in this process, apart from any vLLM or S
 have its subclasses.
 """
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
@@ -59,6 +60,7 @@ class Placement:
         self._policy: Actor | None = None
 
     async def __aenter__(self) -> Self:
+        os.environ.update(self.plan.recipe.nccl_variables)
         self.hardware = await self.compute(choose, self.model)
         return self
 
@@ -84,7 +86,7 @@ class Placement:
         recipe = self.plan.recipe
         # With a lag, the sampler works while the learner does, so it needs its own thread and its own weights.
         takes_turns = pool == "train" and not (recipe.max_lag and self.trains)
-        if self._policy and takes_turns and recipe.sampler.kind == "embedded":
+        if self._policy and takes_turns and not recipe.sampler.is_server:
             cache_mb, replay = recipe.sampling.cache_mb, self._routing_replay(pool)
             yield await self.compute(Engine, self._policy.network, self.compute, cache_mb, replay)
         else:

@@ -12,7 +12,7 @@ from atoll.sample.server import ReplicaSpec, Server
 
 @asynccontextmanager
 async def open_server(recipe: Recipe, replica: ReplicaSpec) -> AsyncIterator[Server]:
-    if replica.settings.kind == "embedded":
+    if not replica.settings.is_server:
         with Compute() as compute:
             network = await compute(make_sampling_network, recipe, replica.model, replica.hardware)
             yield await compute(Engine, network, compute, recipe.sampling.cache_mb, replica.routing_replay)

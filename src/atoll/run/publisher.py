@@ -3,6 +3,8 @@
 Where the learner and the sampler share a GPU, they take turns:
 
     the sampler sleeps → the learner wakes → it trains → it publishes → it offloads → the sampler wakes
+
+If the weights are passed in the GPU's memory, the sampler's weights wake during the publication, and its cache after.
 """
 
 import asyncio

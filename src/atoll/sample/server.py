@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import Literal, NoReturn, Protocol
 
 from atoll.core.sampling import Sampler
 from atoll.core.vision import Layout
@@ -10,6 +10,8 @@ from atoll.model.hardware import Hardware
 from atoll.model.settings import LoraSettings
 from atoll.model.weights import Receiver, Weights
 from atoll.sample.settings import SamplerSettings
+
+IPC_DEVICES = ("cuda",)  # on these, one process can read another's tensors
 
 
 class Server(Sampler, Protocol):
@@ -54,3 +56,13 @@ class ReplicaSpec:
     host: str = "127.0.0.1"  # where a started server listens; for a collective transfer, the learner must reach it
     layout: Layout | None = None  # is set for a vision-language model
     routing_replay: bool | None = False  # whether it must give a mixture's experts; with None, it does if it can
+
+    @property
+    def transfer(self) -> Literal["disk", "collective", "ipc"]:
+        """How weights reach it. With `ipc`, it reads them from the learner's memory, on the GPUs that they share."""
+        settings = self.settings
+        if self.lora:
+            return "disk"  # the engines read an adapter only from a file
+        if settings.transfer:
+            return settings.transfer
+        return "ipc" if settings.shares_gpu and not settings.folder and self.hardware.device in IPC_DEVICES else "disk"

@@ -1,5 +1,6 @@
 """The `[sampling]` and `[sampler]` tables."""
 
+import os
 import re
 from typing import Literal, Self
 
@@ -10,6 +11,7 @@ from atoll.core.settings import Free, LocalPath, NotCopied, Settings
 # A URL may have no user or password, since a recipe is stored with its run.
 SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d+))?(/[\w./~-]*)?", re.ASCII)
 ENGINE_KEYS = ("VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
+CUMEM = "NCCL_CUMEM_ENABLE"
 
 
 class SamplingSettings(Settings):
@@ -28,8 +30,8 @@ class SamplingSettings(Settings):
 
 
 class SamplerSettings(Settings):
-    kind: Literal["embedded", "vllm", "sglang"] = "embedded"
-    """The inference engine."""
+    kind: Literal["auto", "embedded", "vllm", "sglang"] = "auto"
+    """The inference engine. `auto` takes vLLM or SGLang on CUDA, if one is installed and can serve the recipe."""
     replicas: int = Field(default=1, ge=1)
     """The number of copies of the engine that the run starts. An episode stays on one of them."""
     gpus: int = Field(default=1, ge=1)
@@ -40,8 +42,8 @@ class SamplerSettings(Settings):
     """Extra arguments for the engine's command."""
     urls: list[str] | None = Field(default=None, min_length=1)
     """The URLs of servers that are already running. Each is one replica."""
-    transfer: Literal["disk", "collective"] = "disk"
-    """How full weights reach a server: through files, or the engine's own broadcast from the learner."""
+    transfer: Literal["disk", "collective"] | None = None
+    """How full weights reach a server: in files, or by a broadcast. By default in files, or in a shared GPU's memory."""
     folder: NotCopied[LocalPath | None] = None
     """Where weights or adapters are written for a server. With `urls`, the servers must see it at the same path."""
     shares_gpu: bool = False
@@ -69,19 +71,36 @@ class SamplerSettings(Settings):
         if self.urls:
             start_keys = ("replicas", "gpus", "command", "args")
             unused |= dict.fromkeys(start_keys, "the servers of urls are running already")
-        if self.kind == "embedded":
-            keys = ("gpus", "command", "args", "urls", "transfer", "folder", "shares_gpu")
-            unused = dict.fromkeys(keys, 'kind is "embedded", and not "vllm" or "sglang"')
+        if not self.is_server:
+            keys = ["gpus", "command", "args", "urls", "folder", "shares_gpu"]
+            if self.transfer != "disk":  # the recipes of stored runs have that value with every kind
+                keys.append("transfer")
+            unused = dict.fromkeys(keys, f'kind is "{self.kind}", and not "vllm" or "sglang"')
         for key, why in unused.items():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} has no effect, since {why}")
         if self.shares_gpu and self.urls:
             raise ValueError("shares_gpu is for servers that the run starts, and not for urls")
         if self.shares_gpu and self.transfer == "collective":
-            raise ValueError('shares_gpu needs transfer = "disk": a broadcast cannot have both its ends on one GPU')
-        if self.urls and self.transfer == "disk" and not self.folder:
+            raise ValueError('shares_gpu cannot go with "collective": a broadcast cannot have both ends on one GPU')
+        if self.urls and self.transfer != "collective" and not self.folder:
             raise ValueError("urls needs a folder that the servers see at the same path, to read new weights from")
         return self
+
+    @property
+    def is_server(self) -> bool:
+        """Whether it is vLLM or SGLang. `auto` stands for the embedded sampler, unless a run's start replaces it."""
+        return self.kind in ("vllm", "sglang")
+
+    @property
+    def nccl_variables(self) -> dict[str, str]:
+        """The environment variables that the learner and the servers must agree on, and have before NCCL starts."""
+        if self.kind != "sglang" or self.transfer != "collective":
+            return {}
+        # SGLang's default is 0 and NCCL's is 1, and ends that differ cannot connect. This flag of SGLang's forces 1.
+        if "--enable-symm-mem" in (self.args or ()):
+            return {CUMEM: "1"}
+        return {CUMEM: os.environ.get(CUMEM, "0")}
 
     @property
     def count(self) -> int:
@@ -91,4 +110,4 @@ class SamplerSettings(Settings):
     @property
     def gpus_needed(self) -> int:
         """The number of GPUs for all the servers that the run starts."""
-        return 0 if self.kind == "embedded" or self.urls else self.replicas * self.gpus
+        return 0 if not self.is_server or self.urls else self.replicas * self.gpus

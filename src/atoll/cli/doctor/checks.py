@@ -118,7 +118,7 @@ def _check_kernels(plan: Plan, hardware: "Hardware") -> tuple[list[Check], bool]
 
 def _kernels_used(recipe: Recipe) -> str:
     """Say which parts of this recipe run on the CPU kernels, given that its model can."""
-    if recipe.sampler.kind != "embedded":
+    if recipe.sampler.is_server:
         sampler = f"the sampler is {recipe.sampler.kind}, which has its own"
     elif recipe.lora:
         sampler = "the sampler uses them, with the adapter and under any constraint"

@@ -79,7 +79,7 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
 
     per_token = _activations_per_token(config, itemsize, native, recipe.learner.pipeline_parallel or 1)
     peak = None
-    if hardware.device == "cpu" and not recipe.cluster and recipe.sampler.kind == "embedded":
+    if hardware.device == "cpu" and not recipe.cluster and not recipe.sampler.is_server:
         peak = PROCESS_BYTES + weights + optimizer + _cpu_sampler_bytes(recipe, itemsize * parameters, trains, native)
         if trains:
             peak += FRAGMENTATION * _cpu_pass_bytes(recipe, config, per_token, itemsize, native)

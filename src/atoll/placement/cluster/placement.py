@@ -21,13 +21,14 @@ from atoll.placement.cluster import transfer
 from atoll.placement.cluster.host import Remote, start_actor
 from atoll.placement.cluster.nodes import connected, on_node, round_robin, summarise_error, this_node, worker_nodes
 from atoll.placement.cluster.ranks import Ranks, RemoteLearner, as_learner_lost
-from atoll.placement.cluster.replicas import RemoteServer, open_replica
+from atoll.placement.cluster.replicas import RemoteServer, choose_sender, open_replica
 from atoll.placement.cluster.workers import RemoteWorker, WorkerPool, open_remote_worker
 from atoll.placement.files import moved, moved_task, worker_files
 from atoll.placement.local import Placement
 from atoll.placement.models import make_actor, make_critic, make_teacher
 from atoll.rollout.worker import RolloutWorker
 from atoll.sample.server import Server
+from atoll.sample.settings import SamplerSettings
 
 
 class NodeFiles(NamedTuple):
@@ -42,6 +43,7 @@ class ClusterPlacement(Placement):
     async def __aenter__(self) -> Self:
         self._stack = ExitStack()
         self._ranks = Ranks()
+        self._senders: dict[tuple[Split, int], int] = {}  # the rank that sends weights to each replica
         try:
             await self.compute(self._start)
         except BaseException:
@@ -59,7 +61,7 @@ class ClusterPlacement(Placement):
         assert recipe.cluster
         self.settings = recipe.cluster
         self._files = worker_files(recipe, plan.tasks["train"] + plan.tasks["eval"])
-        self._variables = {name: os.environ[name] for name in recipe.forwarded_variables}
+        self._variables = {name: os.environ[name] for name in recipe.forwarded_variables} | recipe.nccl_variables
         self._stack.enter_context(connected(self.settings))
 
         gpus = int(ray.cluster_resources().get("GPU", 0))
@@ -101,7 +103,7 @@ class ClusterPlacement(Placement):
         if settings.urls:  # only this node is known to reach the servers and their folder
             options = {"scheduling_strategy": on_node(this_node())}
         elif settings.shares_gpu:
-            ranks = self._ranks.addresses[index * settings.gpus : (index + 1) * settings.gpus]
+            ranks = [self._ranks.addresses[rank] for rank in _sharing_ranks(settings, index)]
             if len({rank.node for rank in ranks}) > 1:
                 raise UserError(f"sampler.gpus = {settings.gpus} would spread a replica over two nodes: lower it")
             options = {"scheduling_strategy": on_node(ranks[0].node)}
@@ -119,7 +121,16 @@ class ClusterPlacement(Placement):
                 replica = replace(replica, host=remote.address.host)
             await remote.open(partial(open_replica, files.recipe, replica, self._threads_per_process()))
             self._record_placed(remote, index, pool=pool)
-            yield RemoteServer(remote)
+            yield RemoteServer(remote, self._serving_ranks(pool, index, remote.address.node))
+
+    def _serving_ranks(self, pool: Split, index: int, node: str) -> tuple[int, ...]:
+        """Return the ranks that give weights to a replica on `node`."""
+        settings = self.plan.recipe.samplers[pool]
+        if settings.shares_gpu:
+            return _sharing_ranks(settings, index)
+        others = [rank for key, rank in self._senders.items() if key[0] == pool and key[1] != index]
+        self._senders[pool, index] = choose_sender(self._ranks.nodes, node, others, must_be_near=bool(settings.urls))
+        return (self._senders[pool, index],)
 
     @asynccontextmanager
     async def rollout_worker(self, key: bytes) -> AsyncIterator[RolloutWorker]:
@@ -169,3 +180,8 @@ class ClusterPlacement(Placement):
     def _record_placed(self, remote: Remote, index: int, **fields: Any) -> None:
         address = remote.address
         self.record("placed", part=remote.kind, index=index, host=address.host, pid=address.pid, **fields)
+
+
+def _sharing_ranks(settings: SamplerSettings, index: int) -> tuple[int, ...]:
+    """Return the ranks on whose GPUs a replica runs."""
+    return tuple(range(index * settings.gpus, (index + 1) * settings.gpus))

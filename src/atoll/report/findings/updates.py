@@ -56,7 +56,7 @@ def sampler_gap(run: History) -> Iterator[Finding]:
         if precision != "fp32":
             setting = "model.precision"
             advice = f"Try {setting} = 'fp32'."
-        elif run.setting("sampler.kind") != "embedded":
+        elif run.setting("sampler.kind") in ("vllm", "sglang"):
             setting = "sampler.args"
             advice = f"Look in {setting} for what changes the server's arithmetic, such as quantisation."
         else:

@@ -6,11 +6,13 @@ import secrets
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from atoll.core.errors import Lost, RunError, UserError, describe
 from atoll.core.processes import free_port, run_on_exit
+from atoll.model.settings import experts_per_token
 from atoll.sample.external.client import MALFORMED, Client
 from atoll.sample.external.engine_api import EngineApi, Refused
 from atoll.sample.external.process import log_tail, started
@@ -26,6 +28,10 @@ RETURN_SECONDS = 600.0
 _found: set[str] = set()  # the URLs that have answered before
 
 
+class _Exited(RunError):
+    """A server has exited as it started."""
+
+
 @asynccontextmanager
 async def connect(replica: ReplicaSpec) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
@@ -35,7 +41,7 @@ async def connect(replica: ReplicaSpec) -> AsyncIterator[Server]:
         if replica.url:
             engine = await _find(api_class, replica, stack)
         else:
-            engine = await _start(api_class, replica, stack)
+            engine = await _start(api_class, replica, folder, stack)
         await _check_requirements(engine)
         client = Client(engine, folder)
         stack.push_async_callback(client.close)
@@ -82,20 +88,45 @@ async def _find(api_class: type[EngineApi], replica: ReplicaSpec, stack: AsyncEx
     return engine
 
 
-async def _start(api_class: type[EngineApi], replica: ReplicaSpec, stack: AsyncExitStack) -> EngineApi:
+async def _start(api_class: type[EngineApi], replica: ReplicaSpec, folder: Path, stack: AsyncExitStack) -> EngineApi:
+    """Start a server. If it fails with a flag that only the default of routing replay gave it, start it without."""
+    if replica.routing_replay is None and experts_per_token(replica.model):
+        # Whether a server can report experts depends on the kernels that it picks for the GPU, so only a try can tell.
+        with suppress(_Exited):
+            async with AsyncExitStack() as attempt:
+                engine = await _start_once(api_class, replica, folder, attempt)
+                stack.push_async_exit(attempt.pop_all())
+                return engine
+        with replica.log.open("a") as log:
+            log.write("atoll: the server has exited, and starts again without routing replay\n")
+        replica = replace(replica, routing_replay=False)
+    return await _start_once(api_class, replica, folder, stack)
+
+
+async def _start_once(
+    api_class: type[EngineApi], replica: ReplicaSpec, folder: Path, stack: AsyncExitStack
+) -> EngineApi:
     settings = replica.settings
-    port = free_port(replica.host)
-    environment = {**os.environ, **api_class.environment, api_class.admin_key: secrets.token_urlsafe()}
-    host = f"[{replica.host}]" if ":" in replica.host else replica.host
-    engine = await stack.enter_async_context(api_class(replica, f"http://{host}:{port}", environment))
-    command = [*(settings.command or [settings.kind, "serve"]), *engine.flags(), *(settings.args or ())]
-    process = await stack.enter_async_context(
-        started([*command, "--host", replica.host, "--port", str(port)], environment, replica)
-    )
+    environment = {**os.environ, **api_class.environment, **settings.nccl_variables}
+    environment[api_class.admin_key] = secrets.token_urlsafe()
+    if replica.transfer == "ipc" and api_class.unpickling_variable:
+        # Whoever reaches such a server can run code in it. So it gets no port, but a socket in our private folder.
+        environment[api_class.unpickling_variable] = "1"
+        socket = folder / f"{secrets.token_hex(2)}.sock"
+        engine = api_class(replica, "http://localhost", environment, str(socket))
+        address = ["--uds", str(socket)]
+    else:
+        port = free_port(replica.host)
+        host = f"[{replica.host}]" if ":" in replica.host else replica.host
+        engine = api_class(replica, f"http://{host}:{port}", environment)
+        address = ["--host", replica.host, "--port", str(port)]
+    await stack.enter_async_context(engine)
+    command = [*(settings.command or [settings.kind, "serve"]), *engine.flags(), *(settings.args or ()), *address]
+    process = await stack.enter_async_context(started(command, environment, replica))
     deadline = time.monotonic() + SLOW_SECONDS
     while not await engine.is_up():
         if process.poll() is not None:
-            raise RunError(f"{engine} exited with status {process.returncode} as it started. {log_tail(replica.log)}")
+            raise _Exited(f"{engine} exited with status {process.returncode} as it started. {log_tail(replica.log)}")
         if time.monotonic() > deadline:
             raise RunError(f"{engine} was not ready in {SLOW_SECONDS:.0f} s. {log_tail(replica.log)}")
         await asyncio.sleep(0.2)

@@ -27,7 +27,7 @@ from atoll.model.weight_probe import PROBE, ProbeCheck, server_limits
 from atoll.model.weights import Receiver, Weights
 from atoll.sample.external.engine_api import EngineApi, Refused
 from atoll.sample.external.timeouts import QUICK_SECONDS, SLOW_SECONDS
-from atoll.sample.external.transfer import BroadcastReceiver, FileReceiver, leave_group
+from atoll.sample.external.transfer import BroadcastReceiver, FileReceiver, IpcReceiver, leave_group
 from atoll.sample.sequence import Sequence
 
 POLL_SECONDS = 2.0  # between two health checks
@@ -48,7 +48,7 @@ class Client:
         self._version = 0
         self._update_count = 0
         self._sampled_tokens = 0
-        self._receiver: FileReceiver | BroadcastReceiver | None = None
+        self._receiver: FileReceiver | BroadcastReceiver | IpcReceiver | None = None
         self._adapter: str | None = None  # the name of the adapter that the engine has loaded
         self._label: str | None = None  # the name that we gave to the engine's current weights
         self._asleep = False
@@ -128,7 +128,11 @@ class Client:
                 self._receiver = self.engine.broadcast_receiver(self._name)
                 if self._update_count == 1 and self.engine.replica.url:
                     with suppress(Refused):  # ends any update that a killed run left open
-                        await self.engine.post(self._receiver.end_route)
+                        await self.engine.post(self.engine.end_route)
+            elif self.engine.replica.transfer == "ipc":
+                await self._pause()
+                # The receiver wakes the server's weights, since only the learner knows when it has made room for them.
+                self._receiver = self.engine.ipc_receiver(self._asleep)
             else:
                 await self.engine.get(self.engine.health_route)
                 self._receiver = FileReceiver(self._folder / str(self._update_count))
@@ -143,7 +147,7 @@ class Client:
         async with self._control_lock:
             await self._pause()
             if self._asleep:
-                await self.engine.wake()
+                await self.engine.wake(has_weights=isinstance(self._receiver, IpcReceiver))
                 self._asleep = False
             await self._load(weights, label)
             await self.engine.flush_cache()
@@ -159,8 +163,8 @@ class Client:
     async def _load(self, weights: Weights, label: str) -> None:
         receiver, engine = self._receiver, self.engine
         assert receiver
-        if isinstance(receiver, BroadcastReceiver):
-            await engine.post_with_timeout(receiver.end_route, SLOW_SECONDS)
+        if not isinstance(receiver, FileReceiver):
+            await engine.post_with_timeout(engine.end_route, SLOW_SECONDS)
         elif weights.adapter is None:
             await engine.load(receiver.folder)
         else:

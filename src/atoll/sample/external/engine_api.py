@@ -17,7 +17,7 @@ from atoll.core.vision import Layout
 from atoll.model.settings import experts_per_token
 from atoll.model.weight_probe import PROBE
 from atoll.sample.external.timeouts import QUICK_SECONDS
-from atoll.sample.external.transfer import BroadcastReceiver
+from atoll.sample.external.transfer import BroadcastReceiver, Endpoint, IpcReceiver
 from atoll.sample.server import ReplicaSpec
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
@@ -36,7 +36,8 @@ class Generated(NamedTuple):
 class EngineApi(ABC):
     """The API of one server. Once the server is lost, every call raises `Lost`, including those that are under way.
 
-    `variables` are the environment variables from which its API keys are read.
+    `variables` are the environment variables from which its API keys are read. With `socket`, the server listens on
+    that Unix socket, and not at the host of `url`.
     """
 
     title: ClassVar[str]
@@ -44,15 +45,22 @@ class EngineApi(ABC):
     admin_key: ClassVar[str]  # the name of the variable that has the key for changing weights
     refusal_advice: ClassVar[str]  # what the server probably lacks, if it refuses a route when we connect
     health_route: ClassVar[str]  # a route that never runs the model
+    # These routes begin and end an update that does not come from files.
+    begin_route: ClassVar[str]
+    end_route: ClassVar[str]
     broadcast_class: ClassVar[type[BroadcastReceiver]]
+    ipc_class: ClassVar[type[IpcReceiver]]
+    # The variable that lets the server unpickle anything, if it needs that to take handles of tensors.
+    unpickling_variable: ClassVar[str | None] = None
 
-    def __init__(self, replica: ReplicaSpec, url: str, variables: Mapping[str, str]) -> None:
+    def __init__(self, replica: ReplicaSpec, url: str, variables: Mapping[str, str], socket: str | None = None) -> None:
         self.replica = replica
         self.url = url
+        self.socket = socket
         self._variables = variables
         self.dtype = DTYPES[replica.hardware.precision]
         self.context = max(replica.context, len(PROBE) + 1)
-        self.broadcasts = replica.settings.transfer == "collective" and not replica.lora
+        self.broadcasts = replica.transfer == "collective"
         self.experts_per_token = 0 if replica.routing_replay is False else experts_per_token(replica.model)
         self.wants_experts = self.experts_per_token > 0
         if replica.routing_replay and not self.wants_experts:
@@ -63,11 +71,12 @@ class EngineApi(ABC):
         self.grammar_needs: str | None = None  # the flags that it lacks to follow a grammar
         # No connection is used twice, because one that the server was just closing would look like its death.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.AsyncClient(base_url=url, limits=limits, timeout=None, trust_env=False)
+        transport = httpx.AsyncHTTPTransport(uds=socket, limits=limits, trust_env=False)
+        self._http = httpx.AsyncClient(base_url=url, transport=transport, timeout=None, trust_env=False)
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its result is the cause
 
     def __str__(self) -> str:
-        return f"{self.title} at {self.url}"
+        return f"{self.title} at {self.socket or self.url}"
 
     async def __aenter__(self) -> Self:
         return self
@@ -104,7 +113,12 @@ class EngineApi(ABC):
         """Free the GPU, and keep the weights in the host's memory."""
 
     @abstractmethod
-    async def wake(self) -> None: ...
+    async def wake(self, has_weights: bool) -> None:
+        """Take the GPU back. With `has_weights`, the calls of `ipc_calls` have already brought the weights back."""
+
+    @abstractmethod
+    def ipc_calls(self, asleep: bool) -> list[tuple[str, dict[str, Any]]]:
+        """Return the calls that come before an update in the GPU's memory. They wake the weights, and not the cache."""
 
     @abstractmethod
     async def load(self, folder: Path) -> None:
@@ -125,14 +139,14 @@ class EngineApi(ABC):
         await self.post("/update_weight_version", new_version=label)
 
     def broadcast_receiver(self, group: str) -> BroadcastReceiver:
-        return self.broadcast_class(
-            url=self.url,
-            health_route=self.health_route,
-            headers=self.headers(self.broadcast_class.begin_route),
-            group=group,
-            server_ranks=self.ranks,
-            device=self.replica.hardware.device,
-        )
+        return self.broadcast_class(self._endpoint(), self.begin_route, group, self.ranks, self.replica.hardware.device)
+
+    def ipc_receiver(self, asleep: bool) -> IpcReceiver:
+        calls = [*self.ipc_calls(asleep), (self.begin_route, {})]
+        return self.ipc_class(self._endpoint(), calls, self.replica.hardware.device)
+
+    def _endpoint(self) -> Endpoint:
+        return Endpoint(self.url, self.socket, self.health_route, self.headers(self.begin_route))
 
     async def prompt(self, request: Request) -> tuple[list[int], list[str]]:
         """Return the prompt as both engines take it: ids with one placeholder for each image, and the images' URIs."""

@@ -1,5 +1,6 @@
 """Start a vLLM or SGLang server, whose processes end with the run however that ends."""
 
+import os
 import subprocess
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from atoll.core.errors import UserError
 from atoll.core.processes import Child, file_tail
+from atoll.sample.programs import environment_of, find_program
 from atoll.sample.server import ReplicaSpec
 
 GRACE_SECONDS = 5
@@ -21,6 +23,13 @@ async def started(
         visible = environment.get("CUDA_VISIBLE_DEVICES")
         devices = [visible.split(",")[index] if visible else str(index) for index in replica.devices]
         environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    program = find_program(command[0])
+    if program:
+        command = [str(program), *command[1:]]
+        root = environment_of(program)
+        if root:  # an engine compiles kernels as it starts, with programs of its environment such as ninja
+            path = environment.get("PATH", os.defpath)
+            environment = environment | {"PATH": f"{root / 'bin'}{os.pathsep}{path}"}
     replica.log.parent.mkdir(parents=True, exist_ok=True)
     replica.log.touch()  # so that a log that cannot be written is not reported as a missing program
     try:

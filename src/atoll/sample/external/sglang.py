@@ -1,8 +1,10 @@
 """The flags and routes of SGLang 1.0."""
 
 import base64
+import pickle
 import socket
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -10,24 +12,24 @@ from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, distributed
+from torch.multiprocessing import reductions
 
 from atoll.core.sampling import Request
 from atoll.model.settings import layer_count
 from atoll.model.weight_probe import PROBE
 from atoll.sample.external.engine_api import EngineApi, Generated
 from atoll.sample.external.timeouts import QUICK_SECONDS, SLOW_SECONDS
-from atoll.sample.external.transfer import BroadcastReceiver, Communicator
+from atoll.sample.external.transfer import BroadcastReceiver, Communicator, Handle, IpcReceiver, SharedTensor
 
 # SGLang reserves a few tokens of its context, so it is started with this many more.
 MARGIN = 8
 EXPERTS = "--enable-return-routed-experts"
+DEVICE_ARGUMENT = 6  # where `rebuild_cuda_tensor` takes the index of the GPU
 
 
 class _Broadcast(BroadcastReceiver):
     """The group has a TCP store of its own, so it does not affect the default process group of a sharded learner."""
 
-    begin_route = "/begin_weight_update"
-    end_route = "/end_weight_update"
     leave_route = "/destroy_weights_update_group"
 
     def join(self, address: str) -> Communicator:
@@ -61,12 +63,35 @@ class _Broadcast(BroadcastReceiver):
         return "/update_weights_from_distributed", body
 
 
+class _PickledTensor:
+    """SGLang unpickles this as the tensor of a handle. It replaces torch's function with one that takes a GPU's UUID."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._arguments = list(handle.arguments)
+        self._arguments[DEVICE_ARGUMENT] = handle.gpu
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reductions.rebuild_cuda_tensor, tuple(self._arguments)
+
+
+class _Ipc(IpcReceiver):
+    def announcement(self, by_gpu: Sequence[list[SharedTensor]]) -> tuple[str, dict[str, Any]]:
+        payloads = []  # one for each of SGLang's ranks
+        for tensors in by_gpu:
+            named = [(tensor.name, _PickledTensor(tensor.handle)) for tensor in tensors]
+            payloads.append(base64.b64encode(pickle.dumps(named)).decode())
+        return "/update_weights_from_tensor", {"serialized_named_tensors": payloads, "flush_cache": False}
+
+
 class Sglang(EngineApi):
     title = "SGLang"
     admin_key = "SGLANG_ADMIN_API_KEY"
     # SGLang's /health runs the model, which must not happen while it sleeps or is half updated.
     health_route = "/model_info"
+    begin_route = "/begin_weight_update"
+    end_route = "/end_weight_update"
     broadcast_class = _Broadcast
+    ipc_class = _Ipc
     refusal_advice = "--admin-api-key, and that key as SGLANG_ADMIN_API_KEY here"
     environment: ClassVar = {
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
@@ -178,8 +203,11 @@ class Sglang(EngineApi):
         await self.flush_cache()  # this waits until the engine has no work
         await self.post("/release_memory_occupation")
 
-    async def wake(self) -> None:
-        await self.post("/resume_memory_occupation")
+    async def wake(self, has_weights: bool) -> None:
+        await self.post("/resume_memory_occupation")  # this resumes whatever is still released
+
+    def ipc_calls(self, asleep: bool) -> list[tuple[str, dict[str, Any]]]:
+        return [("/resume_memory_occupation", {"tags": ["weights"]})] if asleep else []
 
     async def load(self, folder: Path) -> None:
         await self.post_with_timeout(

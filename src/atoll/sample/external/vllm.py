@@ -4,7 +4,8 @@ import asyncio
 import base64
 import importlib
 import io
-from itertools import pairwise
+import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,26 +17,21 @@ from atoll.core.processes import free_port
 from atoll.core.sampling import Request
 from atoll.sample.external.engine_api import EngineApi, Generated, Refused
 from atoll.sample.external.timeouts import SLOW_SECONDS
-from atoll.sample.external.transfer import BroadcastReceiver, Communicator
+from atoll.sample.external.transfer import BroadcastReceiver, Communicator, IpcReceiver, SharedTensor
 
 GENERATE = "/inference/v1/generate"
 FLUSH_TRIES = 100
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank accepts
 TRANSFER = ("--weight-transfer-config", '{"backend": "nccl"}')
+IPC_TRANSFER = (TRANSFER[0], '{"backend": "ipc"}')
 # The learner computes a grammar's masks with llguidance, so the server must too.
 GUIDANCE = ("--structured-outputs-config", '{"backend": "guidance"}')
 EXPERTS = "--enable-return-routed-experts"
-# vLLM refuses to start with that flag and any of these, unless a size is 1.
-NO_CACHE = "--no-enable-prefix-caching"
-SPLITS = ("--pipeline-parallel-size", "--decode-context-parallel-size", "--prefill-context-parallel-size")
-SHORT_SPLITS = ("-pp", "-dcp", "-pcp")
 
 
 class _Broadcast(BroadcastReceiver):
     """vLLM's communicator is not a torch process group, so the learner joins it with vLLM's own code."""
 
-    begin_route = "/start_weight_update"
-    end_route = "/finish_weight_update"
     leave_route = "/shutdown_weight_transfer_engine"
 
     def join(self, address: str) -> Communicator:
@@ -58,11 +54,28 @@ class _Broadcast(BroadcastReceiver):
         return "/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
 
 
+class _Ipc(IpcReceiver):
+    def announcement(self, by_gpu: Sequence[list[SharedTensor]]) -> tuple[str, dict[str, Any]]:
+        # Each of vLLM's workers picks the handle that has its GPU's UUID.
+        handles = [dict(copy.handle for copy in copies) for copies in zip(*by_gpu, strict=True)]
+        info = {
+            "names": [tensor.name for tensor in by_gpu[0]],
+            "dtype_names": [tensor.dtype for tensor in by_gpu[0]],
+            "shapes": [tensor.shape for tensor in by_gpu[0]],
+            "ipc_handles_pickled": base64.b64encode(pickle.dumps(handles)).decode(),
+        }
+        return "/update_weights", {"update_info": info}
+
+
 class Vllm(EngineApi):
     title = "vLLM"
     admin_key = "VLLM_API_KEY"
     health_route = "/health"
+    begin_route = "/start_weight_update"
+    end_route = "/finish_weight_update"
     broadcast_class = _Broadcast
+    ipc_class = _Ipc
+    unpickling_variable = "VLLM_ALLOW_INSECURE_SERIALIZATION"
     refusal_advice = "VLLM_SERVER_DEV_MODE=1 in its environment and --enable-scale-out"
     environment: ClassVar = {
         "VLLM_SERVER_DEV_MODE": "1",
@@ -80,12 +93,14 @@ class Vllm(EngineApi):
         if lora := replica.lora:
             max_rank = next((rank for rank in LORA_RANKS if rank >= lora.rank), lora.rank)
             flags += ["--enable-lora", "--max-lora-rank", str(max_rank)]
-        if self.wants_experts and _allows_experts(replica.settings.args or []):
+        if self.wants_experts:
             flags += [EXPERTS, "--enable-prefix-caching"]
         if replica.settings.shares_gpu:
             flags += ["--enable-sleep-mode", "--gpu-memory-utilization", "0.8"]
         elif replica.hardware.device == "cuda":  # by default its cache leaves no memory for incoming weights
             flags += ["--gpu-memory-utilization", "0.85"]
+        if replica.transfer == "ipc":
+            flags += IPC_TRANSFER
         return [*flags, *TRANSFER] if self.broadcasts else flags
 
     async def unmet_requirements(self) -> list[str]:
@@ -174,8 +189,12 @@ class Vllm(EngineApi):
     async def sleep(self) -> None:
         await self.post("/sleep?level=1")
 
-    async def wake(self) -> None:
-        await self.post("/wake_up")
+    async def wake(self, has_weights: bool) -> None:
+        await self.post("/wake_up?tags=kv_cache" if has_weights else "/wake_up")
+
+    def ipc_calls(self, asleep: bool) -> list[tuple[str, dict[str, Any]]]:
+        handshake = ("/init_weight_transfer_engine", {"init_info": {"packed": False}})
+        return [("/wake_up?tags=weights", {}), handshake] if asleep else [handshake]
 
     async def load(self, folder: Path) -> None:
         await self.post_with_timeout(
@@ -190,10 +209,3 @@ class Vllm(EngineApi):
 
     async def label(self) -> str:
         return (await self.get("/weight_info"))["weight_version"]
-
-
-def _allows_experts(args: list[str]) -> bool:
-    """Return whether vLLM can give experts when it is started with these arguments of the user's."""
-    words = [word.replace("_", "-") for argument in args for word in argument.split("=", 1)]
-    is_split = any(flag in SPLITS + SHORT_SPLITS and size != "1" for flag, size in pairwise(words))
-    return NO_CACHE not in words and not is_split
