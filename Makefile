@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 PROCESSES := 2
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(PROCESSES) --dist loadfile --no-loadscope-reorder
 
-.PHONY: quickstart test test-fast lint fuzz soak bench gpu docs
+.PHONY: quickstart test test-fast lint fuzz soak bench gpu gpu-bundle docs
 
 quickstart: .venv/core
 	$(BIN)/atoll train quickstart
@@ -38,8 +38,14 @@ bench: .venv/dev
 
 # For a machine with CUDA. Install vllm, sglang or FlashAttention in .venv first, to try those too.
 gpu: .venv/dev
-	@status=0; $(BIN)/python -m benchmarks.gpu || status=1; $(BIN)/pytest tests/model tests/learn tests/sample || status=1; \
+	$(PIP) --editable ".[gpu]"
+	@status=0; $(BIN)/python -m benchmarks.gpu || status=1; $(BIN)/python -m benchmarks.gpu_paths || status=1; \
+	$(BIN)/pytest tests/model tests/learn tests/sample || status=1; \
 	$(MAKE) bench BENCH="quickstart lora sao" || status=1; exit $$status
+
+# The wheels with which scripts/gpu_check.sh runs on a machine that has no network.
+gpu-bundle: .venv/dev
+	$(BIN)/python scripts/gpu_bundle.py
 
 docs: .venv/dev
 	$(BIN)/python scripts/keys.py > docs/keys.md

@@ -1,12 +1,21 @@
 """Time a step of TRL's GRPOTrainer under each of several settings, each in a process of its own."""
 
-import itertools
+import math
 import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.common import MODEL
+
+DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+BLOCK = 256  # the tokens in a block of transformers' paged cache
+
+
+def continuous_batching(sequences, length):
+    """Return the settings with which TRL samples through transformers' paged cache, with room for all at once."""
+    cache = {"block_size": BLOCK, "num_blocks": 2 * sequences * math.ceil(length / BLOCK)}
+    return {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
 
 
 def best_seconds(rows, reward, settings, precision, micro_batches, more=(), grouped=True, model=MODEL, lora=None):
@@ -19,15 +28,18 @@ def best_seconds(rows, reward, settings, precision, micro_batches, more=(), grou
         chosen = (
             settings | options | {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro}
         )
-        chosen["model_init_kwargs"] = {"dtype": {"bf16": "bfloat16", "fp32": "float32"}[precision]}
+        chosen["model_init_kwargs"] = {"dtype": DTYPES[precision]}
         chosen["model_init_kwargs"]["attn_implementation"] = attention
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            tried[name] = process.submit(_seconds, rows, reward, chosen, grouped, model, lora).result()
+            start, end = process.submit(step_times, rows, reward, chosen, grouped, model, lora).result()
+        tried[name] = end - start
         print(f"  TRL in {precision}, {name}: {tried[name]:.1f} s", flush=True)
     return min(tried.values())
 
 
-def _seconds(rows, reward, settings, grouped, model, lora):
+def step_times(rows, reward, settings, grouped=True, model=MODEL, lora=None):
+    """Train in this process. Return when the first step began, and then when each step ended."""
+    import torch
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import PrinterCallback, TrainerCallback
@@ -38,6 +50,8 @@ def _seconds(rows, reward, settings, grouped, model, lora):
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_, **__):
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             ends.append(time.monotonic())
 
         on_step_end = on_train_begin
@@ -65,5 +79,4 @@ def _seconds(rows, reward, settings, grouped, model, lora):
         trainer = kind(model, reward, config, Dataset.from_list(rows), callbacks=[Clock()], peft_config=adapter)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    [(start, end)] = itertools.pairwise(ends)
-    return end - start
+    return ends

@@ -28,7 +28,8 @@ class CloudSettings(Settings):
     setup: str | None = None
     """Shell commands to run on each node once atoll is installed, such as `uv pip install sympy`."""
     resources: dict[str, Any] | None = None
-    """More of SkyPilot's `resources`, such as `disk_size`, `cpus`, `memory` or `image_id`."""
+    """More of SkyPilot's `resources`, such as `cpus` or `image_id`. By default, `disk_size`, `memory` and
+    `network_tier` are derived from the recipe."""
 
     @field_validator("resources")
     @classmethod
@@ -39,9 +40,13 @@ class CloudSettings(Settings):
         return resources
 
     @property
-    def gpu_count(self) -> int:
-        """The GPUs of all the nodes together."""
+    def gpus_per_node(self) -> int:
         if not self.gpus:
             return 0
-        _, _, per_node = self.gpus.partition(":")
-        return self.nodes * int(per_node or 1)
+        _, _, count = self.gpus.partition(":")
+        return int(count or 1)
+
+    @property
+    def gpu_count(self) -> int:
+        """The GPUs of all the nodes together."""
+        return self.nodes * self.gpus_per_node

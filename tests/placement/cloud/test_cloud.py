@@ -50,7 +50,7 @@ def test_a_dry_run_prints_the_task_and_no_secret(project, capsys, monkeypatch):
     cloud.launch(str(project.path), *LARGE, "steps=77", "envs.0.eval_tasks=gs://bucket/test.jsonl", dry_run=True)
     task = yaml.safe_load(printed := capsys.readouterr().out)
     assert "hunter2" not in printed and task["secrets"] == dict.fromkeys([*SECRETS, "RAY_AUTH_TOKEN"])
-    assert ".whl[cluster,s3]' gcsfs 'vllm>=0.35'\n" in task["setup"] and "steps = 77" in task["run"]
+    assert ".whl[cluster,gpu,s3]' gcsfs torch==" in task["setup"] and "steps = 77" in task["run"]
     shipped = {file.name for file in Path(task["workdir"]).rglob("*")}
     assert {"train.jsonl", "runs.py", "model.safetensors"} <= shipped and ".env" not in shipped
     (wheel,) = importlib.metadata.distributions(path=[str(*Path(task["workdir"]).glob("*.whl"))])

@@ -18,6 +18,7 @@ from atoll.core.records import Check, Split
 from atoll.core.settings import is_url
 from atoll.envs.base import Context
 from atoll.envs.shell import ShellSettings
+from atoll.model import fla
 from atoll.model.settings import ModelSettings
 from atoll.run.critics import check_pretrained
 from atoll.store.places import inspect_out
@@ -55,6 +56,8 @@ def examine(recipe: Recipe | None) -> list[Check]:
 
     machine = _check_machine(recipe.model)
     checks = list(machine.checks)
+    if _runs_here(recipe):
+        checks += fla.checks(plan.model, machine.hardware.device)
     native = False
     if machine.free:
         kernel_checks, native = _check_kernels(plan, machine.hardware)

@@ -7,7 +7,7 @@ from atoll.config.cloud import CloudSettings
 from atoll.config.load import load
 from atoll.config.recipe import Recipe
 from atoll.core.errors import UserError
-from atoll.placement.cloud import task
+from atoll.placement.cloud import install, task
 from atoll.placement.cloud.jobs import empty_workdir, job_name, make_job
 from atoll.placement.cloud.wheel import write_wheel
 from atoll.store.events import SECRET, secret
@@ -51,7 +51,7 @@ def syncer_job(recipe: Recipe, name: str | None) -> task.Job:
         "resources": resources,
         "workdir": str(folder),
         "secrets": dict.fromkeys(secrets),
-        "setup": task.setup_script(CloudSettings(), [f"./{write_wheel(folder)}"]),
+        "setup": task.setup_script(CloudSettings(), install.commands([f"./{write_wheel(folder)}"])),
         "run": task.run_script(CloudSettings(), recipe.toml(), arguments),
     }
     return task.Job(spec, secrets)

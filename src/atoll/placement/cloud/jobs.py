@@ -15,7 +15,7 @@ from atoll.config.recipe import Recipe
 from atoll.core.errors import UserError
 from atoll.core.records import Split
 from atoll.core.settings import Trait, is_gym, is_hub, is_url, refuse_credentials
-from atoll.placement.cloud import task
+from atoll.placement.cloud import install, task
 from atoll.placement.cloud.wheel import write_wheel
 from atoll.placement.files import input_files, moved, worker_files
 from atoll.store.events import SECRET
@@ -24,7 +24,6 @@ from atoll.store.objects import cache, credentials, driver
 
 SPLITS: tuple[Split, Split] = ("train", "eval")
 WANDB_VARIABLES = ["WANDB_API_KEY", "WANDB_BASE_URL"]
-ENGINES = {"vllm": "vllm>=0.35", "sglang": "sglang>=1.0"}
 
 
 def make_job(
@@ -46,18 +45,19 @@ def make_job(
     urls = [refuse_credentials(place) for place in [recipe.out, *_inputs(recipe)] if is_url(place)]
     job_secrets = _secrets(recipe, cloud, urls)
     paths = worker_files(recipe) | input_files(recipe) | _check_tasks(recipe)
+    resources = task.resources(recipe, cloud)
 
     workdir = empty_workdir(name)
     _copy_files(paths, workdir)
-    requirements = _requirements(recipe, write_wheel(workdir), urls)
+    installs = install.commands(_requirements(recipe, cloud, write_wheel(workdir), urls), recipe)
     recipe_there = moved(recipe, paths, Path("files"))
     spec = {
         "name": name,
         "num_nodes": cloud.nodes,
-        "resources": task.resources(cloud),
+        "resources": resources,
         "workdir": str(workdir),
         "secrets": dict.fromkeys(job_secrets),
-        "setup": task.setup_script(cloud, requirements, bubblewrap=any(env.runs_python for env in recipe.envs)),
+        "setup": task.setup_script(cloud, installs, bubblewrap=any(env.runs_python for env in recipe.envs)),
         "run": task.run_script(cloud, recipe_there.toml(), [*command, "recipe.toml", *arguments]),
     }
     return task.Job(spec, job_secrets)
@@ -153,11 +153,12 @@ def _secrets(recipe: Recipe, cloud: CloudSettings, urls: list[str]) -> dict[str,
     return values
 
 
-def _requirements(recipe: Recipe, wheel: str, urls: list[str]) -> list[str]:
-    """Return what pip installs: atoll with the extras that the recipe needs, storage drivers, and engines."""
+def _requirements(recipe: Recipe, cloud: CloudSettings, wheel: str, urls: list[str]) -> list[str]:
+    """Return what atoll's environment needs: atoll with the extras that the recipe uses, and storage drivers."""
     drivers = {driver(url) for url in urls}
     is_needed = {
         "cluster": recipe.cluster is not None,
+        "gpu": cloud.gpus is not None,
         "s3": "s3fs" in drivers,
         "tinker": recipe.tinker is not None,
         "reasoning-gym": any(is_gym(place) for place in _inputs(recipe)),
@@ -171,7 +172,4 @@ def _requirements(recipe: Recipe, wheel: str, urls: list[str]) -> list[str]:
     atoll = f"./{wheel}[{','.join(sorted(extras))}]" if extras else f"./{wheel}"
 
     packages = {name for name in drivers if name and name != "s3fs"}  # that one comes with its extra
-    for sampler in recipe.samplers.values():
-        if sampler.gpus_needed and not sampler.command:
-            packages.add(ENGINES[sampler.kind])
     return [atoll, *sorted(packages)]

@@ -8,13 +8,18 @@ from typing import Any
 import yaml
 
 from atoll.config.cloud import CloudSettings
+from atoll.config.recipe import Recipe
+from atoll.placement.cloud import install
+from atoll.placement.cloud.sizing import machine_size
 
 RESTARTS = 2  # how often a failed run is started again. A lost machine is replaced any number of times.
+FULL_NODE = 8  # providers have their fast networks only on machines with this many GPUs
+ENGINE_BINS = ":".join(f"{install.engine_env(kind)}/bin" for kind in install.ENGINES)
 # SkyPilot puts uv in ~/.local/bin.
-PRELUDE = """\
+PRELUDE = f"""\
 set -eo pipefail
-export VIRTUAL_ENV="$HOME/atoll-env"
-export PATH="$VIRTUAL_ENV/bin:$PATH:$HOME/.local/bin"
+export VIRTUAL_ENV="{install.ATOLL_ENV}"
+export PATH="$VIRTUAL_ENV/bin:{ENGINE_BINS}:$PATH:$HOME/.local/bin"
 """
 BUBBLEWRAP = """\
 command -v bwrap >/dev/null && [ -x /usr/bin/python3 ] ||
@@ -66,20 +71,32 @@ _Dumper.add_representer(str, _Dumper.text)
 _Dumper.add_multi_representer(str, _Dumper.text)
 
 
-def resources(cloud: CloudSettings) -> dict[str, Any]:
+def resources(recipe: Recipe, cloud: CloudSettings) -> dict[str, Any]:
     wanted: dict[str, Any] = {"use_spot": cloud.spot, "job_recovery": {"max_restarts_on_errors": RESTARTS}}
     if cloud.gpus:
         wanted["accelerators"] = cloud.gpus
-    if cloud.providers:
-        wanted["ordered"] = [{"infra": provider} for provider in cloud.providers]
-    return wanted | (cloud.resources or {})
+    places = [{"infra": provider} for provider in cloud.providers or ()]
+    if _wants_fast_network(recipe, cloud):
+        # SkyPilot passes over a provider that lacks the best tier, so each is then tried with the standard one.
+        places = [{**place, "network_tier": tier} for place in places or [{}] for tier in ("best", "standard")]
+    if places:
+        wanted["ordered"] = places
+    return wanted | machine_size(recipe, cloud) | (cloud.resources or {})
 
 
-def setup_script(cloud: CloudSettings, requirements: Sequence[str], bubblewrap: bool = False) -> str:
-    lines = [
-        '[ -d "$VIRTUAL_ENV" ] || uv venv --seed --python 3.12 "$VIRTUAL_ENV"',
-        f"uv pip install {shlex.join(requirements)}",
-    ]
+def _wants_fast_network(recipe: Recipe, cloud: CloudSettings) -> bool:
+    """Return True if NCCL sends gradients or weights between nodes, and the user has left the network open."""
+    # The best tier comes with an image of its own, and SkyPilot refuses it with most others.
+    if {"network_tier", "image_id"} & (cloud.resources or {}).keys():
+        return False
+    if cloud.nodes == 1 or cloud.gpus_per_node < FULL_NODE:
+        return False
+    broadcasts = any(sampler.transfer == "collective" for sampler in recipe.samplers.values())
+    return broadcasts or recipe.learner_ranks > cloud.gpus_per_node
+
+
+def setup_script(cloud: CloudSettings, installs: Sequence[str], bubblewrap: bool = False) -> str:
+    lines = list(installs)
     if cloud.setup:
         lines.append(cloud.setup)
     if bubblewrap:  # last, so that `cloud.setup` can install it where there is no apt
