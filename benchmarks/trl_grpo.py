@@ -10,11 +10,13 @@ from benchmarks.common import MODEL
 
 DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 BLOCK = 256  # the tokens in a block of transformers' paged cache
+PASS_TOKENS = 8192  # the most in one pass of sampling. transformers would choose enough to fill all the memory.
 
 
 def continuous_batching(sequences, length):
     """Return the settings with which TRL samples through transformers' paged cache, with room for all at once."""
     cache = {"block_size": BLOCK, "num_blocks": 2 * sequences * math.ceil(length / BLOCK)}
+    cache["max_batch_tokens"] = min(PASS_TOKENS, sequences * length)
     return {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
 
 

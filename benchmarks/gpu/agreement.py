@@ -18,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from atoll.core.records import Sample
+from atoll.model.settings import is_hybrid
 from benchmarks.gpu.bench import Row
 
 MARGIN = 3
@@ -37,6 +38,10 @@ async def check(bench):
     actor, precision = bench.actor, bench.scale.precision
     shares = actor.shares_prefixes
     bench.report(Row("the learner computes a shared prefix once", "yes" if shares else "no", shares))
+    if bench.scale.device == "cuda" and is_hybrid(bench.folder):
+        # transformers falls back to its own kernels if the package is there but fails to import.
+        has_kernels = "fla.ops.gated_delta_rule" in sys.modules
+        bench.report(Row("flash-linear-attention is in use", "yes" if has_kernels else "no", has_kernels))
     if actor.network.adapter:
         _randomise_adapter(bench)
 

@@ -14,7 +14,7 @@ from benchmarks.gpu import models
 
 
 class Row(NamedTuple):
-    """A check has `passed`. A measurement has neither that nor `target`, or else has a target and whether it is `met`."""
+    """A row of the table. A check says whether it `passed`, and a figure with a `target` whether that is `met`."""
 
     what: str
     result: str

@@ -66,7 +66,8 @@ def learns(bench, overrides):
     result = f"reward {first:.2f} to {last:.2f}, and it must gain {MIN_GAIN}"
     if has_gap:
         result += "; the sampler and the learner disagree"
-    what = " ".join(["it learns", *(f"`{key}={json.dumps(value)}`" for key, value in overrides.items())])
+    words = " ".join(f"{key}={json.dumps(value)}" for key, value in overrides.items())
+    what = f"it learns with `{words}`" if words else "it learns"
     bench.report(Row(what, result, last - first >= MIN_GAIN and not has_gap))
 
 
@@ -86,11 +87,10 @@ def atoll_step(bench):
     settings |= {"algorithm.tasks_per_step": batch.prompts, "algorithm.group_size": batch.replies}
     _, steps = _train(bench, _step_prompts(batch), checksum, settings)
     seconds = _typical_step([step["ended"] for step in steps])
-    what = f"a GRPO step: {batch.prompts} prompts of {batch.prompt_length}, {batch.replies} replies of {batch.reply_length}"
+    what = f"a GRPO step of {batch.prompts} × {batch.replies} replies of {batch.reply_length} tokens"
     tokens = fmean(step["flat_tokens"] for step in steps)
-    bench.report(
-        Row(what, f"{seconds:.2f} s for {tokens:,.0f} tokens, {bench.peak_memory()}", figures={"step": seconds})
-    )
+    result = f"{seconds:.2f} s for {tokens:,.0f} tokens with the prompts, {bench.peak_memory()}"
+    bench.report(Row(what, result, figures={"step": seconds}))
 
 
 def trl_step(bench, continuous):

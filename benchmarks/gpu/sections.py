@@ -15,7 +15,7 @@ from typing import NamedTuple
 from atoll.core.errors import describe
 from benchmarks.gpu.bench import Row
 
-# A rehearsal imports these once and forks. On a GPU each process imports for itself, since CUDA does not survive a fork.
+# A rehearsal imports these once and forks. On a GPU each process imports them, since CUDA does not survive a fork.
 IMPORTS = ["atoll.run.api", "atoll.placement.models", "benchmarks.batches", "peft", "torch._dynamo"]
 MIN_SECONDS = 10  # with less than this left, no section starts
 
@@ -115,7 +115,7 @@ def _serve(section, pipe, log):
 def _run_part(part, bench):
     from atoll.model import fla
 
-    fla.hide_unless_cuda(bench.scale.device)  # a model is built here before atoll loads it
+    fla.hide_unless_cuda(bench.scale.device)  # transformers builds the model here before atoll loads it
     bench.free_memory()
     result = pkgutil.resolve_name(part.function)(bench, *part.arguments)
     if inspect.iscoroutine(result):

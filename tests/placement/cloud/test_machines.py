@@ -29,7 +29,7 @@ HELD_OUT = "envs.0.eval_tasks=s3://bucket/tasks.jsonl"
 # In place of installing, this `uv` resolves the same arguments for a job's machine, and lists the result.
 RESOLVING_UV = """
 [[ $1 == pip ]] || exit 0
-exec "$UV" pip install --dry-run --target "$4" --python "$PYTHON" --python-version 3.12 --excludes "$HOME/absent" \\
+exec "$UV" pip install --dry-run --target "$4" --python "$PYTHON" --python-version 3.12 \\
   --python-platform x86_64-manylinux_2_35 "${@:5}" 2>"$4.resolved"
 """
 
@@ -54,20 +54,14 @@ def resources(project, words):
 
 
 def resolve(job, home, uv_cache):
-    """Run the job's setup. Return each environment's versions, and what SGLang pins that the package index lacks."""
+    """Run the job's setup. Return the versions in each environment that resolves, and the error of any other."""
     program(home / "bin", "uv", RESOLVING_UV)
     env = os.environ | {"HOME": str(home), "PATH": f"{home}/bin:{os.defpath}", "UV_CACHE_DIR": str(uv_cache)}
     env |= {"UV": find_uv_bin(), "PYTHON": sys.executable}
-    absent = []
-    while True:
-        (home / "absent").write_text("\n".join(absent))
-        done = subprocess.run(["bash", "-c", job.task["setup"]], cwd=job.task["workdir"], env=env)
-        outputs = {path.stem: path.read_text() for path in home.glob("*.resolved")}
-        if not done.returncode:
-            return {name: dict(re.findall(r"\+ (\S+)==(\S+)", text)) for name, text in outputs.items()}, absent
-        lacking = re.search(r"there is no version of ([\w-]+)", outputs.get("atoll-sglang", ""))
-        assert lacking and lacking[1] not in [*absent, "sglang", "torch"], outputs
-        absent.append(lacking[1])
+    subprocess.run(["bash", "-c", job.task["setup"]], cwd=job.task["workdir"], env=env)
+    outputs = {path.stem: path.read_text() for path in home.glob("*.resolved")}
+    errors = {name: text for name, text in outputs.items() if "error:" in text}
+    return {name: dict(re.findall(r"\+ (\S+)==(\S+)", outputs[name])) for name in outputs.keys() - errors}, errors
 
 
 @pytest.mark.slow
@@ -80,16 +74,17 @@ def resolve(job, home, uv_cache):
 )
 def test_what_a_gpu_recipe_installs_resolves(name, words, tmp_path, tmp_path_factory):
     job = gpu_job(name, tmp_path, *words.split())
-    versions, absent = resolve(job, tmp_path, tmp_path_factory.getbasetemp() / "uv")
+    versions, errors = resolve(job, tmp_path, tmp_path_factory.getbasetemp() / "uv")
     sampler = load(name).sampler
+    if "there is no version of sgl-" in errors.get("atoll-sglang", "") and "atoll-env" in versions:
+        pytest.xfail(f"this package index lacks a kernel package that SGLang pins: {errors['atoll-sglang']}")
+    assert not errors
     ours, engine = versions.pop("atoll-env"), versions.pop(f"atoll-{sampler.kind}")
     assert not versions and {"flash-linear-attention", "triton", "s3fs"} <= ours.keys()
     assert ("harbor" in ours) == bool(words)
     assert (f"{sampler.kind}=={engine[sampler.kind]}", f"torch=={engine['torch']}") == install.ENGINES[sampler.kind]
     if sampler.transfer == "collective":
         assert ours["vllm"] == engine["vllm"] and ours["nvidia-nccl-cu13"] == engine["nvidia-nccl-cu13"]
-    if absent:
-        pytest.xfail(f"all else resolves, but this package index lacks SGLang's own pins of {', '.join(absent)}")
 
 
 def test_the_pins_agree_with_the_project():
@@ -177,7 +172,7 @@ def test_skypilot_reads_the_sizes_and_tries_each_providers_fast_network_first(tm
         import json, sys, sky
         for config in json.load(sys.stdin):
             read = sky.Resources.from_yaml_config(config)
-            print(json.dumps([[str(each.cloud), each.network_tier.value, each.disk_size, each.memory] for each in read]))
+            print(json.dumps([[str(one.cloud), one.network_tier.value, one.disk_size, one.memory] for one in read]))
     """
     env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], "SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
     command = ["unshare", "--net", "--map-root-user", SKY, "-c", script]
