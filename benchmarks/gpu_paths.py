@@ -1,6 +1,6 @@
 """Three steps of the quickstart along each GPU path that this machine has the parts for, as a table for the docs.
 
-Arguments are overrides for every run.
+It downloads the quickstart's model, unlike `benchmarks.gpu`. Arguments are overrides for every run.
 """
 
 import importlib.util

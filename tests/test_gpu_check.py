@@ -1,5 +1,6 @@
 """`python -m benchmarks.gpu`, as far as it can be tried without a GPU."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,14 @@ from atoll.model.size import count
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import models, runs, sections
 from benchmarks.gpu.bench import FULL, Bench
+from tests.support.parts import require
 
 ROOT = Path(__file__).parents[1]
 
 
 def table(out, *words):
     """Run Python with no network. Return its status, and each row as (model, what, result, target, verdict)."""
+    require(shutil.which("unshare"), "unshare")
     done = subprocess.run(["unshare", "--net", "--map-root-user", sys.executable, *words], cwd=ROOT)
     lines = (out / "table.md").read_text().splitlines()[2:-2]
     return done.returncode, [tuple(cell.strip() for cell in line.split("|")[2:-1]) for line in lines]
@@ -55,11 +58,11 @@ def test_no_section_starts_once_the_time_is_up(tmp_path):
     assert [(row.result, row.passed) for row in rows] == [("not run: the time was up", False)] * len(command.SECTIONS)
 
 
-@pytest.mark.parametrize(("speed", "verdict"), [(True, "met"), (False, "MISSED")])
-def test_a_target_is_judged_on_a_gpu(speed, verdict, tmp_path):
+@pytest.mark.parametrize(("met", "verdict"), [(True, "met"), (False, "MISSED")])
+def test_a_target_is_judged_on_a_gpu(met, verdict, tmp_path):
     rows = []
     for model in ("dense", "hybrid"):
-        Bench(FULL, model, tmp_path, tmp_path, 0, rows.append).measured("what", "result", "target", speed)
+        Bench(FULL, model, tmp_path, tmp_path, 0, rows.append).measured("what", "result", "target", met)
     assert [command.verdict(row) for row in rows] == [verdict, ""]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.gpu.bench import FULL, REHEARSAL, Bench
 from benchmarks.gpu.sections import Part, Section, run
 
-TOTAL_SECONDS = 510
+TOTAL_SECONDS = 495  # the rest of the nine minutes is for starting and for cleaning up
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 AGREEMENT = Part("benchmarks.gpu.agreement:check")
 LEARNER = Part("benchmarks.gpu.speed:learner")

@@ -22,7 +22,7 @@ class EnginePins(NamedTuple):
 
 
 ENGINES = {
-    "vllm": EnginePins("vllm==0.36.0", "torch==2.14.0"),
+    "vllm": EnginePins("vllm==0.35.0", "torch==2.14.0"),
     "sglang": EnginePins("sglang==1.0.1", "torch==2.15.0"),
 }
 # A learner that broadcasts to vLLM imports its communicator. It never runs the server, so these two requirements of the
