@@ -33,8 +33,8 @@ def _sizes(vocabulary, layers, hidden, intermediate, heads, key_heads, head_size
     }
 
 
-def _linear(heads, head_size):
-    counts = {"linear_num_key_heads": heads, "linear_num_value_heads": heads}
+def _linear(key_heads, value_heads, head_size):
+    counts = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
     return counts | {"linear_key_head_dim": head_size, "linear_value_head_dim": head_size}
 
 
@@ -47,7 +47,7 @@ LORA = {"lora.rank": 16, "learner.gradient_checkpointing": True}
 TINY = Shape("a tiny Qwen3", "qwen3", _sizes(BYTES_VOCABULARY, 2, 64, 128, 2, 1, 32) | {"initializer_range": 0.05})
 REAL = {
     "dense": Shape("Qwen3-0.6B", "qwen3", _sizes(151936, 28, 1024, 3072, 16, 8, 128)),
-    "hybrid": Shape("Qwen3.5-0.8B", "qwen3_5_text", _sizes(248320, 24, 1024, 3584, 8, 2, 256) | _linear(16, 128)),
+    "hybrid": Shape("Qwen3.5-0.8B", "qwen3_5_text", _sizes(248320, 24, 1024, 3584, 8, 2, 256) | _linear(16, 16, 128)),
     "mixture": Shape(
         "a mixture of 1.7B", "qwen3_moe", _sizes(151936, 8, 2048, 6144, 32, 4, 128) | _experts(32, 8, 768)
     ),
@@ -58,7 +58,7 @@ REAL = {
 _SMALL = _sizes(1001, 2, 64, 128, 2, 1, 32) | {"initializer_range": 0.1}
 REHEARSED = {
     "dense": Shape("dense", "qwen3", _SMALL),
-    "hybrid": Shape("hybrid", "qwen3_5_text", _SMALL | _linear(2, 16) | {"num_hidden_layers": 4}),
+    "hybrid": Shape("hybrid", "qwen3_5_text", _SMALL | _linear(2, 4, 16) | {"num_hidden_layers": 4}),
     "mixture": Shape("mixture", "qwen3_moe", _SMALL | _experts(4, 2, 32)),
     "large": Shape("with LoRA", "qwen3", _SMALL | {"tie_word_embeddings": False}, LORA),
     "tiny": TINY,

@@ -57,4 +57,5 @@ def test_a_hybrid_runs_on_the_cpu_where_the_kernels_are_installed(tmp_path, fake
         assert Network(pathlib.Path(sys.argv[1]), Hardware("cpu", "fp32")).trains_on_trees
     """
     command = [sys.executable, "-c", script, tiny_model(tmp_path / "hybrid", "qwen3_5")]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(fake_fla)}, check=True)
+    path = os.pathsep.join([str(fake_fla), *sys.path])
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
