@@ -4,9 +4,11 @@ import os
 import pytest
 from hypothesis import settings
 
+from atoll.model import fla
 from tests.support.models import tiny_model
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+fla.hide_unless_cuda("cpu")  # tests run transformers' own hybrids on the CPU, even where the `gpu` extra is installed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.register_profile("deep", settings.get_profile("seeded"), max_examples=2000)

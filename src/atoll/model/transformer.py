@@ -16,11 +16,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from atoll.core.errors import RunError, UserError
 from atoll.core.vision import Layout, VisionSettings
+from atoll.model import fla
 from atoll.model.attention import Attend
 from atoll.model.hardware import Hardware
 from atoll.model.linear_attention import HybridAttention
 from atoll.model.loading import empty_model
 from atoll.model.routing import checkpoint_contexts
+from atoll.model.settings import is_hybrid
 from atoll.model.tower import FeatureCache, ImageInputs, TokenRange, VisionTower
 
 
@@ -36,6 +38,8 @@ class Transformer:
         self.hardware = hardware
         self.device = torch.device(hardware.device)
         self.vision = vision
+        if is_hybrid(folder):
+            fla.hide_unless_cuda(hardware.device)
         self.model = empty_model(folder, vision)
         self.frozen: set[str] = set()  # the names of a frozen vision tower's parameters
         self.tower: VisionTower | None = None

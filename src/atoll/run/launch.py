@@ -14,6 +14,7 @@ from atoll.core.credentials import redact
 from atoll.core.errors import LearnerLost, RunError, UserError, describe
 from atoll.core.records import Check, Split
 from atoll.core.restarts import Death, keep_alive
+from atoll.model import fla
 from atoll.model.compute import Compute
 from atoll.placement.local import Placement, model_settings
 from atoll.rollout.groups import Rollouts
@@ -88,7 +89,7 @@ class Launch:
         has_later_steps = any(event.get("step", 0) > step for event in self.folder.log.live())
         signed_envs = [name for name, env in zip(recipe.env_names, recipe.envs, strict=True) if env.signed]
         check_details: dict[str, list[str]] = {}
-        for check in self.checks:
+        for check in self.checks + fla.checks(plan.model, placement.hardware.device):
             check_details.setdefault(check.name, []).append(check.detail)
         self._record(
             "start",
