@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from atoll.core.errors import UserError
-from atoll.learn import actor as actor_module
+from atoll.learn import publication
 from atoll.model import saving
 from atoll.model.settings import LoraSettings
 from tests.support.models import tiny_model
@@ -35,12 +35,12 @@ def with_vision(source, folder):
 
 @pytest.mark.parametrize("arch", ["llama", "qwen3_moe", "qwen3_5"])
 def test_a_server_gets_the_files_names_and_layout_in_bounded_parts(models, tmp_path, monkeypatch, arch):
-    monkeypatch.setattr(actor_module, "PART_BYTES", 20_000)
+    monkeypatch.setattr(publication, "PART_BYTES", 20_000)
     monkeypatch.setattr(saving, "FILE_BYTES", 50_000)
     folder = with_vision(models(arch), tmp_path / "base") if arch == "qwen3_5" else models(arch)
     learner, keeper = actor(folder), Keeper()
     assert learner.publish(0, [keeper]).hash == learner.publish(0).hash
-    files = {name: each for name, each in load_file(folder / "model.safetensors").items() if "visual" not in name}
+    files = load_file(folder / "model.safetensors")
     torch.testing.assert_close(keeper.tensors, files, atol=0, rtol=0)
     assert all(len(part) == 1 or sum(files[name].nbytes for name in part) <= 20_000 for part in keeper.parts)
 

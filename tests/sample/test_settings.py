@@ -28,7 +28,16 @@ def test_keys_that_do_not_go_together(keys, message):
         SamplerSettings(**keys)
 
 
-@pytest.mark.parametrize("keys", [{}, {"replicas": 2}, URLS, {"kind": "sglang", "gpus": 2, "shares_gpu": True}])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"kind": "embedded", "transfer": "disk"},
+        {"replicas": 2},
+        URLS,
+        {"kind": "sglang", "gpus": 2, "shares_gpu": True},
+    ],
+)
 def test_settings_load_again_with_their_defaults_spelled_out(keys):
     settings = SamplerSettings(**keys)
     assert SamplerSettings(**settings.model_dump(exclude_none=True)) == settings

@@ -1,19 +1,25 @@
 """A stand-in for vLLM and SGLang: their flags, routes and defaults, over a real transformers model.
 
 It runs in threads of the test's process. A route's parameters are its fields, so an unknown or missing one is refused.
+As in vLLM 0.36, an update is refused unless it has every weight that the server loaded at its start.
 """
 
 import argparse
 import base64
 import copy
+import ctypes
 import inspect
 import io
 import json
+import os
+import pickle
 import re
 import socket
+import socketserver
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import cached_property, partial
@@ -28,6 +34,8 @@ import PIL.Image
 import torch
 from safetensors.torch import load_file
 from torch import distributed
+
+from atoll.sample.external.transfer import Handle
 
 LIMIT = timedelta(seconds=120)
 
@@ -76,6 +84,25 @@ class Listener(ThreadingHTTPServer):
     request_queue_size, daemon_threads = 512, False  # so closing it waits for them
 
 
+class UnixListener(socketserver.ThreadingUnixStreamServer):
+    request_queue_size, server_port = 512, None
+
+
+def handle_of(tensor):
+    """For atoll's function of this name, which needs CUDA. This one's handle is an address in the process."""
+    arguments = (os.getpid(), tensor.data_ptr(), tensor.shape, tensor.dtype, None, None, 0)
+    return Handle(os.environ.get("STAND_IN_GPU", "GPU-0"), arguments)
+
+
+def open_handle(pid, address, shape, dtype, *_):
+    """As with CUDA, what is read is whatever the owner has at that address now."""
+    tensor = torch.empty(shape, dtype=dtype)
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        memory.seek(address)
+        memory.readinto((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    return tensor
+
+
 class StandIn:
     """`before`, `alter`, `deaf` and `tokens` are for tests to break it with."""
 
@@ -87,12 +114,28 @@ class StandIn:
         self.args, self.environment = parser.parse_args(words), environment
         self.model = copy.deepcopy(model).to(torch.bfloat16 if self.args.dtype == "bfloat16" else torch.float32)
         self.calls, self.running, self.adapters, self.cache = [], {}, {}, {}
-        self.version, self.asleep, self.dead, self.updating, self.group = "default", False, False, False, None
+        self.version, self.dead, self.updating, self.group = "default", False, False, None
         self.before, self.alter, self.deaf = lambda route: None, lambda reply: reply, False
         self.tokens = None  # a semaphore, with a permit for each token that may be sampled
-        self.listener = Listener((self.args.host, self.args.port), Handler)
+        self.released = set()  # what it has given up of "weights" and "kv_cache"
+        self.loaded, self.others = set(), {}  # the weights of this update, and the values of those that `model` lacks
+        self.traffic = Counter()  # bytes of weights, by the way that they came
+        if path := getattr(self.args, "uds", ""):
+            self.listener = UnixListener(path, Handler)
+        else:
+            self.listener = Listener((self.args.host, self.args.port), Handler)
         self.listener.engine, self.url = self, f"http://127.0.0.1:{self.listener.server_port}"
+        self.dead = self.refuse_to_start()
         threading.Thread(target=self.listener.serve_forever, args=(0.01,), daemon=True).start()
+
+    asleep = property(lambda self: bool(self.released))
+    gpus = property(lambda self: [f"GPU-{n}" for n in self.environment.get("CUDA_VISIBLE_DEVICES", "0").split(",")])
+
+    @cached_property
+    def stored(self):
+        """The shape of each tensor of the files that it started from."""
+        files = Path(self.model.name_or_path).glob("*.safetensors")
+        return {name: tensor.shape for file in files for name, tensor in load_file(file).items()}
 
     def stop(self):
         self.dead = True
@@ -190,6 +233,9 @@ class StandIn:
         demand(not matcher.is_error(), matcher.get_error())
         return matcher
 
+    def refuse_to_start(self):
+        return False
+
     def abort(self, names):
         for name, aborted in list(self.running.items()):
             if not names or name in names:
@@ -200,25 +246,48 @@ class StandIn:
             self.cache.clear()
         return not self.running
 
-    def change(self, tensors):
-        demand(not (self.running or self.asleep), "its weights were changed under a request, or while asleep", 500)
-        if not self.deaf:
-            for name in self.model.load_state_dict(tensors, strict=False).unexpected_keys:
-                self.change_expert(name, tensors[name])
+    def change(self, tensors, way):
+        demand(not self.running, "its weights were changed under a request", 500)
+        demand("weights" not in self.released, "its weights were changed while it had none", 500)
+        for name, tensor in tensors.items():
+            self.traffic[way] += tensor.nbytes
+            weight, target = self.find(name)
+            self.loaded.add(weight)
+            if target is None:
+                demand(self.stored.get(name) == tensor.shape, f"there is no module or parameter named {name}", 500)
+                self.others[name] = tensor
+                continue
+            demand(target.shape == tensor.shape, f"{name} has the wrong shape", 500)
+            if not self.deaf:
+                target.copy_(tensor)
 
-    def change_expert(self, name, tensor):
-        """Files have each expert's matrices apart, and the model has them stacked."""
-        match = re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)
-        demand(match, "an unknown weight")
-        experts, number = self.model.get_submodule(match[1]), int(match[2])
-        gate, up = experts.gate_up_proj.data[number].chunk(2)
-        {"gate": gate, "up": up, "down": experts.down_proj.data[number]}[match[3]].copy_(tensor)
+    def find(self, name):
+        """The weight that a name feeds, and the part of it to write. Experts may come apart; ties have two names."""
+        state = self.state
+        inner = name if name in state else name.replace("model.language_model.", "model.")
+        if inner in state:
+            return self.model.all_tied_weights_keys.get(inner, inner), state[inner]
+        match = re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", inner)
+        if not match or f"{match[1]}.down_proj" not in state:
+            return name, None
+        if match[3] == "down":
+            return f"{match[1]}.down_proj", state[f"{match[1]}.down_proj"][int(match[2])]
+        halves = state[f"{match[1]}.gate_up_proj"][int(match[2])].chunk(2)
+        return f"{match[1]}.gate_up_proj", halves[match[3] == "up"]
+
+    @cached_property
+    def state(self):
+        return self.model.state_dict()
+
+    def end_update(self):
+        self.loaded = set()
 
     def load(self, folder):
         files = list(Path(folder).glob("*.safetensors"))
         demand(files, "no weights there")
         for file in files:
-            self.change(load_file(file))
+            self.change(load_file(file), "disk")
+        self.end_update()
 
     @torch.no_grad()
     def load_adapter(self, name, folder):
@@ -235,12 +304,20 @@ class StandIn:
     def set_updating(self, updating):
         demand(self.updating != updating, "an update is open already, or none is")
         self.updating = updating
+        if not updating:
+            self.end_update()
 
     def receive(self, names, dtypes, shapes):
         demand(self.updating and self.group, "no update is open")
         for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
             finish(self.group.broadcast(tensor := torch.empty(shape, dtype=getattr(torch, dtype)), 0))
-            self.change({name: tensor})
+            self.change({name: tensor}, "collective")
+
+    def read_shared(self, by_gpu):
+        """Each of its ranks reads whole tensors on its own GPU, and they must agree."""
+        first, *others = by_gpu
+        demand(all(first[name].equal(other[name]) for other in others for name in first), "the GPUs differ", 500)
+        self.change(first, "ipc")
 
     def post_update_weight_version(self, new_version):
         self.version = new_version
@@ -252,6 +329,9 @@ class Vllm(StandIn):
         **dict.fromkeys(["--enable-return-routed-experts", "--enable-prefix-caching"], False),
         "--disable-uvicorn-access-log": False,
         "--pipeline-parallel-size": 1,
+        "--moe-backend": "auto",
+        "--speculative-config": "",
+        "--uds": "",
         "--max-model-len": 32768,
         "--tensor-parallel-size": 1,
         "--logprobs-mode": "raw_logprobs",
@@ -266,6 +346,18 @@ class Vllm(StandIn):
     )
     has_llguidance = property(lambda self: self.structured["backend"] == "guidance")
     longest = property(lambda self: self.args.max_model_len)
+
+    backend = property(lambda self: (json.loads(self.args.weight_transfer_config) or {}).get("backend"))
+
+    def refuse_to_start(self):
+        cannot_capture = self.args.pipeline_parallel_size > 1 or self.args.moe_backend != "auto"
+        return self.args.enable_return_routed_experts and cannot_capture
+
+    def end_update(self):
+        loaded, self.loaded = self.loaded, set()
+        names = [name for name in self.stored if self.args.speculative_config or not name.startswith("mtp.")]
+        missing = sorted({self.find(name)[0] for name in names} - loaded)
+        demand(not missing, f"the update did not load {len(missing)} parameters, such as {missing[:1]}", 500)
 
     def admit(self, route, key):
         if route.startswith(("/v1", "/inference")):
@@ -336,10 +428,11 @@ class Vllm(StandIn):
 
     def post_sleep(self, level):
         demand(self.args.enable_sleep_mode and not self.running and level == "1", "it cannot sleep", 500)
-        self.asleep = True
+        self.released = {"weights", "kv_cache"}
 
-    def post_wake_up(self):
-        self.asleep = False
+    def post_wake_up(self, tags=None):
+        demand(tags or len(self.released) != 1, "it would map its weights twice", 500)
+        self.released -= {tags} if tags else {"weights", "kv_cache"}
 
     def post_collective_rpc(self, method, kwargs):
         demand(method == "reload_weights" and list(kwargs) == ["weights_path"], "no such method", 500)
@@ -352,8 +445,11 @@ class Vllm(StandIn):
         del self.adapters[lora_name]
 
     def post_init_weight_transfer_engine(self, init_info):
-        demand(json.loads(self.args.weight_transfer_config), "weight transfer is not configured", 500)
-        self.group = gloo(init_info.pop("rank_offset"), **init_info)
+        demand(self.backend, "weight transfer is not configured", 500)
+        if self.backend == "ipc":
+            demand(init_info == {"packed": False}, "invalid init_info")
+        else:
+            self.group = gloo(init_info.pop("rank_offset"), **init_info)
 
     def post_shutdown_weight_transfer_engine(self, **_):
         self.group = None
@@ -362,7 +458,15 @@ class Vllm(StandIn):
         self.set_updating(True)
 
     def post_update_weights(self, update_info):
-        self.receive(update_info["names"], update_info["dtype_names"], update_info["shapes"])
+        names, dtypes, shapes = (update_info.pop(key) for key in ("names", "dtype_names", "shapes"))
+        demand(list(update_info) == ["ipc_handles_pickled"] * (self.backend == "ipc"), "invalid update_info")
+        if self.backend != "ipc":
+            return self.receive(names, dtypes, shapes)
+        demand(self.updating, "no update is open", 500)
+        demand(self.environment.get("VLLM_ALLOW_INSECURE_SERIALIZATION") == "1", "it refuses to unpickle", 500)
+        handles = dict(zip(names, pickle.loads(base64.b64decode(update_info["ipc_handles_pickled"])), strict=True))
+        demand(all(gpu in handle for gpu in self.gpus for handle in handles.values()), "no handle for a GPU", 500)
+        self.read_shared([{name: open_handle(*handles[name][gpu]) for name in names} for gpu in self.gpus])
 
     def post_finish_weight_update(self):
         self.set_updating(False)
@@ -386,6 +490,24 @@ def finish(work):
     while not work.is_completed():
         time.sleep(0.001)
     work.wait()
+
+
+class SafeUnpickler(pickle.Unpickler):
+    """SGLang's knows only some of torch's names, and rebuilds a tensor on the GPU that has the given UUID."""
+
+    def __init__(self, payload, gpu):
+        super().__init__(io.BytesIO(base64.b64decode(payload)))
+        self.gpu = gpu
+
+    def find_class(self, module, name):
+        if (module, name) == ("torch.multiprocessing.reductions", "rebuild_cuda_tensor"):
+            return self.rebuild
+        demand(module == "torch", f"{module}.{name} is blocked")
+        return super().find_class(module, name)
+
+    def rebuild(self, *arguments):
+        demand(arguments[6] == self.gpu, "the tensor is on another GPU")
+        return open_handle(*arguments)
 
 
 class Sglang(StandIn):
@@ -466,12 +588,18 @@ class Sglang(StandIn):
 
     def post_release_memory_occupation(self):
         demand(self.args.enable_memory_saver and not self.running, "it cannot release its memory")
-        self.asleep = True
+        self.released = {"weights", "kv_cache"}
         if not self.args.enable_weights_cpu_backup:
             self.model.load_state_dict({name: 0 * tensor for name, tensor in self.model.state_dict().items()})
 
-    def post_resume_memory_occupation(self):
-        self.asleep = False
+    def post_resume_memory_occupation(self, tags=None):
+        self.released -= set(tags or self.released)
+
+    def post_update_weights_from_tensor(self, serialized_named_tensors, flush_cache=True):
+        demand(self.updating, "no update is open")
+        demand(len(serialized_named_tensors) == self.args.tp_size, "not one payload for each rank")
+        payloads = zip(serialized_named_tensors, self.gpus, strict=True)
+        self.read_shared([dict(SafeUnpickler(payload, gpu).load()) for payload, gpu in payloads])
 
     def post_update_weights_from_disk(self, model_path, flush_cache=True):
         self.load(model_path)
@@ -557,6 +685,7 @@ class Engines:
             assert Path(model) == self.folder
             engine = self.make(kind, words, environment)
             engine.pid = pid
-            with suppress(OSError):
-                lines.read()
+            if not engine.dead:
+                with suppress(OSError):
+                    lines.read()
             engine.stop()

@@ -1,7 +1,6 @@
 """The plan of a run: the recipe, with everything that can be read and checked before a model loads."""
 
 import os
-import shutil
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +24,7 @@ from atoll.envs.base import Context, RowFormat
 from atoll.gateway.render import Renderer
 from atoll.islands.check import check_islands
 from atoll.model.settings import fetch
+from atoll.sample.programs import find_program
 from atoll.store.files import file_hash
 from atoll.tasks.columns import find
 from atoll.tasks.leaks import HashedTask, first_copies, last_message_text, training_duplicates
@@ -45,6 +45,7 @@ class Plan:
     context: int  # the most tokens that a sequence may have
     rows: list[Task] = field(default_factory=list)  # held-out rows of a file: the learner scores them, with no rollout
     teacher: TeacherFiles | None = None
+    sampler_note: str | None = None  # on a GPU, what `sampler.kind = "auto"` became, and why
 
     @classmethod
     def make(cls, recipe: Recipe, splits: tuple[Split, ...], weights: bool = True) -> "Plan":
@@ -106,13 +107,13 @@ class Plan:
     def checks(self) -> list[Check]:
         """Check this machine and the services that the run needs."""
         recipe = self.recipe
-        checks: list[Check] = []
+        checks = [Check("sampler", True, self.sampler_note)] if self.sampler_note else []
         # On a cluster that is running already, each rollout worker checks its own machine as it starts.
         if not (recipe.cluster and recipe.cluster.address):
             checks += self.machine_checks(self.env_context())
             for sampler in recipe.samplers.values():
                 program = sampler.command[0] if sampler.command else sampler.kind
-                if sampler.gpus_needed and not shutil.which(program):
+                if sampler.gpus_needed and not find_program(program):
                     checks.append(Check("sampler", False, f"there is no program {program}: install it, or set command"))
         if self.tasks["train"]:  # an evaluation has no hints and no judge
             checks += self._followup_checks()

@@ -1,6 +1,7 @@
 """Rules between the tables of a recipe. Each raises `ValueError` for a key that cannot work, or has no effect."""
 
 import re
+from typing import Any
 
 from atoll.algorithms.distill import Distill
 from atoll.algorithms.rao import Rao
@@ -38,6 +39,14 @@ def check_recipe(recipe: Recipe) -> None:
         _check_repeatable(recipe)
 
 
+def _changed_keys(recipe: Recipe) -> dict[str, Any]:
+    """Return the values that are not defaults, by table."""
+    changed = recipe.model_dump(exclude_defaults=True)
+    if not recipe.sampler.is_server and recipe.sampler.replicas == 1:
+        changed.pop("sampler", None)  # a run's stored recipe names the sampler that the default became
+    return changed
+
+
 def _check_tinker(recipe: Recipe) -> None:
     assert recipe.tinker
     if recipe.tinker.url is not None and not re.fullmatch(r"https?://[^\s@]+", recipe.tinker.url):
@@ -48,7 +57,7 @@ def _check_tinker(recipe: Recipe) -> None:
         raise ValueError("[tinker] needs [lora]: the service trains adapters")
     if recipe.critic_method:
         raise ValueError(f"algorithm.name = {recipe.algorithm.name!r} cannot be used with [tinker]: it has no critic")
-    for table, value in recipe.model_dump(exclude_defaults=True).items():
+    for table, value in _changed_keys(recipe).items():
         keys = [f"{table}.{name}" for name in value] if value and isinstance(value, dict) else [table]
         for key in keys:
             for pattern, why in NOT_ON_TINKER.items():
@@ -122,7 +131,7 @@ def _check_episode_files(recipe: Recipe) -> None:
     samples_tasks = any(env.eval_tasks for env in recipe.envs if not env.has_episodes)
     if isinstance(algorithm, Distill) and algorithm.on_policy and algorithm.changed("top_k") and not scores_rows:
         raise ValueError("algorithm.top_k has no effect with on_policy, unless a file has eval_tasks")
-    changed = recipe.model_dump(exclude_defaults=True, include={"agent", "sampling", "sampler", "eval"})
+    changed = _changed_keys(recipe)
     eval_keys = sorted(changed.get("eval", {}).keys() - {"every"})
     if eval_keys and not samples_tasks and not algorithm.needs_rewards:
         raise ValueError(f"eval.{eval_keys[0]} has no effect: held-out rows of a file are scored, and not sampled")

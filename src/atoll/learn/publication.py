@@ -33,7 +33,11 @@ T = TypeVar("T")
 
 
 def publish(
-    store: WeightStore, ranks: Ranks, version: int, receivers: Sequence[Receiver], score_probe: Callable[[], list[float]]
+    store: WeightStore,
+    ranks: Ranks,
+    version: int,
+    receivers: Sequence[Receiver],
+    score_probe: Callable[[], list[float]],
 ) -> Weights:
     """Every rank calls this. Only the first needs `receivers`, unless one of them names other ranks."""
     routes = ranks.all_gather([_Route.of(receiver) for receiver in receivers])[0]

@@ -15,6 +15,7 @@ from atoll.config.load import load
 from atoll.config.plan import Plan
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Check, Episode, Event
+from atoll.placement.sampler_choice import choose_sampler
 from atoll.report.findings.alerts import Alerts
 from atoll.report.trackers import Trackers
 from atoll.report.verdict import Report, report_on
@@ -42,6 +43,7 @@ def train(recipe: PathLike, overrides: Mapping[str, Any] | None = None, *, watch
     plan = Plan.make(load(recipe, overrides), ("train", "eval"))
     with claim(plan.recipe.out, plan.recipe.checkpoint.keep, _notifier(watcher)) as folder:
         refuse_changes(folder, plan.identity(), plan.made_for)
+        plan = choose_sampler(plan, _earlier_sampler(folder))
         resume, damaged = folder.resume_point(plan.recipe.steps)
         if not resume:
             check_pretrained(plan)
@@ -66,6 +68,7 @@ def evaluate(
     `checkpoint` is a run, whose latest checkpoint is then evaluated too, or one of a run's checkpoint folders.
     """
     plan = Plan.make(load(recipe, overrides), ("eval",))
+    plan = choose_sampler(plan)
     saved = baseline = precision = None
     if checkpoint is not None:
         source, saved = open_checkpoint(checkpoint)
@@ -79,6 +82,12 @@ def evaluate(
             checks = _require_checks(plan)
             launch_and_wait(plan, folder, checks, watchers, lambda launch: launch.evaluate(saved, baseline, precision))
         return report_on(folder)
+
+
+def _earlier_sampler(folder: RunFolder) -> str | None:
+    """Return the kind of sampler with which the folder's run has trained, if it has."""
+    start = folder.last("start")
+    return start["identity"].get("sampler", {}).get("kind") if start and folder.has_trained else None
 
 
 def _stored_baseline(run: RunFolder, plan: Plan) -> dict[str, Any] | None:

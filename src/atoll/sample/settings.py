@@ -43,7 +43,7 @@ class SamplerSettings(Settings):
     urls: list[str] | None = Field(default=None, min_length=1)
     """The URLs of servers that are already running. Each is one replica."""
     transfer: Literal["disk", "collective"] | None = None
-    """How full weights reach a server: in files, or by a broadcast. By default in files, or in a shared GPU's memory."""
+    """How full weights reach a server. By default in files, or with `shares_gpu` on CUDA in the GPU's memory."""
     folder: NotCopied[LocalPath | None] = None
     """Where weights or adapters are written for a server. With `urls`, the servers must see it at the same path."""
     shares_gpu: bool = False

@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -23,7 +24,8 @@ def engines(model, monkeypatch):
     if not os.environ.get("ATOLL_TEST_VLLM"):
         module = SimpleNamespace(trainer_init=trainer_init, __spec__=None)
         monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.nccl_common", module)
-    yield (engines := Engines(model))
+    with mock.patch.dict(os.environ):  # a run sets variables for NCCL
+        yield (engines := Engines(model))
     engines.close()
 
 

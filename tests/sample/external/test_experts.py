@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from atoll.core.errors import EpisodeFailure, UserError
+from atoll.core.errors import EpisodeFailure, RunError, UserError
 from atoll.core.sampling import Request
 from atoll.sample.external import connect
-from atoll.sample.external.vllm import _allows_experts
 from tests.sample.external.test_client import policy, replica, until  # noqa: F401 (fixtures)
 from tests.sample.external.test_runs import assert_on_policy, table
 from tests.support.mixtures import mixture, own_experts
@@ -57,18 +56,17 @@ async def test_too_few_experts_fail_the_episode(kind, by_url, replica, policy): 
             await server.generate(REQUEST)
 
 
-@pytest.mark.parametrize(
-    ("args", "allowed"),
-    [
-        ("", True),
-        ("-pp 1", True),
-        ("-pp 2", False),
-        ("--pipeline_parallel_size=2", False),
-        ("--no-enable-prefix-caching", False),
-    ],
-)
-def test_vllm_gets_its_flag_only_where_it_would_start(args, allowed):
-    assert _allows_experts(args.split()) == allowed
+@pytest.mark.parametrize("kind", ["vllm"])
+@pytest.mark.parametrize("args", ["--moe-backend=other", "--pipeline-parallel-size=2"])
+async def test_the_default_never_keeps_a_server_from_starting(kind, engines, replica, policy, args):  # noqa: F811
+    given = replica(command=engines.command(kind), args=[args])
+    async with connect(replace(given, routing_replay=None)) as server:
+        await policy.publish(server)
+        assert (await server.generate(REQUEST)).experts is None
+    assert [engine.args.enable_return_routed_experts for engine in engines.made] == [True, False]
+    assert "without routing replay" in given.log.read_text()
+    with pytest.raises(RunError, match="as it started"):
+        await connect(replace(given, routing_replay=True)).__aenter__()
 
 
 @pytest.mark.slow

@@ -55,6 +55,22 @@ async def test_what_a_started_server_is_given(kind, engines, model, tmp_path, mo
     assert not psutil.pid_exists(engine.pid)
 
 
+@pytest.mark.parametrize("how", ["by its path", "on PATH", "by a link"])
+async def test_a_server_finds_the_programs_of_its_own_environment(tmp_path, monkeypatch, how):
+    for folder in ("env/bin", "links"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "env/pyvenv.cfg").touch()
+    for name, text in {"env/bin/vllm": "ninja", "env/bin/ninja": "echo its own", "links/ninja": "echo other"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    if how == "by a link":
+        (tmp_path / "links/vllm").symlink_to(tmp_path / "env/bin/vllm")
+    last = f":{tmp_path}/env/bin" if how == "on PATH" else ""
+    monkeypatch.setenv("PATH", f"{tmp_path}/links:/usr/bin:/bin{last}")
+    with pytest.raises(RunError, match="its own"):
+        await connect(replica(tmp_path, [f"{tmp_path}/env/bin/vllm"] if how == "by its path" else None)).__aenter__()
+
+
 async def test_the_whole_group_is_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "GRACE_SECONDS", 0.01)
     async with process.started(STUBBORN, {"PATH": "/usr/bin:/bin"}, replica(tmp_path, None)):

@@ -28,10 +28,13 @@ def assert_on_policy(project, steps=2):
 
 
 @pytest.mark.parametrize("words", ["", "sampler.transfer=collective", "lora.rank=4"])
-def test_a_started_server_trains(project, kind, command, engines, words):
+def test_a_started_server_trains(project, kind, command, engines, words, monkeypatch):
+    monkeypatch.delenv("NCCL_CUMEM_ENABLE", raising=False)
     project.train(*table(kind=kind, command=command), *words.split())
     assert_on_policy(project)
     assert all(len(engine.adapters) == ("lora" in words) for engine in engines.made)
+    cumem = "0" if kind == "sglang" and "collective" in words else None
+    assert {each.get("NCCL_CUMEM_ENABLE") for each in (os.environ, *(e.environment for e in engines.made))} == {cumem}
 
 
 def test_two_servers_by_url_and_a_pool_for_evaluation(project, by_url):

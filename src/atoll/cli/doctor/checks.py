@@ -20,6 +20,7 @@ from atoll.envs.base import Context
 from atoll.envs.shell import ShellSettings
 from atoll.model import fla
 from atoll.model.settings import ModelSettings
+from atoll.placement.sampler_choice import choose_sampler
 from atoll.run.critics import check_pretrained
 from atoll.store.places import inspect_out
 
@@ -46,7 +47,8 @@ def examine(recipe: Recipe | None) -> list[Check]:
         splits.append("train")
     if any(env.eval_tasks for env in recipe.envs):
         splits.append("eval")
-    plan = Plan.make(recipe, tuple(splits), weights=False)
+    plan = choose_sampler(Plan.make(recipe, tuple(splits), weights=False))
+    recipe = plan.recipe
     check_pretrained(plan)
     trains = splits != ["eval"]
     work_folder = check_out(plan) if trains else Path.cwd()

@@ -7,6 +7,7 @@ import random
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,6 +18,7 @@ from atoll.algorithms.trees import call_hook, trainable
 from atoll.config.plan import Plan
 from atoll.config.recipe import EvalSettings, Recipe
 from atoll.core.records import Check, Episode, Event
+from atoll.placement.sampler_choice import choose_sampler
 from atoll.report.findings import episodes, rewards
 from atoll.report.findings.history import History
 from atoll.report.rollout_metrics import summarise
@@ -53,6 +55,9 @@ def probe_recipe(recipe: Recipe) -> list[Check]:
         algorithm = recipe.algorithm.model_copy(update={"lr": 0.0})
         changes = {"out": f"{scratch}/run", "algorithm": algorithm, "islands": None, "eval": EvalSettings()}
         plan = Plan.make(recipe.model_copy(update=changes), ("train",))
+        # The probe has the sampler that the whole recipe would get.
+        changes["sampler"] = choose_sampler(replace(plan, recipe=recipe)).recipe.sampler
+        plan = replace(plan, recipe=recipe.model_copy(update=changes))
         with RunFolder.claim(Path(plan.recipe.out)) as folder:
             launch_and_wait(plan, folder, [], None, lambda launch: launch.run(probe, trains=True))
     return checks

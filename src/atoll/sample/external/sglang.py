@@ -64,7 +64,7 @@ class _Broadcast(BroadcastReceiver):
 
 
 class _PickledTensor:
-    """SGLang unpickles this as the tensor of a handle. It replaces torch's function with one that takes a GPU's UUID."""
+    """SGLang unpickles this as the tensor of a handle. Its version of torch's function takes a GPU's UUID."""
 
     def __init__(self, handle: Handle) -> None:
         self._arguments = list(handle.arguments)
