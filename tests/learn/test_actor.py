@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from atoll.algorithms.grpo import Grpo
-from atoll.learn import actor as actor_module
+from atoll.learn import logits
 from atoll.model import attention
 from tests.support.models import ARCHITECTURES
 from tests.support.tensors import actor, flat_logprobs, forest, gradients, reference, sample
@@ -25,7 +25,7 @@ def flat_gradients(folder, samples, temperature):
 def test_the_packed_gradient_equals_the_flat_one(models, monkeypatch, arch, split):
     if split:  # micro-batches, attention blocks, logit chunks and checkpointing, all at once
         monkeypatch.setattr(attention, "BLOCK", 7)
-        monkeypatch.setattr(actor_module, "LOGIT_CHUNK", 3 * 259)
+        monkeypatch.setattr(logits, "LOGIT_CHUNK", 3 * 259)
     learner = actor(models(arch), budget=32 if split else None, recompute=split, temperature=0.7, clip=1e9)
     assert learner.shares_prefixes == (arch != "gemma2")
     learner.step(forest())

@@ -19,7 +19,7 @@ from atoll.gateway.recorder import Recorder
 from atoll.gateway.render import ChatSettings, Renderer
 from atoll.gateway.reply_format import ReplyFormat
 from atoll.gateway.turn_sampler import TurnSampler
-from atoll.learn import actor as actor_module
+from atoll.learn import logits as logits_module
 from atoll.model.native import library
 from atoll.store.episodes import json_default, restore_episode
 from tests.sample.test_engine import running
@@ -114,7 +114,7 @@ def test_the_ratio_is_one_and_the_gradient_is_the_references(folder, played, sam
     )
     assert bool(learner.network.native) == (platform.machine() == "x86_64" and not plain_torch)
     if path == "chunks":
-        monkeypatch.setattr(actor_module, "LOGIT_CHUNK", 320 * 7)
+        monkeypatch.setattr(logits_module, "LOGIT_CHUNK", 320 * 7)
     if path == "rows":
         learner.network.shares_prefixes = False
 

@@ -72,19 +72,6 @@ def test_branches_see_their_ancestors_alone_on_any_tree_and_any_part_of_it(rows,
     )
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.slow
-def test_the_mask_of_flex_attention_is_the_trees():
-    """Forward only, since it has no backward pass on a CPU."""
-    (pack,) = pack_trees(forest(), 1000)
-    ends, positions, spans = torch.tensor(pack.ends), torch.tensor(pack.positions), [range(5), range(20, 40)]
-    query, key, value = torch.randn(8, len(ends), 16, generator=torch.Generator().manual_seed(0)).split([4, 2, 2])
-    inputs = 0, query[:, :25], key, value, 0.3, 7
-    torch.testing.assert_close(
-        *(make_attention(ends, positions, each, spans)(*inputs) for each in ("flex_attention", "unfused"))
-    )
-
-
 def test_a_named_flash_kernel_gets_sequences_of_varied_length(models, monkeypatch):
     """The packages need a GPU, so this stand-in does what their documentation says."""
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -13,6 +14,7 @@ from atoll.core.errors import RunError
 from atoll.core.records import Sample, TopTokens
 from atoll.core.vocabulary import Mask, vocabulary_of
 from atoll.learn.learner import Learner
+from atoll.learn.logits import KEPT_CHUNKS, chunk_rows, plan_chunks
 from atoll.learn.losses import Loss, total
 from atoll.learn.optimizer import Schedule
 from atoll.learn.settings import LearnerSettings
@@ -21,13 +23,10 @@ from atoll.model.loading import by_layer
 from atoll.model.masks import apply_masks
 from atoll.model.native.functions import Logprobs
 from atoll.model.network import Network
+from atoll.model.transfers import Indices, on_host, to_device
 from atoll.model.weight_probe import probe_sample
 from atoll.model.weights import Digest, Part, Receiver, Weights
 
-# Logits are computed in chunks of this many values, which is 128 MB in fp32.
-LOGIT_CHUNK = 2**25
-# With the CPU kernels, this many chunks are kept for the backward pass. Any others are computed again.
-KEPT_CHUNKS = 4
 # A receiver is sent at most this much at once, unless a single tensor is larger.
 PART_BYTES = 2**29
 
@@ -152,37 +151,29 @@ class Actor(Learner):
     def _has_gradient(self, sample: Sample) -> bool:
         return any(sample.targets) or not self.skips_zero_advantage_rows
 
-    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], selected: Tensor) -> Tensor:
+    def _outputs(self, hidden: Tensor, nodes: Indices, samples: list[Sample], selected: Indices) -> Tensor:
         """Return the columns that `_chunk_outputs` describes. Only one chunk of the logits is computed at a time."""
-        ids = self._ids_to_score(samples)[selected]
+        device = hidden.device
+        selected = on_host(selected)
+        ids = _ids_to_score(samples)[selected]
         mask_numbers, distinct_masks = self._grammar_masks(samples)
-        # Tokens share a row of logits if they have the same node and the same mask.
-        row_keys, rows = (nodes * len(distinct_masks) + mask_numbers[selected]).unique(return_inverse=True)
-        hidden = hidden.index_select(0, row_keys // len(distinct_masks))
-        masks = [distinct_masks[number] for number in (row_keys % len(distinct_masks)).tolist()]
-        chunk_rows = max(1, LOGIT_CHUNK // self.network.config.vocab_size)
-        if len(row_keys) <= chunk_rows:
-            return self._chunk_outputs(hidden, masks, rows, ids)
+        size = chunk_rows(device, self.network.config.vocab_size)
+        row_nodes, chunks = plan_chunks(on_host(nodes), mask_numbers[selected], size)
+        hidden = hidden.index_select(0, to_device(row_nodes, device))
 
-        outputs, order = [], []
-        for number, chunk in enumerate(hidden.split(chunk_rows)):
-            (tokens,) = torch.where(rows // chunk_rows == number)
-            chunk_masks = masks[number * chunk_rows : (number + 1) * chunk_rows]
-            arguments = (chunk, chunk_masks, rows[tokens] % chunk_rows, ids[tokens])
-            if self.network.native and number < KEPT_CHUNKS:
+        outputs = []
+        for number, (chunk, chunk_hidden) in enumerate(zip(chunks, hidden.split(size), strict=True)):
+            masks = [distinct_masks[mask] for mask in chunk.masks.tolist()]
+            arguments = (chunk_hidden, masks, to_device(chunk.rows, device), to_device(ids[chunk.tokens], device))
+            # The backward pass starts with the last chunk, so to keep that one takes no more memory.
+            if chunk is chunks[-1] or (self.network.native and number < KEPT_CHUNKS):
                 outputs.append(self._chunk_outputs(*arguments))
             else:
                 outputs.append(checkpoint(self._chunk_outputs, *arguments, use_reentrant=False))
-            order.append(tokens)
-        return torch.cat(outputs).index_select(0, torch.cat(order).argsort())
+        order = np.concatenate([chunk.tokens for chunk in chunks]).argsort()
+        return torch.cat(outputs).index_select(0, to_device(order, device))
 
-    def _ids_to_score(self, samples: list[Sample]) -> Tensor:
-        """Return [trained tokens, 1 + k]: each token's id, and then the `k` likeliest ids of a teacher, if any."""
-        ids = self._tensor([[sample.ids[position]] for sample in samples for position in sample.positions])
-        top_ids = [row for sample in samples if sample.top for row in sample.top.ids]
-        return torch.cat([ids, self._tensor(top_ids)], dim=1) if top_ids else ids
-
-    def _grammar_masks(self, samples: list[Sample]) -> tuple[Tensor, list[Mask | None]]:
+    def _grammar_masks(self, samples: list[Sample]) -> tuple[np.ndarray, list[Mask | None]]:
         """Return each trained token's index into a list of the distinct masks, and that list. Index 0 means no mask."""
         vocabulary = vocabulary_of(self.network.folder)
         number_of_mask: dict[Mask | None, int] = {None: 0}
@@ -193,7 +184,7 @@ class Actor(Learner):
                 for position, mask in enumerate(vocabulary.masks(grammar, sample.ids[start:end]), start):
                     number_at[position] = number_of_mask.setdefault(mask, len(number_of_mask))
             numbers += [number_at.get(position, 0) for position in sample.positions]
-        return self._tensor(numbers), list(number_of_mask)
+        return np.array(numbers), list(number_of_mask)
 
     def _chunk_outputs(self, hidden: Tensor, masks: list[Mask | None], rows: Tensor, ids: Tensor) -> Tensor:
         """Return [tokens, columns]: the log-probability of each of a token's `ids`, and then its entropy if wanted.
@@ -236,6 +227,13 @@ class Actor(Learner):
         logprobs = outputs[:, 0]
         entropy = outputs[:, -1] if self.entropy else None
         return total(self.loss, logprobs, samples, entropy, top_logprobs)
+
+
+def _ids_to_score(samples: list[Sample]) -> np.ndarray:
+    """Return [trained tokens, 1 + k]: each token's id, and then the `k` likeliest ids of a teacher, if any."""
+    ids = np.array([sample.ids[position] for sample in samples for position in sample.positions])[:, None]
+    top_ids = [row for sample in samples if sample.top for row in sample.top.ids]
+    return np.concatenate([ids, top_ids], axis=1) if top_ids else ids
 
 
 def _log_softmax(logits: Tensor, temperature: float) -> Tensor:

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from atoll.core.errors import RunError
 from atoll.core.records import Sample
 from atoll.learn.protocol import Update
+from atoll.model.transfers import to_device
 
 MASK_ROWS = 64  # `masked_share` pads this many rows to one length at a time
 
@@ -58,34 +59,43 @@ def total(
     shape = getattr(losses, "shape", None)
     if shape != rows.mask.shape:
         raise RunError(f"algorithm.loss must give each token's loss, in the shape {rows.mask.shape}, not {shape}")
-    weights = logprobs.new_tensor([sample.weight for sample in samples])
+    weights = to_device([sample.weight for sample in samples], logprobs.device, logprobs.dtype)
     return (torch.where(rows.mask, losses, 0.0).sum(1) * weights).sum()
 
 
 def _to_rows(logprobs: Tensor, samples: Sequence[Sample], entropy: Tensor | None, top: Tensor | None) -> Rows:
-    lengths = [len(sample.positions) for sample in samples]
+    """Each field is made whole, so the work of the device does not grow with the number of samples."""
+    device = logprobs.device
+    lengths = np.array([len(sample.positions) for sample in samples])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    places = to_device(np.flatnonzero(mask), device)
 
     def from_outputs(outputs: Tensor) -> Tensor:
-        return pad_sequence(list(outputs.split(lengths)), batch_first=True)
+        padded = outputs.new_zeros(mask.size, *outputs.shape[1:]).index_copy(0, places, outputs)
+        return padded.unflatten(0, mask.shape)
+
+    padded_logprobs = from_outputs(logprobs)
 
     def from_lists(rows: Sequence[list | None]) -> Tensor:
         """Pad the rows. In place of a missing or empty one, use the learner's log-probabilities, without gradient."""
-        defaults = logprobs.detach().split(lengths)
-        tensors = [default.new_tensor(row) if row else default for row, default in zip(rows, defaults, strict=True)]
-        return pad_sequence(tensors, batch_first=True)
+        is_given = np.array([[bool(row)] for row in rows])
+        values = np.concatenate([row for row in rows if row] or [[]])
+        table = np.zeros(mask.shape + values.shape[1:])
+        table[mask & is_given] = values
+        padded = to_device(table, device, logprobs.dtype)
+        return padded if is_given.all() else padded.where(to_device(is_given, device), padded_logprobs.detach())
 
     first = samples[0]  # an optional field is set in all samples or in none
-    pairs = [sample.pair for sample in samples]
     teacher_top = [sample.top.logprobs for sample in samples if sample.top]
     return Rows(
-        logprobs=from_outputs(logprobs),
+        logprobs=padded_logprobs,
         old_logprobs=from_lists([sample.old for sample in samples]),
         sampler_logprobs=from_lists([sample.logprobs or sample.old for sample in samples]),
         advantages=from_lists([sample.targets for sample in samples]),
-        mask=from_outputs(torch.ones_like(logprobs)).bool(),
+        mask=to_device(mask, device),
         reference_logprobs=from_lists([sample.reference for sample in samples]) if first.reference else None,
         entropy=None if entropy is None else from_outputs(entropy),
-        pairs=None if first.pair is None else torch.tensor(pairs, device=logprobs.device),
+        pairs=None if first.pair is None else to_device(np.array([sample.pair for sample in samples]), device),
         teacher_logprobs=from_lists([sample.teacher for sample in samples]) if first.teacher else None,
         top_logprobs=None if top is None else from_outputs(top),
         teacher_top_logprobs=from_lists(teacher_top) if first.top else None,

@@ -3,13 +3,14 @@
 The model gets one flat row of tokens with explicit positions. The caller also passes an `Attend` function, which
 decides which tokens each token can see. The learner passes `TreeAttention`, and the sampler one that reads its cache.
 
-A tree is given by two tensors of shape [tokens], in depth-first order. `positions` is each token's depth, and `ends` is
+A tree is given by two arrays of shape [tokens], in depth-first order. `positions` is each token's depth, and `ends` is
 the index one past its last descendant. So token `j` is `i` itself or its ancestor exactly when `j <= i < ends[j]`.
 """
 
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,6 +21,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from atoll.core.errors import RunError
+from atoll.model.transfers import Indices, on_host, to_device
 
 # transformers knows our two attention implementations by these names.
 TREE_IMPLEMENTATION = "atoll_tree"
@@ -74,9 +76,9 @@ def block_size(device: torch.device) -> int:
     return min(BLOCK, CPU_BLOCK) if device.type == "cpu" else BLOCK
 
 
-def rows_as_tree(ids: Tensor) -> tuple[Tensor, Tensor]:
+def rows_as_tree(ids: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Return the `ends` and `positions` that describe [rows, length] ids as a tree with one branch for each row."""
-    index = torch.arange(ids.numel(), device=ids.device)
+    index = np.arange(ids.numel())
     length = ids.shape[1]
     return (index // length + 1) * length, index % length
 
@@ -102,7 +104,7 @@ def masked_attention(
     elif kernel == "unfused":
         output = torch.ops.aten._scaled_dot_product_attention_math(*inputs, scale=scale)[0]
     elif kernel == "fused" and torch._fused_sdp_choice(*inputs, scale=scale) not in FUSED_BACKENDS:
-        raise RunError("neither cuDNN's kernel nor the memory-efficient one takes these heads on this device")
+        raise RunError("the memory-efficient kernel does not take these heads on this device")
     else:
         output = functional.scaled_dot_product_attention(*inputs, scale=scale)
     return output.reshape(len(query), query.shape[1], -1)
@@ -122,30 +124,32 @@ class TreeAttention:
     The keys are those of all tokens. The queries are those of the tokens in `spans`, which by default are all.
     """
 
-    def __init__(self, ends: Tensor, positions: Tensor, kernel: str = "auto", spans: Spans | None = None) -> None:
-        self.ends = ends
-        self.positions = positions
+    def __init__(self, ends: Indices, positions: Indices, kernel: str = "auto", spans: Spans | None = None) -> None:
+        self.ends = on_host(ends)
+        self.positions = on_host(positions)
         self.kernel = kernel
-        size = block_size(ends.device)
-        spans = spans or [range(len(ends))]
-        self.blocks = [span[start : start + size] for span in spans for start in range(0, len(span), size)]
-        self.index = torch.arange(len(ends), device=ends.device)
-        self.keeps_masks = len(ends) <= size * (KEPT_BLOCKS if ends.is_cpu else 1)
+        self.spans = spans or [range(len(ends))]
+        self.on_device: Tensor | None = None  # the ends and the positions, from the first call on
         self.masks: dict[tuple[int, int], _BlockMask] = {}  # by the block's first token and the window
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        attend = self._attend if self.keeps_masks else partial(checkpoint, self._attend, use_reentrant=False)
-        queries = query.split([len(block) for block in self.blocks], dim=1)
+        size = block_size(query.device)
+        blocks = [span[start : start + size] for span in self.spans for start in range(0, len(span), size)]
+        attend = self._attend if self._keeps_masks(query) else partial(checkpoint, self._attend, use_reentrant=False)
+        queries = query.split([len(block) for block in blocks], dim=1)
         outputs = [
             attend(block.start, block_query, key, value, scale, window)
-            for block, block_query in zip(self.blocks, queries, strict=True)
+            for block, block_query in zip(blocks, queries, strict=True)
         ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+    def _keeps_masks(self, query: Tensor) -> bool:
+        return len(self.ends) <= block_size(query.device) * (KEPT_BLOCKS if query.is_cpu else 1)
 
     def _attend(self, start: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
         """Attend with the queries of the block that begins at token `start`."""
         block = self.masks.get((start, window)) or self._block_mask(start, query, key, window)
-        if self.keeps_masks:
+        if self._keeps_masks(query):
             self.masks[start, window] = block
         key = _select_tokens(key, block.keys)
         value = _select_tokens(value, block.keys)
@@ -153,16 +157,20 @@ class TreeAttention:
 
     def _block_mask(self, start: int, query: Tensor, key: Tensor, window: int) -> _BlockMask:
         stop = start + query.shape[1]
-        keys = (self.ends[:stop] > start).nonzero()[:, 0]
-        mask = additive_mask(self._visible(self.index[start:stop], keys, window), query, key)
+        keys = to_device(np.flatnonzero(self.ends[:stop] > start), query.device)
+        queries = torch.arange(start, stop, device=query.device)
+        mask = additive_mask(self._visible(queries, keys, window), query, key)
         # If the block sees every earlier token, a slice saves copying them.
         return _BlockMask(slice(stop) if len(keys) == stop else keys, mask)
 
     def _visible(self, queries: Tensor, keys: Tensor, window: int) -> Tensor:
         """Return a boolean [queries, keys] mask for the tokens with these indices."""
-        visible = (keys <= queries[:, None]) & (queries[:, None] < self.ends[keys])
+        if self.on_device is None:
+            self.on_device = to_device(np.stack([self.ends, self.positions]), keys.device)
+        ends, positions = self.on_device
+        visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
         if window:
-            visible &= self.positions[queries][:, None] - self.positions[keys] < window
+            visible &= positions[queries][:, None] - positions[keys] < window
         return visible
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from atoll.model import attention
+from atoll.model.transfers import Indices, on_host, to_device
 
 KERNEL_MODULES = {
     "flash_attention_2": "flash_attn",
@@ -46,12 +47,17 @@ class _Call:
 class BranchAttention:
     """An `Attend` with the same arguments and results as `TreeAttention`."""
 
-    def __init__(self, ends: Tensor, positions: Tensor, kernel: str, spans: attention.Spans | None = None) -> None:
+    def __init__(self, ends: Indices, positions: Indices, kernel: str, spans: attention.Spans | None = None) -> None:
+        self.ends = on_host(ends)
+        self.positions = on_host(positions)
         self.kernel = kernel
-        branches = _find_branches(ends, positions, spans or [range(len(ends))])
-        self.calls = [_make_call(batch, ends.device) for batch in _batch_branches(branches)]
+        self.spans = spans or [range(len(ends))]
+        self.calls: list[_Call] = []  # the first layer plans them, for its device
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+        if not self.calls:
+            branches = _find_branches(self.ends, self.positions, self.spans, query.device)
+            self.calls = [_make_call(batch, query.device) for batch in _batch_branches(branches)]
         query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
         queries = query.split([call.query_count for call in self.calls])
         outputs = [
@@ -94,17 +100,18 @@ class BranchAttention:
         )[0]
 
 
-def _find_branches(ends: Tensor, positions: Tensor, spans: attention.Spans) -> list[_Branch]:
-    host_ends = ends.cpu().numpy()
-    starts = np.flatnonzero(np.diff(positions.cpu().numpy()) != 1) + 1
+def _find_branches(
+    ends: np.ndarray, positions: np.ndarray, spans: attention.Spans, device: torch.device
+) -> list[_Branch]:
+    starts = np.flatnonzero(np.diff(positions) != 1) + 1
     branches = []
     for span in spans:
         starts_inside = starts[(starts > span.start) & (starts < span.stop)]
         cuts = {span.start, span.stop, *starts_inside.tolist()}
-        if ends.device.type == "cpu":
+        if device.type == "cpu":
             cuts |= set(span[:: attention.BLOCK])  # the CPU's kernel does need a mask, which must stay small
         for start, stop in pairwise(sorted(cuts)):
-            branches.append(_Branch(stop - start, np.flatnonzero(host_ends[:stop] >= stop)))
+            branches.append(_Branch(stop - start, np.flatnonzero(ends[:stop] >= stop)))
     return branches
 
 
@@ -125,9 +132,9 @@ def _make_call(branches: list[_Branch], device: torch.device) -> _Call:
     key_counts = [len(branch.keys) for branch in branches]
     return _Call(
         query_count=sum(query_counts),
-        keys=torch.from_numpy(np.concatenate([branch.keys for branch in branches])).to(device),
-        query_starts=torch.tensor([0, *accumulate(query_counts)], dtype=torch.int32).to(device),
-        key_starts=torch.tensor([0, *accumulate(key_counts)], dtype=torch.int32).to(device),
+        keys=to_device(np.concatenate([branch.keys for branch in branches]), device),
+        query_starts=to_device([0, *accumulate(query_counts)], device, torch.int32),
+        key_starts=to_device([0, *accumulate(key_counts)], device, torch.int32),
         max_queries=max(query_counts),
         max_keys=max(key_counts),
     )

@@ -1,31 +1,42 @@
-"""Make the attention kernel that `model.attention` names, and test it before any weights are loaded."""
+"""Choose and make the learner's kernels, and test them before any weights are loaded."""
 
-from collections.abc import Callable
-from functools import cache
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.func import functional_call
 
 from atoll.core.errors import UserError, describe
 from atoll.core.records import Check
-from atoll.model import architecture
+from atoll.model import architecture, linear_attention
 from atoll.model.attention import Attend, Spans, TreeAttention
 from atoll.model.branches import BranchAttention
+from atoll.model.flex import FlexAttention
 from atoll.model.hardware import Hardware
 from atoll.model.linear_attention import HybridAttention
 from atoll.model.native.library import KernelsUnavailable, Library
 from atoll.model.native.modules import tree_attention
 from atoll.model.network import Network
 from atoll.model.settings import ModelSettings
+from atoll.model.transfers import Indices
 
 # A kernel's output and gradients may each be off by this share of their norm.
 TOLERANCE = {"fp32": 5e-3, "bf16": 5e-2}
+# On a GPU, `auto` takes the first of these that passes its test. If none does, it stays with `TreeAttention`.
+GPU_KERNELS = ("flex_attention", "flash")
+# The tests use a prompt of 300 tokens, with replies of 200 and 161. Its blocks of 128 are full, partial and empty.
+TEST_PROMPT = 300
+TEST_ENDS = np.array([661] * 300 + [500] * 200 + [661] * 161)
+TEST_POSITIONS = np.array([*range(500), *range(300, 461)])
+TEST_ROWS = ([*range(500)], [*range(300), *range(500, 661)])
+TEST_WINDOW = 290
 
 
-def make_attention(ends: Tensor, positions: Tensor, kernel: str, spans: Spans | None = None) -> Attend:
+def make_attention(ends: Indices, positions: Indices, kernel: str, spans: Spans | None = None) -> Attend:
     """Return attention over a tree, with the keys of all tokens and the queries of those in `spans`."""
     if kernel == "flex_attention":
         return FlexAttention(ends, positions, spans)
@@ -34,55 +45,44 @@ def make_attention(ends: Tensor, positions: Tensor, kernel: str, spans: Spans | 
     return TreeAttention(ends, positions, kernel, spans)
 
 
-def make_network_attention(network: Network, ends: Tensor, positions: Tensor) -> Attend:
+def make_network_attention(network: Network, ends: Indices, positions: Indices) -> Attend:
     """Return attention over a whole tree. It uses the network's CPU kernel, unless the recipe names another."""
     if network.native and network.kernel == "auto":
-        return tree_attention(network.native, ends)
+        return tree_attention(network.native, torch.as_tensor(ends))
     attend = make_attention(ends, positions, network.kernel)
     return HybridAttention(attend, ends, positions, network.config) if network.shares_linear_state else attend
 
 
-class FlexAttention:
-    """An `Attend` with the same results as `TreeAttention`, computed by PyTorch's `flex_attention`."""
-
-    def __init__(self, ends: Tensor, positions: Tensor, spans: Spans | None = None) -> None:
-        self.ends = ends
-        self.positions = positions
-        spans = spans or [range(len(ends))]
-        self.queries = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(ends.device)
-        self.masks: dict[int, Any] = {}  # by window
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        make_mask, flex = _flex_functions(query.is_cuda)
-        if window not in self.masks:
-            # The kernel asks about whole blocks of 128 tokens, so it also asks about tokens past the end.
-            queries, ends, positions = (pad(tensor, (0, 128)) for tensor in (self.queries, self.ends, self.positions))
-            oldest = positions[queries] - (window or len(ends))
-
-            def visible(row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-                return (j <= queries[i]) & (queries[i] < ends[j]) & (positions[j] > oldest[i])
-
-            self.masks[window] = make_mask(visible, None, None, len(self.queries), len(self.ends), query.device)
-        return flex(query[None], key[None], value[None], block_mask=self.masks[window], scale=scale, enable_gqa=True)[0]
+def prepare(network: Network) -> None:
+    """On a GPU, settle which kernels a learner uses, and say so. The network must not be sharded yet."""
+    if network.hardware.device == "cuda":
+        print(f"atoll: attention: {choose_for_gpu(network)}", file=sys.stderr)
 
 
-@cache
-def _flex_functions(compiled: bool) -> list[Callable[..., Any]]:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    functions: list[Callable[..., Any]] = [create_block_mask, flex_attention]
-    if not compiled:
-        return functions
-    # With `fullgraph`, code that does not compile raises an error, and does not silently run unfused.
-    options: dict[str, Any] = {"dynamic": True, "fullgraph": True, "recompile_limit": 64}
-    return [torch.compile(function, **options) for function in functions]
+def choose_for_gpu(network: Network) -> str:
+    """Test the network's kernels, after replacing `auto` with the fastest one that works. Describe the result."""
+    notes = []
+    candidates = GPU_KERNELS if network.kernel == "auto" and network.accepts_attend else ()
+    for kernel in candidates:
+        try:
+            summary = _test_attention(network, kernel)
+        except _KernelFailure as failure:
+            notes.append(f"{kernel} fails here ({failure})")
+        else:
+            network.kernel = kernel
+            break
+    else:
+        summary = verify(network)
+    if network.shares_linear_state:
+        notes.append(_verify_linear_attention(network))
+    return "; ".join([summary, *notes])
 
 
 def check(settings: ModelSettings, folder: Path, hardware: Hardware) -> Check:
     """Test the attention kernel, and then the model's layers with it, for `atoll doctor`."""
     try:
         network = Network(folder, hardware, settings.attention)
-        summary = verify(network)
+        summary = choose_for_gpu(network) if hardware.device == "cuda" else verify(network)
     except UserError as error:
         return Check("attention", False, str(error))
     try:
@@ -110,22 +110,78 @@ def verify(network: Network) -> str:
 
     Return a sentence that describes the result, or raise `UserError` if the kernel fails.
     """
-    kernel, hardware = network.kernel, network.hardware
-    place = f"{hardware.device} in {hardware.precision}"
+    kernel = network.kernel
     if not network.accepts_attend and network.config._attn_implementation == "eager":
-        return f"this architecture computes its own unfused attention, on {place}"
+        return f"this architecture computes its own unfused attention, on {_place(network)}"
     try:
-        results = _run_on_small_tree(network, kernel, hardware.dtype)
-        references = _run_on_small_tree(network, "unfused", torch.float32)
-        errors = [(found - exact).norm() / exact.norm() for found, exact in zip(results, references, strict=True)]
-        error = float(torch.stack(errors).max())
-        if error <= TOLERANCE[hardware.precision]:
-            return f"{kernel} ran forward and backward on {place}, within {error:.0e} of the math kernel"
-        cause = f"its results differ from the math kernel's by {error:.0e}"
+        return _test_attention(network, kernel)
+    except _KernelFailure as failure:
+        instead = "unfused" if kernel == "auto" else "auto"
+        advice = f'set model.attention = "{instead}"'
+        raise UserError(f'model.attention = "{kernel}" fails on {_place(network)} ({failure}): {advice}') from None
+
+
+class _KernelFailure(Exception):
+    """A kernel did not run, or gave other results than it should."""
+
+
+def _place(network: Network) -> str:
+    return f"{network.hardware.device} in {network.hardware.precision}"
+
+
+def _largest_error(results: Sequence[Tensor], references: Sequence[Tensor]) -> float:
+    """Return the largest difference as a share of its reference's norm, which is NaN if any result is."""
+    pairs = zip(results, references, strict=True)
+    return float(torch.stack([(found - exact).norm() / exact.norm() for found, exact in pairs]).max())
+
+
+def _test_attention(network: Network, kernel: str) -> str:
+    try:
+        results = _run_on_small_tree(network, kernel, network.hardware.dtype)
+        error = _largest_error(results, _run_on_small_tree(network, "unfused", torch.float32))
+    except Exception as failure:
+        raise _KernelFailure(describe(failure).splitlines()[0]) from failure
+    if error <= TOLERANCE[network.hardware.precision]:
+        return f"{kernel} ran forward and backward on {_place(network)}, within {error:.0e} of the math kernel"
+    raise _KernelFailure(f"its results differ from the math kernel's by {error:.0e}")
+
+
+def _verify_linear_attention(network: Network) -> str:
+    """Compare flash-linear-attention over a tree with the model's own layer on separate rows, or raise `UserError`."""
+    if not linear_attention.fla_kernel():
+        return "linear attention is slow, since flash-linear-attention is not installed"
+    try:
+        error = _largest_error(_run_linear_layer(network, as_tree=True), _run_linear_layer(network, as_tree=False))
+        if error <= TOLERANCE[network.hardware.precision]:
+            return f"flash-linear-attention ran on a tree, within {error:.0e} of separate rows"
+        cause = f"its results on a tree differ from those on separate rows by {error:.0e}"
     except Exception as failure:
         cause = describe(failure).splitlines()[0]
-    instead = "unfused" if kernel == "auto" else "auto"
-    raise UserError(f'model.attention = "{kernel}" fails on {place} ({cause}): set model.attention = "{instead}"')
+    raise UserError(f"flash-linear-attention fails on {_place(network)} ({cause}): fix that, or uninstall it")
+
+
+@torch.enable_grad()
+def _run_linear_layer(network: Network, as_tree: bool) -> list[Tensor]:
+    """Return a linear-attention layer's output for the replies, and its input's gradient for prompt and replies."""
+    layer: Any = linear_attention.find_layers(network.body)[0]
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(network.device, network.hardware.dtype)
+
+    weights = {name: random(*weight.shape) * weight.shape[-1] ** -0.5 for name, weight in layer.named_parameters()}
+    weights["A_log"].fill_(-5)  # the state decays slowly, so that a reply depends on all of the prompt
+    hidden = random(len(TEST_ENDS), layer.hidden_size).requires_grad_()
+    if as_tree:
+        attend = HybridAttention(TreeAttention(TEST_ENDS, TEST_POSITIONS), TEST_ENDS, TEST_POSITIONS, network.config)
+        output = functional_call(layer, weights, hidden[None], {"attend": attend})[0]
+        rows = [output[row] for row in TEST_ROWS]
+    else:
+        rows = [functional_call(layer, weights, hidden[row][None])[0] for row in TEST_ROWS]
+    # Only the replies have a loss, so the prompt's gradient must come through the states.
+    replies = torch.cat([row[TEST_PROMPT:] for row in rows])
+    (gradient,) = torch.autograd.grad(replies, hidden, random(*replies.shape))
+    return [tensor.detach().float() for tensor in (replies, gradient[:TEST_PROMPT], gradient[TEST_PROMPT:])]
 
 
 @torch.enable_grad()
@@ -136,21 +192,18 @@ def _run_on_small_tree(network: Network, kernel: str, dtype: torch.dtype) -> lis
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
     value_size = getattr(config, "v_head_dim", None) or size
-    window = 100 if getattr(config, "sliding_window", None) else 0
-    # The tree is a prompt of 150 tokens, with replies of 90 and 61.
-    ends = torch.tensor([301] * 150 + [240] * 90 + [301] * 61, device=network.device)
-    positions = torch.tensor([*range(240), *range(150, 211)], device=network.device)
+    window = TEST_WINDOW if getattr(config, "sliding_window", None) else 0
     generator = torch.Generator().manual_seed(0)
 
     def random(head_count: int, head_size: int) -> Tensor:
-        tensor = torch.randn(len(ends), head_count, head_size, generator=generator)
+        tensor = torch.randn(len(TEST_ENDS), head_count, head_size, generator=generator)
         return tensor.to(network.device, dtype).transpose(0, 1).requires_grad_()
 
     query = random(heads, size)
     key = random(key_heads, size)
     value = random(key_heads, value_size)
     output_gradient = random(heads, value_size)
-    output = make_attention(ends, positions, kernel)(0, query, key, value, size**-0.5, window)
+    output = make_attention(TEST_ENDS, TEST_POSITIONS, kernel)(0, query, key, value, size**-0.5, window)
     gradients = torch.autograd.grad(output, [query, key, value], output_gradient)
     return [tensor.detach().float() for tensor in (output, *gradients)]
 

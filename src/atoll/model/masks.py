@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from atoll.core.vocabulary import Mask
+from atoll.model.transfers import to_device
 
 # This logit gives a probability of exactly zero. With minus infinity, an entropy or a divergence would be NaN.
 FORBIDDEN = -1e30
@@ -27,5 +28,14 @@ def apply_masks(logits: Tensor, masks: Sequence[Mask | None]) -> None:
     # The output layer may be padded beyond the tokenizer's last id, and no grammar allows those ids.
     rows = b"".join(mask[:row_bytes].ljust(row_bytes, b"\0") if mask else allow_all for mask in masks)
     forbidden_bits = ~np.frombuffer(rows, np.uint8).reshape(len(masks), row_bytes)
-    forbidden = np.unpackbits(forbidden_bits, axis=1, count=width, bitorder="little").view(bool)
-    logits.detach().masked_fill_(torch.from_numpy(forbidden).to(logits.device), FORBIDDEN)
+    logits.detach().masked_fill_(_unpack(forbidden_bits, logits), FORBIDDEN)
+
+
+def _unpack(bits: np.ndarray, logits: Tensor) -> Tensor:
+    """Return a boolean for each logit, on the same device. Each byte of `bits` has eight, with the lowest bit first."""
+    width = logits.shape[1]
+    if logits.is_cpu:
+        return torch.from_numpy(np.unpackbits(bits, axis=1, count=width, bitorder="little").view(bool))
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    unpacked = (to_device(bits, logits.device)[..., None] >> shifts) & 1
+    return unpacked.flatten(1)[:, :width].bool()

@@ -30,7 +30,7 @@ class ModelSettings(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The precision of the computation. Master weights are always fp32. `auto` uses bf16 only where it is faster."""
     attention: Free[Kernel] = "auto"
-    """The learner's attention kernel. `auto` chooses one. If you name a kernel, no other is used in its place."""
+    """The learner's attention kernel. On a GPU, `auto` prefers `flex_attention`. A named kernel is never replaced."""
     allowed_attention: list[Kernel] | None = Field(default=None, min_length=1)
     """The kernels that this recipe works with. Any other `attention` is refused."""
 
