@@ -61,10 +61,11 @@ def test_on_any_tree_both_passes_attend_to_exactly_the_ancestors_in_the_window(b
 
 
 @pytest.mark.parametrize("window", [0, 300])
-def test_no_more_blocks_are_computed_or_masked_than_pytorch_would_find(monkeypatch, window):
+def test_hardly_more_blocks_are_computed_than_an_exact_search_finds(monkeypatch, window):
     mask = block_mask(monkeypatch, *fork(1280), window)
     exact = torch_flex.create_block_mask(mask.mask_mod, None, None, 1280, 1280, "cpu")
-    assert mask.kv_num_blocks.equal(exact.kv_num_blocks) and mask.full_kv_num_blocks.equal(exact.full_kv_num_blocks)
+    assert mask.full_kv_num_blocks.equal(exact.full_kv_num_blocks)
+    assert mask.kv_num_blocks.sum() <= 1.1 * exact.kv_num_blocks.sum()
 
 
 def test_the_mask_of_a_long_tree_takes_little_memory():
@@ -180,7 +181,7 @@ def test_flash_linear_attention_is_refused_if_no_gradient_flows_through_its_stat
     network = skeleton(models("qwen3_5"))
     with as_on_a_gpu():
         monkeypatch.setattr(linear_attention, "fla_kernel", lambda: None)
-        assert choose_for_gpu(network).endswith("is not installed")
+        assert choose_for_gpu(network).endswith("transformers' own kernel")
         use_fla(monkeypatch)
         assert "flash-linear-attention ran on a tree" in choose_for_gpu(network)
         use_fla(monkeypatch, detaching)

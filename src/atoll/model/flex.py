@@ -149,4 +149,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: _TreeMask, scale: f
     lists = [tensor[None, None] for tensor in (*mask.by_query, *mask.by_key)]
     block_mask = BlockMask((query.shape[2], key.shape[2]), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible)
     output = flex_attention(query, key, value, block_mask=block_mask, scale=scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
+    return output.squeeze(0).transpose(0, 1)

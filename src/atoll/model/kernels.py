@@ -149,7 +149,7 @@ def _test_attention(network: Network, kernel: str) -> str:
 def _verify_linear_attention(network: Network) -> str:
     """Compare flash-linear-attention over a tree with the model's own layer on separate rows, or raise `UserError`."""
     if not linear_attention.fla_kernel():
-        return "linear attention is slow, since flash-linear-attention is not installed"
+        return "linear attention uses transformers' own kernel"
     try:
         error = _largest_error(_run_linear_layer(network, as_tree=True), _run_linear_layer(network, as_tree=False))
         if error <= TOLERANCE[network.hardware.precision]:
