@@ -146,7 +146,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: _TreeMask, scale: f
         token = tokens[i]
         return (j <= token) & (token < ends[j]) & (positions[j] > too_old[i])
 
-    lists = [tensor[None, None] for tensor in (*mask.by_query, *mask.by_key)]
-    block_mask = BlockMask((query.shape[2], key.shape[2]), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible)
+    by_query = _BlockLists(*(tensor[None, None] for tensor in mask.by_query))
+    by_key = _BlockLists(*(tensor[None, None] for tensor in mask.by_key))
+    lengths = (query.shape[2], key.shape[2])
+    block_mask = BlockMask(lengths, *by_query, *by_key, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible)
     output = flex_attention(query, key, value, block_mask=block_mask, scale=scale, enable_gqa=True)
     return output.squeeze(0).transpose(0, 1)
