@@ -19,7 +19,7 @@ from atoll.config.load import load
 from atoll.config.overrides import parse_overrides
 from atoll.config.plan import Plan
 from atoll.core.records import Episode, Turn
-from atoll.learn import actor as actors
+from atoll.learn import logits as logits_module
 from atoll.learn.losses import Rows
 from atoll.model.hardware import Hardware
 from atoll.placement.local import Placement
@@ -169,7 +169,7 @@ def test_every_loss_is_the_same_for_any_split_and_packing(models, name, seed, bu
     for each in [(4096, True, 4096), (budget, tree, chunk)]:
         with pytest.MonkeyPatch.context() as patch:
             learner.budget, learner.network.shares_prefixes = each[:2]
-            patch.setattr(actors, "LOGIT_CHUNK", 259 * each[2])
+            patch.setattr(logits_module, "LOGIT_CHUNK", 259 * each[2])
             loss = learner.step(samples).loss
         found.append((loss, torch.cat([each.flatten() for each in tensors.gradients(learner).values()])))
     (whole, expected), (split, gradient) = found

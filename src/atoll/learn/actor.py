@@ -27,7 +27,7 @@ from atoll.model.loading import by_layer
 from atoll.model.masks import apply_masks
 from atoll.model.native.functions import Logprobs
 from atoll.model.network import Network
-from atoll.model.transfers import Indices, on_host, to_device
+from atoll.model.transfers import to_device
 from atoll.model.weight_probe import probe_sample
 from atoll.model.weights import Digest, Part, Receiver, Weights
 
@@ -162,21 +162,20 @@ class Actor(Learner):
             for _ in layers:
                 pass
 
-    def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+    def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, np.ndarray]:
         with self.replay.forcing(pack, samples):
             return super()._hidden(pack, samples)
 
     def _has_gradient(self, sample: Sample) -> bool:
         return any(sample.targets) or not self.skips_zero_advantage_rows
 
-    def _outputs(self, hidden: Tensor, nodes: Indices, samples: list[Sample], selected: Indices) -> Tensor:
+    def _outputs(self, hidden: Tensor, nodes: np.ndarray, samples: list[Sample], selected: np.ndarray) -> Tensor:
         """Return the columns that `_chunk_outputs` describes. Only one chunk of the logits is computed at a time."""
         device = hidden.device
-        selected = on_host(selected)
         ids = _ids_to_score(samples)[selected]
         mask_numbers, distinct_masks = self._grammar_masks(samples)
         size = chunk_rows(device, self.network.config.vocab_size)
-        row_nodes, chunks = plan_chunks(on_host(nodes), mask_numbers[selected], size)
+        row_nodes, chunks = plan_chunks(nodes, mask_numbers[selected], size)
         hidden = hidden.index_select(0, to_device(row_nodes, device))
 
         outputs = []

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,11 +37,11 @@ class Critic(Learner):
         rates |= {"value_head.weight": critic.head_lr, "value_head.bias": critic.head_lr}
         super().__init__(network, settings, rates, clip)
 
-    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], selected: Tensor) -> Tensor:
+    def _outputs(self, hidden: Tensor, nodes: np.ndarray, samples: list[Sample], selected: np.ndarray) -> Tensor:
         """Return [selected, 1] values, or [selected, BINS] logits."""
-        features = hidden.index_select(0, nodes).float()
+        features = hidden.index_select(0, self._tensor(nodes)).float()
         if self.sees_logprobs:
-            features = torch.cat([features, features * self._surprise(samples)[selected, None]], dim=1)
+            features = torch.cat([features, features * self._surprise(samples)[self._tensor(selected), None]], dim=1)
         return self.head(features)
 
     def _surprise(self, samples: list[Sample]) -> Tensor:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from atoll.core.errors import RunError, UserError, describe
@@ -27,9 +28,10 @@ from atoll.learn.settings import LearnerSettings
 from atoll.learn.stages import only_stage
 from atoll.learn.weight_store import WeightStore
 from atoll.model.attention import rows_as_tree
-from atoll.model.kernels import make_attention, make_network_attention
+from atoll.model.kernels import make_attention, make_network_attention, prepare
 from atoll.model.network import Network
 from atoll.model.tower import ImageInputs, TokenRange
+from atoll.model.transfers import to_device
 from atoll.model.weights import Part
 
 # This takes a pack, or None for a dummy, and its outputs. It returns the start of any backward pass.
@@ -69,6 +71,7 @@ class Learner(ABC):
         if self.ranks.context_size > 1 and not network.shares_prefixes:
             kind = type(network.model).__name__
             raise UserError(f"learner.context_parallel needs plain attention in every layer, which {kind} lacks")
+        prepare(network)
         if self.ranks.size == 1:
             self.weights = WeightStore(network, list(rates), trains, settings.offload_optimizer)
         else:
@@ -78,7 +81,7 @@ class Learner(ABC):
         self.optimizer = Optimizer(self.weights, rates, clip, schedule) if trains else None
 
     @abstractmethod
-    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], selected: Tensor) -> Tensor:
+    def _outputs(self, hidden: Tensor, nodes: np.ndarray, samples: list[Sample], selected: np.ndarray) -> Tensor:
         """Return the outputs, [selected, columns], for some of the samples' trained tokens.
 
         `selected` indexes the concatenation of the samples' trained tokens. With a single rank it covers all of them.
@@ -228,12 +231,12 @@ class Learner(ABC):
         if not ranks.is_last_stage:
             return hidden.clone()  # FSDP wants no view
         if ranks.model_size == 1:
-            return self._outputs(hidden, nodes, samples, torch.arange(len(nodes), device=nodes.device))
+            return self._outputs(hidden, nodes, samples, np.arange(len(nodes)))
         # A context rank has the hidden states of only some nodes. Its tensor ranks all have those, and divide them.
         is_local = (nodes >= 0) & (nodes < len(hidden))
-        (selected,) = torch.where(is_local & (nodes % ranks.tensor_size == ranks.tensor_rank))
+        selected = np.flatnonzero(is_local & (nodes % ranks.tensor_size == ranks.tensor_rank))
         outputs = self._outputs(hidden, nodes[selected], samples, selected)
-        padded = outputs.new_zeros(len(nodes), *outputs.shape[1:]).index_copy(0, selected, outputs)
+        padded = outputs.new_zeros(len(nodes), *outputs.shape[1:]).index_copy(0, self._tensor(selected), outputs)
         return ranks.all_reduce(padded, "model")
 
     def _save_memory(self, tokens: int) -> ExitStack:
@@ -250,14 +253,14 @@ class Learner(ABC):
             stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=self.ranks.device == "cuda"))
         return stack
 
-    def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+    def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, np.ndarray]:
         """Return this rank's hidden states, [tokens, width], and the row of them that predicts each trained token.
 
         For a token that another context rank predicts, the row is out of range.
         """
         network = self.network
         ids = self._tensor(pack.ids)
-        nodes = self._tensor(np.concatenate(pack.nodes))
+        nodes = np.concatenate(pack.nodes)
         if pack.starts is None:  # the pack has separate rows
             ranges = [TokenRange(sample.ids, sample.images, 0, ids.shape[1]) for sample in samples]
             images = network.image_inputs(ranges)
@@ -269,36 +272,37 @@ class Learner(ABC):
             for sample, start in zip(samples, pack.starts, strict=True)
         ]
         images = network.image_inputs(ranges)
-        positions = self._tensor(pack.positions)
-        ends = self._tensor(pack.ends)
+        assert pack.positions is not None and pack.ends is not None
         if self.ranks.context_size == 1:
-            return network.hidden(ids, positions, make_network_attention(network, ends, positions), images), nodes
-        hidden, row_of_token = self._context_parallel_hidden(ids, positions, ends, images)
+            attend = make_network_attention(network, pack.ends, pack.positions)
+            return network.hidden(ids, self._tensor(pack.positions), attend, images), nodes
+        hidden, row_of_token = self._context_parallel_hidden(pack.ids, pack.positions, pack.ends, images)
         return hidden, row_of_token[nodes]
 
     def _context_parallel_hidden(
-        self, ids: Tensor, positions: Tensor, ends: Tensor, images: ImageInputs | None
-    ) -> tuple[Tensor, Tensor]:
+        self, ids: np.ndarray, positions: np.ndarray, ends: np.ndarray, images: ImageInputs | None
+    ) -> tuple[Tensor, np.ndarray]:
         """Compute this context rank's share of a tree. Return its hidden states, and each token's row in them."""
         ranks, rank = self.ranks, self.ranks.context_rank
         # The tree is padded with tokens that see only themselves, so that every rank gets the same number.
-        padding = torch.arange(ranks.context_tokens(len(ids)) * ranks.context_size - len(ids), device=ids.device)
-        ends = torch.cat([ends, len(ids) + padding + 1])
-        ids = torch.cat([ids, torch.zeros_like(padding)])
-        positions = torch.cat([positions, torch.zeros_like(padding)])
+        padding = np.arange(ranks.context_tokens(len(ids)) * ranks.context_size - len(ids))
+        ends = np.concatenate([ends, len(ids) + padding + 1])
+        ids = np.pad(ids, (0, len(padding)))
+        positions = np.pad(positions, (0, len(padding)))
 
         spans_by_rank = ranks.context_spans(len(ids))
-        tokens_by_rank = self._tensor(np.array([np.concatenate(spans) for spans in spans_by_rank]))
+        tokens_by_rank = np.array([np.concatenate(spans) for spans in spans_by_rank])
         local = tokens_by_rank[rank]
         order = tokens_by_rank.flatten().argsort()  # each token's index in the concatenation of the ranks' tokens
         attend = make_attention(ends, positions, self.network.kernel, spans_by_rank[rank])
-        attend = ranks.with_gathered_keys(attend, order)
-        hidden = self.network.hidden(ids[local], positions[local], attend, images.select(local) if images else None)
+        attend = ranks.with_gathered_keys(attend, self._tensor(order))
+        local_images = images.select(self._tensor(local)) if images else None
+        hidden = self.network.hidden(self._tensor(ids[local]), self._tensor(positions[local]), attend, local_images)
         return hidden, order - rank * len(local)
 
     def _scores_by_sample(self, pack: Pack, outputs: Tensor) -> list[list[float]]:
         scores = self._scores(outputs.detach()).cpu()
         return [row.tolist() for row in scores.split([len(nodes) for nodes in pack.nodes])]
 
-    def _tensor(self, values: object, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.as_tensor(values, dtype=dtype, device=self.network.device)
+    def _tensor(self, values: ArrayLike, dtype: torch.dtype | None = None) -> Tensor:
+        return to_device(values, self.network.device, dtype)

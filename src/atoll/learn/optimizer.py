@@ -50,7 +50,8 @@ class Optimizer:
         if not self.schedule:
             return
         # Adam's own count of updates is in every checkpoint, so the schedule needs no state.
-        updates = max((int(state["step"]) for state in self.adam.state.values()), default=0)
+        counts = [state["step"] for state in self.adam.state.values()]
+        updates = int(torch.stack(counts).max()) if counts else 0  # this waits for a GPU only once
         for group in self.adam.param_groups:
             group["lr"] = group["full_lr"] * self.schedule(updates)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from atoll.core.errors import UserError
 from atoll.core.vision import VisionSettings
-from atoll.model import allocator, loading, rotary
+from atoll.model import allocator, gpu, loading, rotary
 from atoll.model.architecture import configure_attention, configure_routers
 from atoll.model.hardware import Hardware
 from atoll.model.lora import Adapter, original_name
@@ -24,7 +24,8 @@ from atoll.model.weights import Part
 class Network(Transformer):
     """A model that has no weights until `load` is called, so that a learner can first drop layers or shard it.
 
-    `kernel` is the recipe's `model.attention`. `adapt` adds a LoRA adapter to the transformers model.
+    `kernel` is the recipe's `model.attention`, until a learner on a GPU replaces `auto` with its choice.
+    `adapt` adds a LoRA adapter to the transformers model.
     `context` is the recipe's `sampling.context`, from which rotary frequencies that depend on length are chosen.
     """
 
@@ -47,6 +48,8 @@ class Network(Transformer):
         self.shares_prefixes = support.shares_prefixes
         self.accepts_attend = support.accepts_attend
         self.shares_linear_state = support.shares_linear_state
+        if hardware.device == "cuda":
+            gpu.speed_up(self.body)
         self.adapter = adapt(self.model) if adapt else None
         if self.adapter and self.tower and not self.frozen:
             adapted_in_body = sum(".lora_" in name for name, _ in self.body.named_parameters())

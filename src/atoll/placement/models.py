@@ -67,7 +67,7 @@ def _network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:
     network = Network(
         folder, hardware, recipe.model.attention, _adapter_factory(recipe), recipe.vision, recipe.sampling.context
     )
-    if network.kernel != "auto":
+    if network.kernel != "auto" and hardware.device != "cuda":  # there, the learner tests whichever it uses
         kernels.verify(network)
     return network
 

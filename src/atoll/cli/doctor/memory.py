@@ -7,7 +7,7 @@ from typing import Any
 from atoll.cli.doctor.shards import OPTIMIZER_BYTES, shares_by_stage
 from atoll.config.plan import Plan
 from atoll.config.recipe import Recipe
-from atoll.learn.actor import KEPT_CHUNKS, LOGIT_CHUNK
+from atoll.learn.logits import KEPT_CHUNKS, LOGIT_CHUNK
 from atoll.learn.pack import SLACK
 from atoll.learn.stages import layers_by_stage
 from atoll.model.hardware import Hardware
