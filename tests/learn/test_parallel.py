@@ -4,6 +4,7 @@ import functools
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -219,3 +220,22 @@ def test_nor_is_one_whose_layers_see_more_than_the_layer_before_gives_them(model
     network.layers()[1].mlp.register_forward_hook(lambda _, __, output: output + embedded[-1])
     with pytest.raises(UserError, match="cannot cut LlamaForCausalLM"):
         stages_of_weights(network, 2)
+
+
+@slow
+@pytest.mark.parametrize("settings", [SMALL, PP2 | EP2 | RECOMPUTE], ids=str)
+def test_replayed_experts_and_early_passes_give_the_single_process_gradient(four, model, settings):
+    case = Case(model("mixture"), settings=settings)
+    routers = skeleton(case.folder).routers
+    # Each token takes the experts that follow from its id, so that equal prefixes are still shared.
+    samples = [
+        replace(
+            each, experts=np.tile((np.c_[each.ids[:-1]] + [0, 1])[:, None] % routers.experts, (1, routers.layers, 1))
+        )
+        for each in forest()
+    ]
+    expected = observe(case.alone, samples)
+    assert not torch.allclose(expected["totals"], observe(case.alone, forest())["totals"])
+    for early in ([samples[:2], samples[4:6]], [samples], [forest(1)]):
+        found = four(observe, case, samples, early)
+        torch.testing.assert_close(found, expected, atol=1e-5 * float(expected["totals"][1]) + 1e-5, rtol=1e-4)

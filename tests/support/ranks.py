@@ -93,9 +93,11 @@ class Case:
         )
 
 
-def observe(case, samples):
+def observe(case, samples, early=()):
     """A step's results. Its gradient is read by way of the weights, which `read` can gather."""
     learner = case.build()
+    for some in early:
+        learner.accumulate(some)
     scores = learner.score(samples)
     update = learner.step(samples)
     for master in learner.optimizer.masters.values():

@@ -181,6 +181,11 @@ class Algorithm(Settings):
         return False
 
     @property
+    def credit_is_per_group(self) -> bool:
+        """True if a group's advantages are known as soon as it has finished."""
+        return not (self.compares_across_tasks or self.credit)
+
+    @property
     def needs_reference(self) -> bool:
         return bool(self.kl)
 

@@ -127,6 +127,10 @@ class Distill(SupervisedMethod):
             return unused | dict.fromkeys(("divergence", "temperature", "cross_entropy"), "with on_policy")
         return unused | {"teacher_weight": "without on_policy"}
 
+    @property
+    def credit_is_per_group(self) -> bool:
+        return self.on_policy and not self.credit
+
     def preset_credit(self, max_tokens: int) -> Credit:
         return _group_relative_if_graded if self.on_policy else constant
 

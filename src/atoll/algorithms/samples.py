@@ -150,14 +150,17 @@ def without_gain_for_bad_calls(episode: Episode, samples: list[Sample]) -> list[
     return capped
 
 
-def weigh_by_episode(episodes: Sequence[list[Sample]], length: int | None = None) -> list[Sample]:
+def weigh_by_episode(
+    episodes: Sequence[list[Sample]], length: int | None = None, mean_tokens: float | None = None
+) -> list[Sample]:
     """Weigh each episode's samples so that the learner's mean over all tokens becomes a mean over episodes.
 
     An episode then counts with the mean of its tokens' losses, or if `length` is given, with their sum divided by it.
+    Every weight is proportional to `mean_tokens`, which is by default the mean number of an episode's trained tokens.
     """
     token_counts = [sum(len(sample.positions) for sample in samples) for samples in episodes]
     episodes_with_tokens = sum(count > 0 for count in token_counts)
-    mean_count = sum(token_counts) / max(1, episodes_with_tokens)
+    mean_count = mean_tokens or sum(token_counts) / max(1, episodes_with_tokens)
     weighted = []
     for samples, count in zip(episodes, token_counts, strict=True):
         weighted += [replace(sample, weight=mean_count / (length or count)) for sample in samples]

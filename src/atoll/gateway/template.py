@@ -332,7 +332,7 @@ class Template:
         call_id = "probe0001"  # Mistral's older templates take only ids of nine letters and digits
         call = {**_CALL, "id": call_id, "function": {"name": "probe", "arguments": {"key": _ARGUMENT}}}
         for each in (call, _with_arguments_as_text(call)):
-            messages = [_USER, {**_CALLING, "tool_calls": [each]}, {**_RESULT, "tool_call_id": call_id}]
+            messages: list[Message] = [_USER, {**_CALLING, "tool_calls": [each]}, {**_RESULT, "tool_call_id": call_id}]
             text = self._try_render(messages, [_TOOL])
             written = text.partition(_USER["content"])[2].partition(_RESULT["content"])[0]
             if "probe-tool" in text and _ARGUMENT in written:

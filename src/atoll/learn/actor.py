@@ -79,6 +79,13 @@ class Actor(Learner):
         self.replay.check(samples)
         return super().score(samples)
 
+    def tokens_per_pass(self) -> int:
+        return self.budget * self.ranks.size // self.ranks.model_size
+
+    def accumulate(self, samples: Sequence[Sample]) -> None:
+        self.replay.check(samples)
+        super().accumulate(samples)
+
     def step(self, samples: Sequence[Sample]) -> Update:
         self.replay.check(samples)
         update = super().step(samples)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Sample
-from atoll.learn import checkpoint
+from atoll.learn import checkpoint, early
 from atoll.learn.micro_batches import MicroBatch, own_micro_batches
 from atoll.learn.optimizer import Optimizer, Schedule
 from atoll.learn.pack import SLACK, Pack, pack_rows, pack_trees
@@ -46,6 +46,12 @@ class _Totals:
     computed_tokens: int = 0
     scores: dict[int, list[float]] = field(default_factory=dict)
     failure: str | None = None  # the error that the loss raised on this rank
+
+    def add(self, other: "_Totals", indices: Sequence[int]) -> None:
+        """Add the results of other samples, given the index that each of them has here."""
+        self.loss += other.loss
+        self.computed_tokens += other.computed_tokens
+        self.scores |= {indices[index]: row for index, row in other.scores.items()}
 
 
 class Learner(ABC):
@@ -79,6 +85,8 @@ class Learner(ABC):
 
             self.weights = ShardedWeightStore(network, list(rates), trains, settings.offload_optimizer, self.ranks)
         self.optimizer = Optimizer(self.weights, rates, clip, schedule) if trains else None
+        self._early_samples: list[Sample] = []  # those of `accumulate`, whose gradient the weights hold
+        self._early_totals = _Totals()
 
     @abstractmethod
     def _outputs(self, hidden: Tensor, nodes: np.ndarray, samples: list[Sample], selected: np.ndarray) -> Tensor:
@@ -112,6 +120,14 @@ class Learner(ABC):
         scores = {index: row for of_rank in self.ranks.all_gather(local_scores) for index, row in of_rank.items()}
         return [scores[index] for index in range(len(samples))]
 
+    def accumulate(self, samples: Sequence[Sample]) -> None:
+        active = [sample for sample in samples if self._has_gradient(sample)]
+        if active:
+            totals = self._sum_over_ranks(self._accumulate_gradients(active, list(range(len(active))), 1))
+            count = len(self._early_samples)
+            self._early_totals.add(totals, range(count, count + len(active)))
+            self._early_samples += active
+
     def step(self, samples: Sequence[Sample]) -> Update:
         """Make one optimizer update on the mean loss of all trained tokens. Packing does not change the result."""
         assert self.optimizer, "this model does not train"
@@ -119,22 +135,38 @@ class Learner(ABC):
         flat_tokens = sum(len(sample.ids) for sample in samples)
         update = Update(None, None, None, tokens, flat_tokens, computed_tokens=0, scores={})
         active = [index for index, sample in enumerate(samples) if self._has_gradient(sample)]
+        done = early.match(self._early_samples, samples)
+        if not done:
+            self._discard_early_gradient()
         if not active:
             # One sample is still scored, so that every step compares the learner with the sampler.
             scores = dict(enumerate(self.score(samples[:1])))
             return replace(update, loss=0.0, grad_norm=0.0, skipped="no gradient", scores=scores)
 
-        totals = self._sum_over_ranks(self._accumulate_gradients(samples, active, tokens))
-        grad_norm = self.optimizer.step()
-
-        update = replace(update, computed_tokens=totals.computed_tokens)
+        # The early gradient is that of a plain sum. The rest is added on the same scale, and then all is rescaled.
+        scale = done.factor / tokens if done else 1.0
+        remaining = sorted(set(active) - set(done.indices)) if done else active
+        totals = self._sum_over_ranks(self._accumulate_gradients(samples, remaining, done.factor if done else tokens))
+        if done:
+            totals.add(self._early_totals, done.indices)
+            totals.loss *= scale
+        update = replace(
+            update, computed_tokens=totals.computed_tokens, early_tokens=self._early_totals.computed_tokens
+        )
+        self._early_samples, self._early_totals = [], _Totals()
+        grad_norm = self.optimizer.step(scale)
         if not math.isfinite(grad_norm):
             return replace(update, skipped="not finite")
         loss = totals.loss if math.isfinite(totals.loss) else None
         return replace(update, loss=loss, grad_norm=grad_norm, scores=totals.scores)
 
-    def _accumulate_gradients(self, samples: Sequence[Sample], active: list[int], tokens: int) -> _Totals:
-        """Run the forward and backward pass on this rank's packs of the `active` samples."""
+    def _discard_early_gradient(self) -> None:
+        if self._early_samples:
+            self.weights.finish_gradients()
+        self._early_samples, self._early_totals = [], _Totals()
+
+    def _accumulate_gradients(self, samples: Sequence[Sample], active: list[int], divisor: float) -> _Totals:
+        """Run the forward and backward pass on this rank's packs of the `active` samples, with their loss divided."""
         totals = _Totals()
 
         def share_of_loss(pack: Pack | None, outputs: Tensor) -> Tensor:
@@ -142,7 +174,7 @@ class Learner(ABC):
             if pack:
                 members = [active[index] for index in pack.samples]
                 try:
-                    loss = self._loss(outputs, [samples[index] for index in members]) / tokens
+                    loss = self._loss(outputs, [samples[index] for index in members]) / divisor
                 except Exception as error:
                     if self.ranks.size == 1:
                         raise
@@ -161,6 +193,7 @@ class Learner(ABC):
         for totals in by_rank:
             if totals.failure:
                 self.weights.finish_gradients()  # so that they are not added to those of the next update
+                self._early_samples, self._early_totals = [], _Totals()
                 raise RunError(totals.failure)
         # The ranks of a model-parallel group have the same totals, and those before the last stage have none.
         by_group = by_rank[:: self.ranks.model_size]
@@ -174,6 +207,7 @@ class Learner(ABC):
         self.weights.save(folder, self.optimizer.state() if self.optimizer else {})
 
     def load(self, folder: Path, weights_only: bool = False) -> None:
+        self._discard_early_gradient()
         stored = checkpoint.verified_keys(folder, self.weights.shapes)
         optimizer_state = self.optimizer.reset_state(stored) if self.optimizer and not weights_only else {}
         self.weights.restore(folder, optimizer_state)
@@ -190,6 +224,7 @@ class Learner(ABC):
         return copies
 
     def write(self, part: Part) -> None:
+        self._discard_early_gradient()
         self.weights.write(part)
 
     def offload(self) -> None:

@@ -35,9 +35,12 @@ class Optimizer:
             group.update(adam._asdict())
 
     @torch.no_grad()
-    def step(self) -> float:
-        """Apply the clipped gradient, unless it is not finite. Return its norm before clipping."""
+    def step(self, scale: float = 1.0) -> float:
+        """Apply the gradient times `scale`, clipped, unless it is not finite. Return its norm before clipping."""
         norm = self.weights.finish_gradients()
+        if scale != 1:
+            torch._foreach_mul_([master.grad for master in self.masters.values() if master.grad is not None], scale)
+            norm = norm * scale
         if norm.isfinite():
             if norm > self.clip:
                 torch.nn.utils.clip_grads_with_norm_(self.masters.values(), self.clip, norm)

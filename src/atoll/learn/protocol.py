@@ -24,6 +24,7 @@ class Update:
     flat_tokens: int  # the tokens of all samples, which is what computing each as a separate row would cost
     computed_tokens: int  # the tokens that really went through the model
     scores: dict[int, list[float]]  # by index, the `score` before the update of each sample that was computed
+    early_tokens: int = 0  # those of the computed tokens that `accumulate` had already computed
     disagreement: Disagreement = field(default_factory=dict)  # over all that was computed since the last update
 
 
@@ -65,6 +66,12 @@ class ActorProtocol(LearnerProtocol, Protocol):
     """The further methods of a model that gives log-probabilities."""
 
     shares_prefixes: bool  # True if it computes a prefix that samples share only once
+
+    def tokens_per_pass(self) -> int:
+        """Return how many tokens it takes to give every rank a full micro-batch."""
+
+    def accumulate(self, samples: Sequence[Sample]) -> None:
+        """Start on some of the next step's samples. This changes how soon `step` returns, and never its result."""
 
     def score_base(self, samples: Sequence[Sample]) -> list[list[float]]:
         """Do what `score` does, with the LoRA adapter turned off."""

@@ -12,7 +12,7 @@ A synchronous run is the case `max_lag = 0`: only one step's groups are ever und
 """
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
@@ -25,6 +25,8 @@ from atoll.rollout.crashes import Crashes
 from atoll.rollout.pool import Job, Pool
 from atoll.rollout.stalls import StallDetector
 from atoll.tasks.draw import Mixture
+
+Meanwhile = Callable[[list[list[Episode]]], Awaitable[None]]
 
 
 class Draw(NamedTuple):
@@ -73,6 +75,10 @@ class _Group:
     followup_work: Iterator[Work] = field(default_factory=lambda: iter(()))  # not yet submitted
     done: bool = False
     _oldest_version: int | None = None  # cached once it is done, since a large step asks again at every change
+
+    @property
+    def graded(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.status == "ok" and not episode.dropped]
 
     def oldest_version(self, default: int) -> int:
         """Return the oldest policy version that sampled one of its tokens, or `default` if it has none yet."""
@@ -136,9 +142,10 @@ class Scheduler:
         self._error: RunError | None = None
         self._changed = asyncio.Event()
 
-    async def take(self, version: int) -> Batch:
+    async def take(self, version: int, meanwhile: Meanwhile | None = None) -> Batch:
         """Wait for the batch of the step that starts from policy `version`. Rollouts go on after this returns.
 
+        While some groups are missing, `meanwhile` is called again and again with those that have finished.
         Raises `Mastered` or `RunError` if too many groups in a row have nothing to train on.
         """
         self._version = version
@@ -150,6 +157,8 @@ class Scheduler:
             self._start_groups()
             ready = [group for group in self._groups if group.done]
             if not self._can_make_step(ready):
+                if meanwhile:
+                    await meanwhile([group.graded for group in ready])
                 await self._changed.wait()
                 continue
             broken = self._crashed_before_any_grade(ready)
@@ -263,10 +272,7 @@ class Scheduler:
         self._in_training = len(chosen)
         self.account.trained += len(chosen)
 
-        graded = [
-            [episode for episode in group.episodes if episode.status == "ok" and not episode.dropped]
-            for group in chosen
-        ]
+        graded = [group.graded for group in chosen]
         episodes = [episode for group in chosen for episode in group.episodes] + self._take_dropped()
         self._crashes.lower_rewards(episodes)  # again, since a critic or a step-wide baseline compares across groups
         return Batch(graded, episodes, self._state(), self.tally())

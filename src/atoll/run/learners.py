@@ -1,7 +1,7 @@
 """The named models of a run: the actor, and a critic, a reference and a teacher if the algorithm needs them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,8 @@ class Learners:
         self.max_tokens = recipe.sampling.max_tokens
         self.credit = self.algorithm.build_credit(self.max_tokens)
         self.updates = 0  # how many optimizer steps this process has taken, on any model
+        # The samples of the coming step that the reference or the teacher has scored, each by its key without scores.
+        self.early_targets: dict[Hashable, Sample] = {}
 
         self.actor = placement.actor()
         self.critic = placement.critic() if placement.trains and self.critic_method else None

@@ -21,6 +21,7 @@ class ActorMetrics:
     tokens: int  # how many were trained on
     flat_tokens: int  # what the step would have cost if no prefix were shared
     computed_tokens: int  # what it cost, with each shared prefix computed once
+    early_tokens: int  # the part of that cost which was computed while rollouts were still running
     updates: int  # how many moved the weights
 
 

@@ -26,6 +26,7 @@ from atoll.algorithms.samples import (
 from atoll.algorithms.trees import nodes, with_inherited
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Episode, Sample
+from atoll.learn import early
 from atoll.learn.actor import gap_by_lag
 from atoll.learn.losses import masked_share
 from atoll.learn.protocol import Disagreement, Update
@@ -54,17 +55,9 @@ def assign_credit(learners: Learners, groups: Groups, credit: Credit) -> StepSam
     trained = [[_trained_part(algorithm, root) for root in group] for group in groups]
     critic = _fit_critic(learners, nodes(unhinted(trained))) if learners.critic else None
 
-    samples_of: dict[str, list[Sample]] = {}
-    try:
-        advantages = with_inherited(with_hinted(trained, credit), trained)
-        for episode, part in zip(nodes(groups), nodes(trained), strict=True):
-            samples = to_samples(part, advantages[part.id])
-            if algorithm.needs_rewards:
-                samples = without_gain_for_bad_calls(part, samples)
-            attach_advantages(episode, part, samples)
-            samples_of[part.id] = samples
-    except Exception as error:
-        raise RunError(f"the credit function failed: {describe(error)}") from error
+    samples_of = _samples_by_episode(algorithm, trained, credit)
+    for episode, part in zip(nodes(groups), nodes(trained), strict=True):
+        attach_advantages(episode, part, samples_of[part.id])
 
     count = algorithm.mini_batches
     return StepSamples(
@@ -77,6 +70,24 @@ def assign_credit(learners: Learners, groups: Groups, credit: Credit) -> StepSam
 
 
 @as_run_error()
+def samples_of_group(learners: Learners, group: Sequence[Episode]) -> list[Sample]:
+    """Return one group's samples, if its credit needs no other group. Their weights lack a factor of the whole step."""
+    algorithm = learners.algorithm
+    trained = [[_trained_part(algorithm, root) for root in group]]
+    samples_of = _samples_by_episode(algorithm, trained, learners.credit)
+    return _mini_batch(learners, trained, samples_of, mean_tokens=1.0)
+
+
+@as_run_error()
+def train_early(learners: Learners, samples: list[Sample]) -> None:
+    """Run the forward and backward passes of some samples of the coming step."""
+    if learners.algorithm.needs_reference or learners.teacher:
+        scored = _with_targets(learners, samples)
+        learners.early_targets.update(zip(map(early.key_of, samples), scored, strict=True))
+    learners.actor.accumulate(_with_targets(learners, samples))  # with the very scores that the step will get
+
+
+@as_run_error()
 def train(learners: Learners, samples: StepSamples, version: int) -> StepMetrics:
     """Train the actor from `version` to the next."""
     first_batch = samples.mini_batches[0]
@@ -86,7 +97,9 @@ def train(learners: Learners, samples: StepSamples, version: int) -> StepMetrics
     # An update scores only the rows that have a gradient. If those are all hinted, they say nothing of the sampler.
     fallback_gap = _gap_of_first_row(learners, first_batch, version) if samples.has_hints else {}
 
-    batches, updates = _update_actor(learners, [_with_targets(learners, batch) for batch in samples.mini_batches])
+    with_targets = [_with_targets(learners, batch) for batch in samples.mini_batches]
+    learners.early_targets.clear()
+    batches, updates = _update_actor(learners, with_targets)
     gap = gap_by_lag(first_batch, updates[0].scores, version) or fallback_gap
     return StepMetrics(
         actor=_actor_metrics(learners.algorithm, batches, updates),
@@ -129,6 +142,20 @@ def _trained_part(algorithm: Algorithm, root: Episode) -> Episode:
     return episode if algorithm.train_summaries else without_summaries(episode)
 
 
+def _samples_by_episode(algorithm: Algorithm, trained: Groups, credit: Credit) -> dict[str, list[Sample]]:
+    samples_of: dict[str, list[Sample]] = {}
+    try:
+        advantages = with_inherited(with_hinted(trained, credit), trained)
+        for episode in nodes(trained):
+            samples = to_samples(episode, advantages[episode.id])
+            samples_of[episode.id] = (
+                without_gain_for_bad_calls(episode, samples) if algorithm.needs_rewards else samples
+            )
+    except Exception as error:
+        raise RunError(f"the credit function failed: {describe(error)}") from error
+    return samples_of
+
+
 def _fit_critic(learners: Learners, episodes: Sequence[Episode]) -> CriticMetrics:
     """Train the critic on the episodes' returns, and then store its values on their turns."""
     assert learners.critic and learners.critic_method
@@ -144,7 +171,9 @@ def _fit_critic(learners: Learners, episodes: Sequence[Episode]) -> CriticMetric
     )
 
 
-def _mini_batch(learners: Learners, groups: Groups, samples_of: dict[str, list[Sample]]) -> list[Sample]:
+def _mini_batch(
+    learners: Learners, groups: Groups, samples_of: dict[str, list[Sample]], mean_tokens: float | None = None
+) -> list[Sample]:
     algorithm = learners.algorithm
     episodes = []
     for number, group in enumerate(groups):
@@ -153,11 +182,21 @@ def _mini_batch(learners: Learners, groups: Groups, samples_of: dict[str, list[S
             episodes.append([replace(sample, pair=number) for sample in samples] if algorithm.paired else samples)
     if algorithm.mean == "token":
         return [sample for samples in episodes for sample in samples]
-    return weigh_by_episode(episodes, learners.max_tokens if algorithm.mean == "constant" else None)
+    return weigh_by_episode(episodes, learners.max_tokens if algorithm.mean == "constant" else None, mean_tokens)
 
 
 def _with_targets(learners: Learners, samples: list[Sample]) -> list[Sample]:
-    """Add what the loss needs from the reference model and the teacher."""
+    """Add what the loss needs from the reference model and the teacher, unless `train_early` has asked them."""
+    if not learners.early_targets:
+        return _with_new_targets(learners, samples)
+    known = [learners.early_targets.get(early.key_of(sample)) for sample in samples]
+    unknown = [sample for sample, earlier in zip(samples, known, strict=True) if not earlier]
+    new = iter(_with_new_targets(learners, unknown) if unknown else ())
+    pairs = zip(samples, known, strict=True)
+    return [replace(earlier, weight=sample.weight) if earlier else next(new) for sample, earlier in pairs]
+
+
+def _with_new_targets(learners: Learners, samples: list[Sample]) -> list[Sample]:
     if learners.algorithm.needs_reference:
         samples = with_field(samples, "reference", learners.score_reference(samples))
     if not learners.teacher:
@@ -208,5 +247,6 @@ def _actor_metrics(algorithm: Algorithm, batches: list[list[Sample]], updates: l
         tokens=sum(update.tokens for update in updates),
         flat_tokens=sum(update.flat_tokens for update in updates),
         computed_tokens=sum(update.computed_tokens for update in updates),
+        early_tokens=updates[0].early_tokens,
         updates=sum(not update.skipped for update in updates),
     )

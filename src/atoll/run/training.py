@@ -14,6 +14,7 @@ from atoll.run.evaluation import Evaluator
 from atoll.run.islands import open_optimizer
 from atoll.run.loop import Stages, loop
 from atoll.run.metrics import StepMetrics
+from atoll.run.overlap import Overlap, can_overlap
 from atoll.run.run import Run
 from atoll.run.saving import Saver
 from atoll.run.step import RunOptimizer, StepSamples
@@ -37,8 +38,9 @@ class Training(Stages):
         if self.step >= self.run.plan.recipe.steps or self.optimizer.should_stop(self.step):
             return None
         self._started = time.monotonic()
+        overlap = Overlap(self.run) if can_overlap(self.run.plan.recipe) else None
         try:
-            batch = await self.run.unless_stopped(self.scheduler.take(self.step))
+            batch = await self.run.unless_stopped(self.scheduler.take(self.step, overlap))
         except Mastered as end:
             name = f"train-{self.step:08d}-mastered"
             account = self.scheduler.tally()

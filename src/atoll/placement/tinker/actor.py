@@ -87,6 +87,12 @@ class HostedActor:
     def score_top(self, samples: Sequence[Sample], k: int, vocabulary: int) -> list[TopTokens]:
         raise RunError("Tinker's learner scores only the tokens of a sequence")
 
+    def tokens_per_pass(self) -> int:
+        return 1
+
+    def accumulate(self, samples: Sequence[Sample]) -> None:
+        """Do nothing, since the service cannot discard or rescale a gradient."""
+
     def step(self, samples: Sequence[Sample]) -> Update:
         """Take one optimizer step on our loss.
 
