@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from atoll.core.images import Image
     from atoll.core.records import Episode, Task, Turn
     from atoll.core.sandbox import Result, Sandbox
+    from atoll.envs.graders.trl import from_trl
     from atoll.islands.sync import Sync
     from atoll.learn.losses import Loss, Rows
     from atoll.report.verdict import Report
@@ -43,6 +44,7 @@ __all__ = [
     "Turn",
     "UserError",
     "evaluate",
+    "from_trl",
     "train",
 ]
 
@@ -72,6 +74,7 @@ _MODULE_OF = {
     "Turn": "atoll.core.records",
     "UserError": "atoll.core.errors",
     "evaluate": "atoll.run.api",
+    "from_trl": "atoll.envs.graders.trl",
     "train": "atoll.run.api",
 }
 

@@ -1,4 +1,4 @@
-"""The user's own agent class, which calls the policy directly and not over HTTP."""
+"""The user's own agent, which calls the policy directly and not over HTTP."""
 
 import copy
 import inspect
@@ -9,7 +9,7 @@ from typing import Any, cast
 from pydantic import Field
 
 from atoll.agents.base import AgentSettings
-from atoll.core import plugins
+from atoll.core import objects, plugins
 from atoll.core.agent import Agent, Endpoint, Policy
 from atoll.core.environment import Session
 from atoll.core.errors import UserError, describe
@@ -20,22 +20,39 @@ from atoll.core.user_code import Call, Loop
 
 class CustomAgentSettings(AgentSettings):
     kind: Reference
-    """Your own agent class, as `file.py:Name` or `package.module:Name`."""
+    """Your own agent class or async function, as `file.py:Name` or `package.module:Name`, or the object itself."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the class."""
 
     def build(self) -> Agent:
         factory = plugins.load(self.kind)
-        if not inspect.isclass(factory) or not inspect.iscoroutinefunction(factory.__call__):
-            raise UserError(f"{self.kind} must be a class with a method `async def __call__(self, policy, session)`")
+        name = objects.with_names(self.kind)
+        if not _is_agent(factory):
+            raise UserError(
+                f"{name} must be a class with a method `async def __call__(self, policy, session)`, an instance of "
+                "one, or an async function of those two arguments"
+            )
+        if not inspect.isclass(factory):
+            if self.options:
+                raise UserError(f"agent.options has no effect, since {name} is not a class")
+            return UserAgent(lambda: cast(Agent, factory))
 
         def make() -> Agent:
             try:
                 return cast(Agent, factory(**copy.deepcopy(self.options)))
             except (Exception, SystemExit) as error:
-                raise UserError(f"{self.kind} could not start: {describe(error)}") from error
+                raise UserError(f"{name} could not start: {describe(error)}") from error
 
         return UserAgent(make)
+
+
+def _is_agent(candidate: Any) -> bool:
+    if inspect.isclass(candidate):
+        return inspect.iscoroutinefunction(candidate.__call__)
+    if plugins.signature_error(candidate, "policy", "session"):
+        return False
+    is_lambda = getattr(candidate, "__name__", "") == "<lambda>"  # it cannot be async, but may return a coroutine
+    return is_lambda or inspect.iscoroutinefunction(candidate) or inspect.iscoroutinefunction(candidate.__call__)
 
 
 class UserAgent:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from atoll.agents import reward
 from atoll.agents.outside import Assignment, OwnAgentSettings
-from atoll.core import plugins
+from atoll.core import objects, plugins
 from atoll.core.agent import Agent, Policy
 from atoll.core.blame import blame
 from atoll.core.environment import Session
@@ -23,7 +23,7 @@ class FunctionSettings(OwnAgentSettings):
     def build(self) -> Agent:
         function = plugins.load(self.function)
         if problem := plugins.signature_error(function, "assignment"):
-            raise UserError(f"{self.function} must take one argument, the assignment: {problem}")
+            raise UserError(f"{objects.with_names(self.function)} must take one argument, the assignment: {problem}")
 
         async def agent(policy: Policy, session: Session) -> str | None:
             async with policy.serve(session) as endpoint:

@@ -12,7 +12,7 @@ from typing import Any
 
 from atoll.config.kinds import VARIANTS
 from atoll.config.recipe import Recipe
-from atoll.core import credentials, plugins
+from atoll.core import credentials, objects, plugins
 from atoll.core.errors import UserError
 from atoll.core.fingerprint import fingerprint
 from atoll.core.settings import REFERENCE, Settings, Trait, local_path
@@ -36,7 +36,7 @@ def training_identity(recipe: Recipe, task_hashes: list[str]) -> dict[str, Any]:
         env["tasks"] = task_hash
     _replace_code(Recipe, values, os.path.basename)  # so that a project may move
     _replace_data(values, unless=Trait.FREE)
-    return values
+    return dict(credentials.map_text(values, objects.by_content))
 
 
 def fixed_keys(identity: dict[str, Any]) -> dict[str, Any]:
@@ -65,6 +65,8 @@ def refuse_changes(folder: RunFolder, identity: dict[str, Any], made_for: dict[s
 def _describe(key: str, old: Any, new: Any) -> str:
     if key.endswith(".tasks"):
         return f"{key} has other tasks"
+    if objects.is_by_content(old) and objects.is_by_content(new):
+        return f"{key} has other code, or a value that its code uses has changed"
     if CONTENT in str(old) or CONTENT in str(new):
         return f"{key} has other content"
     return f"{key} was {old!r}, now {new!r}"
@@ -91,11 +93,13 @@ def evaluation_settings(recipe: Recipe) -> list[Any]:
     values["eval"] = recipe.eval.model_dump(exclude={"every", "sampler"})
     files = [Path(script) for table in recipe.tables() if table.program for script in table.program.scripts]
     files += [file for package in GRADING_CODE for file in sorted((PACKAGE / package).rglob("*.py"))]
-    return [values, [file_hash(file) for file in files]]
+    return [credentials.map_text(values, objects.by_content), [file_hash(file) for file in files]]
 
 
 def _code_content(reference: str) -> list[Any]:
     """Return the name of the code that a reference names, the hash of its file, and the hash of what is loaded."""
+    if objects.is_object(reference):
+        return [reference]  # its hash was taken when the recipe was loaded
     file = plugins.source(reference)
     on_disk = file_hash(file) if file and file.is_file() else None
     return [reference.rsplit(":")[-1], on_disk, fingerprint(plugins.load(reference))]
@@ -105,7 +109,7 @@ def _replace_code(settings: type[Settings], values: dict[str, Any], replacement:
     """Replace in `values` each reference to the user's code, such as `grader.py:score`."""
     for inner, table in list(_tables(settings, values)):
         for key in inner.keys_with(Trait.CODE):
-            if REFERENCE.fullmatch(table.get(key, "")):
+            if isinstance(table.get(key), str) and REFERENCE.fullmatch(table[key]):
                 table[key] = replacement(table[key])
 
 
@@ -146,7 +150,7 @@ def _tables(settings: type[Settings], values: dict[str, Any]) -> Iterator[tuple[
 def _inner_tables(settings: type[Settings], key: str, value: Any) -> list[tuple[str, type[Settings], dict[str, Any]]]:
     """Return the dotted name, the class and the values of each table that `value` holds."""
     declared = settings.subtable(key) if key in settings.model_fields else None
-    if not declared or value is None:
+    if not declared or not isinstance(value, dict | list):
         return []
     named = {f"{key}.{index}": item for index, item in enumerate(value)} if isinstance(value, list) else {key: value}
     variants = VARIANTS.get(key) if settings is Recipe else None

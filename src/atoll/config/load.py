@@ -1,4 +1,4 @@
-"""Load a recipe: read its TOML file, apply the overrides, build the settings, and check the rules between them."""
+"""Load a recipe: read its TOML file or take its dict, apply the overrides, build the settings, and check the rules between them."""
 
 import os
 from collections.abc import Mapping
@@ -7,45 +7,60 @@ from typing import Any
 
 from atoll import recipes
 from atoll.config.overrides import apply_override
+from atoll.config.python_values import check_objects, replace_objects
 from atoll.config.recipe import Recipe
 from atoll.config.rules import check_recipe
 from atoll.config.tables import build, suggestion
 from atoll.config.toml_file import MAX_DEPTH, TOO_DEEP, read_toml
-from atoll.core import credentials
+from atoll.core import credentials, objects
 from atoll.core.errors import UserError
 from atoll.core.nesting import is_deeper_than
 from atoll.core.settings import Override
 
+# A TOML file, the name of a packaged recipe, or a dict with the same tables.
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 
-def load(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """Load a TOML file, or the packaged recipe of that name. Raises `UserError`.
+
+def load(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Load a recipe. Raises `UserError`.
 
     `overrides` maps dotted keys to values, as in `{"algorithm.lr": 1e-5}`. A value of None removes its key.
+    Both it and a dict may hold rows, functions and other objects in place of the names of files.
     """
-    path = Path(name)
-    if path.is_file():
-        base = path.absolute().parent  # the recipe's relative paths start here
-    elif str(name) in recipes.names():
-        path = recipes.path(str(name))
-        base = Path.cwd()
+    given = objects.Objects.inherited()
+    if isinstance(source, Mapping):
+        name, stem, base = "the recipe", "python", Path.cwd()
+        values = replace_objects(source, "", given)
     else:
-        raise UserError(
-            f"{name} is neither a recipe file nor a packaged recipe{suggestion(str(name), recipes.names())}"
-        )
+        path, base = _find(source)
+        name, stem = str(source), path.stem
+        values = read_toml(path)
 
-    values = read_toml(path)
     for key, value in (overrides or {}).items():
-        if key.count(".") >= MAX_DEPTH or is_deeper_than(value, MAX_DEPTH):
+        if key.count(".") >= MAX_DEPTH:
             raise UserError(f"{key:.80} {TOO_DEEP}")
-        apply_override(values, key, value)
+        apply_override(values, key, replace_objects(value, key, given))
     if is_deeper_than(values, MAX_DEPTH):
         raise UserError(f"{name} {TOO_DEEP}")
-    values.setdefault("out", Override(f"runs/{path.stem}"))
+    values.setdefault("out", Override(f"runs/{stem}"))
 
     try:
         recipe: Recipe = build(Recipe, credentials.restore(values), "", base)
         check_recipe(recipe)
+        check_objects(recipe, given)
     except (UserError, ValueError) as error:
-        raise UserError(f"{name}: {error}") from None
+        raise UserError(f"{name}: {objects.with_names(str(error))}") from None
     recipe.register_credentials()
     return recipe
+
+
+def _find(name: str | os.PathLike[str]) -> tuple[Path, Path]:
+    """Return the recipe's file, and the folder at which its relative paths start."""
+    if not isinstance(name, str | os.PathLike):
+        raise UserError(f"a recipe is a dict, a TOML file or a packaged name, and not a {type(name).__name__}")
+    path = Path(name)
+    if path.is_file():
+        return path, path.absolute().parent
+    if str(name) in recipes.names():
+        return recipes.path(str(name)), Path.cwd()
+    raise UserError(f"{name} is neither a recipe file nor a packaged recipe{suggestion(str(name), recipes.names())}")

@@ -58,15 +58,25 @@ def _build_value(settings_class: type[Settings], key: str, value: Any, prefix: s
                 f"{full_key} is a list: write [[{full_key}]] in a file, or {full_key}.0.key=value in an override"
             )
         return [build(inner_class, table, f"{full_key}.{index}.", base) for index, table in enumerate(value)]
-    if inner_class:
+    takes_text = _takes_text(settings_class.model_fields[key].annotation)
+    if inner_class and not takes_text:
         return build(inner_class, value, f"{full_key}.", base)
+    if inner_class and isinstance(value, dict | list):
+        return _build_kinds(inner_class, value, full_key, base)
 
-    if isinstance(value, UnparsedOverride) and _takes_text(settings_class.model_fields[key].annotation):
+    if isinstance(value, UnparsedOverride) and takes_text:
         return value
     parsed = _with_overrides_parsed(value)
     if isinstance(value, dict | list) and not _is_finite(parsed):
         raise UserError(f"{full_key} holds nan or inf, which a run cannot record")
     return parsed
+
+
+def _build_kinds(settings_class: type[Settings], value: dict[str, Any] | list[Any], key: str, base: Path) -> list[Any]:
+    """Build the list of a key that takes one name or several tables, as `grader` does. A name is a table's `kind`."""
+    items = value if isinstance(value, list) else [value]
+    tables = [{"kind": item} if isinstance(item, str) else item for item in items]
+    return [build(settings_class, table, f"{key}.{index}.", base) for index, table in enumerate(tables)]
 
 
 def _takes_text(annotation: Any) -> bool:

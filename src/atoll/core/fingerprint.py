@@ -1,71 +1,210 @@
 """Hash the user's code as this process has it loaded.
 
 The file alone does not say what will run. A notebook's function has none, a module that was edited stays as it was
-imported, and a function depends on the helpers and constants that it names.
+imported, and a function depends on the helpers and constants that it names. The hash leaves out what changes while the
+code stays the same: line numbers, API keys, and the state that the code keeps, such as a counter.
 """
 
+import dataclasses
+import datetime
 import functools
+import importlib
+import importlib.util
 import inspect
+import numbers
+import operator
 import re
-import sys
-from collections.abc import Iterator
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from pathlib import PurePath
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import xxhash
 
-_PLAIN = (str, bytes, int, float, complex, bool, type(None), re.Pattern, Path, range)
-_LIBRARIES = ("site-packages", "dist-packages")
+from atoll.core import bytecode, credentials, variables
+from atoll.core.variables import Place, is_user_module
+
+# The `repr` of each of these is the same in every process.
+_PLAIN = (
+    *(str, bytes, bytearray, numbers.Number, type(None), PurePath, range, slice, uuid.UUID),
+    *(datetime.date, datetime.time, datetime.timedelta, operator.itemgetter, operator.attrgetter, MethodDescriptorType),
+)
+# A class's other special members are made by Python or a library, and may hold line numbers or addresses.
+_SPECIAL_MEMBERS = ("__doc__", "__pydantic_fields__")
+_API_KEY_NAME = re.compile(r"(?i)(api|access|auth).?(key|token)$")
+# This reads the content of a library's container, by its package and the name of its class.
+_CONTENT: dict[tuple[str, str], Callable[[Any], Any]] = {
+    ("numpy", "ndarray"): lambda array: array.tolist() if array.dtype.hasobject else (array.shape, array.tobytes()),
+    ("torch", "Tensor"): lambda tensor: tensor.tolist(),
+    ("pandas", "DataFrame"): lambda table: table.to_dict(),
+    ("pandas", "Series"): lambda column: column.to_dict(),
+    ("datasets", "Dataset"): lambda dataset: dataset.to_dict(),
+    ("pydantic", "FieldInfo"): lambda field: (field.default, field.description, field.annotation, field.metadata),
+}
 
 
 def fingerprint(code: Any) -> str:
-    """Hash `code` and the functions, classes and values that it names, but not those of installed libraries."""
+    """Hash `code` and the functions, classes and values that it names, but not the code of installed libraries."""
+    state = variables.find_state(list(_Walk(code).values()))
     digest = xxhash.xxh3_128()
-    seen: dict[int, Any] = {}
-    pending = list(_parts(code, follow=True))
-    while pending:
-        value = pending.pop()
-        if isinstance(value, _PLAIN):
-            digest.update(repr(value.pattern if isinstance(value, re.Pattern) else value).encode(errors="replace"))
-        elif id(value) not in seen:
-            seen[id(value)] = value  # it is kept alive, so that its id is not used again
-            pending += _parts(value)
+    for value in _Walk(code, state).values():
+        text = repr(value) if issubclass(type(value), _PLAIN) else type(value).__name__
+        digest.update(text.encode(errors="replace") + b"\0")
     return digest.hexdigest()
 
 
-def _parts(value: Any, follow: bool = False) -> Iterator[Any]:
-    """Yield what a value is made of. A library's function or class is looked into only with `follow`."""
-    kind = type(value)
-    yield kind.__name__
-    if isinstance(value, dict):
-        yield from (part for pair in list(value.items()) for part in pair)
-    elif isinstance(value, list | tuple):
-        yield from value
-    elif isinstance(value, set | frozenset):
-        yield from sorted(repr(item) for item in value if isinstance(item, (*_PLAIN, tuple)))
-    elif kind is CodeType:
-        yield from (value.co_code, value.co_names, value.co_consts)
-    elif kind is functools.partial:
-        yield from (value.func, value.args, value.keywords)
-    elif inspect.ismethod(value):
-        yield from (value.__func__, value.__self__)
-    elif kind is property:
-        yield value.fget
-    elif kind is FunctionType and (follow or _is_user_module(value.__globals__.get("__name__", ""))):
-        yield from _function_parts(value)
-    elif inspect.isclass(value):
-        yield value.__name__
-        if follow or _is_user_module(value.__module__):
-            members = vars(value).items()
-            yield from (member for name, member in members if name not in ("__module__", "__firstlineno__"))
-            yield value.__bases__
-    elif _wrapped(value) is not None:
-        yield value.__func__ if isinstance(value, staticmethod | classmethod) else _wrapped(value)
-    elif kind is FunctionType or kind is ModuleType:
-        yield value.__name__
-    elif _is_user_module(kind.__module__) or follow:
-        yield from (kind, getattr(value, "__dict__", None))
+def credentials_of(code: Any) -> set[str]:
+    """Return the credentials that `code` has captured or can reach."""
+    walk = _Walk(code)
+    for _ in walk.values():
+        pass
+    return {secret for named in walk.namespaces for secret in credentials.find_in_variables(named)}
+
+
+@dataclasses.dataclass
+class _Walk:
+    """Visits all that `root` is made of, apart from `state`."""
+
+    root: Any  # this is looked into even if it is a library's
+    state: set[Place] = dataclasses.field(default_factory=set)
+    namespaces: list[Mapping[str, Any]] = dataclasses.field(default_factory=list)  # the variables seen on the way
+
+    def values(self) -> Iterator[Any]:
+        seen: dict[int, tuple[int, Any]] = {}  # each value is kept alive, so that its id is not used again
+        pending = [self.root]
+        while pending:
+            value = pending.pop()
+            if issubclass(type(value), _PLAIN):
+                yield value
+            elif id(value) in seen:
+                yield seen[id(value)][0]
+            else:
+                if type(value) not in (tuple, frozenset, CodeType):  # the compiler may or may not share equal ones
+                    seen[id(value)] = len(seen), value
+                parts = list(self._parts(value))
+                yield from (value, len(parts))
+                pending += parts
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        kind = type(value)
+        content = _CONTENT.get((str(kind.__module__).partition(".")[0], kind.__name__))
+        if (id(value), bytecode.ANY) in self.state:
+            return
+        if issubclass(kind, dict | MappingProxyType):
+            yield from self._named(value, value, are_variables=False)
+        elif issubclass(kind, list | tuple | deque):
+            yield from list(value)
+        elif issubclass(kind, set | frozenset):
+            yield from sorted(value, key=repr)
+        elif content:
+            yield content(value)
+        elif kind is CodeType:
+            yield from (*bytecode.operations(value), value.co_argcount, value.co_kwonlyargcount)
+        elif kind is re.Pattern:
+            yield from (value.pattern, value.flags)
+        elif issubclass(kind, Enum):
+            yield from (kind, value.name, value.value)
+        elif issubclass(kind, functools.partial):
+            yield from (value.func, value.args, *self._named(value, value.keywords))
+        elif inspect.ismethod(value):
+            yield from (value.__func__, value.__self__)
+        elif kind is BuiltinFunctionType:
+            yield from (value.__name__, value.__self__)
+        elif kind is FunctionType:
+            yield from self._function_parts(value)
+        elif issubclass(kind, type):
+            yield from self._class_parts(value)
+        elif issubclass(kind, ModuleType):
+            yield value.__name__
+        else:
+            yield from self._object_parts(value)
+
+    def _named(self, owner: Any, named: Mapping[Any, Any], are_variables: bool = True) -> Iterator[Any]:
+        """Yield the names and values that are constants."""
+        if are_variables:
+            self.namespaces.append(named)
+        for name, value in list(named.items()):
+            if (id(owner), name) in self.state:
+                continue
+            yield name
+            if type(value) is not str or type(name) is not str:
+                yield value
+            elif not _API_KEY_NAME.search(name):
+                yield credentials.hide(value)[0] if are_variables else value
+
+    def _function_parts(self, function: FunctionType) -> Iterator[Any]:
+        captured = variables.captured(function)
+        if function is not self.root and not is_user_module(function.__globals__.get("__name__")):
+            # A library's function is known by its name, and by what the user gave to the call that made it.
+            given = {name: value for name, value in captured.items() if _is_setting(value)}
+            yield from (function.__name__, _wrapped(function), *self._named(function, given))
+            return
+        code = function.__code__
+        used = {
+            name: function.__globals__[name] for name in bytecode.global_names(code) if name in function.__globals__
+        }
+        own = {name: value for name, value in vars(function).items() if not name.startswith("__")}
+        yield from (code, function.__doc__)
+        yield from self._named(function, variables.defaults(function) | own)
+        yield from self._named(function.__globals__, used)
+        for name, value in captured.items():
+            yield from self._named(variables.cells(function)[name], {name: value})
+
+        names = bytecode.attribute_names(code)
+        candidates = [*used.values(), *captured.values(), *_imported_inside(code)]
+        followed = set()
+        for module in candidates:  # the list grows, so that `package.module.helper` is followed
+            if type(module) is ModuleType and module not in followed and is_user_module(module.__name__):
+                followed.add(module)
+                members = {name: vars(module)[name] for name in names if name in vars(module)}
+                candidates += members.values()
+                yield from self._named(vars(module), members)
+
+    def _class_parts(self, kind: type) -> Iterator[Any]:
+        yield kind.__name__
+        if kind is not self.root and kind is not type(self.root) and not is_user_module(kind.__module__):
+            return
+        members = {}
+        for name, member in vars(kind).items():
+            function = variables.function_in(member)
+            is_special = name.startswith("_") and name.endswith("_")
+            if not is_special or name in _SPECIAL_MEMBERS or type(function) is FunctionType:
+                members[name] = function
+        if dataclasses.is_dataclass(kind):  # its default docstring has the `repr` of each default
+            members.pop("__doc__", None)
+        yield from (*self._named(kind, members), kind.__bases__)
+
+    def _object_parts(self, value: Any) -> Iterator[Any]:
+        kind = type(value)
+        attributes = variables.attributes(value)
+        is_record = kind is SimpleNamespace or dataclasses.is_dataclass(kind)
+        if is_user_module(kind.__module__) or is_record:
+            yield from (kind, *self._named(value, attributes))
+        elif _wrapped(value) is not None:
+            yield _wrapped(value)
+        elif callable(value) or value is self.root:
+            public = {name: item for name, item in attributes.items() if not name.startswith("_") and _is_setting(item)}
+            yield from (kind, *self._named(value, public))
+        # Any other object of a library, such as a client or a lock, is known by its class alone.
+
+
+def _is_setting(value: Any) -> bool:
+    """Return whether a value inside a library's function or object may be one that the user chose."""
+    if type(value) in (list, tuple, set, frozenset):
+        return all(issubclass(type(item), _PLAIN) for item in value)
+    return issubclass(type(value), (*_PLAIN, re.Pattern, FunctionType))
 
 
 def _wrapped(value: Any) -> Any:
@@ -73,32 +212,11 @@ def _wrapped(value: Any) -> Any:
     return inspect.getattr_static(value, "__wrapped__", None)
 
 
-def _function_parts(function: FunctionType) -> Iterator[Any]:
-    yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    names = sorted(set(_names(function.__code__)))
-    values = [function.__globals__[name] for name in names if name in function.__globals__]
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # it has no value yet
-            continue
-    modules = set()
-    for value in values:  # the list grows, so that `package.module.helper` is followed
-        yield value
-        if type(value) is ModuleType and value not in modules and _is_user_module(value.__name__):
-            modules.add(value)
-            values += [vars(value)[name] for name in names if name in vars(value)]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
-def _is_user_module(module: str) -> bool:
-    package = module.partition(".")[0]
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    installed = package == "atoll" or package in sys.stdlib_module_names or any(name in file for name in _LIBRARIES)
-    return module == "__main__" or not installed
+def _imported_inside(code: CodeType) -> Iterator[ModuleType]:
+    """Yield the user's own modules that the code imports as it runs. No library is imported to find that out."""
+    for name in bytecode.imported_modules(code):
+        package = name.partition(".")[0]
+        with suppress(Exception):  # the code will meet the same error, and that is reported
+            spec = importlib.util.find_spec(package)
+            if spec and spec.origin and variables.is_user_file(package, spec.origin):
+                yield from (importlib.import_module(name), importlib.import_module(package))

@@ -1,4 +1,4 @@
-"""Load the user's own code, named as `file.py:Name` or `package.module:Name`."""
+"""Load the user's own code, named as `file.py:Name` or `package.module:Name`, or given as an object."""
 
 import hashlib
 import importlib
@@ -9,13 +9,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from atoll.core import credentials
+from atoll.core import credentials, objects
 from atoll.core.errors import UserError, describe
 from atoll.core.settings import REFERENCE
 
 
 def load(reference: str) -> Any:
     """Import and return the function or class that `reference` names. Raises `UserError`."""
+    if objects.is_object(reference):
+        return objects.find(reference)
     match = REFERENCE.fullmatch(reference)
     if not match:
         raise UserError(f"{reference!r} does not name code: write file.py:name or package.module:name")
@@ -45,7 +47,7 @@ def signature_error(function: Callable[..., Any], /, *arguments: Any, **keywords
 def source(reference: str) -> Path | None:
     """Return the file that has the code, or None if `reference` names no code in a file."""
     match = REFERENCE.fullmatch(reference)
-    if not match:
+    if not match or objects.is_object(reference):
         return None
     if match["where"].endswith(".py"):
         return Path(match["where"])

@@ -79,7 +79,7 @@ class Settings(BaseModel):
             for key in table.keys_with(trait)
             if table.traits(key).isdisjoint(unless)
             for item in _items(getattr(table, key))
-            if item is not None
+            if isinstance(item, str)
         ]
 
     @property

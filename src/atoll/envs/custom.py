@@ -1,4 +1,4 @@
-"""Run the user's own environment class, which a recipe names as `kind = "file.py:Name"`.
+"""Run the user's own environment class, which a recipe names as `kind = "file.py:Name"`, or an instance.
 
 The user's code may block, so it runs on an event loop of its own, and the run reaches it through proxies.
 """
@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from pydantic import Field
 
-from atoll.core import plugins
+from atoll.core import objects, plugins
 from atoll.core.environment import Environment, RunTrials, Session
 from atoll.core.errors import UserError, describe
 from atoll.core.proxies import Caller, Proxy, enter_on_user_loop, this_loop_caller
@@ -26,16 +26,20 @@ from atoll.envs.base import Context, EnvSettings
 
 class CustomSettings(EnvSettings):
     kind: Reference
-    """Your own environment class, as `file.py:Name` or `package.module:Name`."""
+    """Your own environment class, as `file.py:Name` or `package.module:Name`, or the object itself."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the class."""
+
+    @property
+    def _shown(self) -> str:
+        return objects.with_names(self.kind)
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         try:
             self._load()
         except UserError as error:
             return [Check("environment", False, str(error))]
-        return [Check("environment", True, self.kind)]
+        return [Check("environment", True, self._shown)]
 
     @asynccontextmanager
     async def start(self, context: Context) -> AsyncIterator[Environment]:
@@ -50,7 +54,7 @@ class CustomSettings(EnvSettings):
                         value = await stack.enter_async_context(environment)
                         environment = value if hasattr(value, "open") else environment
                 except (Exception, SystemExit) as error:
-                    raise UserError(f"{self.kind} could not start: {describe(error)}") from error
+                    raise UserError(f"{self._shown} could not start: {describe(error)}") from error
                 self._require_open(environment)
                 yield environment
 
@@ -61,17 +65,26 @@ class CustomSettings(EnvSettings):
 
     def _load(self) -> Callable[..., Any]:
         factory: Callable[..., Any] = plugins.load(self.kind)
+        if not inspect.isclass(factory) and (hasattr(factory, "open") or not callable(factory)):
+            return self._of_instance(factory)
         if why := plugins.signature_error(factory, **self.options):
-            raise UserError(f"`options` do not fit {self.kind}: {why}")
+            raise UserError(f"`options` do not fit {self._shown}: {why}")
         if inspect.isclass(factory) and not issubclass(factory, AbstractAsyncContextManager):
             self._require_open(factory)
         return factory
+
+    def _of_instance(self, environment: Any) -> Callable[[], Any]:
+        if self.options:
+            raise UserError(f"`options` has no effect, since {self._shown} is an instance and not a class")
+        if not isinstance(environment, AbstractAsyncContextManager):
+            self._require_open(environment)
+        return lambda: environment
 
     def _require_open(self, environment: Any) -> None:
         method = getattr(environment, "open", None)
         if not callable(method) or inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
             raise UserError(
-                f"{self.kind} needs a method `open(task)` that returns an async context manager "
+                f"{self._shown} needs a method `open(task)` that returns an async context manager "
                 "(an async generator under @contextlib.asynccontextmanager will do)"
             )
 

@@ -11,6 +11,7 @@ from typing import NotRequired, TypedDict
 from atoll.algorithms.credit import reward
 from atoll.core.records import Episode
 from atoll.core.sampling import Budget
+from atoll.envs.graders.weighted import scores_of
 from atoll.report.hints_and_taste import HintMetrics, TasteMetrics, hint_metrics, taste_metrics
 
 
@@ -43,6 +44,7 @@ class RolloutMetrics(TypedDict):
     limits_rewarded: Counter[str]  # those of `limits` that were rewarded anyway
     tampering: NotRequired[Counter[str]]  # episodes with a "forged" reward, or changes "withheld" from the tests
     tampering_examples: NotRequired[dict[str, str]]  # the last case of each kind
+    graders: NotRequired[dict[str, float]]  # with a list of graders: each one's mean score, before its weight
     hints: NotRequired[HintMetrics]  # present if some group needed a hint
     taste: NotRequired[TasteMetrics]  # present if the taste judge was asked
     envs: NotRequired[dict[str, "RolloutMetrics"]]  # the same metrics for each environment, which have no `envs`
@@ -95,11 +97,22 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     if cases := _tampering_cases(graded):
         metrics["tampering"] = Counter(kind for kind, _ in cases)
         metrics["tampering_examples"] = dict(cases)
+    if scores := _mean_scores(graded):
+        metrics["graders"] = scores
     if hints := hint_metrics(with_hinted):
         metrics["hints"] = hints
     if taste := taste_metrics(with_hinted):
         metrics["taste"] = taste
     return metrics
+
+
+def _mean_scores(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Return each grader's mean over the episodes that it scored. One that crashed has no scores."""
+    scores: dict[str, list[float]] = {}
+    for episode in episodes:
+        for name, score in scores_of(episode).items():
+            scores.setdefault(name, []).append(score)
+    return {name: fmean(values) for name, values in scores.items()}
 
 
 def _graded_groups(episodes: Sequence[Episode]) -> list[list[Episode]]:

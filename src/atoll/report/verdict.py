@@ -7,7 +7,10 @@ from typing import Any, Literal
 
 from atoll.core.records import Event
 from atoll.report.comparison import compare, compare_by_environment
+from atoll.report.curves import Points, curves, grader_figures
 from atoll.report.findings import Finding, diagnose
+from atoll.report.findings.history import History
+from atoll.report.notebook import report_html
 from atoll.report.pairs import reward_gains, verdict_gains
 from atoll.report.statistics import NEGLIGIBLE, gain_interval
 from atoll.store.events import has_finished, last_event
@@ -51,6 +54,12 @@ class Report:
     envs: dict[str, dict[str, Any]] = field(default_factory=dict)  # the held-out figures again, for each environment
     reward_gain: float | None = None
     reward_gain_ci95: tuple[float, float] | None = None
+    graders: dict[str, dict[str, float]] = field(default_factory=dict)  # with a list of them; see `grader_figures`
+    curves: dict[str, Points] = field(default_factory=dict, repr=False)  # by title
+
+    def _repr_html_(self) -> str:
+        """A notebook calls this to display the report."""
+        return report_html(vars(self))
 
 
 def report_on(folder: RunFolder) -> Report:
@@ -89,6 +98,8 @@ def make_report(events: Sequence[Event], out: str = "", model: str | None = None
         held_out={name: event["measures"] for name, event in _before_and_after(events, "held_out").items()},
         findings=diagnose(events, evaluations, changed, inconclusive=verdict == "inconclusive"),
         served=_served(events, after),
+        graders=grader_figures(steps, evaluations),
+        curves=curves(steps, History(events).evaluations),
         out=out,
         model=model,
     )

@@ -11,11 +11,14 @@ from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from atoll.config.identity import refuse_changes
-from atoll.config.load import load
+from atoll.config.load import RecipeSource, load
 from atoll.config.plan import Plan
+from atoll.config.recipe import Recipe
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Check, Episode, Event
+from atoll.report.display import Display, NotebookDisplay
 from atoll.report.findings.alerts import Alerts
+from atoll.report.notebook import in_notebook
 from atoll.report.trackers import Trackers
 from atoll.report.verdict import Report, report_on
 from atoll.run.critics import check_pretrained
@@ -32,14 +35,22 @@ SMALL_MODEL_BYTES = 2**26  # after a model this small, freeing memory is not wor
 
 
 @leases.for_run()
-def train(recipe: PathLike, overrides: Mapping[str, Any] | None = None, *, watcher: "Watcher | None" = None) -> Report:
+def train(
+    recipe: RecipeSource, overrides: Mapping[str, Any] | None = None, *, watcher: "Watcher | None" = None
+) -> Report:
     """Train as `atoll train` does, resuming if the run folder has a checkpoint.
 
-    `recipe` is a TOML file or a packaged name, and `overrides` has dotted keys, such as `{"algorithm.lr": 1e-5}`.
-    `watcher` is called with each event and its episodes. Raises `UserError`, `RunError`, or, once the run is saved,
-    `KeyboardInterrupt`.
+    `recipe` is a dict, a TOML file or a packaged name. `overrides` has dotted keys, such as `{"algorithm.lr": 1e-5}`.
+    In both, tasks may be rows, and graders, agents and environments may be objects.
+    `watcher` is called with each event and its episodes, in place of showing progress.
+    Raises `UserError`, `RunError`, or, once the run is saved, `KeyboardInterrupt`.
     """
-    plan = Plan.make(load(recipe, overrides), ("train", "eval"))
+    loaded = load(recipe, overrides)
+    with _running(loaded, watcher, training=True) as watcher:
+        return _train(Plan.make(loaded, ("train", "eval")), watcher)
+
+
+def _train(plan: Plan, watcher: "Watcher") -> Report:
     with claim(plan.recipe.out, plan.recipe.checkpoint.keep, _notifier(watcher)) as folder:
         refuse_changes(folder, plan.identity(), plan.made_for)
         resume, damaged = folder.resume_point(plan.recipe.steps)
@@ -47,7 +58,7 @@ def train(recipe: PathLike, overrides: Mapping[str, Any] | None = None, *, watch
             check_pretrained(plan)
         checks = _require_checks(plan)
         checks += [Check("checkpoint", False, f"{path.name} is damaged, so not used") for path in damaged]
-        with_alerts = Alerts(folder.log.live, watcher) if watcher else None
+        with_alerts = Alerts(folder.log.live, watcher)
         with _with_trackers(plan, folder, with_alerts) as watchers:
             launch_and_wait(plan, folder, checks, watchers, lambda launch: launch.train(resume))
         return report_on(folder)
@@ -55,7 +66,7 @@ def train(recipe: PathLike, overrides: Mapping[str, Any] | None = None, *, watch
 
 @leases.for_run()
 def evaluate(
-    recipe: PathLike,
+    recipe: RecipeSource,
     overrides: Mapping[str, Any] | None = None,
     *,
     checkpoint: PathLike | None = None,
@@ -65,7 +76,12 @@ def evaluate(
 
     `checkpoint` is a run, whose latest checkpoint is then evaluated too, or one of a run's checkpoint folders.
     """
-    plan = Plan.make(load(recipe, overrides), ("eval",))
+    loaded = load(recipe, overrides)
+    with _running(loaded, watcher, training=False) as watcher:
+        return _evaluate(Plan.make(loaded, ("eval",)), checkpoint, watcher)
+
+
+def _evaluate(plan: Plan, checkpoint: PathLike | None, watcher: "Watcher") -> Report:
     saved = baseline = precision = None
     if checkpoint is not None:
         source, saved = open_checkpoint(checkpoint)
@@ -79,6 +95,19 @@ def evaluate(
             checks = _require_checks(plan)
             launch_and_wait(plan, folder, checks, watchers, lambda launch: launch.evaluate(saved, baseline, precision))
         return report_on(folder)
+
+
+@contextmanager
+def _running(recipe: Recipe, watcher: "Watcher | None", training: bool) -> Iterator["Watcher"]:
+    """Yield the watcher, or else one that shows progress. Afterwards, note what the run did to the recipe's objects."""
+    try:
+        if watcher is not None:
+            yield watcher
+        else:
+            with NotebookDisplay(training) if in_notebook() else Display(training) as display:
+                yield display
+    finally:
+        recipe.objects.note_state()
 
 
 def _stored_baseline(run: RunFolder, plan: Plan) -> dict[str, Any] | None:
@@ -168,6 +197,10 @@ def launch_and_wait(
         if not loop.is_closed():
             loop.call_soon_threadsafe(launch.stop.set)
             launch.watcher({"type": "stopping"}, ())
+    # A kernel lives on after a second interrupt, so the run would go on writing to a folder that it no longer holds.
+    while in_notebook() and not ended.done():
+        with suppress(KeyboardInterrupt):
+            wait([ended], timeout=0.5)
     try:
         ended.result()
     except Interrupted:

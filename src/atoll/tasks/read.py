@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from atoll.core import plugins
+from atoll.core import objects, plugins
 from atoll.core.errors import UserError, describe
 from atoll.core.records import Task
 from atoll.core.settings import REFERENCE, is_gym, is_hub
@@ -45,6 +45,7 @@ def read_tasks(
         columns: The recipe's `columns` setting, such as `{"prompt": "question"}`.
         wrap: Gets each row before atoll's rules for its own columns change it, and returns the row to use.
     """
+    name = objects.with_names(source)
     renamer = Columns(columns or {})
     tasks: list[Task] = []
     place_of: dict[str, str] = {}  # for each task's id, where its row is, such as "line 3"
@@ -60,7 +61,7 @@ def read_tasks(
                 raise ValueError(f"the id {task.id!r} is already used at {place_of[task.id]}")
             check(task)
         except ValueError as error:
-            message = f"{source}, {place}: {error}"
+            message = f"{name}, {place}: {error}"
             if renamer.missing():  # a misspelt column is then the likely cause
                 message += f" ({renamer.missing()})"
             raise UserError(message) from None
@@ -68,11 +69,11 @@ def read_tasks(
         tasks.append(task)
 
     if not tasks:
-        raise UserError(f"{source} holds no tasks")
+        raise UserError(f"{name} holds no tasks")
     if renamer.missing():
-        raise UserError(f"{source}: {renamer.missing()}")
+        raise UserError(f"{name}: {renamer.missing()}")
     folder = "" if is_hub(source) else os.path.dirname(source)
-    return load_images(tasks, lambda task: f"{source}, {place_of[task.id]}", folder)
+    return load_images(tasks, lambda task: f"{name}, {place_of[task.id]}", folder)
 
 
 def source_rows(source: str, key_columns: Sequence[str], row_filter: RowFilter | None = None) -> Iterator[Row]:
@@ -93,7 +94,7 @@ def _function_rows(reference: str) -> Iterator[Row]:
         for number, row in enumerate(function(), 1):
             yield f"row {number}", row
     except (Exception, SystemExit) as error:
-        raise UserError(f"{reference}, row {number + 1}: {describe(error)}") from error
+        raise UserError(f"{objects.with_names(reference)}, row {number + 1}: {describe(error)}") from error
 
 
 def to_task(row: Any, hash_counts: Counter[str], convert: ConvertRow = dict) -> tuple[Task, dict[str, str]]:

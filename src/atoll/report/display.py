@@ -1,10 +1,11 @@
-"""What a run shows while it works: a live panel on a terminal, and a line for each event elsewhere."""
+"""What a run shows while it works: a live panel on a terminal or in a notebook, and elsewhere a line an event."""
 
 import datetime
+import time
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -13,11 +14,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from atoll.cli.text import printable
+from atoll.core.printable import printable
 from atoll.core.records import Episode, Event
+from atoll.report.curves import curves
 from atoll.report.hints_and_taste import describe_hints_and_taste
+from atoll.report.notebook import progress_html
 
 BARS = "▁▂▃▄▅▆▇█"
+REDRAW_SECONDS = 0.5  # in a notebook, whose server drops output that comes too fast
 
 
 class _Console(Console):
@@ -27,7 +31,10 @@ class _Console(Console):
 
 
 class Display:
-    """The watcher of `atoll train` and `atoll eval`."""
+    """The watcher of `atoll train` and `atoll eval`, and the default one of `atoll.train` in a script."""
+
+    stopping = "Saving, then stopping. Ctrl-C again stops at once, and leaves any containers to the next run."
+    saved = "Saved. The same command resumes."
 
     def __init__(self, training: bool) -> None:
         self.console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -62,7 +69,7 @@ class Display:
             case "replaced":
                 self._print(f"Replacing a {event['part']} that died: {event['cause']}")
             case "evaluating" if event["done"] % 16 == 0:
-                self._redraw(_bar("Evaluating", event["done"], event["total"], ""))
+                self._draw_evaluation(event)
             case "eval":
                 self.evaluation_seconds = event["seconds"]
                 line = f"Held-out success at step {event['step']}: {event['success']:.3f}"
@@ -75,11 +82,9 @@ class Display:
             case "step":
                 self._show_step(event, episodes)
             case "stopping":
-                self._print(
-                    "Saving, then stopping. Ctrl-C again stops at once, and leaves any containers to the next run."
-                )
+                self._print(self.stopping)
             case "stop" if event["reason"] == "interrupted":
-                self._print("Saved. The same command resumes.")
+                self._print(self.saved)
 
     def _show_start(self, event: Event) -> None:
         self.planned_steps = event["identity"]["steps"]
@@ -106,7 +111,12 @@ class Display:
         if event.get("crashes"):
             status += f"  {sum(event['crashes'].values())} crashed"
         status += describe_hints_and_taste(event)
+        self._draw_step(event, status, metric, episodes)
 
+    def _draw_evaluation(self, event: Event) -> None:
+        self._redraw(_bar("Evaluating", event["done"], event["total"], ""))
+
+    def _draw_step(self, event: Event, status: str, metric: str, episodes: Sequence[Episode]) -> None:
         if not self.console.is_terminal:
             self._print(f"Step {event['step']}/{self.planned_steps}  {status}")
             return
@@ -123,6 +133,43 @@ class Display:
         if self.console.is_terminal:
             self.live.start()
             self.live.update(Group(*parts), refresh=True)
+
+
+class NotebookDisplay(Display):
+    """Shows a bar and the curves so far in one output of the cell, which it updates. Other events get a line."""
+
+    stopping = "Saving, then stopping. To stop at once, restart the kernel."
+    saved = "Saved. Run the cell again to resume."
+
+    def __init__(self, training: bool) -> None:
+        from IPython.display import display
+
+        super().__init__(training)
+        # This is made on the cell's own thread. An update from the run's thread then finds the right cell.
+        self._output: Any = display({"text/plain": ""}, raw=True, display_id=True)
+        self._steps: list[Event] = []
+        self._drawn_at = 0.0
+
+    def __exit__(self, error_type: object = None, *_: object) -> None:
+        if not error_type:  # the report takes its place
+            self._output.update({"text/plain": ""}, raw=True)
+
+    def _print(self, line: str) -> None:
+        print(printable(line), flush=True)
+
+    def _draw_evaluation(self, event: Event) -> None:
+        self._draw("Evaluating", event["done"], event["total"], "")
+
+    def _draw_step(self, event: Event, status: str, metric: str, episodes: Sequence[Episode]) -> None:
+        self._steps.append(event)
+        is_first = len(self._steps) == 1
+        if is_first or time.monotonic() - self._drawn_at >= REDRAW_SECONDS:
+            self._draw("Step", event["step"], self.planned_steps, status)
+
+    def _draw(self, label: str, done: int, total: int, status: str) -> None:
+        self._drawn_at = time.monotonic()
+        page = progress_html(label, done, total, status, curves(self._steps, ()))
+        self._output.update({"text/html": page, "text/plain": f"{label} {done}/{total}  {status}"}, raw=True)
 
 
 def _bar(label: str, done: int, total: int, status: str) -> Table:
