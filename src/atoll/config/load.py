@@ -1,4 +1,4 @@
-"""Load a recipe: read its TOML file or take its dict, apply the overrides, build the settings, and check the rules between them."""
+"""Load a recipe: read its TOML file or its dict, apply the overrides, build the settings, and check the rules."""
 
 import os
 from collections.abc import Mapping

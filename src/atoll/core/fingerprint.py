@@ -26,6 +26,7 @@ from types import (
     FunctionType,
     MappingProxyType,
     MethodDescriptorType,
+    MethodType,
     ModuleType,
     SimpleNamespace,
 )
@@ -44,10 +45,23 @@ _PLAIN = (
 # A class's other special members are made by Python or a library, and may hold line numbers or addresses.
 _SPECIAL_MEMBERS = ("__doc__", "__pydantic_fields__")
 _API_KEY_NAME = re.compile(r"(?i)(api|access|auth).?(key|token)$")
+
+
+def _array_content(array: Any) -> Any:
+    return array.tolist() if array.dtype.hasobject else (array.shape, xxhash.xxh3_128_digest(array.tobytes()))
+
+
+def _tensor_content(tensor: Any) -> Any:
+    if tensor.is_meta or tensor.is_sparse:
+        return tuple(tensor.shape)
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)  # NumPy has no bf16
+
+
 # This reads the content of a library's container, by its package and the name of its class.
 _CONTENT: dict[tuple[str, str], Callable[[Any], Any]] = {
-    ("numpy", "ndarray"): lambda array: array.tolist() if array.dtype.hasobject else (array.shape, array.tobytes()),
-    ("torch", "Tensor"): lambda tensor: tensor.tolist(),
+    ("numpy", "ndarray"): _array_content,
+    ("torch", "Tensor"): _tensor_content,
+    ("torch", "Parameter"): _tensor_content,
     ("pandas", "DataFrame"): lambda table: table.to_dict(),
     ("pandas", "Series"): lambda column: column.to_dict(),
     ("datasets", "Dataset"): lambda dataset: dataset.to_dict(),
@@ -57,10 +71,10 @@ _CONTENT: dict[tuple[str, str], Callable[[Any], Any]] = {
 
 def fingerprint(code: Any) -> str:
     """Hash `code` and the functions, classes and values that it names, but not the code of installed libraries."""
-    state = variables.find_state(list(_Walk(code).values()))
+    state = variables.find_state([value for value in _Walk(code).values() if not _is_plain(type(value))])
     digest = xxhash.xxh3_128()
     for value in _Walk(code, state).values():
-        text = repr(value) if issubclass(type(value), _PLAIN) else type(value).__name__
+        text = repr(value) if _is_plain(type(value)) else type(value).__name__
         digest.update(text.encode(errors="replace") + b"\0")
     return digest.hexdigest()
 
@@ -86,7 +100,7 @@ class _Walk:
         pending = [self.root]
         while pending:
             value = pending.pop()
-            if issubclass(type(value), _PLAIN):
+            if _is_plain(type(value)):
                 yield value
             elif id(value) in seen:
                 yield seen[id(value)][0]
@@ -118,7 +132,7 @@ class _Walk:
             yield from (kind, value.name, value.value)
         elif issubclass(kind, functools.partial):
             yield from (value.func, value.args, *self._named(value, value.keywords))
-        elif inspect.ismethod(value):
+        elif kind is MethodType:
             yield from (value.__func__, value.__self__)
         elif kind is BuiltinFunctionType:
             yield from (value.__name__, value.__self__)
@@ -200,10 +214,15 @@ class _Walk:
         # Any other object of a library, such as a client or a lock, is known by its class alone.
 
 
+@functools.lru_cache(1024)
+def _is_plain(kind: Any) -> bool:
+    return issubclass(kind, _PLAIN)
+
+
 def _is_setting(value: Any) -> bool:
     """Return whether a value inside a library's function or object may be one that the user chose."""
     if type(value) in (list, tuple, set, frozenset):
-        return all(issubclass(type(item), _PLAIN) for item in value)
+        return all(_is_plain(type(item)) for item in value)
     return issubclass(type(value), (*_PLAIN, re.Pattern, FunctionType))
 
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from types import CellType, FunctionType, MemberDescriptorType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from atoll.core import bytecode
@@ -24,7 +24,7 @@ _ENTRY_POINTS = ("__call__", "__aenter__", "__aexit__", "open", "call", "act", "
 
 
 class _Function(NamedTuple):
-    function: FunctionType
+    function: Any
     receiver: Any = None  # what a method gets as `self` or `cls`
 
 
@@ -88,7 +88,7 @@ def find_state(values: list[Any]) -> set[Place]:
 
     A method counts only if a run can come to call it. So what a constructor or a setter assigns is a constant.
     """
-    classes = [value for value in values if isinstance(value, type) and is_user_module(value.__module__)]
+    classes = [value for value in values if issubclass(type(value), type) and is_user_module(value.__module__)]
     state: set[Place] = set()
     methods: dict[str, list[_Function]] = {}
     for kind in classes:
@@ -106,7 +106,7 @@ def find_state(values: list[Any]) -> set[Place]:
 
     members = {id(method.function) for found in methods.values() for method in found}
     called = [_Function(value) for value in values if type(value) is FunctionType and id(value) not in members]
-    called += [_Function(value.__func__, value.__self__) for value in values if inspect.ismethod(value)]
+    called += [_Function(value.__func__, value.__self__) for value in values if type(value) is MethodType]
     called += _take(methods, _ENTRY_POINTS)
     for function, receiver in called:  # the list grows
         if type(function) is FunctionType and is_user_module(function.__globals__.get("__name__")):
