@@ -13,6 +13,7 @@ import atoll
 from atoll.cli.commands import app
 from atoll.config.load import load
 from atoll.report.figures import figures
+from atoll.store.folder import RunFolder
 from tests.support.cluster import ADDRESS, namespace
 
 ROWS = [{"prompt": f"train {n}", "answer": n} for n in range(8)]
@@ -31,7 +32,7 @@ def correct(task, reply):
 
 def test_each_grader_has_its_curve_everywhere_and_its_name_stays_text(project, capsys):
     from atoll.viewer.overview import overview
-    from atoll.viewer.runs import Runs
+    from atoll.viewer.runs import Run
 
     name = '<img src="x" onerror="alert(1)">'
     graders = [correct, {"kind": lambda task, reply: 0.5, "weight": 4, "name": name}]
@@ -44,8 +45,8 @@ def test_each_grader_has_its_curve_everywhere_and_its_name_stays_text(project, c
         assert step["success"] == step["graders"]["correct"] and figures(step)[f"train/graders/{name}"] == 0.5
     assert report.graders[name] == {"before": 0.5, "after": 0.5, "first": 0.5, "last": 0.5}
     assert report.curves[f"Grader: {name}"] == [[1, 0.5], [2, 0.5]]
-    runs = Runs([project.out])
-    assert overview(runs.get(next(iter(runs.find()))))["curves"][f"Grader: {name}"][""] == [[1, 0.5], [2, 0.5]]
+    viewed = overview(Run("run", RunFolder.open(project.out)))
+    assert viewed["curves"][f"Grader: {name}"][""] == [[1, 0.5], [2, 0.5]]
 
     tags, texts, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append
@@ -75,9 +76,6 @@ def test_a_resume_notices_other_code_and_other_rows_but_not_state(project):
         atoll.train(recipe(project, grader=make(4, [])))
     with pytest.raises(atoll.UserError, match="tasks has other tasks"):
         atoll.train(recipe(project, grader=make(3, []), tasks=ROWS[1:]))
-    del score
-    with pytest.raises(atoll.UserError, match="an object that was given to atoll in Python"):
-        atoll.train(project.out / "recipe.toml", {"envs.0.tasks": "python.00000000:rows"})
 
 
 def test_an_evaluation_uses_the_runs_baseline_until_the_grader_changes(project):
@@ -229,6 +227,8 @@ def test_a_scripts_closures_reach_its_islands_and_it_resumes_in_a_new_process(pr
     assert [step["graders"]["elsewhere"] for step in project.events("step", other)] == [1] * 4
     assert project.events("start", other)[-1]["resumed"] == 2
     assert "hunter2" not in repr(project.episodes(other))
+    with pytest.raises(atoll.UserError, match="an object that was given to atoll in Python"):
+        atoll.train(project.out / "recipe.toml")
 
 
 @pytest.mark.slow

@@ -150,12 +150,14 @@ def _tables(settings: type[Settings], values: dict[str, Any]) -> Iterator[tuple[
 def _inner_tables(settings: type[Settings], key: str, value: Any) -> list[tuple[str, type[Settings], dict[str, Any]]]:
     """Return the dotted name, the class and the values of each table that `value` holds."""
     declared = settings.subtable(key) if key in settings.model_fields else None
-    if not declared or not isinstance(value, dict | list):
+    if not declared:
         return []
     named = {f"{key}.{index}": item for index, item in enumerate(value)} if isinstance(value, list) else {key: value}
     variants = VARIANTS.get(key) if settings is Recipe else None
     tables = []
     for name, table in named.items():
+        if not isinstance(table, dict):  # `grader` has tables only if it is a list
+            continue
         chosen = variants.choose(table) if variants else None
         tables.append((name, chosen or declared, table))
     return tables

@@ -134,7 +134,7 @@ class _Walk:
             yield from (value.func, value.args, *self._named(value, value.keywords))
         elif kind is MethodType:
             yield from (value.__func__, value.__self__)
-        elif kind is BuiltinFunctionType:
+        elif issubclass(kind, BuiltinFunctionType):
             yield from (value.__name__, value.__self__)
         elif kind is FunctionType:
             yield from self._function_parts(value)
