@@ -61,7 +61,7 @@ def test_an_interrupted_cell_is_saved_and_resumes(project, monkeypatch):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
     execute(notebook, project.folder, monkeypatch, allow_errors=True)
     _, stopped, resumed = notebook.cells
-    assert stopped.outputs[-1].ename == "KeyboardInterrupt"
+    assert [output.ename for output in stopped.outputs if "ename" in output] == ["KeyboardInterrupt"], stopped.outputs
     assert "Saved. Run the cell again" in "".join(output.get("text", "") for output in stopped.outputs)
     assert resumed.outputs[-1].data["text/plain"] == "30"
     events = RunFolder.open(project.out).log.events

@@ -14,7 +14,6 @@ from atoll.cli.commands import app
 from atoll.config.load import load
 from atoll.report.figures import figures
 from atoll.store.folder import RunFolder
-from tests.support.cluster import ADDRESS, namespace
 
 ROWS = [{"prompt": f"train {n}", "answer": n} for n in range(8)]
 HELD_OUT = [{"prompt": f"test {n}", "answer": n} for n in range(2)]
@@ -53,10 +52,12 @@ def test_each_grader_has_its_curve_everywhere_and_its_name_stays_text(project, c
     page.feed(report._repr_html_())
     assert "img" not in tags and tags.count("polyline") == 4 and f"Grader: {name}" in texts
 
-    for words in (["report"], ["export", "--out", str(project.folder / "rows.jsonl")]):
-        app([words[0], str(project.out), *words[1:]], exit_on_error=False, result_action="return_value")
-    assert f"Grader {name}: held out 0.500 before, 0.500 after" in capsys.readouterr().out
-    assert (project.folder / "rows.jsonl").stat().st_size
+    def printed(command):
+        app([command, str(project.out)], exit_on_error=False, result_action="return_value")
+        return capsys.readouterr().out
+
+    assert f"Grader {name}: held out 0.500 before, 0.500 after" in printed("report")
+    assert json.loads(printed("export").splitlines()[0])["info"]["graders"][name] == 0.5
 
 
 def test_a_resume_notices_other_code_and_other_rows_but_not_state(project):
@@ -185,19 +186,19 @@ def test_what_other_processes_cannot_be_sent_is_refused_at_the_start(project, ta
 
 # It has no `__main__` guard.
 SCRIPT = """
-import json, os, sys, threading
+import json, sys, threading
 import atoll
 from beside import length
 
 print("the script runs")
-main, lock, calls = os.getpid(), threading.Lock(), 0
+lock, calls = threading.Lock(), 0
 
 def make(password):
     def elsewhere(task, reply):
         global calls
         with lock:
             calls += 1
-        return atoll.Grade(os.getpid() != main, {"asked with": password})
+        return atoll.Grade(not sys.argv[0].endswith("script.py"), {"asked with": password})
     return elsewhere
 
 recipe = json.loads(sys.argv[1])
@@ -206,22 +207,19 @@ atoll.train(recipe)
 """
 
 
-def run_script(project, values, script=SCRIPT, space=None):
+def run_script(project, values, script):
     (project.folder / "beside.py").write_text("def length(reply):\n    return len(reply) / 10\n")
     (project.folder / "script.py").write_text(script)
     command = [sys.executable, project.folder / "script.py", json.dumps(values, default=str)]
-    done = subprocess.run(space.command(*command) if space else command, env=space and space.env, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    assert done.stdout == b"the script runs\n"
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "the script runs\n"), done.stderr
 
 
 @pytest.mark.slow
 def test_a_scripts_closures_reach_its_islands_and_it_resumes_in_a_new_process(project):
-    script = SCRIPT.replace("os.getpid(), threading", "'script.py', threading")
-    script = script.replace("os.getpid() != main", "not sys.argv[0].endswith(main)")
     values = recipe(project) | {"steps": 2, "islands": {"interval": 2}}
-    run_script(project, values, script)
-    run_script(project, values | {"steps": 4}, "# a new line\n" + script.replace("Lock(), 0", "Lock(), 7"))
+    run_script(project, values, SCRIPT)
+    run_script(project, values | {"steps": 4}, "# a new line\n" + SCRIPT.replace("Lock(), 0", "Lock(), 7"))
     other = project.out / "islands/1"
     assert [step["graders"]["elsewhere"] for step in project.events("step")] == [0] * 4
     assert [step["graders"]["elsewhere"] for step in project.events("step", other)] == [1] * 4
@@ -231,11 +229,24 @@ def test_a_scripts_closures_reach_its_islands_and_it_resumes_in_a_new_process(pr
         atoll.train(project.out / "recipe.toml")
 
 
+WORKER = """
+import pickle, sys
+from atoll.core import credentials, plugins
+
+recipe = pickle.load(sys.stdin.buffer)
+length, elsewhere = map(plugins.load, recipe.envs[0].kinds)
+grade = elsewhere(None, "")
+print(length(None, "ab"), grade.reward, credentials.redact(grade.info["asked with"]))
+"""
+
+
 @pytest.mark.slow
-def test_a_scripts_closures_reach_a_node_that_has_none_of_its_files(project):
-    with namespace() as space:
-        space.start_nodes([project.folder])
-        run_script(project, recipe(project) | {"cluster": {"address": ADDRESS, "rollout_workers": 2}}, space=space)
-    assert len({event["host"] for event in project.events("placed") if event["part"] == "worker"}) == 2
-    episodes = project.episodes()
-    assert all(episode.info["graders"]["elsewhere"] == 1 for episode in episodes) and "hunter2" not in repr(episodes)
+def test_a_pickled_recipe_brings_its_closures_to_a_process_that_has_none_of_their_files(project):
+    """This is how Ray sends a recipe to a rollout worker."""
+    sent = project.folder / "sent"
+    send = f"import pickle, atoll.config.load as loading\npickle.dump(loading.load(recipe), open({str(sent)!r}, 'wb'))"
+    run_script(project, recipe(project), SCRIPT.replace("atoll.train(recipe)", send))
+    for name in ("script.py", "beside.py"):
+        (project.folder / name).unlink()
+    assert subprocess.check_output([sys.executable, "-c", WORKER], input=sent.read_bytes()) == b"0.2 True <hidden>\n"
+    assert b"train 0" not in sent.read_bytes()

@@ -83,7 +83,7 @@ def test_a_list_in_toml_is_stored_and_loads_again(tmp_path):
     loaded = load(tmp_path / "r.toml", {"envs.0.grader.1.weight": 0.3})
     env = loaded.envs[0]
     assert [(each.kind, each.weight) for each in env.graders] == [("choice", 1), (f"{tmp_path}/own.py:brief", 0.3)]
-    assert "A. x" in env.opening(task(choices=["x", "y"], answer="A"))[0]["content"]
+    assert "A) x" in env.opening(task(choices=["x", "y"], answer="A"))[0]["content"]
     (tmp_path / "again.toml").write_text(loaded.toml())
     assert load(tmp_path / "again.toml").resolved() == loaded.resolved()
 
