@@ -16,18 +16,21 @@ import asyncio, os, signal, time
 import atoll
 
 assert asyncio.get_running_loop()
-calls = 0
+steps = 0
 
 async def score(task, reply):
-    global calls
-    calls += 1
-    if calls == 20:  # in the third step. Jupyter's stop button sends this signal, and users press it twice
-        for _ in range(2):
-            os.kill(os.getpid(), signal.SIGINT)
-            await asyncio.sleep(0.02)
     return len(reply) % 2
 
+def credit(groups):
+    global steps
+    steps += 1
+    for _ in range(2 if steps == 3 else 0):  # Jupyter's stop button sends this signal, and users press it twice
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.6)
+    return {episode.id: episode.reward for group in groups for episode in group}
+
 recipe = VALUES | {"envs": [{"kind": "answer", "tasks": [{"prompt": f"{n}?"} for n in range(9)], "grader": score}]}
+recipe["algorithm"]["credit"] = credit
 """
 
 
@@ -56,14 +59,14 @@ def test_the_example_trains_a_real_model_and_shows_its_report(tmp_path, monkeypa
 
 
 def test_an_interrupted_cell_is_saved_and_resumes(project, monkeypatch):
-    values = project.values | {"steps": 30, "agent": {"max_turns": 1}}
+    values = project.values | {"steps": 6, "agent": {"max_turns": 1}}
     sources = [INTERRUPTED.replace("VALUES", repr(values)), "atoll.train(recipe)", "atoll.train(recipe).steps"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
     execute(notebook, project.folder, monkeypatch, allow_errors=True)
     _, stopped, resumed = notebook.cells
-    assert [output.ename for output in stopped.outputs if "ename" in output] == ["KeyboardInterrupt"], stopped.outputs
+    assert [output.ename for output in stopped.outputs if "ename" in output] == ["KeyboardInterrupt"]
     assert "Saved. Run the cell again" in "".join(output.get("text", "") for output in stopped.outputs)
-    assert resumed.outputs[-1].data["text/plain"] == "30"
+    assert resumed.outputs[-1].data["text/plain"] == "6"
     events = RunFolder.open(project.out).log.events
     assert [event["reason"] for event in events if event["type"] == "stop"] == ["interrupted", "finished"]
-    assert [event["step"] for event in events if event["type"] == "step"] == list(range(1, 31))
+    assert [event["step"] for event in events if event["type"] == "step"] == list(range(1, 7))

@@ -52,7 +52,7 @@ def _array_content(array: Any) -> Any:
 
 
 def _tensor_content(tensor: Any) -> Any:
-    if tensor.is_meta or tensor.is_sparse:
+    if tensor.is_meta or tensor.is_sparse or tensor.is_quantized:
         return tuple(tensor.shape)
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)  # NumPy has no bf16
 
@@ -60,11 +60,13 @@ def _tensor_content(tensor: Any) -> Any:
 # This reads the content of a library's container, by its package and the name of its class.
 _CONTENT: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("numpy", "ndarray"): _array_content,
+    ("numpy", "bool"): bool,
     ("torch", "Tensor"): _tensor_content,
     ("torch", "Parameter"): _tensor_content,
     ("pandas", "DataFrame"): lambda table: table.to_dict(),
     ("pandas", "Series"): lambda column: column.to_dict(),
-    ("datasets", "Dataset"): lambda dataset: dataset.to_dict(),
+    # One on disk may be too large to read, and the library has hashed the steps that made it.
+    ("datasets", "Dataset"): lambda dataset: dataset._fingerprint if dataset.cache_files else dataset.to_dict(),
     ("pydantic", "FieldInfo"): lambda field: (field.default, field.description, field.annotation, field.metadata),
 }
 

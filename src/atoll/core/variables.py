@@ -30,8 +30,10 @@ class _Function(NamedTuple):
 
 def is_user_module(module: str | None) -> bool:
     """Return whether the module is the user's own, and not a part of Python or of an installed library."""
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return module == "__main__" or is_user_file((module or "").partition(".")[0], file)
+    package = (module or "").partition(".")[0]
+    # A module inside a compiled library may have no file of its own.
+    files = [getattr(sys.modules.get(name or ""), "__file__", None) or "" for name in (module, package)]
+    return module == "__main__" or all(is_user_file(package, file) for file in files)
 
 
 def is_user_file(package: str, file: str) -> bool:

@@ -150,9 +150,8 @@ class NotebookDisplay(Display):
         self._steps: list[Event] = []
         self._drawn_at = 0.0
 
-    def __exit__(self, error_type: object = None, *_: object) -> None:
-        if not error_type:  # the report takes its place
-            self._output.update({"text/plain": ""}, raw=True)
+    def __exit__(self, *_: object) -> None:
+        self._output.update({"text/plain": ""}, raw=True)  # the report takes its place
 
     def _print(self, line: str) -> None:
         print(printable(line), flush=True)
