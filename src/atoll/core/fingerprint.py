@@ -73,10 +73,10 @@ _CONTENT: dict[tuple[str, str], Callable[[Any], Any]] = {
 
 def fingerprint(code: Any) -> str:
     """Hash `code` and the functions, classes and values that it names, but not the code of installed libraries."""
-    state = variables.find_state([value for value in _Walk(code).values() if not _is_plain(type(value))])
+    state = variables.find_state([value for value in _Walk(code).values() if not _is_plain(value)])
     digest = xxhash.xxh3_128()
     for value in _Walk(code, state).values():
-        text = repr(value) if _is_plain(type(value)) else type(value).__name__
+        text = repr(value) if _is_plain(value) else type(value).__name__
         digest.update(text.encode(errors="replace") + b"\0")
     return digest.hexdigest()
 
@@ -102,7 +102,7 @@ class _Walk:
         pending = [self.root]
         while pending:
             value = pending.pop()
-            if _is_plain(type(value)):
+            if _is_plain(value):
                 yield value
             elif id(value) in seen:
                 yield seen[id(value)][0]
@@ -216,15 +216,14 @@ class _Walk:
         # Any other object of a library, such as a client or a lock, is known by its class alone.
 
 
-@functools.lru_cache(1024)
-def _is_plain(kind: Any) -> bool:
-    return issubclass(kind, _PLAIN)
+def _is_plain(value: Any) -> bool:
+    return issubclass(type(value), _PLAIN)  # `isinstance` would run the code of a lazy proxy
 
 
 def _is_setting(value: Any) -> bool:
     """Return whether a value inside a library's function or object may be one that the user chose."""
     if type(value) in (list, tuple, set, frozenset):
-        return all(_is_plain(type(item)) for item in value)
+        return all(_is_plain(item) for item in value)
     return issubclass(type(value), (*_PLAIN, re.Pattern, FunctionType))
 
 
