@@ -32,6 +32,11 @@ def credit(groups):
 recipe = VALUES | {"envs": [{"kind": "answer", "tasks": [{"prompt": f"{n}?"} for n in range(9)], "grader": score}]}
 recipe["algorithm"]["credit"] = credit
 """
+RESUMED = """
+import gc
+assert not [each for each in gc.get_objects() if type(each).__name__ == "Network"], "the model was not freed"
+atoll.train(recipe).steps
+"""
 
 
 def execute(notebook, folder, monkeypatch, **options):
@@ -60,7 +65,7 @@ def test_the_example_trains_a_real_model_and_shows_its_report(tmp_path, monkeypa
 
 def test_an_interrupted_cell_is_saved_and_resumes(project, monkeypatch):
     values = project.values | {"steps": 6, "agent": {"max_turns": 1}}
-    sources = [INTERRUPTED.replace("VALUES", repr(values)), "atoll.train(recipe)", "atoll.train(recipe).steps"]
+    sources = [INTERRUPTED.replace("VALUES", repr(values)), "atoll.train(recipe)", RESUMED]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
     execute(notebook, project.folder, monkeypatch, allow_errors=True)
     _, stopped, resumed = notebook.cells

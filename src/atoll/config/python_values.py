@@ -88,9 +88,9 @@ def check_objects(recipe: Recipe, given: Objects) -> None:
         if reference not in references:
             raise UserError(_cannot_hold(key, reference))
     if recipe.cluster:
-        given.pack_code()
+        given.pack(with_rows=False)
     if recipe.islands and recipe.islands.index is None:
-        given.pack(given.descriptions)
+        given.pack(with_rows=True)
     recipe.hold(given)
 
 

@@ -40,7 +40,7 @@ class Objects:
     descriptions: dict[str, _Description] = field(default_factory=dict)
     _values: dict[str, Any] = field(default_factory=dict)
     _packed: bytes | None = None  # in another process, the values until they are first used
-    _copy: bytes | None = None  # the pickled code, which every worker starts from
+    _copies: dict[frozenset[str], bytes] = field(default_factory=dict)  # by the references that each has
 
     def add_code(self, code: Any) -> str:
         """Keep a function, a class or an instance, and return its reference."""
@@ -94,18 +94,20 @@ class Objects:
 
     # Copies for other processes
 
-    def pack(self, references: Collection[str]) -> bytes:
-        """Pickle these objects together, so that they go on sharing what they share. Raises `UserError`."""
-        names = {reference: self.descriptions[reference].name for reference in references}
-        return pickling.pack({reference: self.get(reference) for reference in references}, names)
+    def pack(self, with_rows: bool) -> bytes:
+        """Return the pickled objects, as they were when this was first called. Raises `UserError`.
 
-    def pack_code(self) -> bytes:
-        """Return the copy that a cluster's processes get. They need no rows, since they are sent one task at a time."""
-        self._copy = self._copy or self._packed or self.pack(self._code)
-        return self._copy
+        That is before the run, which may give them what cannot be pickled, such as a client that is made on first use.
+        """
+        references = frozenset(self.descriptions if with_rows else self._code)
+        if references not in self._copies:
+            names = {reference: self.descriptions[reference].name for reference in references}
+            self._copies[references] = pickling.pack({reference: self.get(reference) for reference in names}, names)
+        return self._copies[references]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (self.descriptions, self.pack_code() if self.descriptions else None)
+        """A cluster's processes need no rows, since they are sent one task at a time."""
+        return _receive, (self.descriptions, self.pack(with_rows=False) if self.descriptions else None)
 
     def __deepcopy__(self, memo: object) -> "Objects":
         return self
@@ -120,7 +122,7 @@ class Objects:
             yield {}, []
             return
         with tempfile.TemporaryFile() as file:  # it has no name, so nothing is left of it after a kill
-            pickle.dump((self.descriptions, self.pack(self.descriptions)), file)
+            pickle.dump((self.descriptions, self.pack(with_rows=True)), file)
             file.flush()
             yield {INHERITED: str(file.fileno())}, [file.fileno()]
 

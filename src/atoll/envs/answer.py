@@ -175,8 +175,8 @@ class AnswerSettings(EnvSettings):
 
     def is_success(self, grade: Grade) -> bool:
         """Of several graders the first decides, so that a bonus for style cannot make a wrong answer a success."""
-        score = grade.reward if isinstance(self.grader, str) else next(iter(grade.info[SCORES].values()))
-        return bool(score >= self.threshold)
+        score = grade.reward if isinstance(self.grader, str) else grade.info[SCORES].get(self.grader_names[0])
+        return score is not None and score >= self.threshold
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         try:

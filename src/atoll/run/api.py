@@ -176,13 +176,15 @@ def launch_and_wait(
     launch = Launch(plan, folder, checks, watcher, stop=asyncio.Event())
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
-    ended = Future[None]()
+    ended = Future[bool]()  # its result is False if the run was interrupted
 
     def main() -> None:
         try:
             with runner:
                 runner.run(work(launch))
-            ended.set_result(None)
+            ended.set_result(True)
+        except Interrupted:
+            ended.set_result(False)  # a notebook keeps the last traceback, and this one would keep the models alive
         except BaseException as error:
             ended.set_exception(error)
 
@@ -202,11 +204,13 @@ def launch_and_wait(
         with suppress(KeyboardInterrupt):
             wait([ended], timeout=0.5)
     try:
-        ended.result()
-    except Interrupted:
-        raise KeyboardInterrupt from None
+        finished = ended.result()
     except OSError as error:
         raise RunError(f"{error}. Once that is mended, the same command resumes from the last checkpoint") from error
+    if not finished:
+        if in_notebook():
+            _free_memory()
+        raise KeyboardInterrupt
     if sum(file.stat().st_size for file in plan.model.glob("*.safetensors")) > SMALL_MODEL_BYTES:
         _free_memory()
 

@@ -115,7 +115,8 @@ async def test_a_trl_function_gets_a_batch_of_one(prompt, options, prompts, comp
 
 async def test_none_leaves_a_trl_function_out_and_alone_gives_no_reward():
     skips = atoll.from_trl(lambda completions: [None])
-    assert (await grade([skips, half])).info["graders"] == {"half": 0.5}
+    found = await grade([skips, "exact"])
+    assert found.info["graders"] == {"exact": 1} and not recipe([skips, "exact"]).envs[0].is_success(found)
     for grader in (skips, [skips, skips]):
         with pytest.raises(EpisodeFailure) as failure:
             await grade(grader)

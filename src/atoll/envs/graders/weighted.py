@@ -9,7 +9,7 @@ from atoll.core.environment import Grade
 from atoll.core.errors import Crash, EpisodeFailure, Lost
 from atoll.core.records import Episode, Task
 
-SCORES = "graders"  # the key of `Episode.info` that has each grader's own score, in the recipe's order
+SCORES = "graders"  # the key of `Episode.info` that has each grader's own score
 
 GradeFunction = Callable[[Task, str, Episode], Awaitable[float | Grade]]
 
