@@ -3,6 +3,7 @@
 import dis
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -80,8 +81,11 @@ def writes(code: CodeType) -> Iterator[list[Step]]:
     """
     paths: dict[tuple[int | None, int | None], dict[tuple[int | None, int | None], Step]] = {}  # by start and end
     constant = ANY  # the constant that was loaded just before, which may be an item's key
-    for instruction in instructions(code):
+    for previous, instruction in pairwise(instructions(code)):
         opname, position = instruction.opname, instruction.positions
+        if opname == "STORE_ATTR" and previous.opname.count("LOAD_FAST") == 2:
+            # Python 3.13 loads both variables of `self.last = reply` at once, and gives that the place of `reply`.
+            yield [Step("local", previous.argval[1]), Step("attribute", instruction.argval)]
         step = _step(instruction, constant)
         if opname != "COPY":
             constant = instruction.argval if opname in ("LOAD_CONST", "LOAD_SMALL_INT") else ANY

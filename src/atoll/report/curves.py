@@ -16,7 +16,7 @@ def curves(steps: Sequence[Event], evaluations: Sequence[Event]) -> dict[str, Po
     """Return the lines that have any points, by title."""
     lines: dict[str, dict[int, float | None]] = {
         "Training reward": {step["step"]: step["reward"] for step in steps},
-        "Held-out success": {event["step"]: event["success"] for event in evaluations},
+        "Held-out success": {event["step"]: event.get("success") for event in evaluations},
     }
     if all(step["reward"] is None for step in steps):  # episodes from a file have no reward
         lines["Loss"] = {step["step"]: step.get("loss") for step in steps}
