@@ -12,7 +12,6 @@ import tomli_w
 
 import atoll
 from atoll.algorithms.samples import to_samples
-from atoll.cli.display import Display
 from atoll.cli.text import describe_report
 from atoll.config.load import load
 from atoll.config.overrides import parse_overrides
@@ -20,6 +19,7 @@ from atoll.config.plan import Plan
 from atoll.core.errors import UserError
 from atoll.core.records import Episode
 from atoll.envs.file.turns import to_turns
+from atoll.report.display import Display
 from tests.support import chats
 from tests.support.models import tiny_model
 

@@ -10,8 +10,8 @@ from statistics import fmean
 
 import pytest
 
-from atoll.cli.display import Display
 from atoll.config.load import load
+from atoll.report.display import Display
 from atoll.report.verdict import report_on
 from atoll.sample.engine import Engine
 from atoll.store.folder import RunFolder

@@ -32,7 +32,7 @@ def main() -> None:
 
 
 def _fail(status: int, message: str) -> None:
-    from atoll.cli.text import printable
+    from atoll.core.printable import printable
 
     try:
         print(f"atoll: {printable(message)}", file=sys.stderr, flush=True)

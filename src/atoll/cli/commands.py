@@ -37,9 +37,9 @@ def train(recipe: str, /, *overrides: str) -> None:
         recipe: A TOML file, or the name of a packaged recipe.
         overrides: key=value with a dotted key, such as algorithm.lr=1e-5. An empty value removes the key.
     """
-    from atoll.cli.display import Display
     from atoll.cli.text import describe_report
     from atoll.config.overrides import parse_overrides
+    from atoll.report.display import Display
     from atoll.run import api
 
     interrupt_on_sigterm()
@@ -58,9 +58,9 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, jso
         checkpoint: RUN/checkpoints/step-N, or just RUN for its latest checkpoint. Either may be a URL.
         json: Print the result as JSON.
     """
-    from atoll.cli.display import Display
     from atoll.cli.text import describe_report
     from atoll.config.overrides import parse_overrides
+    from atoll.report.display import Display
     from atoll.run import api
 
     interrupt_on_sigterm()

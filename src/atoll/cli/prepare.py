@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from atoll.cli.text import printable
 from atoll.core.errors import UserError
+from atoll.core.printable import printable
 
 if TYPE_CHECKING:
     from atoll.tasks.prepare import Outcome

@@ -1,20 +1,14 @@
 """Format reports, checks and proofs as plain text for a terminal."""
 
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+
+from atoll.core.printable import printable
 
 if TYPE_CHECKING:
     from atoll.core.records import Check
     from atoll.report.gate import Proof
     from atoll.report.verdict import Report
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that text from a model or a file cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def describe_report(report: "Report") -> str:
@@ -30,6 +24,7 @@ def describe_report(report: "Report") -> str:
     if report.train_reward_first is not None:
         first, last = report.train_reward_first, report.train_reward_last
         lines.append(f"Training reward: {first:.3f} at first, {last:.3f} at last")
+    lines += _grader_lines(report)
     if served := report.served:
         lines.append(f"Served: {served['checkpoint']}, acknowledged by the sampler as {served['hash']}")
         lines.append(f"Changed: {served['changed']} of its {served['tensors']} trained tensors differ from the base")
@@ -101,6 +96,15 @@ def _describe_environment(figures: dict[str, Any]) -> str:
     if any(figures["failed"].values()):
         parts.append(" to ".join(str(sum(counts.values())) for counts in figures["failed"].values()) + " failed")
     return ", ".join(parts)
+
+
+def _grader_lines(report: "Report") -> Iterator[str]:
+    for name, scores in report.graders.items():
+        held_out = [f"{scores[when]:.3f}{_when(report, when)}" for when in ("before", "after") if when in scores]
+        training = [f"{scores[when]:.3f} at {when}" for when in ("first", "last") if when in scores]
+        parts = {"held out": held_out, "in training": training}
+        described = [f"{where} {', '.join(values)}" for where, values in parts.items() if values]
+        yield f"Grader {name}: {'; '.join(described)}"
 
 
 def _held_out_row_lines(report: "Report") -> Iterator[str]:

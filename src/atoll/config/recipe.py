@@ -4,7 +4,7 @@ import os
 from typing import Annotated, Any, Self
 
 import tomli_w
-from pydantic import Field, SerializeAsAny, model_validator
+from pydantic import Field, PrivateAttr, SerializeAsAny, model_validator
 
 from atoll.agents.base import AgentSettings
 from atoll.agents.builtin import BuiltinSettings
@@ -19,6 +19,7 @@ from atoll.config.cloud import CloudSettings
 from atoll.config.cluster import ClusterSettings
 from atoll.config.tinker import TinkerSettings
 from atoll.core import credentials
+from atoll.core.objects import Objects
 from atoll.core.records import Split
 from atoll.core.settings import Free, Location, NotCopied, Settings
 from atoll.core.vision import VisionSettings
@@ -94,6 +95,16 @@ class Recipe(Settings):
     tinker: TinkerSettings | None = None
     islands: IslandSettings | None = None
     envs: list[SerializeAsAny[EnvSettings]] = Field(min_length=1)
+
+    _objects: Objects = PrivateAttr(default_factory=Objects)
+
+    @property
+    def objects(self) -> Objects:
+        """The Python objects that its keys refer to. A pickled copy of the recipe brings their code along."""
+        return self._objects
+
+    def hold(self, objects: Objects) -> None:
+        self._objects = objects
 
     def unused_tables(self) -> dict[str, str]:
         """Return the tables that have no effect with the rest of the recipe, each with the reason."""

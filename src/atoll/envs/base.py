@@ -40,7 +40,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from atoll.core.environment import Environment
+from atoll.core.environment import Environment, Grade
 from atoll.core.records import Check, Split, Task
 from atoll.core.sandbox import Needs
 from atoll.core.settings import Free, Input, Settings, Source, Unscored
@@ -112,7 +112,7 @@ class EnvSettings(Settings):
     name: str | None = None
     """The environment's name in episodes and reports. By default, its kind."""
     tasks: Unscored[Input[Source | None]] = None
-    """The training tasks: a file, `hub:OWNER/NAME[:CONFIG]:SPLIT`, or a function that yields rows."""
+    """The training tasks: a file, `hub:OWNER/NAME[:CONFIG]:SPLIT`, a function that yields rows, or in Python a list."""
     eval_tasks: Free[Unscored[Input[Source | None]]] = None
     """The held-out tasks. If no environment has any, some of `tasks` are held out."""
     hold_out: Unscored[int | None] = Field(default=None, ge=0)
@@ -158,6 +158,9 @@ class EnvSettings(Settings):
     def keys_in_content(self) -> tuple[str, ...]:
         """The keys whose whole effect shows in `content`, so that a resume need not compare them."""
         return ()
+
+    def is_success(self, grade: Grade) -> bool:
+        return grade.reward >= self.threshold
 
     # Checks and reports.
 

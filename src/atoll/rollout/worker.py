@@ -129,7 +129,7 @@ class LocalWorker:
             mark_crashed(episode, crash, recipe.algorithm.crash_reward(settings.threshold))
             return
         episode.reward = grade.reward
-        episode.success = grade.reward >= settings.threshold
+        episode.success = settings.is_success(grade)
         episode.info = grade.info
         # Where the model's own commands can read the gateway's key, they could forge the grades of child episodes.
         key_in_sandbox = recipe.agent.needs().processes or settings.graded_by_agent

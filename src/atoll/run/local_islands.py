@@ -52,6 +52,7 @@ class LocalIslands:
             stack.push_async_callback(run.compute, torch.set_num_threads, threads)
             variables = {"OMP_NUM_THREADS": str(share), LOCAL_SECRET: self.secret, **recipe.hidden()}
             recipe_file = str(run.folder.path / "recipe.toml")
+            objects_variables, objects_fds = stack.enter_context(recipe.objects.for_child())
             if not self.syncer:
                 # The socket is ours, so a syncer that is started again has the same port.
                 listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
@@ -62,7 +63,9 @@ class LocalIslands:
             stack.push_async_callback(self._stop)
             for index in range(1, self.settings.count):
                 arguments = ["train", recipe_file, *self._overrides(index)]
-                self._start(f"island {index}", arguments, variables | self._gpus(index))
+                self._start(
+                    f"island {index}", arguments, variables | objects_variables | self._gpus(index), *objects_fds
+                )
             self._stack = stack.pop_all()
         return self
 

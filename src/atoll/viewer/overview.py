@@ -1,15 +1,13 @@
 """Build a run's overview from its event log alone: its report, its curves, and where its time went."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from atoll.core.records import Event
+from atoll.report.curves import POINTS, downsample, grader_title
 from atoll.viewer.runs import Json, Run, summary
 
-POINTS = 300  # the most points in a line. In a longer run, each point is the mean of several steps
 ALL = ""  # the name of the line for all environments together
 
 # Returns a curve's value from an event, or from the event's metrics for one environment.
@@ -67,7 +65,9 @@ CURVES = {
 def overview(run: Run) -> Json:
     return summary(run) | {
         "name": run.name,
-        "report": {key: value for key, value in asdict(run.report).items() if key not in ("out", "model", "served")},
+        "report": {
+            key: value for key, value in asdict(run.report).items() if key not in ("out", "model", "served", "curves")
+        },
         "unchecked": run.folder.log.lacks_secret,
         "curves": _curves(run),
         "seconds": _seconds(run.events),
@@ -84,7 +84,7 @@ def _curves(run: Run) -> Json:
             for title, line, value in _points(event):
                 values.setdefault(title, {}).setdefault(line, {})[event["step"]] = value
     return {
-        title: {line: _downsample(sorted(by_step.items())) for line, by_step in lines.items()}
+        title: {line: downsample(sorted(by_step.items())) for line, by_step in lines.items()}
         for title, lines in values.items()
         if lines
     }
@@ -98,6 +98,10 @@ def _points(event: Event) -> Iterator[tuple[str, str, float]]:
                 value = curve.read(metrics)
                 if value is not None:
                     yield title, line, value
+    if event["type"] in ("step", "eval"):
+        for line, metrics in [(ALL, event), *event.get("envs", {}).items()]:
+            for name, score in metrics.get("graders", {}).items():
+                yield grader_title(name) if event["type"] == "step" else f"Held-out grader: {name}", line, score
     if event["type"] == "held_out":
         for measure, value in event["measures"].items():
             yield f"Held-out rows: {measure.replace('_', ' ')}", ALL, value
@@ -120,7 +124,7 @@ def _seconds(events: Sequence[Event]) -> Json:
         "Evaluating": sum(event.get("seconds", 0) for event in events if event["type"] == "eval"),
         "Saving checkpoints": sum(event.get("seconds", 0) for event in events if event["type"] == "checkpoint"),
     }
-    return {"steps": _downsample(steps, POINTS // 3), "total": total}
+    return {"steps": downsample(steps, POINTS // 3), "total": total}
 
 
 def _step_time(event: Event) -> _StepTime:
@@ -128,13 +132,3 @@ def _step_time(event: Event) -> _StepTime:
     sync = event.get("sync")  # a user's own sync may put anything there
     islands = sync.get("waited", 0) if isinstance(sync, dict) else 0
     return _StepTime(event["step"], rollouts, max(0, event["seconds"] - (rollouts + islands)), islands)
-
-
-def _downsample(rows: Sequence[Sequence[Any]], max_rows: int = POINTS) -> list[list[float]]:
-    """Merge consecutive rows of (step, value, ...). A merged row has the last step, and the mean of each value."""
-    size = math.ceil(len(rows) / max_rows) or 1
-    merged = []
-    for start in range(0, len(rows), size):
-        steps, *columns = zip(*rows[start : start + size], strict=True)
-        merged.append([steps[-1], *(float(f"{fmean(column):.5g}") for column in columns)])
-    return merged

@@ -35,6 +35,8 @@ def make_job(
 ) -> task.Job:
     """Return a job that runs `atoll COMMAND recipe.toml ARGUMENTS`, and gather its files in the task's `workdir`."""
     recipe = load(source, overrides)
+    if recipe.objects.descriptions:
+        raise UserError("a cloud job takes its tasks and its code from files, and not as rows or objects")
     if recipe.cluster and recipe.cluster.address == "auto":  # the job says where its own cluster is
         recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"address": None})})
     cloud = recipe.cloud or CloudSettings()
