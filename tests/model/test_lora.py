@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from atoll.config.models import find_model
 from atoll.core.errors import UserError
 from atoll.core.sampling import Request
 from atoll.learn.critic import Critic
@@ -49,8 +50,7 @@ def test_the_adapter_the_merged_model_and_the_base_are_what_transformers_opens(m
     weights = learner.publish(1, [keeper := Keeper()])
     torch.testing.assert_close(keeper.tensors, load_file(tmp_path / "adapter/adapter_model.safetensors"))
     assert weights.adapter == json.loads((tmp_path / "adapter/adapter_config.json").read_text())
-    with pytest.raises(UserError, match="is a LoRA adapter"):
-        fetch(str(tmp_path / "adapter"))
+    assert trained == scores(reference(find_model(str(tmp_path / "adapter")).folder), rows)
 
 
 def test_the_gradient_is_that_of_pefts_own_model(models, tmp_path):

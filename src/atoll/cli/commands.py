@@ -55,7 +55,7 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, jso
     Args:
         recipe: A TOML file, or the name of a packaged recipe.
         overrides: key=value with a dotted key, such as eval.samples=8.
-        checkpoint: RUN/checkpoints/step-N, or just RUN for its latest checkpoint. Either may be a URL.
+        checkpoint: RUN, RUN/checkpoints/best or RUN/checkpoints/step-N, to compare with the base model.
         json: Print the result as JSON.
     """
     from atoll.cli.display import Display
@@ -70,11 +70,12 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, jso
 
 
 @app.command
-def report(run: str, /, *, json: bool = False, html: bool = False, out: Path | None = None) -> None:
-    """Say whether the policy got better, and if not, why.
+def report(run: str, /, *others: str, json: bool = False, html: bool = False, out: Path | None = None) -> None:
+    """Say whether the policy got better, and if not, why. With several runs, compare their recipes.
 
     Args:
         run: A run folder, or its URL.
+        others: More runs. Seeds of one recipe are grouped, and each recipe is compared with the first.
         json: Print the report as JSON.
         html: Also write one file to share, with the curves and a sample of the episodes.
         out: The file that --html writes. By default, NAME.html in the working folder, for a run named NAME.
@@ -83,6 +84,11 @@ def report(run: str, /, *, json: bool = False, html: bool = False, out: Path | N
 
     if out and not html:
         raise UserError("--out names the file that --html writes: add --html")
+    if others:
+        if html:
+            raise UserError("--html takes one run. To see the curves of several, use atoll view")
+        _report_on_several([run, *others], json)
+        return
     from atoll.report.verdict import report_on
 
     folder = read_run(run)
@@ -92,6 +98,28 @@ def report(run: str, /, *, json: bool = False, html: bool = False, out: Path | N
         from atoll.viewer.share import write_report
 
         print(f"Wrote {write_report(folder, out)}", file=sys.stderr if json else sys.stdout)
+
+
+def _report_on_several(runs: list[str], json: bool) -> None:
+    from atoll.cli.several_runs import describe_comparison, seeded_run
+    from atoll.report.seeds import compare_runs
+
+    comparison = compare_runs([seeded_run(read_run(run)) for run in runs])
+    print(jsonlib.dumps(asdict(comparison), indent=2) if json else describe_comparison(comparison))
+
+
+@app.command
+def save(model: str, /, *, out: Path) -> None:
+    """Write a checkpoint or an adapter as a whole model, for transformers, the hub or llama.cpp.
+
+    Args:
+        model: RUN, RUN/checkpoints/best, RUN/checkpoints/step-N, or a LoRA adapter.
+        out: The folder to make.
+    """
+    from atoll.cli.save import save_model
+
+    save_model(model, out)
+    print(f"Wrote {out}")
 
 
 @app.command
@@ -162,7 +190,7 @@ def serve(
     """Serve a model over OpenAI's Chat Completions and Responses, and Anthropic's Messages.
 
     Args:
-        model: A hub name, or a model's folder.
+        model: A hub name, a model's folder, a LoRA adapter, RUN, RUN/checkpoints/best or RUN/checkpoints/step-N.
         port: The port to listen on. By default, a free one.
         host: The address to listen on. Any address other than loopback needs --key.
         key: The API key that clients must send. Without one, any key is accepted.

@@ -5,15 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from atoll.config.models import find_model
 from atoll.config.plan import DEFAULT_CONTEXT
 from atoll.config.tables import build
 from atoll.core.errors import UserError
 from atoll.core.sampling import Budget
 from atoll.core.vision import OPTIONAL_VISION, VisionSettings, read_json
 from atoll.gateway.gateway import GatewaySettings
-from atoll.gateway.render import ChatSettings, Renderer
+from atoll.gateway.render import Renderer
 from atoll.gateway.standalone import serve
-from atoll.model.settings import ModelSettings, context_length, fetch
+from atoll.model.settings import ModelSettings, context_length
 
 
 def serve_model(
@@ -29,12 +30,14 @@ def serve_model(
     gateway_settings = build(GatewaySettings, gateway, "", Path.cwd())
     if max_tokens < 1 or not (temperature == 0 or 0.01 <= temperature <= 100):
         raise UserError("--max-tokens must be at least 1, and --temperature 0 or from 0.01 to 100")
-    folder = fetch(model_settings.name)
+    named = find_model(model_settings.name)
+    folder = named.folder
     # Some models load their vision tower only if the recipe asks. There is no recipe here, so it is always loaded.
     config = read_json(folder / "config.json")
     has_processor = any(folder.glob("*processor_config.json"))
-    vision = VisionSettings() if config.get("model_type") in OPTIONAL_VISION and has_processor else None
-    renderer = Renderer.load(folder, ChatSettings(), vision)
+    default_vision = VisionSettings() if config.get("model_type") in OPTIONAL_VISION and has_processor else None
+    vision = named.vision or default_vision
+    renderer = Renderer.load(folder, named.chat, vision)
     budget = Budget(0, max_tokens, context_length(folder) or DEFAULT_CONTEXT, temperature=temperature)
 
     from atoll.model.compute import Compute

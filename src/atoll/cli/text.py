@@ -27,12 +27,15 @@ def describe_report(report: "Report") -> str:
     lines += _gain_lines(report)
     lines += _task_lines(report)
     lines += _held_out_row_lines(report)
+    lines += _best_lines(report)
     if report.train_reward_first is not None:
         first, last = report.train_reward_first, report.train_reward_last
         lines.append(f"Training reward: {first:.3f} at first, {last:.3f} at last")
     if served := report.served:
         lines.append(f"Served: {served['checkpoint']}, acknowledged by the sampler as {served['hash']}")
         lines.append(f"Changed: {served['changed']} of its {served['tensors']} trained tensors differ from the base")
+    elif parent := report.parent:
+        lines.append(f"{'Started' if report.steps else 'Weights'} from: {parent['run']}, at step {parent['step']}")
     lines += [f"! {finding.message}" for finding in report.findings]
     lines.append(f"Model: {report.model}" if report.model else f"Run folder: {report.out}")
     return printable("\n".join(lines))
@@ -55,14 +58,14 @@ def _success_lines(report: "Report") -> Iterator[str]:
 
 def _gain_lines(report: "Report") -> Iterator[str]:
     if report.gain is not None and report.gain_ci95:
-        yield f"Gain: {report.gain:+.3f} (95% interval {_interval(report.gain_ci95)})"
+        yield f"Gain: {report.gain:+.3f} (95% interval {describe_interval(report.gain_ci95)})"
     if report.reward_gain is not None and report.reward_gain_ci95:
         yield f"Held-out reward: {report.reward_before:.3f} before, {report.reward_after:.3f} after"
-        interval = _interval(report.reward_gain_ci95)
+        interval = describe_interval(report.reward_gain_ci95)
         yield f"Gain in reward, on which the verdict rests: {report.reward_gain:+.3f} (95% interval {interval})"
 
 
-def _interval(bounds: tuple[float, float]) -> str:
+def describe_interval(bounds: tuple[float, float]) -> str:
     low, high = bounds
     return f"{low:+.3f} to {high:+.3f}"
 
@@ -97,7 +100,7 @@ def _describe_environment(figures: dict[str, Any]) -> str:
     for k in sorted({1, largest_k}):
         parts.append(f"pass@{k} " + " to ".join(f"{curve[k - 1]:.3f}" for curve in curves))
     if figures["gain_ci95"]:
-        parts.append(f"gain {figures['gain']:+.3f} ({_interval(figures['gain_ci95'])})")
+        parts.append(f"gain {figures['gain']:+.3f} ({describe_interval(figures['gain_ci95'])})")
     if any(figures["failed"].values()):
         parts.append(" to ".join(str(sum(counts.values())) for counts in figures["failed"].values()) + " failed")
     return ", ".join(parts)
@@ -107,6 +110,20 @@ def _held_out_row_lines(report: "Report") -> Iterator[str]:
     for measure in next(iter(report.held_out.values()), ()):
         values = ", ".join(f"{measures[measure]:.3f} {name}" for name, measures in report.held_out.items())
         yield f"Held-out rows, {measure.replace('_', ' ').replace('kl ', 'KL ')}: {values}"
+
+
+def _best_lines(report: "Report") -> Iterator[str]:
+    best = report.best
+    if not best:
+        return
+    if best["step"] == report.steps:
+        yield f"Best checkpoint: the last, at step {best['step']}"
+        return
+    yield f"Best checkpoint: step {best['step']}, kept as {report.out.rstrip('/')}/checkpoints/best"
+    if best["tasks"]:
+        measure, key = ("reward", "reward_gain") if best["reward_gain_ci95"] else ("success", "gain")
+        gain = f"{best[key]:+.3f} (95% interval {describe_interval(best[f'{key}_ci95'])})"
+        yield f"Its gain in {measure}, on the {best['tasks']} held-out tasks that did not choose it: {gain}"
 
 
 def describe_checks(checks: "list[Check]") -> str:

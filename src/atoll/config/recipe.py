@@ -95,6 +95,14 @@ class Recipe(Settings):
     islands: IslandSettings | None = None
     envs: list[SerializeAsAny[EnvSettings]] = Field(min_length=1)
 
+    @model_validator(mode="after")
+    def _check_best(self) -> Self:
+        if self.checkpoint.best is not None and not self.eval.every:
+            raise ValueError("checkpoint.best has no effect without eval.every")
+        if self.checkpoint.best and self.tinker:
+            raise ValueError("checkpoint.best cannot be used with [tinker]: only the latest states are kept there")
+        return self
+
     def unused_tables(self) -> dict[str, str]:
         """Return the tables that have no effect with the rest of the recipe, each with the reason."""
         unused = {}

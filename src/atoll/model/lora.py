@@ -11,12 +11,22 @@ import xxhash
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from atoll.core.errors import UserError
+from atoll.core.errors import UserError, describe
 from atoll.model.loading import replaced_parameters
 from atoll.model.settings import LoraSettings
 
 # A mixture of experts has routers with these names. They are not adapted by default.
 ROUTERS = {"gate", "router", "shared_expert_gate"}
+# These keys of a saved adapter's configuration decide which weights it has, and how they are scaled.
+MERGED_KEYS = {
+    "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out",
+    "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
+}  # fmt: skip
+# These mattered only in training, or only describe it. Any other key that is set makes it a variant of LoRA.
+IGNORED_KEYS = {
+    "base_model_name_or_path", "revision", "task_type", "peft_version", "auto_mapping", "inference_mode",
+    "lora_dropout", "megatron_core", "qalora_group_size",
+}  # fmt: skip
 
 
 def original_name(name: str) -> str:
@@ -27,24 +37,21 @@ def original_name(name: str) -> str:
 class Adapter:
     """An adapter, which the constructor adds in place to a model that has no weights yet.
 
+    `settings` is a recipe's `[lora]`, or the content of a saved adapter_config.json.
     `base` is the name of the base model. It is saved with the adapter, for whoever opens it.
     """
 
-    def __init__(self, model: Any, settings: LoraSettings, seed: int = 0, base: str | None = None) -> None:
+    def __init__(self, model: Any, settings: LoraSettings | Mapping[str, Any], seed: int = 0, base: str | None = None) -> None:
         import peft
 
         self.model = model
         self.seed = seed
-        modules, experts = _targets(model, settings.targets)
-        config = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=settings.rank,
-            lora_alpha=settings.alpha or 2 * settings.rank,
-            target_modules=modules,
-            target_parameters=experts or None,
-        )
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            peft.inject_adapter_in_model(config, model)
+            try:
+                config = _new_config(model, settings) if isinstance(settings, LoraSettings) else _saved_config(settings)
+                peft.inject_adapter_in_model(config, model)
+            except (ValueError, TypeError) as error:
+                raise UserError(f"the adapter does not fit the model: {describe(error)}") from None
         model.eval()
         # This is the content of adapter_config.json. The trip through JSON turns peft's sets into sorted lists.
         self.config: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=sorted))
@@ -86,6 +93,31 @@ class Adapter:
                 if name in weights:
                     weights[name] = weights[name] + layer.get_delta_weight("default").to(weights[name])
         return weights
+
+
+def _new_config(model: Any, settings: LoraSettings) -> Any:
+    import peft
+
+    modules, experts = _targets(model, settings.targets)
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,
+        target_modules=modules,
+        target_parameters=experts or None,
+    )
+
+
+def _saved_config(saved: Mapping[str, Any]) -> Any:
+    """Refuse a variant such as DoRA or PiSSA, for which adding the product of A and B would give a wrong model."""
+    import peft
+
+    defaults = peft.LoraConfig().to_dict()
+    for key, value in saved.items():
+        is_plain = not value or value == defaults.get(key) or (key, value) == ("init_lora_weights", "gaussian")
+        if not is_plain and key not in MERGED_KEYS | IGNORED_KEYS:
+            raise UserError(f"the adapter has {key} = {value!r}, and atoll reads only plain LoRA: merge it with peft")
+    return peft.LoraConfig(task_type="CAUSAL_LM", **{key: saved[key] for key in MERGED_KEYS & saved.keys()})
 
 
 def _targets(model: Any, requested: list[str] | None) -> tuple[list[str], list[str]]:

@@ -14,6 +14,7 @@ from atoll.core.vision import read_json
 from atoll.model.network import Network
 from atoll.model.settings import SIDE_FILES
 from atoll.model.weights import Part
+from atoll.store.exports import CONFIGS
 
 FILE_BYTES = 2**32
 PEFT_PREFIX = "base_model.model."
@@ -28,7 +29,7 @@ def as_saved(network: Network, part: Part) -> dict[str, Tensor]:
         if isinstance(conversion, WeightRenaming):
             undo = conversion.reverse_transform()
             names = [undo.rename_source_key(name)[0] for name in names]
-    return {_peft_name(name): tensor for name, tensor in zip(names, part.values(), strict=True)}
+    return {peft_name(name): tensor for name, tensor in zip(names, part.values(), strict=True)}
 
 
 def split_by_size(tensors: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
@@ -57,16 +58,22 @@ def write_model(network: Network, layers: Iterable[Part], folder: Path) -> None:
     config = copy.deepcopy(network.model.config)
     config.architectures = [type(network.model).__name__.removeprefix("FSDP")]
     config.save_pretrained(folder)
-    _copy_side_files(network, folder)
+    _write_side_files(network, folder)
 
 
 def write_adapter(network: Network, layers: Iterable[Part], folder: Path) -> None:
     assert network.adapter
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {_peft_name(name): tensor.cpu() for layer in layers for name, tensor in layer.items()}
-    _copy_side_files(network, folder)
+    tensors = {peft_name(name): tensor.cpu() for layer in layers for name, tensor in layer.items()}
+    _write_side_files(network, folder)
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     (folder / "adapter_config.json").write_text(json.dumps(network.adapter.config, indent=1))
+
+
+def name_base_model(adapter: Path, base: Path) -> None:
+    """Make a saved adapter name this folder as its base model."""
+    file = adapter / "adapter_config.json"
+    file.write_text(json.dumps(read_json(file) | {"base_model_name_or_path": str(base)}, indent=1))
 
 
 def _write_weight_files(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
@@ -89,16 +96,21 @@ def _undo_conversions(network: Network, part: Part) -> dict[str, Tensor]:
     return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(network.model, dict(part)).items()}
 
 
-def _peft_name(name: str) -> str:
+def peft_name(name: str) -> str:
     """Return the name that an adapter's weight has in peft's file."""
     return PEFT_PREFIX + name.replace(".default.", ".")
 
 
-def _copy_side_files(network: Network, folder: Path) -> None:
+def copy_side_files(source: Path, folder: Path) -> None:
+    """Copy the tokenizer, the chat template and the like: every file that does not describe the weights."""
     for pattern in SIDE_FILES:
-        for file in network.folder.glob(pattern):
-            if file.name != "config.json" and not file.name.endswith(".index.json"):
+        for file in source.glob(pattern):
+            if file.name not in CONFIGS and not file.name.endswith(".index.json"):
                 shutil.copyfile(file, folder / file.name)
+
+
+def _write_side_files(network: Network, folder: Path) -> None:
+    copy_side_files(network.folder, folder)
     if network.tower and network.vision and network.vision.max_size:
         _set_image_size(folder, network.tower.layout.size)
 

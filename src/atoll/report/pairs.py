@@ -46,7 +46,7 @@ def reward_gains(before: Event, after: Event) -> RewardGains | None:
 
     A failed episode counts as the lowest reward, just as it counts as unsolved.
     """
-    if "rewards" not in before or "rewards" not in after or not _rewards_are_graded(before, after):
+    if "rewards" not in before or "rewards" not in after or not rewards_are_graded([before, after]):
         return None
     known = [reward for row in before["rewards"] + after["rewards"] for reward in row if reward is not None]
     lowest = min(known)
@@ -65,11 +65,11 @@ def verdict_gains(before: Event, after: Event) -> list[float]:
     return graded.gains if graded else success_gains(before, after)
 
 
-def _rewards_are_graded(before: Event, after: Event) -> bool:
+def rewards_are_graded(evaluations: Sequence[Event]) -> bool:
     """Return whether some environment gave different rewards to two successes, or to two unsolved episodes."""
-    env_of_row = [env for env, ids in after["task_ids"].items() for _ in ids]
+    env_of_row = [env for env, ids in evaluations[-1]["task_ids"].items() for _ in ids]
     first_reward: dict[tuple[str, bool], float] = {}
-    for event in (before, after):
+    for event in evaluations:
         for env, rewards, solved in zip(env_of_row, event["rewards"], event["solved"], strict=True):
             best_first = sorted((reward for reward in rewards if reward is not None), reverse=True)
             for rank, reward in enumerate(best_first):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from statistics import fmean
 
 import numpy as np
@@ -33,6 +34,28 @@ def gain_interval(gains: Sequence[float]) -> tuple[float, float]:
     low = float(np.quantile(means - extra_task, 0.025))
     high = float(np.quantile(means + extra_task, 0.975))
     return max(-1.0, low), min(1.0, high)
+
+
+def with_seeds(mean: float, over_tasks: tuple[float, float], seeds: Sequence[np.ndarray]) -> tuple[float, float] | None:
+    """Widen the 95% interval of a mean over tasks by the variation between seeds. With one seed, return None.
+
+    `seeds` has each run's score, for every recipe in the mean. Each recipe has its own Student's t interval, and the
+    margins add in squares. The noise of single episodes is in all of them, so the result errs on the wide side.
+    """
+    if any(len(scores) < 2 for scores in seeds):
+        return None
+    margins = [student_t(len(scores) - 1) * scores.std(ddof=1) / math.sqrt(len(scores)) for scores in seeds]
+    low, high = over_tasks
+    return mean - math.hypot(mean - low, *margins), mean + math.hypot(high - mean, *margins)
+
+
+@cache
+def student_t(degrees: int) -> float:
+    """Return the 97.5% quantile of Student's t. The angle atan(t / √degrees) has the density cos^(degrees − 1)."""
+    angles = np.linspace(0, math.pi / 2, 100_001)
+    midpoints = (angles[:-1] + angles[1:]) / 2
+    mass = np.cumsum(np.cos(midpoints) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(0.95 * mass[-1], mass, angles[1:]))
 
 
 def explained_variance(rows: Sequence[tuple[Sequence[float], Sequence[float]]], by_episode: bool) -> float | None:

@@ -16,6 +16,7 @@ from atoll.run.held_out_rows import score_rows
 from atoll.run.loop import Stages, loop
 from atoll.run.metrics import StepMetrics
 from atoll.run.run import Interrupted, Run
+from atoll.run.seen_tasks import duplicate_marks
 from atoll.store.checkpoints import Checkpoint
 from atoll.store.folder import PART, RunFolder
 
@@ -83,7 +84,7 @@ class Evaluation(Stages):
             samples=plan.recipe.eval.samples,
             solved=[sum(episode.success for episode in group) for group in groups],
             rewards=[[episode.reward for episode in group] for group in groups],
-            **plan.held_out_duplicates,
+            **duplicate_marks(plan),
             task_ids=task_ids,
             resumed=self.resumed,
             seconds=time.monotonic() - self.started,
@@ -117,6 +118,12 @@ class Evaluator:
         self.plan = run.plan
         self.episodes: list[Episode] = []  # of the last evaluation that was waited for
         self._background: asyncio.Task[None] | None = None
+        self._background_step = 0
+
+    @property
+    def step_in_background(self) -> int | None:
+        """The step whose weights are being evaluated while training goes on, if any."""
+        return self._background_step if self._background and not self._background.done() else None
 
     async def base_policy(self, resumes: bool) -> None:
         """Evaluate the policy before training. A resume does so again only if it has changed what is evaluated."""
@@ -146,6 +153,7 @@ class Evaluator:
         if not again and self._is_done(served.version, served.hash):
             return
         if in_background:
+            self._background_step = served.version
             self._background = run.tasks.create_task(self._evaluate_in_background())
         else:
             self.episodes = await self._evaluate()

@@ -2,16 +2,22 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from atoll.config.models import write_chat_format
+from atoll.config.plan import Plan
 from atoll.core.errors import LearnerLost
-from atoll.envs.file.replies import end_id
-from atoll.model.chat_files import write_stop_ids, write_template
+from atoll.core.settings import is_url
+from atoll.model.saving import name_base_model
+from atoll.report.card import model_card
 from atoll.run.learners import trained_hash
 from atoll.run.run import Interrupted, Run
-from atoll.store.checkpoints import Checkpoint, Checkpoints
+from atoll.store.cards import write_card
+from atoll.store.checkpoints import Checkpoint, Checkpoints, best_steps
 from atoll.store.exports import remove_export, write_export
+from atoll.store.objects import cache_home
 
 
 class Saver:
@@ -26,12 +32,22 @@ class Saver:
         self._updates = run.learners.updates  # the count of optimizer updates at the end of `step`
         size = run.learners.checkpoint_bytes()
         self.checkpoints = Checkpoints(run.folder.path / "checkpoints", run.plan.recipe.checkpoint, self.step, size)
+        self.checkpoints.spared = set(best_steps(run.folder.log.live()).values())
 
     def note_step(self, step: int, scheduler_state: dict[str, Any]) -> None:
         """Note that the learners have finished `step`, so that it can be saved."""
         self.step = step
         self._scheduler_state = scheduler_state
         self._updates = self.run.learners.updates
+
+    async def spare(self, candidate: int | None) -> None:
+        """Let retention spare the best checkpoint, and that of the step `candidate`, which may yet become the best."""
+        spared = set(best_steps(self.run.folder.log.live()).values())
+        if candidate:
+            spared.add(candidate)
+        if spared != self.checkpoints.spared:
+            self.checkpoints.spared = spared
+            await self.run.compute(self.checkpoints.prune)
 
     async def save_if_due(self) -> None:
         if self.checkpoints.due(self.step):
@@ -55,17 +71,19 @@ class Saver:
                     await self.save()
             with suppress(Exception):
                 if self.step > self._first_step:
-                    await self.export()
+                    await self.export(finished=False)
             raise
 
     async def save(self, again: bool = False) -> None:
         """Write a checkpoint, unless this step has one. `again` is for weights that changed within the step."""
         if again or self.step > self.checkpoints.step:
-            state = {"tasks": self._scheduler_state}
+            state: dict[str, Any] = {"tasks": self._scheduler_state}
+            if self.run.plan.recipe.chat.template:  # so that the checkpoint can be served once that file is gone
+                state["chat_template"] = self.run.plan.renderer.source
             seconds = await self.run.compute(self.checkpoints.save, self.step, state, self.write)
             self.run.record("checkpoint", step=self.step, seconds=seconds)
 
-    async def export(self) -> None:
+    async def export(self, finished: bool) -> None:
         """Write the actor to `model/`, and with `lora.merge`, the base model with the adapter to `merged/`."""
         run = self.run
         lora = run.plan.recipe.lora
@@ -85,13 +103,29 @@ class Saver:
             run.record("model", step=served.version, hash=served.hash)
         else:
             run.record("model", step=self.step, hash=await run.compute(trained_hash, run.learners.actor))
+        self.write_cards(finished)
+
+    def write_cards(self, finished: bool) -> None:
+        """Write the card of each exported model. `finished` says that nothing is left to do but to evaluate it."""
+        folder, lora = self.run.folder, self.run.plan.recipe.lora
+        events = folder.log.live()
+        if finished:  # a report has a verdict only after this event, which is the last thing that a run writes
+            events.append({"type": "stop", "reason": "finished"})
+        card = partial(model_card, folder.name, folder.file("recipe.toml"), events, self.step)
+        if lora and lora.merge:
+            write_card(folder.path / "merged", card(is_adapter=False))
+        write_card(folder.path / "model", card(is_adapter=bool(lora)))
 
     def _export_to(self, folder: Path, merged: bool) -> None:
         plan = self.run.plan
-        renderer = plan.renderer
         with write_export(folder) as draft:
             self.run.learners.actor.export(draft, merged)
-            # A learner copies the base model's files, which may describe another chat format than the one trained.
-            if plan.recipe.chat.template:
-                write_template(draft, renderer.source, renderer.decode([end_id(renderer)]))
-            write_stop_ids(draft, renderer.stop_ids, plan.model)
+            write_chat_format(draft, plan.renderer)
+            if plan.recipe.lora and not merged and _is_known_only_to_atoll(plan):
+                name_base_model(draft, plan.model)
+
+
+def _is_known_only_to_atoll(plan: Plan) -> bool:
+    """Return whether `model.name` is a run, a checkpoint or an adapter, which peft cannot load as a base model."""
+    was_rebuilt = plan.model.parent == cache_home() / "models"
+    return was_rebuilt or (plan.parent is not None and not is_url(plan.recipe.model.name))

@@ -10,25 +10,29 @@ from atoll.rollout.followups import open_followups
 from atoll.rollout.scheduler import Batch, Scheduler
 from atoll.rollout.stalls import Mastered
 from atoll.run import step
+from atoll.run.best import BestKeeper
 from atoll.run.evaluation import Evaluator
 from atoll.run.islands import open_optimizer
 from atoll.run.loop import Stages, loop
 from atoll.run.metrics import StepMetrics
 from atoll.run.run import Run
 from atoll.run.saving import Saver
+from atoll.run.seen_tasks import TrainingTasks
 from atoll.run.step import RunOptimizer, StepSamples
 from atoll.store.checkpoints import Checkpoint
 
 
 class Training(Stages):
     def __init__(
-        self, run: Run, scheduler: Scheduler, optimizer: RunOptimizer, saver: Saver, evaluator: Evaluator
+        self, run: Run, scheduler: Scheduler, optimizer: RunOptimizer, saver: Saver, evaluator: Evaluator, best: BestKeeper,
     ) -> None:
         self.run = run
         self.scheduler = scheduler
         self.optimizer = optimizer
         self.saver = saver
         self.evaluator = evaluator
+        self.best = best
+        self.tasks = TrainingTasks(run.plan)
         self.step = saver.step  # the number of steps done, which is the version of the learner's weights
         self._started = 0.0  # when the current step began
         self._collected = 0.0  # when its batch was complete
@@ -69,6 +73,7 @@ class Training(Stages):
             f"train-{self.step:08d}",
             step=self.step,
             account=batch.account,
+            fingerprints=self.tasks.fingerprints(batch.episodes),
             **metrics.as_event(),
             seconds=time.monotonic() - self._started,
             rollout_seconds=self._collected - self._started,
@@ -80,6 +85,7 @@ class Training(Stages):
 
     async def evaluate(self) -> None:
         await self.evaluator.if_due(self.step)
+        await self.best.update(self.evaluator.step_in_background)
 
 
 async def run_training(run: Run, resume: Checkpoint | None) -> None:
@@ -88,6 +94,8 @@ async def run_training(run: Run, resume: Checkpoint | None) -> None:
     evaluator = Evaluator(run)
     first_step = resume.step if resume else 0
     async with open_optimizer(run, resume) as optimizer, open_followups(run.rollouts, run.folder.path) as followups:
+        if not resume and (inherited := TrainingTasks(run.plan).inherited()):
+            run.record("inherited", **inherited)
         await evaluator.base_policy(resumes=bool(resume))
         if resume:
             await publisher.change(first_step, partial(run.learners.load, resume.path))
@@ -96,16 +104,20 @@ async def run_training(run: Run, resume: Checkpoint | None) -> None:
         await evaluator.if_due(first_step)
 
         saver = Saver(run, optimizer.save, resume)
+        best = BestKeeper(saver)
+        await best.update(evaluator.step_in_background)
         async with saver.saving_on_error():
             with closing(_scheduler(run, followups, resume)) as scheduler:
-                training = Training(run, scheduler, optimizer, saver, evaluator)
+                training = Training(run, scheduler, optimizer, saver, evaluator, best)
                 await loop(training)
             weights_changed = await optimizer.finish(training.step)
             await publisher.publish("train")
 
         await saver.save(again=weights_changed)
-        await saver.export()
+        await saver.export(finished=True)
         await evaluator.now()
+        await best.update()
+        saver.write_cards(finished=True)
 
 
 def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -> Scheduler:

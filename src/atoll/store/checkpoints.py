@@ -5,13 +5,14 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
+from atoll.core.records import Event
 from atoll.core.settings import Settings
 from atoll.store.files import file_hash, remove_folder, write_folder
 
@@ -25,7 +26,9 @@ class CheckpointSettings(Settings):
     every: int | None = Field(default=None, ge=1)
     """The number of steps between checkpoints. By default, they are saved as often as costs under 5% of the time."""
     keep: int = Field(default=2, ge=1)
-    """The number of checkpoints to keep. Older ones are deleted."""
+    """The number of checkpoints to keep. Older ones are deleted, apart from the best."""
+    best: bool | None = None
+    """Also keep the checkpoint that does best on held-out tasks. By default, a run with `eval.every` does."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,14 @@ class Checkpoint:
 
 def folder_name(step: int) -> str:
     return f"step-{step:08d}"
+
+
+def best_steps(events: Sequence[Event]) -> dict[str, int]:
+    """Return the step of the best checkpoint, by the evaluation settings that chose it. `events` must be live.
+
+    Scores under other settings cannot be compared, so a change of settings leaves the earlier best where it is.
+    """
+    return {event["settings"]: event["step"] for event in events if event["type"] == "best"}
 
 
 def latest(folder: Path, max_step: float = math.inf) -> tuple[Checkpoint | None, list[Path]]:
@@ -101,6 +112,7 @@ class Checkpoints:
         self.folder = folder
         self.settings = settings
         self.step = step  # of the last checkpoint
+        self.spared: set[int] = set()  # the steps of older checkpoints that must stay
         # Later checkpoints were rolled back. If they stayed, one could be mistaken for this run's once it got that far.
         for path in _checkpoint_folders(folder):
             if path.name > folder_name(step):
@@ -110,6 +122,15 @@ class Checkpoints:
     def due(self, step: int) -> bool:
         every = self.settings.every
         return step % every == 0 if every else time.monotonic() >= self._due_at
+
+    def has(self, step: int) -> bool:
+        return (self.folder / folder_name(step)).is_dir()
+
+    def prune(self) -> None:
+        spared = {folder_name(step) for step in self.spared}
+        for path in _checkpoint_folders(self.folder)[: -self.settings.keep]:
+            if path.name not in spared:
+                _remove(path)
 
     def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> float:
         """Save `state` and the files that `write` puts in the folder that it is given. Return the seconds taken."""
@@ -121,8 +142,7 @@ class Checkpoints:
             hashes = {file.relative_to(draft).as_posix(): file_hash(file) for file in files}
             state = {"step": step, **state, "files": hashes}
             (draft / "state.json").write_text(json.dumps({"sha256": _state_hash(state), **state}))
-        for path in _checkpoint_folders(self.folder)[: -self.settings.keep]:
-            _remove(path)
+        self.prune()
         seconds = time.monotonic() - start
         self.step = step
         self._due_at = time.monotonic() + SPACING * seconds

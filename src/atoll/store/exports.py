@@ -8,9 +8,9 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 
+from atoll.store.cards import CARD, backup_name, remove_card
 from atoll.store.files import PARTIAL, draft_folder, replace
 
 # A model's folder does not load without one of these, so it is removed first and written last.
@@ -20,6 +20,8 @@ _WEIGHTS = re.compile(r"(adapter_)?model(-\d{5})?\.safetensors(\.index\.json)?")
 
 def is_exported(name: str, known_names: Collection[str]) -> bool:
     """Return whether an export writes a file of this name. `known_names` are those in any export of the same model."""
+    if name.startswith(CARD):  # `cards.py` tells atoll's card from the user's
+        return False
     return name in CONFIGS or name in known_names or bool(_WEIGHTS.fullmatch(name))
 
 
@@ -43,13 +45,13 @@ def remove_export(folder: Path, like: Path) -> None:
 
 def _clear(folder: Path, like: Path) -> None:
     """Delete the files that an export wrote in `folder`. Keep one that the user has edited as NAME.N.bak."""
+    remove_card(folder)
     names = os.listdir(like)
     for file in sorted(folder.glob("*"), key=lambda file: file.name not in CONFIGS):
         if not file.is_file() or not is_exported(file.name, names):
             continue
         is_comparable = file.name in names and not _WEIGHTS.fullmatch(file.name)
         if is_comparable and not filecmp.cmp(file, like / file.name, shallow=False):
-            backups = (file.with_name(f"{file.name}.{number}.bak") for number in count(1))
-            file.rename(next(backup for backup in backups if not backup.exists()))
+            file.rename(folder / backup_name(file.name, os.listdir(folder)))
         else:
             file.unlink()

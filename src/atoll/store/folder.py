@@ -134,6 +134,10 @@ class RunFolder:
             raise UserError(f"{self.name} has no checkpoint")
         return checkpoint
 
+    def kept_checkpoints(self) -> list[str]:
+        """Return the names of the checkpoints that have not been deleted, oldest first."""
+        return sorted(path.name for path in self.path.glob("checkpoints/step-*") if not path.suffix)
+
     def resume_point(self, steps: int) -> tuple[Checkpoint | None, list[Path]]:
         """Return the checkpoint that training resumes from, and any later checkpoints that are damaged."""
         checkpoint, damaged = self._find_checkpoint()
@@ -222,7 +226,7 @@ class RunFolder:
             else:
                 leftover.unlink()
 
-    # A run at a URL overrides the three methods below.
+    # A run at a URL overrides `kept_checkpoints` and the three methods below.
 
     def _read_if_exists(self, name: str) -> bytes | None:
         try:

@@ -18,7 +18,8 @@ from typing import NamedTuple, TypeVar
 from atoll.core.backoff import pause_after
 from atoll.core.errors import RunError, describe
 from atoll.core.records import Event
-from atoll.store.checkpoints import folder_name, is_checkpoint_file
+from atoll.store.cards import CARD, backup_name, card_action, is_unedited
+from atoll.store.checkpoints import best_steps, folder_name, is_checkpoint_file
 from atoll.store.episodes import image_file
 from atoll.store.events import EVENT_LOG, EventLog, last_event, live
 from atoll.store.exports import CONFIGS, is_exported
@@ -45,6 +46,10 @@ def checkpoint_names(events: Sequence[Event]) -> list[str]:
     """Return the checkpoints that the log records, oldest first. Any other may be of steps that were rolled back."""
     steps = {event["step"] for event in live(events) if event["type"] == "checkpoint"}
     return [f"checkpoints/{folder_name(step)}" for step in sorted(steps)]
+
+
+def _best_names(events: Sequence[Event]) -> set[str]:
+    return {f"checkpoints/{folder_name(step)}" for step in best_steps(live(events)).values()}
 
 
 def pull(store: Store, path: Path, remote_log: bytes, notify: Callable[[str], None]) -> None:
@@ -83,6 +88,7 @@ class Mirror:
         self._attempted_log = remote_log  # an upload that seemed to fail may have arrived
         self._events_at_start = remote_log.count(b"\n")
         self._last_upload: dict[Path, _Upload] = {}  # of each file that no event refers to
+        self._sent_card: bytes | None = None
         self._closing = threading.Event()
         self._abandoned = False
         self._storage_is_down = False
@@ -123,10 +129,9 @@ class Mirror:
     def _upload_pending(self) -> None:
         events = self._log.events[:]  # a copy, since the run goes on appending
         pending = range(self._events_sent, len(events))
-        checkpoint_indices = [index for index in pending if events[index]["type"] == "checkpoint"]
+        checkpoint_indices = [index for index in pending if events[index]["type"] in ("checkpoint", "best")]
         model_indices = [index for index in pending if events[index]["type"] == "model"]
-        # If several checkpoints are waiting, only the newest is worth uploading.
-        checkpoint_folders = checkpoint_names(events)[-1:] if checkpoint_indices else []
+        checkpoint_folders = self._checkpoints_to_upload(events)
         model_folders = []
         if model_indices:
             model_folders = ["model", "merged"] if (self._path / "merged").exists() else ["model"]
@@ -140,14 +145,48 @@ class Mirror:
             return  # a newer folder has replaced one of these, and the next upload will find its event
         if checkpoint_folders:
             self._prune_checkpoints(before_folders)
-            self._upload_folder(checkpoint_folders[0])
+        for name in checkpoint_folders:
+            if not self._has_checkpoint(name):
+                self._upload_folder(name)
         if model_folders:
             first = next(index for index in model_indices if events[index]["hash"] == _model_hash(events))
             self._replace_model(model_folders, events[:first], events)
+        self._upload_cards()
         self._commit(events)
         if checkpoint_folders:
             self._prune_checkpoints(events)
         shutil.rmtree(staging, ignore_errors=True)
+
+    def _checkpoints_to_upload(self, events: list[Event]) -> list[str]:
+        """Of the checkpoints that are waiting, only the newest and the best are worth uploading."""
+        pending = events[self._events_sent :]
+        names = _best_names(pending) & _best_names(events)
+        if last_event(pending, "checkpoint"):
+            names.update(checkpoint_names(events)[-1:])
+        return sorted(names)
+
+    def _has_checkpoint(self, name: str) -> bool:
+        """A checkpoint may be uploaded as the newest, and only later turn out to be the best."""
+        return self._read(f"{name}/state.json") == (self._path / STAGING / name / "state.json").read_bytes()
+
+    def _upload_cards(self) -> None:
+        """A card is rewritten when the verdict comes, which is after its model was uploaded."""
+        card = _read_if_exists(self._path / "model" / CARD)
+        if card is None or card == self._sent_card:
+            return
+        for folder in ("model", "merged"):
+            name = f"{folder}/{CARD}"
+            old, new = self._read(name), _read_if_exists(self._path / name)
+            if new is None:
+                if old and is_unedited(old):
+                    self._with_retries(partial(self._store.remove, name))
+                continue
+            action = card_action(old, new)
+            if old and action == "back_up":
+                self._put(f"{folder}/{backup_name(CARD, self._list(folder))}", old)
+            if action != "leave":
+                self._put(name, new)
+        self._sent_card = card
 
     def _replace_model(self, folders: list[str], before_model: list[Event], events: list[Event]) -> None:
         """Upload the newest model. `before_model` are the events before the one that records it."""
@@ -165,7 +204,7 @@ class Mirror:
 
     def _upload_folder(self, name: str) -> None:
         staging = self._path / STAGING
-        files = [file for file in (staging / name).rglob("*") if file.is_file()]
+        files = [file for file in (staging / name).rglob("*") if file.is_file() and file.name != CARD]
         for file in sorted(files, key=lambda file: (file.name in MARKERS, -len(file.parts), file)):
             self._put(file.relative_to(staging).as_posix(), file)
 
@@ -204,12 +243,12 @@ class Mirror:
                     self._last_upload[file] = _Upload(mtime_ns, now)
 
     def _prune_checkpoints(self, events: list[Event]) -> None:
-        """Remove the remote checkpoints that are too old, are half uploaded, or are not recorded in `events`."""
+        """Remove the remote checkpoints that are half uploaded, not recorded in `events`, or old and not the best."""
         remote_files = {f"checkpoints/{name}" for name in self._list("checkpoints")}
         matches = [re.match(r"checkpoints/step-\d+", name) for name in remote_files]
         remote_folders = {match[0] for match in matches if match}
         complete = [name for name in checkpoint_names(events) if f"{name}/state.json" in remote_files]
-        for name in remote_folders - set(complete[-self._keep :]):
+        for name in remote_folders - set(complete[-self._keep :]) - _best_names(events):
             self._remove_folder(name, is_checkpoint_file)
 
     def _remove_folder(self, folder: str, is_ours: Callable[[str], bool]) -> None:
@@ -220,6 +259,9 @@ class Mirror:
 
     def _list(self, folder: str) -> list[str]:
         return list(self._with_retries(partial(self._store.files, folder)))
+
+    def _read(self, name: str) -> bytes | None:
+        return self._with_retries(partial(self._store.read, name))
 
     def _put(self, name: str, content: bytes | Path) -> None:
         self._with_retries(partial(self._store.put, name, content))
@@ -263,6 +305,13 @@ class Mirror:
         tail = self._store.read(EVENT_LOG, start) if size else b""
         if not any(len(log) == size and log[start:] == tail for log in (self._sent_log, self._attempted_log)):
             raise RunError("another run has written to it, or it was deleted")
+
+
+def _read_if_exists(file: Path) -> bytes | None:
+    try:
+        return file.read_bytes()
+    except FileNotFoundError:
+        return None
 
 
 def _model_hash(events: list[Event]) -> str | None:

@@ -17,7 +17,7 @@ Z_CHANCE = 1.28  # one measurement in five is off by more than this many standar
 
 
 def leaks(run: History) -> Iterator[Finding]:
-    """Report held-out tasks that are also training tasks."""
+    """Report held-out tasks that are also training tasks, of this run or of its parent."""
     trained_on = run.evaluations[-1].get("trained_on") if run.evaluations else None
     for env, leak in run.start.get("leaks", {}).items():
         setting = run.env_key(env, "eval_tasks")
@@ -30,6 +30,29 @@ def leaks(run: History) -> Iterator[Finding]:
         elif trained_on:
             message += " The figures leave them out."
         yield Finding("tasks", f"{message} Take them out of {setting}.", setting, about=f"leak in {env}")
+    yield from _seen_by_parent(run, trained_on)
+
+
+def _seen_by_parent(run: History, trained_on: list[bool] | None) -> Iterator[Finding]:
+    parent = run.start.get("parent")
+    if not parent or not parent["held_out"]:
+        return
+    if parent["seen"]:
+        message = (
+            f"{parent['seen']} of the {parent['held_out']} held-out tasks, such as {parent['example']}, are not new to "
+            f"this model: {parent['run']} trained on them, or chose its best checkpoint by them."
+        )
+        if trained_on and all(trained_on):
+            message += " No other task is held out, so the figures say nothing of new tasks."
+        elif trained_on:
+            message += " The figures leave them out."
+        yield Finding("tasks", message, about="seen by the parent")
+    if not parent["complete"]:
+        message = (
+            f"An earlier version of atoll trained {parent['run']} or its parent, and did not record on which tasks. "
+            "Check for yourself that the held-out tasks were not among them."
+        )
+        yield Finding("tasks", message, about="unknown to the parent")
 
 
 def copies(run: History) -> Iterator[Finding]:
