@@ -5,10 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from atoll.core.errors import UserError
 from atoll.core.vision import VisionSettings
+from atoll.learn import rebuild
 from atoll.learn.pack import pack_rounds, pack_rows, pack_trees
 from atoll.model.settings import LoraSettings
 from tests.support import ranks
@@ -94,6 +95,13 @@ def test_a_checkpoint_goes_from_two_ranks_to_one_and_back(two, models, tmp_path,
     first = two(train, case, [0], None, tmp_path / "a")
     saved = merged(tmp_path / "a")
     torch.testing.assert_close(train(case.alone, [], saved, tmp_path / "b"), first, atol=0, rtol=0)
+    if not critic:  # as `atoll serve` reads it
+        rebuild.from_checkpoint(case.folder, saved, lora, None, tmp_path / "rebuilt")
+        alone = case.alone.build(trains=False)
+        alone.load(saved, weights_only=True)
+        alone.export(tmp_path / "exported", merged=True)
+        rebuilt, exported = (tmp_path / name / "model.safetensors" for name in ("rebuilt", "exported"))
+        torch.testing.assert_close(load_file(rebuilt), load_file(exported), atol=1e-6, rtol=0)
     # Equal after a further step only if Adam's state made the journey too.
     torch.testing.assert_close(two(train, case, [1], tmp_path / "b/0"), two(train, case, [0, 1]), atol=0, rtol=0)
 

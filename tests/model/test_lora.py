@@ -10,7 +10,7 @@ from atoll.core.sampling import Request
 from atoll.learn.critic import Critic
 from atoll.learn.settings import CriticSettings, LearnerSettings
 from atoll.model.lora import Adapter
-from atoll.model.settings import LoraSettings, fetch
+from atoll.model.settings import LoraSettings
 from atoll.model.size import count
 from tests.sample.test_engine import running
 from tests.support.tensors import (
@@ -37,7 +37,10 @@ def scores(model, samples):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "lora"), CASES)
-def test_the_adapter_the_merged_model_and_the_base_are_what_transformers_opens(models, tmp_path, arch, lora):
+def test_the_adapter_the_merged_model_and_the_base_are_what_transformers_opens(
+    models, tmp_path, monkeypatch, arch, lora
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     learner, rows = actor(models(arch), lora=lora, lr=3e-2, recompute=True), forest()[:3]
     learner.step(forest()), learner.step(forest())
     learner.export(tmp_path / "adapter"), learner.export(tmp_path / "merged", merged=True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from atoll.core.errors import RunError, UserError
 from atoll.core.records import Episode
-from atoll.store.checkpoints import Checkpoints, CheckpointSettings, read
+from atoll.store.checkpoints import Checkpoints, CheckpointSettings, best_steps, folder_name, read
 from atoll.store.exports import write_export
 from atoll.store.folder import FORMAT
 from atoll.store.mirror import checkpoint_names
@@ -30,6 +30,7 @@ class Writer:
         if undone:
             self.record("rollback", step=self.step)
         self.saves = Checkpoints(folder.path / "checkpoints", CheckpointSettings(keep=keep), self.step, 0)
+        self.saves.spared = set(best_steps(folder.log.live()).values())
 
     def train(self):
         self.step += 1
@@ -45,6 +46,13 @@ class Writer:
         if self.step > self.saves.step:
             self.saves.save(self.step, {}, write)
             self.record("checkpoint", step=self.step, by=self.name)
+
+    def choose(self):
+        """Make the current step the best."""
+        self.save()
+        if self.step:
+            self.record("best", step=self.step, settings="")
+            self.saves.spared = {self.step}
 
     def export(self):
         self.save()
@@ -69,6 +77,7 @@ def check(remote):
     if names := checkpoint_names(events):
         saved, said = read(remote / names[-1]), [event for event in events if event["type"] == "checkpoint"][-1]
         assert (saved.path / "sync").read_text() == f"{said['by']} {said['step']}"
+    assert all(read(remote / "checkpoints" / folder_name(step)) for step in best_steps(events).values())
     model = [file.read_text() for file in remote.glob("model/*.safetensors")]
     if (remote / "model/config.json").exists():
         assert model == model[:1] * 2
@@ -76,7 +85,7 @@ def check(remote):
         assert model == [last[0]["hash"]] * 2 and (remote / "model/config.json").exists()
 
 
-ACTIONS = st.lists(st.sampled_from(["train", "train", "save", "export", "send"]), min_size=3, max_size=10)
+ACTIONS = st.lists(st.sampled_from(["train", "train", "save", "choose", "export", "send"]), min_size=3, max_size=10)
 
 
 @pytest.mark.slow
@@ -117,7 +126,7 @@ def test_the_remote_is_whole_after_every_write_wherever_machines_die(tmp_path_fa
     assert not faults
     assert open_run(remote).log.events == run.folder.log.events
     assert {file.relative_to(remote).parts[1] for file in remote.glob("checkpoints/*/*") if file.is_file()} == {
-        f"step-{run.step:08d}"
+        folder_name(step) for step in [run.step, *best_steps(run.folder.log.live()).values()]
     }
 
 

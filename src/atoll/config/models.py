@@ -23,7 +23,7 @@ from atoll.model.settings import LoraSettings, fetch
 from atoll.store.files import LOCK, file_hash, write_folder
 from atoll.store.folder import RunFolder
 from atoll.store.names import RunWeights, find_weights
-from atoll.store.objects import cache
+from atoll.store.objects import cache_home
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,11 @@ def find_model(name: str, weights: bool = True, needed_by: tuple[str, ...] = ())
     return NamedModel(folder, source)
 
 
+def is_rebuilt(model: Path) -> bool:
+    """Return whether this folder was written from a checkpoint or an adapter."""
+    return model.parent == cache_home() / "models"
+
+
 def weight_hashes(model: Path) -> list[str]:
     return [file_hash(file) for file in sorted(model.glob("*.safetensors"))]
 
@@ -76,7 +81,7 @@ def write_chat_format(folder: Path, renderer: Renderer) -> None:
 
 def _from_checkpoint(source: RunWeights, needed_by: tuple[str, ...]) -> Path:
     run = source.run
-    checkpoint = source.checkpoint()
+    checkpoint = source.checkpoint
     start = _start(run)
     if "tinker" in start["identity"]:
         raise UserError(f"the checkpoints of {run.name} are on Tinker: name its model/, once the run has finished")
@@ -165,7 +170,7 @@ def _start(run: RunFolder) -> dict[str, Any]:
 
 def _cached(key: Any, write: Callable[[Path], None]) -> Path:
     """Return the cache's model for `key`, which stands for all that it is made of. `write` makes it if need be."""
-    folder = cache("models", digest(key))
+    folder = cache_home() / "models" / digest(key)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}{LOCK}"):
         if not folder.exists():

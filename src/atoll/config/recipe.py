@@ -97,7 +97,8 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check_best(self) -> Self:
-        if self.checkpoint.best is not None and not self.eval.every:
+        may_leave_evaluation = self.islands is not None and self.islands.index is not None  # to another island
+        if self.checkpoint.best is not None and not self.eval.every and not may_leave_evaluation:
             raise ValueError("checkpoint.best has no effect without eval.every")
         if self.checkpoint.best and self.tinker:
             raise ValueError("checkpoint.best cannot be used with [tinker]: only the latest states are kept there")

@@ -41,7 +41,9 @@ class Adapter:
     `base` is the name of the base model. It is saved with the adapter, for whoever opens it.
     """
 
-    def __init__(self, model: Any, settings: LoraSettings | Mapping[str, Any], seed: int = 0, base: str | None = None) -> None:
+    def __init__(
+        self, model: Any, settings: LoraSettings | Mapping[str, Any], seed: int = 0, base: str | None = None
+    ) -> None:
         import peft
 
         self.model = model

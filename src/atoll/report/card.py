@@ -14,7 +14,6 @@ import yaml
 from atoll.core.credentials import redact
 from atoll.core.records import Event
 from atoll.core.settings import HUB
-from atoll.report.best import best_figures
 from atoll.report.verdict import make_report
 from atoll.store.events import last_event
 
@@ -82,7 +81,7 @@ def _origin(recipe: dict[str, Any], start: Event, step: int, is_adapter: bool) -
 
 def _verdict(events: Sequence[Event], step: int) -> Iterator[str]:
     report = make_report(events)
-    best = best_figures(events)
+    best = report.best
     if step == report.steps:
         yield f"**{report.verdict.replace('_', ' ').capitalize()}.** {MEANINGS[report.verdict]}"
         if report.verdict != "not_evaluated":
@@ -125,7 +124,9 @@ def _method(recipe: dict[str, Any]) -> list[tuple[str, str]]:
     tables["chat.options"] = recipe["chat"]["options"]
     rows = [("`seed`", str(recipe["seed"]))]
     for name, table in tables.items():
-        rows += [(f"`{name}.{key}`", json.dumps(value)) for key, value in table.items() if isinstance(value, int | float)]
+        rows += [
+            (f"`{name}.{key}`", json.dumps(value)) for key, value in table.items() if isinstance(value, int | float)
+        ]
     if teacher := recipe["algorithm"].get("teacher"):
         rows.append(("`algorithm.teacher`", f"`{teacher if _HUB_NAME.fullmatch(teacher) else _short(teacher)}`"))
     return rows

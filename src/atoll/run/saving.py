@@ -6,10 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from atoll.config.models import write_chat_format
-from atoll.config.plan import Plan
+from atoll.config.models import is_rebuilt, write_chat_format
 from atoll.core.errors import LearnerLost
-from atoll.core.settings import is_url
 from atoll.model.saving import name_base_model
 from atoll.report.card import model_card
 from atoll.run.learners import trained_hash
@@ -17,7 +15,6 @@ from atoll.run.run import Interrupted, Run
 from atoll.store.cards import write_card
 from atoll.store.checkpoints import Checkpoint, Checkpoints, best_steps
 from atoll.store.exports import remove_export, write_export
-from atoll.store.objects import cache_home
 
 
 class Saver:
@@ -121,11 +118,6 @@ class Saver:
         with write_export(folder) as draft:
             self.run.learners.actor.export(draft, merged)
             write_chat_format(draft, plan.renderer)
-            if plan.recipe.lora and not merged and _is_known_only_to_atoll(plan):
+            # peft cannot load a run, a checkpoint or an adapter as a base model, so it gets the whole model.
+            if plan.recipe.lora and not merged and (plan.parent or is_rebuilt(plan.model)):
                 name_base_model(draft, plan.model)
-
-
-def _is_known_only_to_atoll(plan: Plan) -> bool:
-    """Return whether `model.name` is a run, a checkpoint or an adapter, which peft cannot load as a base model."""
-    was_rebuilt = plan.model.parent == cache_home() / "models"
-    return was_rebuilt or (plan.parent is not None and not is_url(plan.recipe.model.name))

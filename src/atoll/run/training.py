@@ -24,7 +24,13 @@ from atoll.store.checkpoints import Checkpoint
 
 class Training(Stages):
     def __init__(
-        self, run: Run, scheduler: Scheduler, optimizer: RunOptimizer, saver: Saver, evaluator: Evaluator, best: BestKeeper,
+        self,
+        run: Run,
+        scheduler: Scheduler,
+        optimizer: RunOptimizer,
+        saver: Saver,
+        evaluator: Evaluator,
+        best: BestKeeper,
     ) -> None:
         self.run = run
         self.scheduler = scheduler

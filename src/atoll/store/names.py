@@ -1,15 +1,16 @@
 """The names of a run's weights, which mean the same wherever a model is named.
 
-    RUN                      its latest weights
-    RUN/checkpoints/step-N   a checkpoint. N may lack its leading zeros
-    RUN/checkpoints/best     the checkpoint that did best on held-out tasks
-    RUN/model, RUN/merged    the folders that it saved
+RUN                      its latest weights
+RUN/checkpoints/step-N   a checkpoint. N may lack its leading zeros
+RUN/checkpoints/best     the checkpoint that did best on held-out tasks
+RUN/model, RUN/merged    the folders that it saved
 """
 
 import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
@@ -44,7 +45,7 @@ class RunWeights:
         if self.export:
             return (self.run.last("model") or {}).get("step", self.run.step)
         if not self.part:
-            return self.run.latest_checkpoint().step
+            return self.checkpoint.step
         if self.part != BEST:
             return int(self.part.rpartition("-")[2])
         best = last_event(self.run.log.live(), "best")
@@ -52,8 +53,9 @@ class RunWeights:
             raise UserError(f"{self.run.name} has no best checkpoint: a run keeps one if it has eval.every")
         return best["step"]
 
+    @cached_property
     def checkpoint(self) -> Checkpoint:
-        """Return the checkpoint that has these weights. Raise `UserError` if it is gone or damaged."""
+        """The checkpoint that has these weights. If it is gone or damaged, this raises `UserError`."""
         run = self.run
         if not self.part:
             return run.latest_checkpoint()
@@ -69,7 +71,7 @@ class RunWeights:
         return checkpoint
 
 
-def split_name(name: str) -> tuple[str, str] | None:
+def _split_name(name: str) -> tuple[str, str] | None:
     """Return the run and the part of it that a path or a URL names, or None if it names no weights of a run."""
     match = _PART_OF_RUN.fullmatch(name)
     with suppress(StorageError):  # a user may be allowed to read a model's files, and nothing beside them
@@ -82,7 +84,7 @@ def split_name(name: str) -> tuple[str, str] | None:
 
 def find_weights(name: str) -> RunWeights | None:
     """Return the weights of a run that a model's name refers to, or None if it is not from a run."""
-    parts = split_name(name) if os.path.isabs(name) or is_url(name) else None
+    parts = _split_name(name) if os.path.isabs(name) or is_url(name) else None
     return RunWeights(open_run(parts[0]), parts[1]) if parts else None
 
 
