@@ -23,6 +23,7 @@ def peaks_at_step_2(project, monkeypatch):
     async def scripted(self):
         for episode in (episode for group in self.scheduler.groups.values() for episode in group):
             episode.reward = 1 / (1 + abs(self.weights.version - 2))
+            episode.success = False
         return await finish(self)
 
     monkeypatch.setattr(evaluation.Evaluation, "finish", scripted)
@@ -40,7 +41,7 @@ def test_it_outlasts_retention_and_a_resume(project):
     report = project.train(*WORDS, "steps=4")
     assert kept(project.out) == [2, 4]
     assert (report.best["step"], report.best["tasks"], report.tasks) == (2, 3, 6)
-    assert (report.best["reward_gain"], report.reward_gain) == (pytest.approx(2 / 3), 0)
+    assert (report.best["reward_gain"], report.gain) == (pytest.approx(2 / 3), 0)
     assert "on the 3 held-out tasks that did not choose it: +0.667" in describe_report(report)
 
 

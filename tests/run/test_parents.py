@@ -96,7 +96,9 @@ def test_a_checkpoint_is_a_teacher(project):
     project.train("checkpoint.every=1")
     teacher = project.out / "checkpoints/step-1"
     out = project.folder / "student"
-    project.train("algorithm.name=distill", f"algorithm.teacher={teacher}", f"out={out}", "steps=1")
+    project.train(
+        "algorithm.name=distill", "algorithm.on_policy=true", f"algorithm.teacher={teacher}", f"out={out}", "steps=1"
+    )
     [rebuilt] = project.folder.glob("cache/atoll/models/*/model.safetensors")
     trained = load_file(project.out / "checkpoints/step-00000001/actor/weights.safetensors")
     torch.testing.assert_close(load_file(rebuilt), trained, atol=0, rtol=0)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from atoll.report.card import hub_base
-from atoll.store.checkpoints import folder_name
 from atoll.store.names import BEST, RunWeights
 
 
@@ -28,9 +27,8 @@ class Parent:
         events = [event for event in run.log.events if event.get("step", 0) <= step]
         sources = [event for event in events if event["type"] in ("step", "inherited")]
         complete = all("fingerprints" in event and event.get("complete", True) for event in sources)
-        # A run's latest weights are there whatever they score. An earlier checkpoint that is best was kept for that.
-        is_earlier = weights.part.startswith("checkpoints/") and folder_name(step) not in run.kept_checkpoints()[-1:]
-        if weights.part == BEST or is_earlier:
+        # The last step's weights are kept whatever they score. Earlier ones may be here because they were best.
+        if weights.part == BEST or step < run.step:
             sources += [event for event in events if event["type"] == "best" and event["step"] == step]
         fingerprints = sorted({fingerprint for event in sources for fingerprint in event.get("fingerprints", ())})
         return cls(run.name, step, hub_base(run.last("start") or {}), fingerprints, complete)

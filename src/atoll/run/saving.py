@@ -8,6 +8,7 @@ from typing import Any
 
 from atoll.config.models import is_rebuilt, write_chat_format
 from atoll.core.errors import LearnerLost
+from atoll.core.settings import is_url
 from atoll.model.saving import name_base_model
 from atoll.report.card import model_card
 from atoll.run.learners import trained_hash
@@ -119,5 +120,6 @@ class Saver:
             self.run.learners.actor.export(draft, merged)
             write_chat_format(draft, plan.renderer)
             # peft cannot load a run, a checkpoint or an adapter as a base model, so it gets the whole model.
-            if plan.recipe.lora and not merged and (plan.parent or is_rebuilt(plan.model)):
+            is_local_run = plan.parent is not None and not is_url(plan.recipe.model.name)
+            if plan.recipe.lora and not merged and (is_local_run or is_rebuilt(plan.model)):
                 name_base_model(draft, plan.model)
