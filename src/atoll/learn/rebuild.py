@@ -13,8 +13,8 @@ from atoll.core.errors import UserError, describe
 from atoll.core.vision import OPTIONAL_VISION, VisionSettings, read_json
 from atoll.learn import checkpoint
 from atoll.model.hardware import Hardware
-from atoll.model.loading import read_layers
-from atoll.model.lora import Adapter
+from atoll.model.loading import read_layers, replaced_parameters
+from atoll.model.lora import Adapter, original_name
 from atoll.model.network import Network
 from atoll.model.saving import copy_side_files, peft_name, write_model
 from atoll.model.settings import LoraSettings
@@ -75,7 +75,15 @@ def from_adapter(base: Path, adapter: Path, folder: Path) -> None:
 def _write_merged(network: Network, adapter_weights: Part, folder: Path) -> None:
     adapter = network.adapter
     assert adapter
-    write_model(network, (adapter.merged({**layer, **adapter_weights}) for layer in _base_layers(network)), folder)
+    name_in_model = {original_name(name): name for name in network.parameters()}
+
+    def merged(layer: Part) -> Part:
+        # For fused experts, peft computes on the device of the base weight, which must therefore be in the model.
+        parameters = {name_in_model[name]: weight for name, weight in layer.items() if name in name_in_model}
+        with replaced_parameters(network.model, parameters):
+            return adapter.merged({**layer, **adapter_weights})
+
+    write_model(network, map(merged, _base_layers(network)), folder)
 
 
 def _base_layers(network: Network) -> Iterator[Part]:
