@@ -18,6 +18,7 @@ from atoll.report.verdict import make_report
 from atoll.store.events import last_event
 
 _HUB_NAME = re.compile(r"([\w.-]+/)?[\w.-]+")
+_PYTHON_OBJECT = re.compile(r"python\.[0-9a-f]+:\w+")  # a recipe stores this in place of rows that were in memory
 MEANINGS = {
     "improved": "It does better than its base model on held-out tasks.",
     "worse": "It does worse than its base model on held-out tasks.",
@@ -140,6 +141,8 @@ def _tasks(recipe: dict[str, Any], start: Event) -> list[tuple[str, str, str]]:
 def _source(source: Any) -> str:
     if not isinstance(source, str):
         return ""
+    if _PYTHON_OBJECT.fullmatch(source):
+        return "given in Python"
     return f"`{source if HUB.fullmatch(source) else _short(source)}`"
 
 
