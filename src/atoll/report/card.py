@@ -73,9 +73,10 @@ def _origin(recipe: dict[str, Any], start: Event, step: int, is_adapter: bool) -
         base = f"the run `{_short(parent['run'])}` at step {parent['step']}"
         if hub_name:
             base += f", which comes from `{hub_name}`"
+    steps = "1 step" if step == 1 else f"{step} steps"
     what = "This LoRA adapter" if is_adapter else "This model"
     return (
-        f"{what} was trained with atoll {start['atoll']}, by {step} steps of `{recipe['algorithm']['name']}`. "
+        f"{what} was trained with atoll {start['atoll']}, by {steps} of `{recipe['algorithm']['name']}`. "
         f"Its base model is {base}."
     )
 
