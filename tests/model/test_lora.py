@@ -4,12 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from atoll.config.models import find_model
 from atoll.core.errors import UserError
 from atoll.core.sampling import Request
 from atoll.learn.critic import Critic
 from atoll.learn.settings import CriticSettings, LearnerSettings
 from atoll.model.lora import Adapter
-from atoll.model.settings import LoraSettings, fetch
+from atoll.model.settings import LoraSettings
 from atoll.model.size import count
 from tests.sample.test_engine import running
 from tests.support.tensors import (
@@ -36,7 +37,10 @@ def scores(model, samples):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "lora"), CASES)
-def test_the_adapter_the_merged_model_and_the_base_are_what_transformers_opens(models, tmp_path, arch, lora):
+def test_the_adapter_the_merged_model_and_the_base_are_what_transformers_opens(
+    models, tmp_path, monkeypatch, arch, lora
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     learner, rows = actor(models(arch), lora=lora, lr=3e-2, recompute=True), forest()[:3]
     learner.step(forest()), learner.step(forest())
     learner.export(tmp_path / "adapter"), learner.export(tmp_path / "merged", merged=True)
@@ -49,8 +53,7 @@ def test_the_adapter_the_merged_model_and_the_base_are_what_transformers_opens(m
     weights = learner.publish(1, [keeper := Keeper()])
     torch.testing.assert_close(keeper.tensors, load_file(tmp_path / "adapter/adapter_model.safetensors"))
     assert weights.adapter == json.loads((tmp_path / "adapter/adapter_config.json").read_text())
-    with pytest.raises(UserError, match="is a LoRA adapter"):
-        fetch(str(tmp_path / "adapter"))
+    assert trained == scores(reference(find_model(str(tmp_path / "adapter")).folder), rows)
 
 
 def test_the_gradient_is_that_of_pefts_own_model(models, tmp_path):

@@ -106,6 +106,15 @@ class Recipe(Settings):
     def hold(self, objects: Objects) -> None:
         self._objects = objects
 
+    @model_validator(mode="after")
+    def _check_best(self) -> Self:
+        may_leave_evaluation = self.islands is not None and self.islands.index is not None  # to another island
+        if self.checkpoint.best is not None and not self.eval.every and not may_leave_evaluation:
+            raise ValueError("checkpoint.best has no effect without eval.every")
+        if self.checkpoint.best and self.tinker:
+            raise ValueError("checkpoint.best cannot be used with [tinker]: only the latest states are kept there")
+        return self
+
     def unused_tables(self) -> dict[str, str]:
         """Return the tables that have no effect with the rest of the recipe, each with the reason."""
         unused = {}
