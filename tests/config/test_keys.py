@@ -20,6 +20,7 @@ CHANGES = {
         algorithm.weight_decay=0.5 algorithm.adam_betas=[0.5,0.5] algorithm.adam_epsilon=0.1
         eval.samples=2 eval.temperature=0 eval.top_p=0.5 eval.top_k=2 eval.max_tokens=2 eval.episode_tokens=5""",
     "checkpoint.every=1": "checkpoint.keep=1",
+    "eval.every=1": "checkpoint.best=false",
     SAO: """algorithm.name=ppo algorithm.gae_lambda=0.1 algorithm.gamma=0.5 algorithm.critic.lr=0.1
         algorithm.critic.head_lr=0.1 algorithm.critic.head=hl_gauss algorithm.critic.train_attention=true
         algorithm.critic.layers=1 algorithm.critic.updates=1 algorithm.critic.warmup_steps=1

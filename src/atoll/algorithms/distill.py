@@ -94,7 +94,7 @@ class Distill(SupervisedMethod):
     name: Literal["distill"] = "distill"
     """The preset."""
     teacher: Free[Input[MaybePath]] = Field(min_length=1)
-    """A model with the same vocabulary: a hub name, a folder, or a folder's URL."""
+    """A model with the same vocabulary: any that `model.name` could name."""
     on_policy: bool = False
     """Train on the student's own replies, as the teacher scores them."""
     teacher_weight: float = Field(default=1.0, gt=0)

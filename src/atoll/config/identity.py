@@ -58,7 +58,8 @@ def refuse_changes(folder: RunFolder, identity: dict[str, Any], made_for: dict[s
     if changes:
         raise UserError(
             f"{folder.name} was made by another recipe ({'; '.join(changes[:5])}). "
-            "Undo that to resume, or choose another `out`"
+            "Undo that to resume, or choose another `out`. "
+            f"To go on from its weights as a new run, also set model.name={folder.name}"
         )
 
 

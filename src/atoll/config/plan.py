@@ -11,8 +11,10 @@ from typing import Any
 from atoll.algorithms.hints import as_hint
 from atoll.config import tinker
 from atoll.config.identity import check_data_files, digest, evaluation_settings, training_identity
+from atoll.config.lineage import Parent
 from atoll.config.mixtures import training_mix
 from atoll.config.model_rules import check_images, check_model, choose_context
+from atoll.config.models import find_model, model_hash, weight_hashes
 from atoll.config.recipe import Recipe
 from atoll.config.teacher import TeacherFiles
 from atoll.core import extras, plugins
@@ -24,7 +26,6 @@ from atoll.core.settings import Settings, Trait
 from atoll.envs.base import Context, RowFormat
 from atoll.gateway.render import Renderer
 from atoll.islands.check import check_islands
-from atoll.model.settings import fetch
 from atoll.store.files import file_hash
 from atoll.tasks.columns import find
 from atoll.tasks.leaks import HashedTask, first_copies, last_message_text, training_duplicates
@@ -45,6 +46,7 @@ class Plan:
     context: int  # the most tokens that a sequence may have
     rows: list[Task] = field(default_factory=list)  # held-out rows of a file: the learner scores them, with no rollout
     teacher: TeacherFiles | None = None
+    parent: Parent | None = None  # the run that the model is from
 
     @classmethod
     def make(cls, recipe: Recipe, splits: tuple[Split, ...], weights: bool = True) -> "Plan":
@@ -60,7 +62,9 @@ class Plan:
             if reference:
                 plugins.load(reference)
 
-        model = fetch(recipe.model.name, weights and not recipe.tinker)
+        named = find_model(recipe.model.name, weights and not recipe.tinker)
+        model = named.folder
+        parent = Parent.of(named.source, named.source.step) if named.source else None
         teacher = TeacherFiles.find(recipe.distillation.teacher, model, weights) if recipe.distillation else None
         context = choose_context(recipe, model, teacher) or DEFAULT_CONTEXT
         check_model(recipe, model, teacher)
@@ -76,7 +80,7 @@ class Plan:
         if recipe.islands and "train" in splits:  # every island needs tasks of its own
             check_islands(recipe.islands, len(tasks["train"]))
             training_mix(recipe, [env for env, _ in tasks["train"]])
-        return cls(recipe, tasks, agent, model, renderer, context, rows, teacher)
+        return cls(recipe, tasks, agent, model, renderer, context, rows, teacher, parent)
 
     # What rollouts need
 
@@ -172,7 +176,7 @@ class Plan:
         For each held-out task, `copy_of` has the index of the first one that is the same, and `trained_on` says
         whether it is also a training task.
         """
-        copy_of = first_copies(self._comparable("eval"))
+        copy_of = first_copies(self.comparable("eval"))
         trained_on = [copy is not None for copy in self._copies_in_training[: len(copy_of)]]
         fields: dict[str, list[Any]] = {}
         if len(set(copy_of)) < len(copy_of):
@@ -184,10 +188,10 @@ class Plan:
     @cached_property
     def _copies_in_training(self) -> list[Task | None]:
         """For each held-out task and then each held-out row, this has a training task that is the same, or None."""
-        rows = [HashedTask(row, content_hash) for row, content_hash in zip(self.rows, self._row_hashes, strict=True)]
-        return training_duplicates(self._comparable("train"), self._comparable("eval") + rows)
+        rows = [HashedTask(row, content_hash) for row, content_hash in zip(self.rows, self.row_hashes, strict=True)]
+        return training_duplicates(self.comparable("train"), self.comparable("eval") + rows)
 
-    def _comparable(self, split: Split) -> list[HashedTask]:
+    def comparable(self, split: Split) -> list[HashedTask]:
         rows = []
         for (env, task), content_hash in zip(self.tasks[split], self.hashes[split], strict=True):
             sees_only_prompt = self.recipe.envs[env].only_prompt and not self.recipe.agent.fields_of(task)
@@ -208,9 +212,9 @@ class Plan:
         """The model, tokenizer and so on without which the run's tokens, weights and critic mean nothing."""
         recipe = self.recipe
         # A hosted model is known by its name, since its weights never come here.
-        weights = [recipe.model.name] if recipe.tinker else _weight_hashes(self.model)
+        hosted = digest([file_hash(self.model / "config.json"), recipe.model.name])
         made_for: dict[str, Any] = {
-            "base_model": digest([file_hash(self.model / "config.json"), *weights]),
+            "base_model": hosted if recipe.tinker else model_hash(self.model),
             "tokenizer_or_template": self.renderer.fingerprint,
         }
         if recipe.critic_method:
@@ -218,7 +222,7 @@ class Plan:
             made_for["value_head"] = [critic.head, *(critic.reward_range or (0, 1)), critic.sees_logprobs]
             made_for["critic_depth"] = critic.layers
         if self.teacher:
-            made_for["teacher"] = digest(_weight_hashes(self.teacher.folder))
+            made_for["teacher"] = digest(weight_hashes(self.teacher.folder))
         made_for["adapter"] = recipe.lora.model_dump(exclude={"merge"}) if recipe.lora else None
         return made_for
 
@@ -229,8 +233,15 @@ class Plan:
         It covers the user's code too, as it was at the start. Only evaluations with the same hash may be compared.
         """
         model = self.made_for["base_model"], self.renderer.fingerprint
-        held_out = self._listing("eval"), self._row_hashes
+        held_out = self._listing("eval"), self.row_hashes
         return digest([model, held_out, vars(self.budget("eval", 0)), evaluation_settings(self.recipe)])
+
+    @cached_property
+    def grading_hash(self) -> str:
+        """A hash of the held-out tasks and of how they are graded. Runs with the same hash have comparable scores."""
+        envs = evaluation_settings(self.recipe)[0]["envs"]
+        evaluated = dict.fromkeys(env for env, _ in self.tasks["eval"])
+        return digest([self.hashes["eval"], [envs[env] for env in evaluated]])
 
     @cached_property
     def hashes(self) -> dict[Split, list[str]]:
@@ -244,7 +255,7 @@ class Plan:
         return [(env, task.id, content_hash) for (env, task), content_hash in pairs]
 
     @cached_property
-    def _row_hashes(self) -> list[str]:
+    def row_hashes(self) -> list[str]:
         return [digest(self.recipe.envs[self._env_of_rows].content(row)) for row in self.rows]
 
     @cached_property
@@ -288,10 +299,6 @@ def _check_requirements(recipe: Recipe) -> None:
     for name in recipe.secrets or ():
         if name not in os.environ:
             raise UserError(f"secrets names {name}, which is not in the environment")
-
-
-def _weight_hashes(model: Path) -> list[str]:
-    return [file_hash(file) for file in sorted(model.glob("*.safetensors"))]
 
 
 def _unset_variables(settings: Settings, table: str) -> list[Check]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from atoll.config.models import find_model
 from atoll.core.errors import UserError, describe
-from atoll.model.settings import fetch
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class TeacherFiles:
     @classmethod
     def find(cls, name: str, student: Path, weights: bool) -> Self:
         student_ids = _vocabulary(student)
-        teacher_ids = _vocabulary(fetch(name, weights=False))
+        teacher_ids = _vocabulary(find_model(name, weights=False).folder)
         different = [token for token, id in student_ids.items() if teacher_ids.get(token) != id]
         if different:
             example = min(different, key=student_ids.__getitem__)
@@ -24,7 +24,7 @@ class TeacherFiles:
                 f"algorithm.teacher: {name} has another vocabulary than the student. {len(different):,} of "
                 f"{len(student_ids):,} tokens differ, such as {example!r}. Choose a teacher of the same family"
             )
-        return cls(fetch(name, weights), len(student_ids))
+        return cls(find_model(name, weights).folder, len(student_ids))
 
 
 def _vocabulary(folder: Path) -> dict[str, int]:

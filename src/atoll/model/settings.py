@@ -24,7 +24,7 @@ Kernel = Literal[
 
 class ModelSettings(Settings):
     name: Free[Input[MaybePath]] = Field(min_length=1)
-    """The model: a name on the Hugging Face hub, a folder, or a folder's URL."""
+    """The model: a name on the Hugging Face hub, a folder, a folder's URL, a LoRA adapter, a run, or a checkpoint."""
     device: Free[Literal["auto", "cpu", "cuda", "mps"]] = "auto"
     """Where the model runs. `auto` prefers CUDA, then MPS if a short test finds it correct and faster, then the CPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -52,7 +52,8 @@ def folder_or_hub_name(name: Any, info: ValidationInfo) -> Any:
     if not isinstance(name, str) or not name or is_url(name):
         return name
     path = locate(name, info)
-    return path if os.path.isdir(path) or name.startswith((".", "~")) else str(name)
+    looks_like_path = name.startswith((".", "~")) or name.count("/") > 1
+    return path if looks_like_path or os.path.isdir(path) else str(name)
 
 
 class LoraSettings(Settings):
@@ -67,12 +68,12 @@ class LoraSettings(Settings):
 
 
 def fetch(name: str, weights: bool = True) -> Path:
-    """Return the local folder of a model, after downloading it if necessary."""
+    """Return the local folder of a model or a LoRA adapter, after downloading it if necessary."""
     folder = local(name) if os.path.isabs(name) or is_url(name) else _download(name, weights)
     if not folder.is_dir():
         raise UserError(f"model {name}: no such folder")
     if (folder / "adapter_config.json").is_file():
-        raise UserError(f"model {name} is a LoRA adapter, not a whole model: name the merged/ that lora.merge saves")
+        return folder
     if not (folder / "config.json").is_file():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model" / "config.json").is_file() else ""
         raise UserError(f"model {name}: there is no config.json, so it is not a transformers model{hint}")

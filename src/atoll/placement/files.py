@@ -11,6 +11,8 @@ from atoll.config.recipe import Recipe
 from atoll.core.errors import UserError
 from atoll.core.records import Task
 from atoll.core.settings import REFERENCE, Trait, local_path
+from atoll.store.events import EVENT_LOG
+from atoll.store.names import find_weights
 
 T = TypeVar("T")
 MAX_FILES = 100_000  # the most that may be copied to each node of a cluster
@@ -43,7 +45,17 @@ def worker_files(recipe: Recipe, tasks: Iterable[tuple[int, Task]] = ()) -> set[
 
 def input_files(recipe: Recipe) -> set[Path]:
     """Return what only the run's main process reads, such as task files and a local model."""
-    return {path for place in recipe.values_with(Trait.INPUT) for path in _files_of(place)}
+    models = [recipe.model.name, recipe.distillation.teacher if recipe.distillation else None]
+    paths: set[Path] = set()
+    for place in recipe.values_with(Trait.INPUT):
+        weights = find_weights(place) if place in models and local_path(place) else None
+        if weights:
+            # A checkpoint or an adapter needs its base model, which the run knows by its path on this machine.
+            if not weights.export or not Path(weights.export, "config.json").exists():
+                raise UserError(f"{place} is not a whole model, so it cannot be copied: write one with `atoll save`")
+            paths.update([Path(place), weights.run.path / EVENT_LOG])  # the log says which tasks it has seen
+        paths.update(_files_of(weights.export if weights and weights.export else place))
+    return paths
 
 
 def _files_of(place: str) -> Iterator[Path]:

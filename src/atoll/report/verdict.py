@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from atoll.core.records import Event
+from atoll.report.best import best_figures
 from atoll.report.comparison import compare, compare_by_environment
 from atoll.report.curves import Points, curves, grader_figures
 from atoll.report.findings import Finding, diagnose
@@ -54,6 +55,8 @@ class Report:
     envs: dict[str, dict[str, Any]] = field(default_factory=dict)  # the held-out figures again, for each environment
     reward_gain: float | None = None
     reward_gain_ci95: tuple[float, float] | None = None
+    best: dict[str, Any] | None = None  # the best checkpoint's step, and its figures on tasks that did not choose it
+    parent: dict[str, Any] | None = None  # the `run` and the `step` that the model is from, if it is from a run
     graders: dict[str, dict[str, float]] = field(default_factory=dict)  # with a list of them; see `grader_figures`
     curves: dict[str, Points] = field(default_factory=dict, repr=False)  # by title
 
@@ -68,7 +71,7 @@ def report_on(folder: RunFolder) -> Report:
 
 def make_report(events: Sequence[Event], out: str = "", model: str | None = None) -> Report:
     """`events` must be those that no rollback undid."""
-    evaluations = _before_and_after(events, "eval")
+    evaluations = before_and_after(events, "eval")
     before, after = evaluations.get("before"), evaluations.get("after")
     verdict: Verdict = "not_evaluated"
     if before and after and has_finished(events):
@@ -95,9 +98,11 @@ def make_report(events: Sequence[Event], out: str = "", model: str | None = None
         reward_after=after["reward"] if after else None,
         train_reward_first=fmean(rewards[:tenth]) if rewards else None,
         train_reward_last=fmean(rewards[-tenth:]) if rewards else None,
-        held_out={name: event["measures"] for name, event in _before_and_after(events, "held_out").items()},
+        held_out={name: event["measures"] for name, event in before_and_after(events, "held_out").items()},
         findings=diagnose(events, evaluations, changed, inconclusive=verdict == "inconclusive"),
         served=_served(events, after),
+        best=best_figures(events),
+        parent=last_event(events, "start").get("parent"),
         graders=grader_figures(steps, evaluations),
         curves=curves(steps, History(events).evaluations),
         out=out,
@@ -122,7 +127,7 @@ def _verdict(before: Event, after: Event) -> Verdict:
     return "no_change" if is_negligible and could_show_a_change else "inconclusive"
 
 
-def _before_and_after(events: Sequence[Event], kind: str) -> dict[str, Event]:
+def before_and_after(events: Sequence[Event], kind: str) -> dict[str, Event]:
     """Return the base policy's evaluation as "before" and the latest policy's as "after", if the log has them.
 
     Only evaluations under the run's latest evaluation settings count.

@@ -8,9 +8,11 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from atoll.config.identity import refuse_changes
+from atoll.config.lineage import Parent
 from atoll.config.load import RecipeSource, load
 from atoll.config.plan import Plan
 from atoll.config.recipe import Recipe
@@ -24,7 +26,8 @@ from atoll.report.verdict import Report, report_on
 from atoll.run.critics import check_pretrained
 from atoll.store.download import leases
 from atoll.store.folder import RunFolder, refuse_differences
-from atoll.store.places import claim, evaluation_place, open_checkpoint
+from atoll.store.names import open_weights
+from atoll.store.places import claim, evaluation_place
 
 if TYPE_CHECKING:
     from atoll.run.launch import Launch
@@ -84,7 +87,9 @@ def evaluate(
 def _evaluate(plan: Plan, checkpoint: PathLike | None, watcher: "Watcher") -> Report:
     saved = baseline = precision = None
     if checkpoint is not None:
-        source, saved = open_checkpoint(checkpoint)
+        weights = open_weights(checkpoint)
+        source, saved = weights.run, weights.checkpoint
+        plan = replace(plan, parent=Parent.of(weights, saved.step))
         precision = source.precision
         made_for = (source.last("start") or {})["made_for"]
         refuse_differences(source.name, made_for, {key: plan.made_for[key] for key in ("base_model", "adapter")})

@@ -25,6 +25,7 @@ from atoll.run.evaluation import run_evaluation
 from atoll.run.learners import Learners
 from atoll.run.publisher import Publisher
 from atoll.run.run import Interrupted, Run, Watcher
+from atoll.run.seen_tasks import parent_summary
 from atoll.run.training import run_training
 from atoll.sample.pool import SamplerPool
 from atoll.store.checkpoints import Checkpoint
@@ -106,6 +107,8 @@ class Launch:
             identity=plan.identity(),
             made_for=plan.made_for,
             evaluation=plan.evaluation_hash,
+            grading=plan.grading_hash,
+            parent=parent_summary(plan),
             resumed=step,
             trains=trains,
         )

@@ -1,14 +1,13 @@
 """Open or claim a run wherever it is: in a folder, or at a URL."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from atoll.core.errors import RunError, UserError
 from atoll.core.settings import is_url
-from atoll.store.checkpoints import Checkpoint, folder_name, read
+from atoll.store.checkpoints import Checkpoint, read
 from atoll.store.download import local
 from atoll.store.events import EVENT_LOG, EventLog, has_finished
 from atoll.store.files import LOCK, remove_folder, take_lock, write_folder
@@ -41,6 +40,11 @@ class RemoteRun(RunFolder):
             if file == EVENT_LOG and info["size"]:
                 runs.append(open_run(f"{self.name}/{ISLANDS}/{island}"))
         return runs
+
+    def kept_checkpoints(self) -> list[str]:
+        on_disk = super().kept_checkpoints() if self.mirror else []
+        files = [name.split("/") for name in self.store.files("checkpoints") if name.startswith("step-")]
+        return sorted({*on_disk, *(parts[0] for parts in files if parts[1:] == ["state.json"])})
 
     def _read_if_exists(self, name: str) -> bytes | None:
         if not self.mirror:
@@ -93,28 +97,6 @@ def open_run(place: str | os.PathLike[str]) -> RunFolder:
     if not log_data:
         raise UserError(f"{place} is not a run: it has no {EVENT_LOG}, or nothing in it yet")
     return RemoteRun(store, log_data)
-
-
-def open_checkpoint(place: str | os.PathLike[str]) -> tuple[RunFolder, Checkpoint]:
-    """Open a run's latest checkpoint, or the one at `RUN/checkpoints/step-N`, where N may lack its leading zeros."""
-    place = os.fspath(place)
-    match = re.fullmatch(r"(.*)/checkpoints/step-(\d+)/?", place if is_url(place) else os.path.abspath(place))
-    if not match:
-        run = open_run(place)
-        return run, run.latest_checkpoint()
-
-    run = open_run(match[1])
-    name = folder_name(int(match[2]))
-    if isinstance(run, RemoteRun):
-        kept = sorted({file.split("/")[0] for file in run.store.files("checkpoints")})
-    else:
-        kept = sorted(path.name for path in run.path.glob("checkpoints/step-*"))
-    if name not in kept:
-        raise UserError(f"{run.name} has no checkpoint {name}; it keeps {', '.join(kept) or 'none'} (checkpoint.keep)")
-    checkpoint = read(local(f"{run.name}/checkpoints/{name}"))
-    if not checkpoint:
-        raise UserError(f"{place} is damaged")
-    return run, checkpoint
 
 
 def claim(out: str, keep: int, notify: Callable[[str], None]) -> AbstractContextManager[RunFolder]:

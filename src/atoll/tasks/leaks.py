@@ -3,6 +3,7 @@
 A leak is a held-out task that is also trained on. A copy is a task that appears twice in one set.
 """
 
+import hashlib
 import json
 import re
 import unicodedata
@@ -78,6 +79,34 @@ def question_keys(rows: Sequence[HashedTask]) -> list[str]:
     sharing = Counter(prompt for prompt, _ in distinct)
     common = {prompt for prompt, count in sharing.items() if count > max(2, len(distinct) / 10)}
     return [prompt + details if prompt in common else prompt for prompt, details in keys]
+
+
+def fingerprint(row: HashedTask) -> str:
+    """Return short hashes of all that `training_duplicates` compares, by which a later run can recognise the task."""
+    keys = (row.content_hash, _prompt_key(row.task), _details_key(row), json.dumps(_decisive_values(row.task)))
+    return "-".join(hashlib.sha256(key.encode()).hexdigest()[:12] for key in keys)
+
+
+def has_fingerprint_among(fingerprints: Sequence[str], held_out: Sequence[HashedTask]) -> list[bool]:
+    """Return, for each held-out task, whether it is the same as one of the tasks that have these fingerprints."""
+    if not fingerprints:
+        return [False] * len(held_out)
+    known = set().union(*_matching_keys(fingerprints))
+    return [not known.isdisjoint(keys) for keys in _matching_keys([fingerprint(row) for row in held_out])]
+
+
+def _matching_keys(fingerprints: Sequence[str]) -> list[set[str]]:
+    """Return each task's keys. Tasks of two sets share one if `training_duplicates` takes them for the same."""
+    tasks = [text.split("-") for text in fingerprints]
+    details_of_prompt: dict[str, set[str]] = {}
+    for _, prompt, details, _ in tasks:
+        details_of_prompt.setdefault(prompt, set()).add(details)
+    keys = []
+    for content, prompt, details, decisive in tasks:
+        keys.append({content, prompt + details})
+        if len(details_of_prompt[prompt]) == 1:
+            keys[-1].add(prompt + decisive)
+    return keys
 
 
 def last_message_text(task: Task) -> str:
