@@ -94,7 +94,7 @@ class Distill(SupervisedMethod):
     name: Literal["distill"] = "distill"
     """The preset."""
     teacher: Free[Input[MaybePath]] = Field(min_length=1)
-    """A model with the same vocabulary: a hub name, a folder, or a folder's URL."""
+    """A model with the same vocabulary: any that `model.name` could name."""
     on_policy: bool = False
     """Train on the student's own replies, as the teacher scores them."""
     teacher_weight: float = Field(default=1.0, gt=0)
@@ -126,6 +126,10 @@ class Distill(SupervisedMethod):
         if self.on_policy:
             return unused | dict.fromkeys(("divergence", "temperature", "cross_entropy"), "with on_policy")
         return unused | {"teacher_weight": "without on_policy"}
+
+    @property
+    def credit_is_per_group(self) -> bool:
+        return self.on_policy and not self.credit
 
     def preset_credit(self, max_tokens: int) -> Credit:
         return _group_relative_if_graded if self.on_policy else constant

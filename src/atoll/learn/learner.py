@@ -13,11 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from atoll.core.errors import RunError, UserError, describe
 from atoll.core.records import Sample
-from atoll.learn import checkpoint
+from atoll.learn import checkpoint, early
 from atoll.learn.micro_batches import MicroBatch, own_micro_batches
 from atoll.learn.optimizer import Optimizer, Schedule
 from atoll.learn.pack import SLACK, Pack, pack_rows, pack_trees
@@ -27,9 +28,10 @@ from atoll.learn.settings import LearnerSettings
 from atoll.learn.stages import only_stage
 from atoll.learn.weight_store import WeightStore
 from atoll.model.attention import rows_as_tree
-from atoll.model.kernels import make_attention, make_network_attention
+from atoll.model.kernels import make_attention, make_network_attention, prepare
 from atoll.model.network import Network
 from atoll.model.tower import ImageInputs, TokenRange
+from atoll.model.transfers import to_device
 from atoll.model.weights import Part
 
 # This takes a pack, or None for a dummy, and its outputs. It returns the start of any backward pass.
@@ -44,6 +46,12 @@ class _Totals:
     computed_tokens: int = 0
     scores: dict[int, list[float]] = field(default_factory=dict)
     failure: str | None = None  # the error that the loss raised on this rank
+
+    def add(self, other: "_Totals", indices: Sequence[int]) -> None:
+        """Add the results of other samples, given the index that each of them has here."""
+        self.loss += other.loss
+        self.computed_tokens += other.computed_tokens
+        self.scores |= {indices[index]: row for index, row in other.scores.items()}
 
 
 class Learner(ABC):
@@ -69,6 +77,7 @@ class Learner(ABC):
         if self.ranks.context_size > 1 and not network.shares_prefixes:
             kind = type(network.model).__name__
             raise UserError(f"learner.context_parallel needs plain attention in every layer, which {kind} lacks")
+        prepare(network)
         if self.ranks.size == 1:
             self.weights = WeightStore(network, list(rates), trains, settings.offload_optimizer)
         else:
@@ -76,9 +85,11 @@ class Learner(ABC):
 
             self.weights = ShardedWeightStore(network, list(rates), trains, settings.offload_optimizer, self.ranks)
         self.optimizer = Optimizer(self.weights, rates, clip, schedule) if trains else None
+        self._early_samples: list[Sample] = []  # those of `accumulate`, whose gradient the weights hold
+        self._early_totals = _Totals()
 
     @abstractmethod
-    def _outputs(self, hidden: Tensor, nodes: Tensor, samples: list[Sample], selected: Tensor) -> Tensor:
+    def _outputs(self, hidden: Tensor, nodes: np.ndarray, samples: list[Sample], selected: np.ndarray) -> Tensor:
         """Return the outputs, [selected, columns], for some of the samples' trained tokens.
 
         `selected` indexes the concatenation of the samples' trained tokens. With a single rank it covers all of them.
@@ -109,6 +120,14 @@ class Learner(ABC):
         scores = {index: row for of_rank in self.ranks.all_gather(local_scores) for index, row in of_rank.items()}
         return [scores[index] for index in range(len(samples))]
 
+    def accumulate(self, samples: Sequence[Sample]) -> None:
+        active = [sample for sample in samples if self._has_gradient(sample)]
+        if active:
+            totals = self._sum_over_ranks(self._accumulate_gradients(active, list(range(len(active))), 1))
+            count = len(self._early_samples)
+            self._early_totals.add(totals, range(count, count + len(active)))
+            self._early_samples += active
+
     def step(self, samples: Sequence[Sample]) -> Update:
         """Make one optimizer update on the mean loss of all trained tokens. Packing does not change the result."""
         assert self.optimizer, "this model does not train"
@@ -116,22 +135,38 @@ class Learner(ABC):
         flat_tokens = sum(len(sample.ids) for sample in samples)
         update = Update(None, None, None, tokens, flat_tokens, computed_tokens=0, scores={})
         active = [index for index, sample in enumerate(samples) if self._has_gradient(sample)]
+        done = early.match(self._early_samples, samples)
+        if not done:
+            self._discard_early_gradient()
         if not active:
             # One sample is still scored, so that every step compares the learner with the sampler.
             scores = dict(enumerate(self.score(samples[:1])))
             return replace(update, loss=0.0, grad_norm=0.0, skipped="no gradient", scores=scores)
 
-        totals = self._sum_over_ranks(self._accumulate_gradients(samples, active, tokens))
-        grad_norm = self.optimizer.step()
-
-        update = replace(update, computed_tokens=totals.computed_tokens)
+        # The early gradient is that of a plain sum. The rest is added on the same scale, and then all is rescaled.
+        scale = done.factor / tokens if done else 1.0
+        remaining = sorted(set(active) - set(done.indices)) if done else active
+        totals = self._sum_over_ranks(self._accumulate_gradients(samples, remaining, done.factor if done else tokens))
+        if done:
+            totals.add(self._early_totals, done.indices)
+            totals.loss *= scale
+        update = replace(
+            update, computed_tokens=totals.computed_tokens, early_tokens=self._early_totals.computed_tokens
+        )
+        self._early_samples, self._early_totals = [], _Totals()
+        grad_norm = self.optimizer.step(scale)
         if not math.isfinite(grad_norm):
             return replace(update, skipped="not finite")
         loss = totals.loss if math.isfinite(totals.loss) else None
         return replace(update, loss=loss, grad_norm=grad_norm, scores=totals.scores)
 
-    def _accumulate_gradients(self, samples: Sequence[Sample], active: list[int], tokens: int) -> _Totals:
-        """Run the forward and backward pass on this rank's packs of the `active` samples."""
+    def _discard_early_gradient(self) -> None:
+        if self._early_samples:
+            self.weights.finish_gradients()
+        self._early_samples, self._early_totals = [], _Totals()
+
+    def _accumulate_gradients(self, samples: Sequence[Sample], active: list[int], divisor: float) -> _Totals:
+        """Run the forward and backward pass on this rank's packs of the `active` samples, with their loss divided."""
         totals = _Totals()
 
         def share_of_loss(pack: Pack | None, outputs: Tensor) -> Tensor:
@@ -139,7 +174,7 @@ class Learner(ABC):
             if pack:
                 members = [active[index] for index in pack.samples]
                 try:
-                    loss = self._loss(outputs, [samples[index] for index in members]) / tokens
+                    loss = self._loss(outputs, [samples[index] for index in members]) / divisor
                 except Exception as error:
                     if self.ranks.size == 1:
                         raise
@@ -158,6 +193,7 @@ class Learner(ABC):
         for totals in by_rank:
             if totals.failure:
                 self.weights.finish_gradients()  # so that they are not added to those of the next update
+                self._early_samples, self._early_totals = [], _Totals()
                 raise RunError(totals.failure)
         # The ranks of a model-parallel group have the same totals, and those before the last stage have none.
         by_group = by_rank[:: self.ranks.model_size]
@@ -171,6 +207,7 @@ class Learner(ABC):
         self.weights.save(folder, self.optimizer.state() if self.optimizer else {})
 
     def load(self, folder: Path, weights_only: bool = False) -> None:
+        self._discard_early_gradient()
         stored = checkpoint.verified_keys(folder, self.weights.shapes)
         optimizer_state = self.optimizer.reset_state(stored) if self.optimizer and not weights_only else {}
         self.weights.restore(folder, optimizer_state)
@@ -187,6 +224,7 @@ class Learner(ABC):
         return copies
 
     def write(self, part: Part) -> None:
+        self._discard_early_gradient()
         self.weights.write(part)
 
     def offload(self) -> None:
@@ -228,12 +266,12 @@ class Learner(ABC):
         if not ranks.is_last_stage:
             return hidden.clone()  # FSDP wants no view
         if ranks.model_size == 1:
-            return self._outputs(hidden, nodes, samples, torch.arange(len(nodes), device=nodes.device))
+            return self._outputs(hidden, nodes, samples, np.arange(len(nodes)))
         # A context rank has the hidden states of only some nodes. Its tensor ranks all have those, and divide them.
         is_local = (nodes >= 0) & (nodes < len(hidden))
-        (selected,) = torch.where(is_local & (nodes % ranks.tensor_size == ranks.tensor_rank))
+        selected = np.flatnonzero(is_local & (nodes % ranks.tensor_size == ranks.tensor_rank))
         outputs = self._outputs(hidden, nodes[selected], samples, selected)
-        padded = outputs.new_zeros(len(nodes), *outputs.shape[1:]).index_copy(0, selected, outputs)
+        padded = outputs.new_zeros(len(nodes), *outputs.shape[1:]).index_copy(0, self._tensor(selected), outputs)
         return ranks.all_reduce(padded, "model")
 
     def _save_memory(self, tokens: int) -> ExitStack:
@@ -250,14 +288,14 @@ class Learner(ABC):
             stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=self.ranks.device == "cuda"))
         return stack
 
-    def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+    def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, np.ndarray]:
         """Return this rank's hidden states, [tokens, width], and the row of them that predicts each trained token.
 
         For a token that another context rank predicts, the row is out of range.
         """
         network = self.network
         ids = self._tensor(pack.ids)
-        nodes = self._tensor(np.concatenate(pack.nodes))
+        nodes = np.concatenate(pack.nodes)
         if pack.starts is None:  # the pack has separate rows
             ranges = [TokenRange(sample.ids, sample.images, 0, ids.shape[1]) for sample in samples]
             images = network.image_inputs(ranges)
@@ -269,36 +307,37 @@ class Learner(ABC):
             for sample, start in zip(samples, pack.starts, strict=True)
         ]
         images = network.image_inputs(ranges)
-        positions = self._tensor(pack.positions)
-        ends = self._tensor(pack.ends)
+        assert pack.positions is not None and pack.ends is not None
         if self.ranks.context_size == 1:
-            return network.hidden(ids, positions, make_network_attention(network, ends, positions), images), nodes
-        hidden, row_of_token = self._context_parallel_hidden(ids, positions, ends, images)
+            attend = make_network_attention(network, pack.ends, pack.positions)
+            return network.hidden(ids, self._tensor(pack.positions), attend, images), nodes
+        hidden, row_of_token = self._context_parallel_hidden(pack.ids, pack.positions, pack.ends, images)
         return hidden, row_of_token[nodes]
 
     def _context_parallel_hidden(
-        self, ids: Tensor, positions: Tensor, ends: Tensor, images: ImageInputs | None
-    ) -> tuple[Tensor, Tensor]:
+        self, ids: np.ndarray, positions: np.ndarray, ends: np.ndarray, images: ImageInputs | None
+    ) -> tuple[Tensor, np.ndarray]:
         """Compute this context rank's share of a tree. Return its hidden states, and each token's row in them."""
         ranks, rank = self.ranks, self.ranks.context_rank
         # The tree is padded with tokens that see only themselves, so that every rank gets the same number.
-        padding = torch.arange(ranks.context_tokens(len(ids)) * ranks.context_size - len(ids), device=ids.device)
-        ends = torch.cat([ends, len(ids) + padding + 1])
-        ids = torch.cat([ids, torch.zeros_like(padding)])
-        positions = torch.cat([positions, torch.zeros_like(padding)])
+        padding = np.arange(ranks.context_tokens(len(ids)) * ranks.context_size - len(ids))
+        ends = np.concatenate([ends, len(ids) + padding + 1])
+        ids = np.pad(ids, (0, len(padding)))
+        positions = np.pad(positions, (0, len(padding)))
 
         spans_by_rank = ranks.context_spans(len(ids))
-        tokens_by_rank = self._tensor(np.array([np.concatenate(spans) for spans in spans_by_rank]))
+        tokens_by_rank = np.array([np.concatenate(spans) for spans in spans_by_rank])
         local = tokens_by_rank[rank]
         order = tokens_by_rank.flatten().argsort()  # each token's index in the concatenation of the ranks' tokens
         attend = make_attention(ends, positions, self.network.kernel, spans_by_rank[rank])
-        attend = ranks.with_gathered_keys(attend, order)
-        hidden = self.network.hidden(ids[local], positions[local], attend, images.select(local) if images else None)
+        attend = ranks.with_gathered_keys(attend, self._tensor(order))
+        local_images = images.select(self._tensor(local)) if images else None
+        hidden = self.network.hidden(self._tensor(ids[local]), self._tensor(positions[local]), attend, local_images)
         return hidden, order - rank * len(local)
 
     def _scores_by_sample(self, pack: Pack, outputs: Tensor) -> list[list[float]]:
         scores = self._scores(outputs.detach()).cpu()
         return [row.tolist() for row in scores.split([len(nodes) for nodes in pack.nodes])]
 
-    def _tensor(self, values: object, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.as_tensor(values, dtype=dtype, device=self.network.device)
+    def _tensor(self, values: ArrayLike, dtype: torch.dtype | None = None) -> Tensor:
+        return to_device(values, self.network.device, dtype)
