@@ -19,6 +19,7 @@ TWO = "cluster.learner_ranks=2"
 # Overrides, the GPUs that they take, and the library that they need.
 CASES = [
     ("", 1, None),
+    ("sampler.kind=auto", 1, None),
     ("lora={}", 1, None),
     ("max_lag=1", 1, None),
     ("algorithm.name=sao algorithm.critic.warmup_steps=0 algorithm.kl=0.01", 1, None),
@@ -39,6 +40,7 @@ CASES = [
         for engine in ("vllm", "sglang")
         for words, gpus in [
             ("sampler.shares_gpu=true", 1),
+            ("sampler.shares_gpu=true sampler.transfer=disk", 1),
             ("sampler.shares_gpu=true lora={}", 1),
             ("max_lag=1", 2),
             ("sampler.transfer=collective", 2),
@@ -58,7 +60,7 @@ def installed(module):
 def trial(words):
     """Whether it worked, and what to say of it."""
     with tempfile.TemporaryDirectory() as out:
-        short = ["steps=3", "eval=", "envs.0.eval_tasks=", "model.device=cuda", f"out={out}"]
+        short = ["steps=3", "eval=", "envs.0.eval_tasks=", "model.device=cuda", "sampler.kind=embedded", f"out={out}"]
         command = [*ATOLL, "train", "quickstart", *short, *words.split(), *sys.argv[1:]]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             return False, done.stderr.strip().splitlines()[-1]

@@ -114,8 +114,10 @@ class _Publication:
         files = self.lanes.attempt(partial(BaseFiles, network)) if self.serves_server else None
         names = [*self.store.shapes, *network.saved_buffers(), *sorted(network.frozen)]
         self._send_layers(names, digest, files.as_saved if files else self._as_saved)
-        known = self.ranks.all_gather(files.unsent() if files and not self.lanes.error else [])
-        for layer in by_layer(max(known, key=len)):
+        # Only the ranks that serve a server know these names, but all must take part in sharing each layer.
+        by_rank = self.ranks.all_gather(files.unsent() if files and not self.lanes.error else [])
+        unsent = sorted({name for names in by_rank for name in names})
+        for layer in by_layer(unsent):
             saved = self.lanes.attempt(partial(files.read, layer)) if files else None
             self._deliver({}, saved or {})
 
