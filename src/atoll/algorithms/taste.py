@@ -8,9 +8,9 @@ from functools import partial
 
 from pydantic import Field
 
-from atoll.algorithms.endpoints import EndpointSettings, Models, Unanswered
 from atoll.algorithms.followups import Work
 from atoll.algorithms.transcript import TRANSCRIPT_NOTICE, transcript
+from atoll.core.endpoints import EndpointSettings, Models, Unanswered
 from atoll.core.records import Episode
 from atoll.core.settings import Settings
 

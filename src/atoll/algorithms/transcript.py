@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from atoll.core.images import text_of
+from atoll.core.quoting import quoted, shorten
 from atoll.core.records import Episode
 
 MAX_TASK = 20_000  # characters
@@ -29,13 +30,5 @@ def transcript(root: Episode, **fields: str) -> str:
             actions.append(reply["content"])
         actions += [json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", ())]
     if sum(map(len, actions)) > MAX_ACTIONS:  # each keeps its ends, so that a long one cannot push out the others
-        actions = [_shorten(action, MAX_ACTIONS // len(actions)) for action in actions]
-    shown = json.dumps({"task": _shorten(task, MAX_TASK), "actions": actions, **fields}, ensure_ascii=False, indent=1)
-    return shown.encode(errors="replace").decode()  # a lone surrogate could not be sent
-
-
-def _shorten(text: str, limit: int) -> str:
-    """Cut out the middle of a text that is too long."""
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]}[{len(text) - limit} characters left out]{text[len(text) - limit // 2 :]}"
+        actions = [shorten(action, MAX_ACTIONS // len(actions)) for action in actions]
+    return quoted({"task": shorten(task, MAX_TASK), "actions": actions, **fields})

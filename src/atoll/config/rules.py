@@ -33,6 +33,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_harness(recipe)
     _check_unused_tables(recipe)
     _check_delegation(recipe)
+    _check_judges(recipe)
     if recipe.repeatable:
         _check_repeatable(recipe)
 
@@ -201,6 +202,28 @@ def _check_delegation(recipe: Recipe) -> None:
         recipe.agent.check_delegation()
     elif isinstance(recipe.algorithm, Rao) and recipe.algorithm.changed("child_weight"):
         raise ValueError("algorithm.child_weight has no effect without [agent.delegation]")
+
+
+def _check_judges(recipe: Recipe) -> None:
+    algorithm = recipe.algorithm
+    for index, env in enumerate(recipe.envs):
+        if not env.judge:
+            continue
+        key = f"envs.{index}.judge"
+        if env.has_episodes:
+            raise ValueError(f'{key} has no effect with kind = "{env.kind}", whose episodes get no reward')
+        if env.signed:
+            raise ValueError(f'{key} cannot add to the signed reward of kind = "{env.kind}": use [taste]')
+        if env.needs_vision:
+            raise ValueError(f'{key} is shown no images, and the observations of kind = "{env.kind}" are images')
+        if recipe.repeatable:
+            raise ValueError(f"repeatable cannot go with {key}, whose scores may differ from one call to the next")
+        if env.judge.mode == "rank" and env.tasks:
+            why = f'{key}.mode = "rank" gives scores that compare only within a group'
+            if algorithm.compares_across_tasks or algorithm.group_size == 1:
+                raise ValueError(f"{why}: choose a preset that compares groups, such as grpo, with group_size above 1")
+            if recipe.hints:
+                raise ValueError(f'{why}, so they cannot say which groups need [hints]: set mode = "score"')
 
 
 def _check_repeatable(recipe: Recipe) -> None:

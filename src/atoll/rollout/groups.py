@@ -1,20 +1,21 @@
 """Make the group of episodes for a task, and run each one, again if a sampler or a rollout worker dies under it."""
 
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from atoll.config.mixtures import TrainingMix, training_mix
 from atoll.config.plan import Plan
 from atoll.core.errors import Lost, RunError
 from atoll.core.records import Episode, Split, Task, excerpt
-from atoll.core.sampling import derive_seed
+from atoll.core.sampling import Sampler, derive_seed
 from atoll.envs.file.turns import to_turns
 from atoll.rollout.failures import mark_failed
+from atoll.rollout.judging import Judges
 from atoll.rollout.pool import JobFunction, Lockstep
 from atoll.rollout.scheduler import Draw
 from atoll.rollout.worker import RolloutWorker
-from atoll.sample.pool import SamplerPool
 
 # An episode fails once this many samplers or workers have died while running it, since it may be the cause.
 MAX_DEATHS_PER_EPISODE = 3
@@ -23,19 +24,29 @@ MAX_DEATHS_PER_EPISODE = 3
 MAX_RESTARTS_AFTER_BLOCKING = 20
 
 
+class Samplers(Protocol):
+    """A pool of a sampler's replicas, or a hosted model."""
+
+    def lease(self, user: str) -> AbstractAsyncContextManager[Sampler]: ...
+
+
+P = TypeVar("P", bound=Samplers)
+
+
 class PlannedEpisode(NamedTuple):
     episode: Episode  # still empty
     run: JobFunction  # fills in its turns and its reward
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class Rollouts(Generic[P]):
     """Makes the episodes of a run. Nothing is sampled until the caller awaits an episode's `run`."""
 
     plan: Plan
     worker: RolloutWorker
-    samplers: dict[Split, SamplerPool]
+    samplers: dict[Split, P]
     lockstep: Lockstep | None  # in a repeatable run
+    judges: Judges
 
     @cached_property
     def mix(self) -> TrainingMix:
@@ -119,6 +130,7 @@ class Rollouts:
         async with self.samplers[episode.split].lease(episode.group) as server:
             sampler = self.lockstep.wrap(server) if self.lockstep else server
             await self.worker.run_episode(env, task, episode, sampler)
+        await self.judges.grade(task, episode)
         if self.plan.recipe.envs[env].has_episodes:  # the prompt came from a file, which has no grader
             episode.reward = None
             episode.success = False

@@ -4,10 +4,17 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+from atoll.config.plan import Plan
 from atoll.core.records import Episode
+from atoll.report.rollout_metrics import summarise
+from atoll.rollout.crashes import Crashes
 from atoll.rollout.groups import Rollouts
 from atoll.rollout.pool import Pool
+from atoll.store.folder import PART, RunFolder
+
+SAVE_SECONDS = 30  # the most work that a kill costs
 
 
 class HeldOutScheduler:
@@ -58,3 +65,42 @@ class HeldOutScheduler:
         """Return the tasks that have finished since the last call."""
         finished, self._finished = self._finished, []
         return finished
+
+
+def results(plan: Plan, groups: list[list[Episode]]) -> dict[str, Any]:
+    """Return what an `eval` event says of each task's episodes. Crashes are given the lowest reward first."""
+    episodes = [episode for group in groups for episode in group]
+    task_ids: dict[str, list[str]] = {}
+    for group in groups:
+        task_ids.setdefault(group[0].env, []).append(group[0].task_id)
+    Crashes().lower_rewards(episodes)
+    return {
+        "samples": plan.recipe.eval.samples,
+        "solved": [sum(episode.success for episode in group) for group in groups],
+        "rewards": [[episode.reward for episode in group] for group in groups],
+        **plan.held_out_duplicates,
+        "task_ids": task_ids,
+        **summarise(episodes, plan.budget("eval", 0)),
+    }
+
+
+def stored_groups(folder: RunFolder, key: dict[str, Any]) -> dict[int, list[Episode]]:
+    """Return by task the episodes that an unfinished evaluation with the same weights and settings has stored."""
+    parts: list[dict[str, Any]] = []
+    for event in folder.log.events:
+        if key.items() <= event.items():
+            if event["type"] == PART:
+                parts.append(event)
+            else:  # a finished evaluation has used them up
+                parts.clear()
+    stored: dict[int, list[Episode]] = {}
+    for part in parts:
+        groups: dict[str, list[Episode]] = {}
+        for episode in folder.read(part["file"], part["sha256"]):
+            if not episode.parent:
+                root = episode
+                groups.setdefault(root.group, []).append(root)
+            else:  # a child is stored after its root
+                root.descendants.append(episode)
+        stored.update(zip(part["tasks"], groups.values(), strict=True))
+    return stored

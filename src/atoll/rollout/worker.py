@@ -63,7 +63,8 @@ async def open_worker(plan: Plan, context: Context) -> AsyncIterator["LocalWorke
     user_code.replace_blocked_loop()
     async with AsyncExitStack() as stack:
         environments = [await stack.enter_async_context(env.start(context)) for env in recipe.envs]
-        gateway = Gateway(plan.renderer, recipe.gateway if recipe.agent.uses_gateway else None)
+        renderer = None if recipe.hosted else plan.renderer
+        gateway = Gateway(renderer, recipe.gateway if recipe.agent.uses_gateway else None)
         yield LocalWorker(plan, environments, await stack.enter_async_context(gateway), context.key)
 
 
@@ -101,6 +102,7 @@ class LocalWorker:
         # Nothing is kept from an earlier attempt that was lost.
         episode.descendants = []
         episode.metadata = {}
+        episode.judgement = {}
         try:
             async with user_code.episode(recipe.agent.timeout or AGENT_SECONDS) as owner:
                 untimed = _UntimedSampler(sampler, owner)
@@ -154,6 +156,8 @@ class LocalWorker:
             while settings.has_steps and await _begin_next_step(session, episode):
                 answer = await self._get_answer(policy, observed, episode)
 
+            if settings.judge:  # it is asked later, when the episode has given back its sandbox and its sampler
+                episode.judgement = {"answer": answer}
             async with errors_of("grader", "grading", seconds):
                 await policy.end(out_of_time=episode.stop == "time")
                 # A session need not derive from `Session`, and may use the name `trials` for something else.
@@ -222,7 +226,8 @@ class LocalWorker:
         if episode.stop == "done":
             raise EpisodeFailure("agent", NO_CALL)
         if episode.stop == "context":
-            raise EpisodeFailure("environment", f"the prompt alone fills the context of {self.plan.context} tokens")
+            context = "the model's context" if self.plan.recipe.hosted else f"the context of {self.plan.context} tokens"
+            raise EpisodeFailure("environment", f"the prompt alone fills {context}")
         if episode.stop == "time":
             raise EpisodeFailure("timeout", "the agent's time ran out before the model had replied once")
 
@@ -293,5 +298,6 @@ def _as_grade(result: Any) -> Grade:
 def _redact_credentials(episode: Episode) -> None:
     for node in episode.tree:
         node.metadata = map_text(node.metadata, redact)
+        node.judgement = map_text(node.judgement, redact)
         # Evidence is signed, so it must stay as it is.
         node.info = {key: value if key == "evidence" else map_text(value, redact) for key, value in node.info.items()}

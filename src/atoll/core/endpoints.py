@@ -6,11 +6,12 @@ import json
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 import httpx
@@ -20,7 +21,7 @@ from atoll.core.backoff import back_off
 from atoll.core.credentials import redact_variables
 from atoll.core.downloads import TooLarge, read_limited
 from atoll.core.errors import describe
-from atoll.core.settings import Free, Settings, Variable, refuse_credentials
+from atoll.core.settings import Free, Settings, Unscored, Variable, refuse_credentials
 
 PROVIDERS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 BACKOFF = 0.5  # seconds before the first retry
@@ -30,6 +31,8 @@ MAX_BYTES = 2**20  # in a response
 DAY_SECONDS = 86_400
 # These come with a 429, like a rate limit, but waiting does not fix them.
 OUT_OF_CREDIT = re.compile("insufficient_quota|credit_balance_exhausted|spend_limit")
+# How OpenAI, Anthropic, vLLM, SGLang and llama.cpp say that a prompt does not fit.
+TOO_LONG = re.compile("context[ _](length|size|window)|maximum model length|prompt is too long", re.IGNORECASE)
 
 
 class EndpointSettings(Settings):
@@ -39,13 +42,13 @@ class EndpointSettings(Settings):
     """The API that the endpoint speaks: OpenAI's Chat Completions, or Anthropic's Messages."""
     url: Free[str | None] = None
     """The base URL, as the API's own client takes it. By default, the provider's."""
-    key_variable: Free[Variable | None] = None
+    key_variable: Free[Unscored[Variable | None]] = None
     """The environment variable that holds the key. Without `url`, `OPENAI_API_KEY` or `ANTHROPIC_API_KEY`."""
-    timeout: Free[float] = Field(default=60.0, gt=0, le=3600)
+    timeout: Free[Unscored[float]] = Field(default=60.0, gt=0, le=3600)
     """Seconds that one request may take."""
-    retries: Free[int] = Field(default=2, ge=0, le=10)
-    """Further tries after a rate limit, a server's error or a timeout, before the next model is asked."""
-    concurrency: Free[int] = Field(default=8, ge=1)
+    retries: Free[Unscored[int]] = Field(default=2, ge=0, le=10)
+    """Further tries after a rate limit, a server's error or a timeout."""
+    concurrency: Free[Unscored[int]] = Field(default=8, ge=1)
     """The most requests that may be in flight at once."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """More fields for each request, such as `temperature = 0`."""
@@ -83,15 +86,35 @@ class Unanswered(Exception):
     """A call gave no reply that can be used."""
 
 
-class _Refused(Unanswered):
+class Refused(Unanswered):
     """The endpoint is up, and would do the same again with this request."""
+
+
+class TooLong(Refused):
+    """The request does not fit the model's context."""
 
 
 class _Busy(Unanswered):
     """Another try may work."""
 
 
-class _Endpoint:
+class RateLimited(_Busy):
+    """The endpoint is up, and takes no more requests for now."""
+
+
+class Answer(NamedTuple):
+    text: str  # without the model's reasoning
+    model: str  # the name that the endpoint gave, which may say more exactly which model it is
+
+
+def http_client() -> httpx.AsyncClient:
+    """Return a client with no limits of its own, since each endpoint's settings have those."""
+    return httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=None))
+
+
+class Endpoint:
+    """One model at one URL."""
+
     def __init__(self, settings: EndpointSettings, http: httpx.AsyncClient) -> None:
         self.settings = settings
         self._http = http
@@ -108,7 +131,19 @@ class _Endpoint:
     def _seconds_to_wait(self) -> float:
         return self._rate_limited_until - time.monotonic()
 
-    async def ask(self, system: str, text: str) -> str:
+    async def ask(self, system: str, text: str, usage: Counter[str], may_rest: bool = True, **fields: Any) -> Answer:
+        """Ask one question, as `post` does. `fields` are added to the request."""
+        body = _question(self.settings.api, system, text) | fields
+        response = await self.post(body, usage, may_rest)
+        reply = _parse_reply(self.settings.api, response)
+        return Answer(self._redacted(reply), self._redacted(str(response.get("model") or self.settings.name))[:200])
+
+    async def post(self, body: dict[str, Any], usage: Counter[str], may_rest: bool = True) -> dict[str, Any]:
+        """Send a request, with retries, and return the response's JSON. Raises `Unanswered`.
+
+        Each try is counted in `usage`, as `calls`, `prompt_tokens` and `completion_tokens`. If every try fails, the
+        endpoint is skipped for a while. Turn `may_rest` off if this one request could be the cause of that.
+        """
         attempts = self.settings.retries + 1
         async with self._slots:
             for attempt in range(1, attempts + 1):
@@ -117,30 +152,35 @@ class _Endpoint:
                 if self._is_down:
                     break
                 try:
-                    return await self._request(system, text)
-                except _Refused:
+                    return await self._request(body, usage)
+                except Refused:
                     raise
                 except Unanswered as error:
                     self._last_error = str(error)
-                    if not isinstance(error, _Busy) or attempt == attempts or self._seconds_to_wait > MAX_WAIT:
-                        self._down_until = max(time.monotonic() + DOWN_SECONDS, self._rate_limited_until)
-                        break
+                    wait_is_too_long = self._seconds_to_wait > MAX_WAIT
+                    if not isinstance(error, _Busy) or attempt == attempts or wait_is_too_long:
+                        if may_rest or wait_is_too_long:
+                            self._down_until = max(time.monotonic() + DOWN_SECONDS, self._rate_limited_until)
+                        raise
                 await back_off(attempt, BACKOFF)
         raise Unanswered(self._last_error)
 
-    async def _request(self, system: str, text: str) -> str:
+    async def _request(self, body: dict[str, Any], usage: Counter[str]) -> dict[str, Any]:
         settings = self.settings
         if problem := settings.key_problem:
             raise Unanswered(problem)
-        url, headers, body = _build_request(settings, system, text)
+        url, headers = _address(settings)
+        # This escapes all but ASCII, since httpx's own encoding fails on a lone surrogate.
+        request = json.dumps(body | {"model": settings.name} | settings.options)
+        usage["calls"] += 1
         try:
             async with (
                 asyncio.timeout(settings.timeout),
-                self._http.stream("POST", url, headers=headers, json=body) as response,
+                self._http.stream("POST", url, headers=headers, content=request) as response,
             ):
                 data = await read_limited(response.aiter_bytes(), MAX_BYTES)
         except TooLarge:
-            raise _Refused("its response is over 1 MB") from None
+            raise Refused("its response is over 1 MB") from None
         except TimeoutError:
             raise _Busy(f"no reply in {settings.timeout:g} s") from None
         except (httpx.HTTPError, httpx.InvalidURL, OverflowError, ExceptionGroup) as error:
@@ -148,39 +188,61 @@ class _Endpoint:
         content = data.decode(errors="replace")
         if not response.is_success:
             self._raise_for_status(response, self._redacted(content))
-        return self._redacted(_parse_reply(settings.api, content))
+        try:
+            parsed: dict[str, Any] = json.loads(content)
+            usage.update(tokens_used(parsed))
+        except (ValueError, AttributeError, RecursionError):
+            raise wrong_format(settings.api) from None
+        return parsed
 
     def _raise_for_status(self, response: httpx.Response, content: str) -> None:
         status = response.status_code
         cause = f"HTTP {status}: {' '.join(content.split())[:200]}"
         if status in (400, 413, 422):
-            raise _Refused(cause)
+            raise TooLong(cause) if TOO_LONG.search(content) else Refused(cause)
         is_temporary = status in (408, 409, 429) or status >= 500
         if not is_temporary or response.headers.get("x-should-retry") == "false" or OUT_OF_CREDIT.search(content):
             raise Unanswered(cause)
         self._rate_limited_until = max(self._rate_limited_until, time.monotonic() + retry_after(response.headers))
-        raise _Busy(cause)
+        raise RateLimited(cause) if status == 429 else _Busy(cause)
 
     def _redacted(self, text: str) -> str:
         return redact_variables(text, [self.settings.variable]) if self.settings.variable else text
 
 
-def _build_request(settings: EndpointSettings, system: str, text: str) -> tuple[str, dict[str, str], dict[str, Any]]:
-    """Return the URL, the headers and the body."""
+def _address(settings: EndpointSettings) -> tuple[str, dict[str, str]]:
+    """Return the URL and the headers of a request."""
     base_url = (settings.url or PROVIDERS[settings.api]).rstrip("/")
-    question = {"role": "user", "content": text}
-    body: dict[str, Any]
-    if settings.api == "openai":  # its reasoning models refuse `max_tokens` and `temperature`
-        url = f"{base_url}/chat/completions"
-        headers = {"authorization": f"Bearer {settings.key}"} if settings.key else {}
-        body = {"messages": [{"role": "system", "content": system}, question]}
-    else:
-        url = f"{base_url.removesuffix('/v1')}/v1/messages"
-        headers = {"anthropic-version": "2023-06-01"}
+    headers = {"content-type": "application/json"}
+    if settings.api == "openai":
         if settings.key:
-            headers["x-api-key"] = settings.key
-        body = {"system": system, "messages": [question], "max_tokens": 2048}
-    return url, headers, body | {"model": settings.name} | settings.options
+            headers["authorization"] = f"Bearer {settings.key}"
+        return f"{base_url}/chat/completions", headers
+    headers["anthropic-version"] = "2023-06-01"
+    if settings.key:
+        headers["x-api-key"] = settings.key
+    return f"{base_url.removesuffix('/v1')}/v1/messages", headers
+
+
+def _question(api: str, system: str, text: str) -> dict[str, Any]:
+    question = {"role": "user", "content": text}
+    if api == "openai":  # its reasoning models refuse `max_tokens` and `temperature`
+        return {"messages": [{"role": "system", "content": system}, question]}
+    return {"system": system, "messages": [question], "max_tokens": 2048}
+
+
+def tokens_used(response: dict[str, Any]) -> dict[str, int]:
+    """Return the `prompt_tokens` and `completion_tokens` of a response in either API, as far as it gives them."""
+    usage = response.get("usage") or {}
+    counts = {
+        "prompt_tokens": usage.get("prompt_tokens", usage.get("input_tokens")),
+        "completion_tokens": usage.get("completion_tokens", usage.get("output_tokens")),
+    }
+    return {name: count for name, count in counts.items() if isinstance(count, int) and count >= 0}
+
+
+def wrong_format(api: str) -> Refused:
+    return Refused(f"its response is not in the format of api = {api!r}")
 
 
 def retry_after(headers: httpx.Headers) -> float:
@@ -195,10 +257,9 @@ def retry_after(headers: httpx.Headers) -> float:
     return 0.0
 
 
-def _parse_reply(api: str, content: str) -> str:
+def _parse_reply(api: str, body: dict[str, Any]) -> str:
     """Return the text of the model's reply, without its reasoning."""
     try:
-        body = json.loads(content)
         if api == "openai":
             choice = body["choices"][0]
             text = choice["message"]["content"]
@@ -207,12 +268,12 @@ def _parse_reply(api: str, content: str) -> str:
             text = "".join(block["text"] for block in body["content"] if block["type"] == "text")
             stop = body.get("stop_reason")
         text = (text or "").rpartition("</think>")[2].strip()
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise _Refused(f"its response is not in the format of api = {api!r}") from None
+    except (LookupError, TypeError, AttributeError):
+        raise wrong_format(api) from None
     if stop in ("length", "max_tokens", "model_context_window_exceeded"):
-        raise _Refused("its reply was cut short: raise max_tokens in its options")
+        raise Refused("its reply was cut short: raise max_tokens in its options")
     if not text or stop in ("content_filter", "refusal"):
-        raise _Refused("it gave no reply")
+        raise Refused("it gave no reply")
     return str(text)
 
 
@@ -226,7 +287,7 @@ class Models:
     def __init__(
         self, models: Sequence[EndpointSettings], http: httpx.AsyncClient, read: Callable[[str], str], cache: Path
     ) -> None:
-        self._endpoints = [_Endpoint(model, http) for model in models]
+        self._endpoints = [Endpoint(model, http) for model in models]
         self._read = read
         self._cache = cache
         self._identity = [(model.name, model.api, model.options) for model in models]
@@ -251,7 +312,8 @@ class Models:
         causes = []
         for endpoint in self._endpoints:
             try:
-                return self._read(await endpoint.ask(system, text))
+                answer = await endpoint.ask(system, text, Counter())
+                return self._read(answer.text)
             except (Unanswered, ValueError) as error:
                 causes.append(f"{endpoint.settings.name}: {error}")
         raise Unanswered("; ".join(causes))
