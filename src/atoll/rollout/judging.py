@@ -44,10 +44,10 @@ class Judges:
         return bool(self._ranking)
 
     async def grade(self, task: Task, episode: Episode) -> None:
-        """Score an episode that has just ended, unless it has no judge or is to be ranked."""
+        """Score an episode that has just ended, unless it is to be ranked."""
         is_ranked = episode.env in self._ranking and episode.split == "train"
-        if episode.env in self._judges and _is_graded(episode) and not is_ranked:
-            await self._score(task, episode)
+        if not is_ranked:
+            await self.score(task, episode)
 
     def followup(self, group: list[Episode]) -> Iterator[Work]:
         if group[0].env in self._ranking:
@@ -63,7 +63,7 @@ class Judges:
             await self._rank(task, episodes)
             return
         # One episode must not spoil the call for its group. Scoring each alone finds that one, or else the outage.
-        await asyncio.gather(*(self._score(task, episode) for episode in episodes))
+        await asyncio.gather(*(self.score(task, episode) for episode in episodes))
 
     async def _rank(self, task: Task, episodes: list[Episode]) -> None:
         """Raises `Unanswered`, with no reward changed, if one call cannot score them all."""
@@ -83,7 +83,10 @@ class Judges:
             self._add(episode, scores, distinct.index(attempt))
             episode.judgement["ranked"] = True  # the best of a bad group is no success, so that stays as it was
 
-    async def _score(self, task: Task, episode: Episode) -> None:
+    async def score(self, task: Task, episode: Episode) -> None:
+        """Score an episode alone, if it has a judge and was graded."""
+        if episode.env not in self._judges or not _is_graded(episode):
+            return
         judge = self._judges[episode.env]
         threshold = self._thresholds[episode.env]
         limit = judge.settings.max_characters

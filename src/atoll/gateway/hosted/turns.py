@@ -69,7 +69,9 @@ class HostedTurnSampler(TurnSampler):
         message |= {"role": "assistant", "content": content}
         if calls:
             pairs = zip(given_calls, calls, strict=True)
-            message["tool_calls"] = [as_given | wire_call(call.id, call.name, call.arguments) for as_given, call in pairs]
+            message["tool_calls"] = [
+                as_given | wire_call(call.id, call.name, call.arguments) for as_given, call in pairs
+            ]
 
         turn = Turn(None, 0, [], [], [], [], content, finish, pending.kind, usage=completion.usage)
         turn.follows = pending.follows
@@ -77,7 +79,9 @@ class HostedTurnSampler(TurnSampler):
         turn.tools = pending.tools
         self._episode.turns.append(turn)
         fields = [vars(call) for call in calls]
-        return HostedTurn(index, [], content, finish == "length", stop, seed, reasoning, fields, message, completion.usage)
+        return HostedTurn(
+            index, [], content, finish == "length", stop, seed, reasoning, fields, message, completion.usage
+        )
 
 
 def wire_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
