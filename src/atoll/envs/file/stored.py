@@ -27,7 +27,7 @@ def rows_of_run(source: str, split: Split, wanted: RowFormat, threshold: float) 
             "evaluate the model again with hosted.split=train"
         )
 
-    rows = []
+    rows: list[Task] = []
     for group in _usable_groups(run.episodes(), split, wanted.paired):
         best = max(group, key=_reward)
         worst = min(group, key=_reward)
@@ -83,7 +83,8 @@ def _rows_of_messages(episode: Episode, wanted: RowFormat) -> Iterator[Task]:
         if not wanted.renderer.template.has_reasoning:
             answer = [_without_reasoning(message) for message in answer]
         images = tuple(image for message in prompt for image in images_of(message.get("content")))
-        yield Task(f"{episode.id}:{number}", prompt, {"answers": [answer], "tools": tools}, images)
+        data = {"answers": [answer], "tools": tools, "task_hash": episode.task_hash}
+        yield Task(f"{episode.id}:{number}", prompt, data, images)
 
 
 def _without_reasoning(message: Message) -> Message:
