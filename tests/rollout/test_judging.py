@@ -83,14 +83,21 @@ async def judged(judges, group):
 
 
 @pytest.mark.parametrize(("mode", "calls", "success"), [("score", 3, True), ("rank", 1, False)])
-async def test_the_score_adds_to_the_reward_and_equal_episodes_are_judged_once(judging, mode, calls, success):
+async def test_the_score_is_the_reward_and_equal_episodes_are_judged_once(judging, mode, calls, success):
     group = said("good " * 10, "bad", "good", "bad")
-    group[2].reward = 0.25
     child = Episode("c", "", "g", parent="g.0", depth=1, reward=0.0, info={"judge": "root"})
     group[0].descendants = [child]
     async with judging(scoring(), mode=mode, weight=2) as (judges, asked):
-        assert await judged(judges, group) == [2.0, 0.0, 0.45, 0.0]
+        assert await judged(judges, group) == [2.0, 0.0, 0.2, 0.0]
     assert (len(asked), group[0].success, group[2].success, child.reward) == (calls, success, False, 2.0)
+
+
+async def test_beside_a_grader_full_marks_do_not_make_a_wrong_answer_a_success(judging):
+    wrong, right = said("good " * 10, "good")
+    right.reward, right.success = 1.0, True
+    async with judging(scoring(), only=False) as (judges, _):
+        assert await judged(judges, [wrong, right]) == [1.0, 1.1]
+    assert (wrong.success, right.success, wrong.judgement["own_reward"]) == (False, True, 0.0)
 
 
 async def test_a_group_is_shuffled_and_a_held_out_episode_is_never_ranked(judging):
@@ -206,6 +213,8 @@ def test_a_key_that_the_policy_has_seen_is_of_no_use_to_it():
         (["envs.0.judge.mode=rank", "algorithm.name=ppo"], "only within a group"),
         (["envs.0.judge.mode=rank", "algorithm.group_size=1"], "only within a group"),
         (["envs.0.judge.mode=rank", "hints.rollouts=2"], "which groups need"),
+        (["envs.0.grader=choice"], "set judge.only = false"),
+        (["envs.0.judge.only=false"], "needs `answer`"),
         (["repeatable=true"], "may differ"),
         (["envs.0.judge.url="], "OPENAI_API_KEY is not set"),
         (['envs.0.judge.task_fields=["answer"]'], "no column 'answer'"),

@@ -47,7 +47,7 @@ class HostedPlan(Plan):
 
     def _not_held_out(self) -> list[tuple[int, Task]]:
         """Return the training tasks without any copy of a held-out one, whose solution must not be trained on."""
-        copies = training_duplicates(self._comparable("eval"), self._comparable("train"))
+        copies = training_duplicates(self.comparable("eval"), self.comparable("train"))
         return [entry for entry, copy in zip(self.tasks["train"], copies, strict=True) if copy is None]
 
     @property

@@ -213,7 +213,7 @@ def _check_judges(recipe: Recipe) -> None:
         if env.has_episodes:
             raise ValueError(f'{key} has no effect with kind = "{env.kind}", whose episodes get no reward')
         if env.signed:
-            raise ValueError(f'{key} cannot add to the signed reward of kind = "{env.kind}": use [taste]')
+            raise ValueError(f'{key} cannot change the signed reward of kind = "{env.kind}": use [taste]')
         if env.needs_vision:
             raise ValueError(f'{key} is shown no images, and the observations of kind = "{env.kind}" are images')
         if recipe.repeatable:

@@ -78,7 +78,6 @@ def results(plan: Plan, groups: list[list[Episode]]) -> dict[str, Any]:
         "samples": plan.recipe.eval.samples,
         "solved": [sum(episode.success for episode in group) for group in groups],
         "rewards": [[episode.reward for episode in group] for group in groups],
-        **plan.held_out_duplicates,
         "task_ids": task_ids,
         **summarise(episodes, plan.budget("eval", 0)),
     }

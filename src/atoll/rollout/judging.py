@@ -1,6 +1,6 @@
-"""Add a judge's score to the rewards of the environments that have `[envs.judge]`.
+"""Give a judge's score to the episodes of the environments that have `[envs.judge]`.
 
-    reward = the environment's own reward + weight × score / 10
+    reward = weight × score / 10, which is added to the environment's own reward unless `only` is set
 
 An episode is scored alone as soon as it ends. With `mode = "rank"`, a training episode waits for its group instead.
 """
@@ -100,14 +100,18 @@ class Judges:
         except EpisodeFailure as failure:
             mark_failed(episode, failure)
         else:
-            for node in _sharing_its_reward(episode):
-                node.success = (node.reward or 0.0) >= threshold
+            if judge.settings.only:  # otherwise good style could make a wrong answer a success
+                for node in _sharing_its_reward(episode):
+                    node.success = (node.reward or 0.0) >= threshold
 
     def _add(self, episode: Episode, scores: Scores, index: int) -> None:
+        settings = self._judges[episode.env].settings
         score = scores.values[index]
+        if not settings.only:
+            episode.judgement["own_reward"] = episode.reward
         episode.judgement |= {"score": score, "reasons": scores.reasons, "model": scores.model}
         for node in _sharing_its_reward(episode):
-            node.reward = (node.reward or 0.0) + self._judges[episode.env].settings.weight * score
+            node.reward = (node.reward or 0.0) + settings.weight * score
 
 
 @asynccontextmanager

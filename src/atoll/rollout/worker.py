@@ -160,6 +160,8 @@ class LocalWorker:
                 episode.judgement = {"answer": answer}
             async with errors_of("grader", "grading", seconds):
                 await policy.end(out_of_time=episode.stop == "time")
+                if settings.judge_only:
+                    return Grade(0.0)
                 # A session need not derive from `Session`, and may use the name `trials` for something else.
                 if attempt.run_trials and iscoroutinefunction(getattr(session, "trials", None)):
                     await session.trials(answer, attempt.run_trials)

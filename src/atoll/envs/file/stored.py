@@ -32,9 +32,7 @@ def rows_of_run(source: str, split: Split, wanted: RowFormat, threshold: float) 
         best = max(group, key=_reward)
         worst = min(group, key=_reward)
         is_tied_pair = wanted.paired and best.reward == worst.reward
-        # A rank says which of a pair is better, but not that an episode is good.
-        is_only_ranked = "ranked" in best.judgement and not (wanted.paired or best.success)
-        if (best.verified or 0.0) < threshold or is_tied_pair or is_only_ranked:
+        if is_tied_pair or not _reaches(best, threshold, wanted.paired):
             continue
         if hosted:
             rows += _rows_of_messages(best, wanted)
@@ -48,6 +46,13 @@ def rows_of_run(source: str, split: Split, wanted: RowFormat, threshold: float) 
             message += " beside a worse one of its group"
         raise UserError(message)
     return rows
+
+
+def _reaches(episode: Episode, threshold: float, paired: bool) -> bool:
+    if "own_reward" in episode.judgement:  # a judge's score was added to it
+        return bool(episode.judgement["own_reward"] >= threshold)
+    # A rank says which of a pair is better, but not that an episode is good.
+    return (episode.verified or 0.0) >= threshold and (paired or "ranked" not in episode.judgement)
 
 
 def _usable_groups(episodes: Iterable[Episode], split: Split, paired: bool) -> list[list[Episode]]:

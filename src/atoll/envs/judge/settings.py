@@ -21,8 +21,10 @@ class JudgeSettings(EndpointSettings):
     """What earns a high score, from 0 to 10. By default, doing the task fully and correctly."""
     mode: Unscored[Literal["score", "rank"]] = "score"
     """In training, `score` judges each episode alone, and `rank` a whole group in one call. Evaluations use `score`."""
+    only: bool = True
+    """The judge gives the whole reward. If false, its score is added to the environment's, which decides success."""
     weight: float = Field(default=1.0, gt=0)
-    """The reward for full marks. It is added to any reward that the environment gives."""
+    """The reward for full marks."""
     task_fields: list[str] | None = Field(default=None, min_length=1)
     """Columns of the task's row that the judge is shown too, such as a reference `answer`."""
     max_characters: int = Field(default=100_000, ge=1000)
