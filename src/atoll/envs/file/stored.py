@@ -103,4 +103,6 @@ def _reward(episode: Episode) -> float:
 def _turns_without_sampling(episode: Episode) -> list[dict[str, Any]]:
     """Return the episode's turns as dicts, without what belonged to the earlier run's policy and rewards."""
     turns = (replace(turn, logprobs=[], versions=[], values=None, reward=0.0, grammar=None) for turn in episode.turns)
-    return [vars(turn) for turn in turns]
+    rows = [vars(turn) for turn in turns]
+    # A row's content is hashed, so a field that only a hosted model's turns use must stay out of it.
+    return [{key: value for key, value in row.items() if key != "usage"} for row in rows]
