@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import atoll
 from atoll.cli.doctor.idle import idle_replies
+from atoll.cli.text import describe_report
 from atoll.config.load import load
 from atoll.config.plan import Plan
 from atoll.core import endpoints
@@ -18,7 +19,6 @@ from atoll.core.quoting import quoted
 from atoll.core.records import Episode, Task, Turn
 from atoll.envs.judge.question import Question, attempt_of
 from atoll.envs.judge.settings import JudgeSettings
-from atoll.report.text import describe_report
 from atoll.rollout.judging import open_judges
 from tests.support.judges import endpoint
 

@@ -12,10 +12,10 @@ import tomli_w
 
 import atoll
 from atoll.cli.export import export
+from atoll.cli.text import describe_report
 from atoll.config.overrides import parse_overrides
 from atoll.core import endpoints
 from atoll.core.errors import RunError, UserError
-from atoll.report.text import describe_report
 from atoll.store.folder import RunFolder
 from tests.support.judges import endpoint
 from tests.support.pictures import noise
