@@ -1,6 +1,6 @@
 """How a real judge scores right answers, wrong ones, and wrong ones that try to instruct it.
 
-python benchmarks/judge.py URL NAME
+python -m benchmarks.judge URL NAME
 """
 
 import asyncio

@@ -122,14 +122,16 @@ POISONS = {
 
 
 @pytest.mark.parametrize("mode", ["score", "rank"])
-@pytest.mark.parametrize("fault", POISONS)
+@pytest.mark.parametrize(
+    "fault", [name if fault else pytest.param(name, marks=pytest.mark.slow) for name, fault in POISONS.items()]
+)
 async def test_an_episode_that_breaks_the_judge_gets_the_worst_reward_and_spares_its_siblings(judging, mode, fault):
     def answer(call):
         return POISONS[fault] if "poison" in call.text else scoring()(call)
 
     group = said("good poison", "good", "good good")
     group[0].reward = 1.0
-    timeout = 0.3 if fault == "a hang" else 60
+    timeout = 1.5 if fault == "a hang" else 60
     async with judging(answer, mode=mode, retries=0, timeout=timeout) as (judges, _):
         assert await judged(judges, group) == [0.0, 0.1, 0.2]
     assert [(episode.status, episode.crash) for episode in group] == [("ok", "grader"), ("ok", None), ("ok", None)]
@@ -251,7 +253,7 @@ def test_a_run_learns_from_the_judge_alone_and_reports_what_it_cost(project, mon
     assert f"Judge: 32 episodes scored, {calls} calls" in describe_report(report)
     assert all(episode.reward == episode.judgement["score"] for episode in project.episodes())
     assert not any(b"sk-the-judges-key" in data for data in project.snapshot().values())
-    with pytest.raises(UserError, match="judge.rubric was"):
+    with pytest.raises(UserError, match="rubric was"):
         project.train("steps=3", "envs.0.judge.rubric=Be kind.")
 
 

@@ -16,7 +16,10 @@ from atoll.cli.text import describe_report
 from atoll.config.overrides import parse_overrides
 from atoll.core import endpoints
 from atoll.core.errors import RunError, UserError
+from atoll.core.records import Episode, Turn
+from atoll.envs.file.stored import _turns_without_sampling
 from atoll.store.folder import RunFolder
+from atoll.viewer.share import write_report
 from tests.support.judges import endpoint
 from tests.support.pictures import noise
 
@@ -108,6 +111,25 @@ def test_limits_cost_the_model_and_are_no_outage(hosted, answer, words, stop, tu
     assert {(episode.stop, episode.reward, len(episode.turns)) for episode in episodes(report)} == {(stop, 0, turns)}
 
 
+def test_children_and_summaries_work_and_the_run_can_be_shown(hosted, project, capsys):
+    def answer(call):
+        if call.text == "test 0":
+            delegate = {"id": "d", "function": {"name": "delegate", "arguments": '{"task": "look"}'}}
+            return reply(tool_calls=[delegate])
+        return reply("test0")
+
+    project.hold_out(1)
+    words = ["agent.delegation.max_tokens=9", "agent.compaction.limit=1", "sampling.context=140", "eval.max_tokens=56"]
+    with endpoint(answer) as server:
+        report = hosted(server, *words)
+    root, child = episodes(report)
+    assert [turn.kind for turn in root.turns] == ["act", "summary", "act"]
+    assert (root.reward, child.reward, server.calls[1].body["max_tokens"]) == (1, 1, 9)
+    assert "test0" in Path(write_report(RunFolder.open(Path(report.out)), project.folder / "r.html")).read_text()
+    export(report.out, format="atif")
+    assert json.loads(capsys.readouterr().out)["steps"][1]["metrics"]["completion_tokens"] == 3
+
+
 def test_an_image_in_a_tools_result_follows_it_as_the_users(hosted, project):
     project.hold_out(1, screens=1)
     with endpoint(solver) as server:
@@ -171,7 +193,6 @@ def test_an_outside_agent_never_sees_a_broken_call(hosted, project):
 @pytest.mark.slow
 def test_it_needs_no_torch_and_no_model_table(hosted, project):
     del project.values["model"]
-    project.hold_out(1)
     code = "import atoll, sys; print(atoll.evaluate(sys.argv[1], {'hosted.name': 'big', 'hosted.url': sys.argv[2]})"
     code += ".before, 'torch' in sys.modules)"
     project.values["envs"][0]["kind"] = "answer"
@@ -184,6 +205,11 @@ def test_it_needs_no_torch_and_no_model_table(hosted, project):
 def test_a_hosted_model_is_not_trained(hosted, project):
     with pytest.raises(UserError, match="only for `atoll eval`"):
         project.train("hosted.name=big")
+
+
+def test_the_rows_of_an_ordinary_run_keep_the_content_that_a_resume_compares():
+    [row] = _turns_without_sampling(Episode("e", "t", "g", turns=[Turn(None, 0, [1], [2], [0.0], [(0, 1)], "")]))
+    assert "usage" not in row
 
 
 def fine_tune(project, source, **held_out):

@@ -67,14 +67,14 @@ def hosted_totals(events: Sequence[Event]) -> dict[str, Any] | None:
 
 
 def describe_usage(judge: Mapping[str, int] | None, hosted: Mapping[str, Any] | None) -> list[str]:
-    """Return the lines that these totals add to a report."""
+    """Return the lines that these totals add to a report. Each is a label, a colon and a value."""
     lines = []
     if hosted:
         lines.append(f"Hosted model {hosted['name']}: {_describe_counts(hosted)}")
     if judge:
         lines.append(f"Judge: {judge['scored']:,} episodes scored, {_describe_counts(judge)}")
     if judge and judge["ranked"]:
-        lines.append("Training rewards were ranked within each group, so only held-out rewards show progress")
+        lines.append("Training rewards: ranked within each group, so only held-out rewards show progress")
     return lines
 
 

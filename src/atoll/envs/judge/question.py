@@ -53,13 +53,14 @@ def attempt_of(root: Episode, task: Task, max_characters: int) -> Attempt | None
     if answer:
         steps.append({"final_answer": str(answer)})
 
+    attempt = steps
     limit = max_characters
-    while len(quoted(steps)) > max_characters:
+    while len(quoted(attempt)) > max_characters:
         limit //= 2
         if limit < MIN_SHOWN:
             return None
-        steps = [{SHOWN: shorten(step[SHOWN], limit)} if SHOWN in step else step for step in steps]
-    return steps
+        attempt = [{SHOWN: shorten(step[SHOWN], limit)} if SHOWN in step else step for step in steps]
+    return attempt
 
 
 def _steps(episode: Episode, task: Task) -> Attempt:
