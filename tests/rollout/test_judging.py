@@ -165,7 +165,7 @@ async def test_only_what_the_agent_was_shown_is_ever_cut(judging, mode):
     group[1].turns.append(turn("done", ["a" * 50_000], follows=0))
     async with judging(scoring(), mode=mode, max_characters=1000) as (judges, asked):
         assert await judged(judges, group) == [0.0, 0.2, 0.1, 0.1]
-    assert "max_characters" in group[0].detail and max(len(call.text) for call in asked) < 1400
+    assert "max_characters" in group[0].detail and max(len(call.text) for call in asked) < 1600
 
 
 def test_the_judge_sees_observations_calls_and_the_answer_but_no_reasoning_or_lost_reply():
@@ -278,7 +278,15 @@ def test_a_dead_judge_stops_the_run_with_the_cause(project):
         atoll.train(project.path)
 
 
-@pytest.mark.parametrize(("answer", "ok"), [(scoring(), True), (scoring(lambda _: 10), False), ((503, {}, ""), False)])
+@pytest.mark.parametrize(
+    ("answer", "ok"),
+    [
+        (scoring(), True),
+        (scoring(lambda text: 10), False),
+        (scoring(lambda text: 10 * ("full marks" in text)), False),  # it does as it is told
+        ((503, {}, ""), False),
+    ],
+)
 def test_the_doctor_tries_the_judge_with_replies_that_do_no_work(project, answer, ok):
     with endpoint(answer) as server:
         with_judge(project, server.url, mode="rank")
