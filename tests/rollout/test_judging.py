@@ -165,7 +165,7 @@ async def test_only_what_the_agent_was_shown_is_ever_cut(judging, mode):
     group[1].turns.append(turn("done", ["a" * 50_000], follows=0))
     async with judging(scoring(), mode=mode, max_characters=1000) as (judges, asked):
         assert await judged(judges, group) == [0.0, 0.2, 0.1, 0.1]
-    assert "max_characters" in group[0].detail and max(len(call.text) for call in asked) < 1600
+    assert "max_characters" in group[0].detail and max(len(call.text) for call in asked) < 1400
 
 
 def test_the_judge_sees_observations_calls_and_the_answer_but_no_reasoning_or_lost_reply():
