@@ -114,12 +114,12 @@ def test_limits_cost_the_model_and_are_no_outage(hosted, answer, words, stop, tu
 def test_children_and_summaries_work_and_the_run_can_be_shown(hosted, project, capsys):
     def answer(call):
         if call.text == "test 0":
-            delegate = {"id": "d", "function": {"name": "delegate", "arguments": '{"task": "look"}'}}
+            delegate = {"id": "d", "function": {"name": "delegate", "arguments": '{"tasks": ["look"]}'}}
             return reply(tool_calls=[delegate])
         return reply("test0")
 
     project.hold_out(1)
-    words = ["agent.delegation.max_tokens=9", "agent.compaction.limit=1", "sampling.context=140", "eval.max_tokens=56"]
+    words = ["agent.delegation.max_tokens=9", "agent.compaction.limit=1", "sampling.context=134", "eval.max_tokens=56"]
     with endpoint(answer) as server:
         report = hosted(server, *words)
     root, child = episodes(report)
