@@ -38,7 +38,7 @@ ELSEWHERE = re.compile(
     r"|algorithm\.(temperature|cross_entropy)"
     r"|algorithm\.(group_hook|child_weight)|agent\.delegation\..*"
     r"|publish_every|secrets|model\.(allowed_)?attention|learner\.(offload_.*|.*_parallel)"
-    r"|(track|hints|taste|lora|vision|sampler|eval\.sampler|cluster|cloud|storage|tinker|islands)(\..*)?"
+    r"|(track|hosted|hints|taste|lora|vision|sampler|eval\.sampler|cluster|cloud|storage|tinker|islands)(\..*)?"
 )
 
 

@@ -8,6 +8,7 @@ from atoll.config.recipe import Recipe
 from atoll.config.tables import build
 from atoll.core.records import Episode
 from atoll.rollout.groups import Rollouts
+from atoll.rollout.judging import Judges
 from atoll.rollout.worker import open_worker
 from tests.support.outside import renderer
 from tests.support.scripted import ScriptedSampler
@@ -41,7 +42,7 @@ async def playing(plan):
             async def lease(_):
                 yield sampler
 
-            rollouts = Rollouts(plan, worker, {"train": SimpleNamespace(lease=lease)}, None)
+            rollouts = Rollouts(plan, worker, {"train": SimpleNamespace(lease=lease)}, None, Judges(plan, {}))
             ((root, run),) = rollouts.group("train", index, "g", 1)
             await run()
             return root, sampler

@@ -13,9 +13,9 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from atoll.algorithms.credit import Advantages, Credit, Groups, reward
-from atoll.algorithms.endpoints import EndpointSettings, Models, Unanswered
 from atoll.algorithms.followups import Work
 from atoll.algorithms.transcript import TRANSCRIPT_NOTICE, transcript
+from atoll.core.endpoints import EndpointSettings, Models, Unanswered
 from atoll.core.hints import MAX_HINT
 from atoll.core.records import Episode, Task
 from atoll.core.settings import Settings

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 def describe_report(report: "Report") -> str:
+    from atoll.report.usage import describe_usage
+
     lines = []
     # A plain evaluation, with no training, has no verdict to give.
     was_evaluated = report.before is not None or report.after is not None or report.held_out
@@ -31,6 +33,7 @@ def describe_report(report: "Report") -> str:
         lines.append(f"Changed: {served['changed']} of its {served['tensors']} trained tensors differ from the base")
     elif parent := report.parent:
         lines.append(f"{'Started' if report.steps else 'Weights'} from: {parent['run']}, at step {parent['step']}")
+    lines += describe_usage(report.judge, report.hosted)
     lines += [f"! {finding.message}" for finding in report.findings]
     lines.append(f"Model: {report.model}" if report.model else f"Run folder: {report.out}")
     return printable("\n".join(lines))
@@ -44,7 +47,10 @@ def _when(report: "Report", evaluation: str) -> str:
 def _success_lines(report: "Report") -> Iterator[str]:
     success = {"before": report.before, "after": report.after}
     if values := [f"{value:.3f}{_when(report, name)}" for name, value in success.items() if value is not None]:
-        yield f"Held-out success (pass@1, {report.tasks} tasks): {', '.join(values)}"
+        label = "Training tasks'" if report.hosted and report.hosted["split"] == "train" else "Held-out"
+        yield f"{label} success (pass@1, {report.tasks} tasks): {', '.join(values)}"
+    if report.judge and report.reward_before is not None and report.after is None:
+        yield f"Mean reward: {report.reward_before:.3f}"
     for name, curve in report.pass_at_k.items():
         if len(curve) > 1:
             values = [f"{value:.3f}" for value in curve[:8]]

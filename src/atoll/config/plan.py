@@ -55,8 +55,10 @@ class Plan:
         Cheap checks come first, so that a mistake is found before a model is downloaded. With `weights=False`, the
         download leaves out the weights.
         """
-        tasks = _read_tasks(recipe, splits)
-        _check_requirements(recipe)
+        if recipe.hosted:
+            raise UserError("[hosted] is only for `atoll eval`, since that model cannot be trained: remove the table")
+        tasks = read_splits(recipe, splits)
+        check_requirements(recipe)
         agent = recipe.agent.build()
         for reference in (recipe.algorithm.credit, recipe.algorithm.loss, recipe.algorithm.group_hook):
             if reference:
@@ -118,7 +120,8 @@ class Plan:
                 program = sampler.command[0] if sampler.command else sampler.kind
                 if sampler.gpus_needed and not shutil.which(program):
                     checks.append(Check("sampler", False, f"there is no program {program}: install it, or set command"))
-        if self.tasks["train"]:  # an evaluation has no hints and no judge
+        checks += self.judge_checks()
+        if self.tasks["train"]:  # an evaluation has no hints and no taste judge
             checks += self._followup_checks()
         if recipe.tinker:
             checks += tinker.doctor(recipe.tinker.url)
@@ -133,6 +136,11 @@ class Plan:
             if all(check.ok for check in found):  # else it may have named the same cause
                 checks += _unset_variables(env, f"envs.{index}")
         return list(dict.fromkeys(checks))  # environments may have a check in common
+
+    def judge_checks(self) -> list[Check]:
+        judges = {index: env.judge for index, env in enumerate(self.recipe.envs) if env.judge}
+        checks = [judge.check(self.tasks_of_env(index, "train", "eval")) for index, judge in judges.items()]
+        return list(dict.fromkeys(checks))
 
     def _followup_checks(self) -> list[Check]:
         checks = []
@@ -195,6 +203,8 @@ class Plan:
         rows = []
         for (env, task), content_hash in zip(self.tasks[split], self.hashes[split], strict=True):
             sees_only_prompt = self.recipe.envs[env].only_prompt and not self.recipe.agent.fields_of(task)
+            if self.recipe.envs[env].has_episodes:  # a row that was made from an episode stands for its task
+                content_hash = str(task.data.get("task_hash") or content_hash)
             rows.append(HashedTask(task, content_hash, sees_only_prompt))
         return rows
 
@@ -264,7 +274,7 @@ class Plan:
         return next((index for index, env in enumerate(self.recipe.envs) if env.has_episodes and env.eval_tasks), 0)
 
 
-def _read_tasks(recipe: Recipe, splits: tuple[Split, ...]) -> Tasks:
+def read_splits(recipe: Recipe, splits: tuple[Split, ...]) -> Tasks:
     key = "tasks" if "train" in splits else "eval_tasks"
     if splits and not any(getattr(env, key) for env in recipe.envs):
         raise UserError(f"there is nothing to {splits[0]} on: set envs.0.{key}")
@@ -289,7 +299,7 @@ def _read_file_rows(recipe: Recipe, splits: tuple[Split, ...], row_format: RowFo
     return rows
 
 
-def _check_requirements(recipe: Recipe) -> None:
+def check_requirements(recipe: Recipe) -> None:
     """Raise `UserError` if a package or an environment variable that the recipe needs is missing."""
     check_data_files(recipe)
     if recipe.track:

@@ -10,7 +10,6 @@ from atoll.agents.base import AgentSettings
 from atoll.agents.builtin import BuiltinSettings
 from atoll.algorithms.base import Algorithm
 from atoll.algorithms.distill import Distill
-from atoll.algorithms.endpoints import EndpointSettings
 from atoll.algorithms.grpo import Grpo
 from atoll.algorithms.hints import HintSettings
 from atoll.algorithms.ppo import CriticMethod
@@ -19,12 +18,14 @@ from atoll.config.cloud import CloudSettings
 from atoll.config.cluster import ClusterSettings
 from atoll.config.tinker import TinkerSettings
 from atoll.core import credentials
+from atoll.core.endpoints import EndpointSettings
 from atoll.core.objects import Objects
 from atoll.core.records import Split
 from atoll.core.settings import Free, Location, NotCopied, Settings
 from atoll.core.vision import VisionSettings
 from atoll.envs.base import EnvSettings
 from atoll.gateway.gateway import GatewaySettings
+from atoll.gateway.hosted.model import HostedSettings
 from atoll.gateway.render import ChatSettings
 from atoll.islands.settings import IslandSettings
 from atoll.learn.settings import LearnerSettings
@@ -76,6 +77,7 @@ class Recipe(Settings):
     secrets: Free[list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] | None] = None
     """Names of environment variables to pass on to other machines. Their values are never stored."""
     model: ModelSettings
+    hosted: HostedSettings | None = None
     lora: LoraSettings | None = None
     vision: VisionSettings | None = None
     sampling: SamplingSettings = SamplingSettings()
@@ -115,10 +117,16 @@ class Recipe(Settings):
             raise ValueError("checkpoint.best cannot be used with [tinker]: only the latest states are kept there")
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def _hosted_needs_no_model(cls, values: Any) -> Any:
+        hosted = values.get("hosted") if isinstance(values, dict) else None
+        return {"model": ModelSettings(name=hosted.name), **values} if isinstance(hosted, HostedSettings) else values
+
     def unused_tables(self) -> dict[str, str]:
         """Return the tables that have no effect with the rest of the recipe, each with the reason."""
         unused = {}
-        if not any(env.eval_tasks for env in self.envs):
+        if not any(env.eval_tasks for env in self.envs) and not self.hosted:
             unused["eval"] = "no [[envs]] has eval_tasks"
         if not self.agent.uses_gateway:
             unused["gateway"] = "the built-in agent calls the model in process"
@@ -185,6 +193,8 @@ class Recipe(Settings):
         if any(sampler.urls for sampler in self.samplers.values()):
             optional += ENGINE_KEYS
         optional += [model.variable for models in self.outside_models.values() for model in models if model.variable]
+        endpoints = [self.hosted, *(env.judge for env in self.envs)]
+        optional += [endpoint.variable for endpoint in endpoints if endpoint and endpoint.variable]
         optional += self.variables
         return [*(self.secrets or ()), *(name for name in optional if name in os.environ)]
 

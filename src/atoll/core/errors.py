@@ -13,6 +13,10 @@ class RunError(Exception):
     """The run cannot go on. The command prints the message and exits 1."""
 
 
+class Interrupted(Exception):
+    """The user asked the run to stop."""
+
+
 class Outage(Exception):
     """Raise this in an agent, a grader or an environment when a service that it needs is down.
 

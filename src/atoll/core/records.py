@@ -76,12 +76,22 @@ class Turn:
     advantages: list[float] | None = None  # one for each sampled token, if they vary within the episode
     grammar: str | None = None  # the grammar that constrained it; `logprobs` are then over the allowed tokens
     bad_call: bool = False  # it has a tool call that could not be parsed, or that names a tool that was not offered
+    # A hosted model's turn has no ids. It has the server's `prompt_tokens` and `completion_tokens` in their place.
+    usage: dict[str, int] | None = None
     # A mixture's choices, [tokens, layers, k], from position `experts_from(shared)` on. They are never stored.
     experts: "np.ndarray | None" = field(default=None, compare=False, repr=False)
 
     @property
+    def prompt_tokens(self) -> int:
+        return self.usage["prompt_tokens"] if self.usage else self.shared + len(self.new_ids)
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.usage["completion_tokens"] if self.usage else len(self.completion_ids)
+
+    @property
     def length(self) -> int:
-        return self.shared + len(self.new_ids) + len(self.completion_ids)
+        return self.prompt_tokens + self.completion_tokens
 
 
 def experts_from(shared: int) -> int:
@@ -123,6 +133,8 @@ class Episode:
     taste: float | None = None  # the judge's score, from 0 to 1
     verifier_reward: float | None = None  # the original reward, once the judge's score has changed `reward`
     unrevised: dict[str, str] = field(default_factory=dict)  # why "hints" or "taste" could not be applied to its group
+    # With `[envs.judge]`, it has the agent's `answer`, and the judge's `score`, `reasons`, `model` and `usage`.
+    judgement: dict[str, Any] = field(default_factory=dict)
     # A root lists every episode below it, in the order they were opened. Once stored, each stands alone.
     descendants: list["Episode"] = field(default_factory=list)
 
@@ -167,6 +179,12 @@ class Episode:
             spans = [span for span in turn.images if span.end <= missing] + spans
             missing = min(missing, turn.shared)
         return spans
+
+    @property
+    def last_turns(self) -> list[int]:
+        """The turn that ends each conversation. There are several if the agent rewrote its history."""
+        followed = {turn.follows for turn in self.turns if turn.used}
+        return [index for index, turn in enumerate(self.turns) if turn.used and turn.reply and index not in followed]
 
     def conversation(self, index: int) -> tuple[list[Message], list[Tool]]:
         """Return the messages up to the reply of turn `index`, and the tools that it was offered."""

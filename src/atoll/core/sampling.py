@@ -60,6 +60,10 @@ class Completion:
     # The experts of each token from `experts_from` to the last but one, [tokens, layers, k], if the sampler has them.
     experts: "np.ndarray | None" = field(default=None, compare=False, repr=False)
 
+    @property
+    def token_count(self) -> int:
+        return len(self.ids)
+
 
 class Sampler(Protocol):
     async def generate(self, request: Request) -> Completion:

@@ -89,6 +89,8 @@ class AnswerSettings(EnvSettings):
 
     @model_validator(mode="after")
     def _refuse_unused_keys(self) -> "AnswerSettings":
+        if self.judge_only and self.grader != "exact":
+            raise ValueError("grader has no effect, since the judge gives the whole reward: set judge.only = false")
         if set(self.kinds) == {"exact"} and self.grader_timeout is not None:
             raise ValueError("grader_timeout has no effect with the exact grader")
         if self.sandbox is not None and "code" not in self.kinds:
@@ -169,6 +171,8 @@ class AnswerSettings(EnvSettings):
         return tasks
 
     def check_task(self, task: Task) -> None:
+        if self.judge_only:
+            return
         for kind in self.kinds:
             if kind in TASK_CHECKS:
                 TASK_CHECKS[kind](task)
@@ -179,6 +183,8 @@ class AnswerSettings(EnvSettings):
         return score is not None and score >= self.threshold
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
+        if self.judge_only and not context.needs.processes:
+            return []
         try:
             for kind in self.kinds:
                 self._load_grader(kind, context)

@@ -44,6 +44,7 @@ from atoll.core.environment import Environment, Grade
 from atoll.core.records import Check, Split, Task
 from atoll.core.sandbox import Needs
 from atoll.core.settings import Free, Input, Settings, Source, Unscored
+from atoll.envs.judge.settings import JudgeSettings
 from atoll.gateway.render import Renderer
 from atoll.tasks.read import read_tasks
 
@@ -125,6 +126,13 @@ class EnvSettings(Settings):
     """The least number of its tasks in every step."""
     threshold: Free[float] = 1.0
     """The reward at which an episode counts as a success."""
+    judge: JudgeSettings | None = None
+    """With this table, another model scores each episode, and that score is the reward or a part of it."""
+
+    @property
+    def judge_only(self) -> bool:
+        """True if a judge gives the whole reward, so that `Session.grade` is never called."""
+        return self.judge is not None and self.judge.only
 
     @abstractmethod
     def start(self, context: Context) -> AbstractAsyncContextManager[Environment]:

@@ -63,7 +63,10 @@ class ShellSettings(PromptedSettings):
         return self
 
     def check_task(self, task: Task) -> None:
-        require_check(task)
+        if not self.judge_only:
+            require_check(task)
+        elif task.data.get("check"):
+            raise ValueError("`check` has no effect, since the judge gives the whole reward: set judge.only = false")
         starting_files(task)
         turn_limit(task)
 
@@ -72,7 +75,8 @@ class ShellSettings(PromptedSettings):
 
         try:
             kind, description = choose(self.sandbox, context.needs)
-            problem = with_sandbox(kind, lambda sandbox: broken_check(sandbox, tasks))
+            with_checks = [] if self.judge_only else tasks
+            problem = with_sandbox(kind, lambda sandbox: broken_check(sandbox, with_checks))
         except (UserError, EpisodeFailure) as error:
             return [Check("sandbox", False, str(error))]
         checks = [Check("sandbox", True, description)]

@@ -88,7 +88,8 @@ class _Served:
 class Gateway:
     """Use it as an async context manager. With `settings` None there are no workers, and no `serve`."""
 
-    def __init__(self, renderer: Renderer, settings: GatewaySettings | None) -> None:
+    def __init__(self, renderer: Renderer | None, settings: GatewaySettings | None) -> None:
+        """`renderer` is None for a hosted model."""
         self.renderer = renderer
         self._settings = settings
         self._workers: list[_Worker] = []
@@ -101,9 +102,11 @@ class Gateway:
         settings = self._settings
         if not settings:
             return self
-        chat = self.renderer.settings.model_dump(exclude_none=True)
-        vision = self.renderer.vision.model_dump() if self.renderer.vision else None
-        setup = str(self.renderer.folder), self.renderer.source, chat, vision, settings.max_request_mb
+        setup: list[Any] = [settings.max_request_mb]
+        if self.renderer:
+            chat = self.renderer.settings.model_dump(exclude_none=True)
+            vision = self.renderer.vision.model_dump() if self.renderer.vision else None
+            setup += [str(self.renderer.folder), self.renderer.source, chat, vision]
         try:
             for number in range(settings.workers or min(max(CORES // 4, 1), 8)):
                 with listen(settings.host, settings.port + number if settings.port else 0) as listener:
@@ -135,6 +138,7 @@ class Gateway:
         in_turn: bool = False,
     ) -> RecordedPolicy:
         if episode.hint is not None:
+            assert self.renderer
             sampler = HintedSampler(sampler, self.renderer, episode.hint, budget.context)
         tree = DelegationTree(episode, sampler, delegation, in_turn)
         return RecordedPolicy(self.renderer, self._serve, tree, episode, budget)

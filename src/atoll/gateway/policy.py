@@ -15,6 +15,8 @@ from atoll.core.errors import EpisodeFailure, LimitReached, describe
 from atoll.core.records import Episode, Message, Tool, TurnKind
 from atoll.core.sampling import Budget
 from atoll.core.sandbox import Sandbox
+from atoll.gateway.hosted.recorder import HostedRecorder
+from atoll.gateway.hosted.turns import HostedTurnSampler
 from atoll.gateway.link import Refusal
 from atoll.gateway.observed import ObservedSession
 from atoll.gateway.recorder import Recorder
@@ -34,17 +36,23 @@ class RecordedPolicy:
     """
 
     def __init__(
-        self, renderer: Renderer, serve: Serve, tree: DelegationTree, episode: Episode, budget: Budget
+        self, renderer: Renderer | None, serve: Serve, tree: DelegationTree, episode: Episode, budget: Budget
     ) -> None:
         self.budget = budget
-        self.native_tools = renderer.native_tools
+        self.native_tools = renderer.native_tools if renderer else True
         self.may_delegate = tree.may_delegate(episode)
         self._renderer = renderer
         self._serve = serve
         self._tree = tree
         self._episode = episode
-        self._turn_sampler = TurnSampler(renderer, tree if episode.depth else tree.sampler, episode, budget)
-        self._recorder = Recorder(renderer)
+        sampler = tree if episode.depth else tree.sampler
+        self._recorder: Recorder | HostedRecorder
+        if renderer:
+            self._turn_sampler = TurnSampler(renderer, sampler, episode, budget)
+            self._recorder = Recorder(renderer)
+        else:
+            self._turn_sampler = HostedTurnSampler(sampler, episode, budget)
+            self._recorder = HostedRecorder()
         self._submitted: str | None = None
         self._cut_off = False
         self._children: list[RecordedPolicy] = []

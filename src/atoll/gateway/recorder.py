@@ -206,7 +206,7 @@ class Recorder:
 
             turn = self._remember_turn(prompt, sampled, request_tools)
             reply = self._parse_reply(prompt, sampled, tools)
-            errors = _error_messages(reply.tool_calls, tools) if retries else []
+            errors = error_messages(reply.tool_calls, tools) if retries else []
             # No template can write a broken call, so in a history it stays the plain text that was sampled.
             is_broken = bool(errors) or any(call.error for call in reply.tool_calls)
             in_history = self._parse_reply(prompt, sampled, tools=()) if is_broken else reply
@@ -242,7 +242,7 @@ class Recorder:
     def _read_message(self, digest_before: str, message: Message) -> _ReadMessage:
         if isinstance(message.get("content"), list):
             self._images_by_hash |= {image.hash: image for image in images_of(message["content"])}
-        digest = _extend_digest(digest_before, message)
+        digest = extend_digest(digest_before, message)
         echoed = self._find_echoed_reply(digest, message)
         if echoed is None:
             fields = {key: value for key, value in message.items() if value or key == "role"}
@@ -414,7 +414,7 @@ class Recorder:
         return self._latest_turn
 
     def _remember_reply(self, history_digest: str, returned: _ReturnedReply) -> None:
-        digest = _extend_digest(history_digest, returned.reply.message)
+        digest = extend_digest(history_digest, returned.reply.message)
         self._replies.setdefault(digest, []).append(returned)
         # A cached message that is equal to this reply may now be an echo of it, and so has to be read again.
         self._message_cache = {key: read for key, read in self._message_cache.items() if read.digest != digest}
@@ -424,7 +424,7 @@ def _digest(text: str) -> str:
     return xxh3_128_hexdigest(text.encode(errors="replace"))
 
 
-def _extend_digest(digest: str, message: Message) -> str:
+def extend_digest(digest: str, message: Message) -> str:
     """Return the digest of a history with one more message.
 
     It ignores what agents change when they echo a reply: whitespace, reasoning, call ids, key order, and 1 against 1.0.
@@ -456,7 +456,7 @@ def _messages_since_last_reply(messages: Sequence[Message], history: list[_Entry
     ]
 
 
-def _error_messages(calls: list[ToolCall], tools: Sequence[Tool]) -> list[Message]:
+def error_messages(calls: list[ToolCall], tools: Sequence[Tool]) -> list[Message]:
     """Return a tool result for each call if any of them cannot be run, and otherwise nothing."""
     tool_names = {tool["function"]["name"] for tool in tools}
     if all(not call.error and call.name in tool_names for call in calls):

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from atoll.core.errors import EpisodeFailure, LimitReached, describe
 from atoll.core.origins import is_local
 from atoll.core.records import TurnKind
+from atoll.gateway.hosted.recorder import HostedRecorder
 from atoll.gateway.link import Refusal
 from atoll.gateway.parse import load_json
 from atoll.gateway.recorder import Recorder, SampleTurn
@@ -53,7 +54,7 @@ class Client(Protocol):
 
     may_fetch: bool  # an image may be given by a public URL
 
-    def open(self, body: Json) -> tuple[Recorder, SampleTurn]:
+    def open(self, body: Json) -> tuple[Recorder | HostedRecorder, SampleTurn]:
         """Return the recorder for a request, and the function that samples its turns."""
 
     async def act(self, verb: str, arguments: Json) -> Any:
@@ -141,7 +142,7 @@ async def _chat(request: Request, send: Send, client: Client, wire: Wire) -> Res
     recorder, sample = client.open(wire.body)
     await read_images(chat.messages, client.may_fetch)
     for option, value in wire.template_options.items():
-        if (option, value) not in recorder.template_options.items():
+        if recorder.template_options is not None and (option, value) not in recorder.template_options.items():
             raise BadRequest(
                 f"'chat_template_kwargs' can only repeat a recipe's options, and chat.options.{option:.80} differs"
             )

@@ -66,7 +66,7 @@ class DelegationTree:
         self._reserved[done] = min(request.max_tokens, limit - self._tokens_spent)
         try:
             completion = await self.sampler.generate(replace(request, max_tokens=self._reserved[done]))
-            self._tokens_spent += len(completion.ids)
+            self._tokens_spent += completion.token_count
             return completion
         finally:
             del self._reserved[done]

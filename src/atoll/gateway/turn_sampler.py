@@ -19,7 +19,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from atoll.core.agent import ToolCall
 from atoll.core.errors import EpisodeFailure, LimitReached, RunError, describe
@@ -57,6 +57,7 @@ class PendingTurn:
     grammar: str | None = None
     must_call: bool = False  # the reply has to call a tool
     one_call: bool = False  # the reply ends with its first tool call
+    body: dict[str, Any] | None = None  # the request for a hosted model, which takes no ids
 
     @property
     def follows(self) -> int | None:
@@ -239,7 +240,7 @@ class TurnSampler:
         if budget.episode_tokens is None:
             return allowed
 
-        tokens_left = budget.episode_tokens - sum(len(turn.completion_ids) for turn in self._episode.turns)
+        tokens_left = budget.episode_tokens - sum(turn.completion_tokens for turn in self._episode.turns)
         if tokens_left <= 0:
             raise LimitReached("tokens", f"the episode has used its {budget.episode_tokens} tokens")
         reserved = sum(call.max_tokens for call in self._running.values())
@@ -297,11 +298,7 @@ class TurnSampler:
         """Call the sampler. Its failures are remembered here, since the agent may catch them and go on."""
         try:
             completion = await self._sampler.generate(request)
-            count = len(completion.ids)
-            if not count:
-                raise EpisodeFailure("sampler", "it returned no token ids")
-            if len(completion.logprobs) != count or sum(tokens for _, tokens in completion.versions) != count:
-                raise EpisodeFailure("sampler", "it did not return a log-probability and a version for each token")
+            self._check(completion)
         except RunError:
             raise
         except LimitReached as reached:  # such as the limit on the tokens that child episodes share
@@ -313,6 +310,13 @@ class TurnSampler:
         except Exception as error:
             raise self.fail(EpisodeFailure("sampler", describe(error))) from error
         return completion
+
+    def _check(self, completion: Completion) -> None:
+        count = len(completion.ids)
+        if not count:
+            raise EpisodeFailure("sampler", "it returned no token ids")
+        if len(completion.logprobs) != count or sum(tokens for _, tokens in completion.versions) != count:
+            raise EpisodeFailure("sampler", "it did not return a log-probability and a version for each token")
 
     def _store_turn(self, pending: PendingTurn, completion: Completion, seed: int) -> SampledTurn:
         if pending.one_call:

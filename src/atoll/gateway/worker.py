@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.vision import VisionSettings
+from atoll.gateway.hosted.recorder import HostedRecorder
+from atoll.gateway.hosted.turns import HostedTurn
 from atoll.gateway.link import Link
 from atoll.gateway.recorder import Recorder, SampleTurn
 from atoll.gateway.render import ChatSettings, Renderer
@@ -19,32 +21,35 @@ from atoll.gateway.turn_sampler import PendingTurn, SampledTurn
 
 
 class _Episode:
-    def __init__(self, renderer: Renderer, link: Link, key: str, may_fetch: bool) -> None:
+    def __init__(self, renderer: Renderer | None, link: Link, key: str, may_fetch: bool) -> None:
         self._link = link
         self._key = key
         self.may_fetch = may_fetch
-        self._recorder = Recorder(renderer)
+        self._recorder = Recorder(renderer) if renderer else HostedRecorder()
 
-    def open(self, body: dict[str, Any]) -> tuple[Recorder, SampleTurn]:
+    def open(self, body: dict[str, Any]) -> tuple[Recorder | HostedRecorder, SampleTurn]:
         return self._recorder, self._sample
 
     async def act(self, verb: str, arguments: dict[str, Any]) -> Any:
         return await self._link.call(self._key, verb, arguments)
 
     async def _sample(self, pending: PendingTurn) -> SampledTurn:
-        return SampledTurn(**await self.act("sample", vars(pending)))
+        fields = await self.act("sample", vars(pending))
+        return HostedTurn(**fields) if pending.body else SampledTurn(**fields)
 
 
 async def main(channel: socket.socket, listener: socket.socket) -> None:
     episodes: dict[str, Client] = {}
-    renderer: Renderer
+    renderer: Renderer | None = None  # a hosted model has none
 
     async def handle(verb: str, *arguments: Any) -> None:
         nonlocal renderer
         if verb == "start":
-            folder, source, chat, vision, max_request_mb = arguments
-            vision_settings = VisionSettings(**vision) if vision else None
-            renderer = Renderer(Path(folder), source, ChatSettings(**chat), vision_settings)
+            max_request_mb, *model_files = arguments
+            if model_files:
+                folder, source, chat, vision = model_files
+                vision_settings = VisionSettings(**vision) if vision else None
+                renderer = Renderer(Path(folder), source, ChatSettings(**chat), vision_settings)
             group.create_task(Server(App(episodes.get, max_request_mb)).run_on(listener))
         elif verb == "open":
             key, may_fetch = arguments

@@ -56,6 +56,8 @@ class Display:
         match event["type"]:
             case "loading":
                 self._print(f"Loading {event['model']}")
+            case "start" if "hosted" in event:
+                self._print(f"Asking {event['hosted']['name']}")
             case "start":
                 self._show_start(event)
             case "rollback" if self.training:
@@ -70,7 +72,7 @@ class Display:
                 self._print(f"Replacing a {event['part']} that died: {event['cause']}")
             case "evaluating" if event["done"] % 16 == 0:
                 self._draw_evaluation(event)
-            case "eval":
+            case "eval" if event.get("split") != "train":  # a hosted model may be given the training tasks
                 self.evaluation_seconds = event["seconds"]
                 line = f"Held-out success at step {event['step']}: {event['success']:.3f}"
                 if event.get("resumed"):

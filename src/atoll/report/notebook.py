@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from atoll.report.curves import Points
+from atoll.report.usage import describe_usage
 
 WIDTH, HEIGHT = 280, 130  # of a chart, in pixels
 LEFT, RIGHT, TOP, BOTTOM = 48, 270, 10, 110  # the edges of its plot
@@ -44,9 +45,10 @@ def progress_html(label: str, done: int, total: int, status: str, curves: Mappin
 
 
 def _figures(report: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
-    yield f"Held-out success (pass@1, {report['tasks']} tasks)", _change(report["before"], report["after"])
+    which = "Training tasks'" if report["hosted"] and report["hosted"]["split"] == "train" else "Held-out"
+    yield f"{which} success (pass@1, {report['tasks']} tasks)", _change(report["before"], report["after"])
     yield "Gain", _gain(report["gain"], report["gain_ci95"])
-    yield "Held-out reward", _change(report["reward_before"], report["reward_after"])
+    yield f"{which} reward", _change(report["reward_before"], report["reward_after"])
     yield "Gain in reward, on which the verdict rests", _gain(report["reward_gain"], report["reward_gain_ci95"])
     if len(report["envs"]) > 1:
         for name, env in report["envs"].items():
@@ -61,6 +63,9 @@ def _figures(report: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
         counts = ", ".join(f"{count} {kind}" for kind, count in failed.items())
         yield f"Failed rollouts {evaluation}, counted as unsolved", counts
     yield "Training reward", _change(report["train_reward_first"], report["train_reward_last"])
+    for line in describe_usage(report["judge"], report["hosted"]):
+        label, _, value = line.rpartition(": ")
+        yield label, value
     yield "Run folder", report["out"]
     yield "Model", report["model"]
 

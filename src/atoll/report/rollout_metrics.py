@@ -13,6 +13,7 @@ from atoll.core.records import Episode
 from atoll.core.sampling import Budget
 from atoll.envs.graders.weighted import scores_of
 from atoll.report.hints_and_taste import HintMetrics, TasteMetrics, hint_metrics, taste_metrics
+from atoll.report.usage import JudgeMetrics, judge_metrics
 
 
 class RolloutMetrics(TypedDict):
@@ -47,6 +48,7 @@ class RolloutMetrics(TypedDict):
     graders: NotRequired[dict[str, float]]  # with a list of graders: each one's mean score, before its weight
     hints: NotRequired[HintMetrics]  # present if some group needed a hint
     taste: NotRequired[TasteMetrics]  # present if the taste judge was asked
+    judge: NotRequired[JudgeMetrics]  # present with `[envs.judge]`; it counts aborted and hinted episodes too
     envs: NotRequired[dict[str, "RolloutMetrics"]]  # the same metrics for each environment, which have no `envs`
 
 
@@ -68,7 +70,8 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     rewarded = [episode for episode in graded if episode.success or (episode.reward or 0) > 0]
 
     rewards = [episode.verified for episode in episodes if episode.verified is not None]
-    logprobs = [logprob for root in episodes for node in root.tree for turn in node.turns for logprob in turn.logprobs]
+    turns = [turn for root in episodes for node in root.tree for turn in node.turns]
+    logprobs = [logprob for turn in turns for logprob in turn.logprobs]
     rewards_by_group = [{reward(episode) for episode in group} for group in _graded_groups(episodes)]
     group_rewards = [value for values in rewards_by_group for value in values]
 
@@ -82,7 +85,7 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
         stops=Counter(episode.stop for episode in graded),
         children=sum(len(episode.descendants) for episode in episodes),
         rejected=Counter(episode.rejected for episode in episodes if episode.rejected),
-        sampled_tokens=len(logprobs),
+        sampled_tokens=sum(turn.completion_tokens for turn in turns if turn.logprobs or turn.usage),
         entropy=-fmean(logprobs) if logprobs else None,
         groups=len(rewards_by_group),
         equal=sum(len(values) == 1 for values in rewards_by_group),
@@ -99,6 +102,8 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
         metrics["tampering_examples"] = dict(cases)
     if scores := _mean_scores(graded):
         metrics["graders"] = scores
+    if judge := judge_metrics(all_episodes):
+        metrics["judge"] = judge
     if hints := hint_metrics(with_hinted):
         metrics["hints"] = hints
     if taste := taste_metrics(with_hinted):
@@ -153,9 +158,9 @@ def _limits_reached(episode: Episode, budget: Budget | None) -> list[str]:
         reached = {"task_turns"}
     sampled = 0
     for turn in episode.turns:
-        sampled += len(turn.completion_ids)
+        sampled += turn.completion_tokens
         if turn.used and turn.finish == "length":
-            if len(turn.completion_ids) >= budget.max_tokens:
+            if turn.completion_tokens >= budget.max_tokens:
                 reached.add("reply")
             elif turn.length >= budget.context:
                 reached.add("context")

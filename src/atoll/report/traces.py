@@ -8,15 +8,26 @@ from atoll.core.records import Episode, Message, Turn
 
 Json = dict[str, Any]
 # Both forms include these fields of the episode.
-_FIELDS = ("task_id", "env", "split", "step", "status", "failure", "crash", "detail", "reward", "success", "hint")
+_FIELDS = (
+    "task_id",
+    "task_hash",
+    "env",
+    "split",
+    "step",
+    "status",
+    "failure",
+    "crash",
+    "detail",
+    "reward",
+    "success",
+    "hint",
+)
 _SOURCE_OF_ROLE = {"assistant": "agent", "system": "system", "developer": "system"}
 
 
 def chats(episode: Episode) -> Iterator[Json]:
     """Yield a row for each conversation in the episode. There are several if the agent rewrote its history."""
-    followed = {turn.follows for turn in episode.turns if turn.used}
-    ends = [index for index, turn in enumerate(episode.turns) if turn.used and turn.reply and index not in followed]
-    for number, end in enumerate(ends):
+    for number, end in enumerate(episode.last_turns):
         messages, tools = episode.conversation(end)
         row: Json = {
             "id": f"{episode.id}:{number}",
@@ -124,8 +135,8 @@ def _add_observation(step: Json, result: Json) -> None:
 
 def _metrics(episode: Episode, index: int, turn: Turn) -> Json:
     return {
-        "prompt_tokens": turn.shared + len(turn.new_ids),
-        "completion_tokens": len(turn.completion_ids),
+        "prompt_tokens": turn.prompt_tokens,
+        "completion_tokens": turn.completion_tokens,
         "prompt_token_ids": episode.prompt_ids(index),
         "completion_token_ids": turn.completion_ids,
         "logprobs": turn.logprobs,

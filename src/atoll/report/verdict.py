@@ -14,6 +14,7 @@ from atoll.report.findings.history import History
 from atoll.report.notebook import report_html
 from atoll.report.pairs import reward_gains, verdict_gains
 from atoll.report.statistics import NEGLIGIBLE, gain_interval
+from atoll.report.usage import hosted_totals, judge_change, judge_totals
 from atoll.store.events import has_finished, last_event
 from atoll.store.folder import RunFolder
 
@@ -55,6 +56,8 @@ class Report:
     envs: dict[str, dict[str, Any]] = field(default_factory=dict)  # the held-out figures again, for each environment
     reward_gain: float | None = None
     reward_gain_ci95: tuple[float, float] | None = None
+    judge: dict[str, int] | None = None  # its calls and tokens, and the episodes that it scored
+    hosted: dict[str, Any] | None = None  # the hosted model that was evaluated, on which split, and its usage
     best: dict[str, Any] | None = None  # the best checkpoint's step, and its figures on tasks that did not choose it
     parent: dict[str, Any] | None = None  # the `run` and the `step` that the model is from, if it is from a run
     graders: dict[str, dict[str, float]] = field(default_factory=dict)  # with a list of them; see `grader_figures`
@@ -105,12 +108,16 @@ def make_report(events: Sequence[Event], out: str = "", model: str | None = None
         parent=last_event(events, "start").get("parent"),
         graders=grader_figures(steps, evaluations),
         curves=curves(steps, History(events).evaluations),
+        judge=judge_totals(events),
+        hosted=hosted_totals(events),
         out=out,
         model=model,
     )
 
 
 def _verdict(before: Event, after: Event) -> Verdict:
+    if judge_change(before, after):
+        return "inconclusive"
     low, high = gain_interval(verdict_gains(before, after))
     if low > 0 or high < 0:
         if before["weights"] == after["weights"]:

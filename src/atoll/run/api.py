@@ -11,12 +11,13 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from atoll.config.hosted import HostedPlan
 from atoll.config.identity import refuse_changes
 from atoll.config.lineage import Parent
 from atoll.config.load import RecipeSource, load
 from atoll.config.plan import Plan
 from atoll.config.recipe import Recipe
-from atoll.core.errors import RunError, UserError
+from atoll.core.errors import Interrupted, RunError, UserError
 from atoll.core.records import Check, Episode, Event
 from atoll.report.display import Display, NotebookDisplay
 from atoll.report.findings.alerts import Alerts
@@ -24,6 +25,7 @@ from atoll.report.notebook import in_notebook
 from atoll.report.trackers import Trackers
 from atoll.report.verdict import Report, report_on
 from atoll.run.critics import check_pretrained
+from atoll.run.hosted import HostedEvaluation
 from atoll.store.download import leases
 from atoll.store.folder import RunFolder, refuse_differences
 from atoll.store.names import open_weights
@@ -81,6 +83,10 @@ def evaluate(
     """
     loaded = load(recipe, overrides)
     with _running(loaded, watcher, training=False) as watcher:
+        if loaded.hosted and checkpoint is not None:
+            raise UserError("--checkpoint has no effect with [hosted], whose model is evaluated in its place")
+        if loaded.hosted:
+            return _evaluate_hosted(HostedPlan.of(loaded), watcher)
         return _evaluate(Plan.make(loaded, ("eval",)), checkpoint, watcher)
 
 
@@ -113,6 +119,16 @@ def _running(recipe: Recipe, watcher: "Watcher | None", training: bool) -> Itera
                 yield display
     finally:
         recipe.objects.note_state()
+
+
+def _evaluate_hosted(plan: HostedPlan, watcher: "Watcher") -> Report:
+    checks = _require_checks(plan)
+    out = evaluation_place(plan.recipe.out, plan.evaluation_hash)
+    with claim(out, plan.recipe.checkpoint.keep, _notifier(watcher)) as folder:
+        with _with_trackers(plan, folder, watcher) as watchers:
+            evaluation = HostedEvaluation(plan, folder, checks, watchers or watcher)
+            _run_and_wait(evaluation.run, evaluation.stop, folder, evaluation.watcher)
+        return report_on(folder)
 
 
 def _stored_baseline(run: RunFolder, plan: Plan) -> dict[str, Any] | None:
@@ -168,17 +184,25 @@ def launch_and_wait(
     watcher: "Watcher | None",
     work: Callable[["Launch"], Coroutine[Any, Any, None]],
 ) -> None:
-    """Run `work` on a thread of its own, and wait for it. Ctrl-C asks it to stop, and the wait goes on.
+    """Launch the run's parts for `work`, and wait for it."""
+    watcher = watcher or (lambda *_: None)
+    watcher({"type": "loading", "model": plan.recipe.model.name}, ())
+    # This imports torch, which takes seconds, so it comes after every check.
+    from atoll.run.launch import Launch
+
+    launch = Launch(plan, folder, checks, watcher, stop=asyncio.Event())
+    _run_and_wait(lambda: work(launch), launch.stop, folder, watcher)
+    if sum(file.stat().st_size for file in plan.model.glob("*.safetensors")) > SMALL_MODEL_BYTES:
+        _free_memory()
+
+
+def _run_and_wait(
+    work: Callable[[], Coroutine[Any, Any, None]], stop: asyncio.Event, folder: RunFolder, watcher: "Watcher"
+) -> None:
+    """Run `work` on a thread of its own, and wait for it. Ctrl-C sets `stop`, and the wait goes on.
 
     It has its own thread because the caller may have an event loop already, and Ctrl-C must not cut an update short.
     """
-    watcher = watcher or (lambda *_: None)
-    watcher({"type": "loading", "model": plan.recipe.model.name}, ())
-    # These import torch, which takes seconds, so they come after every check.
-    from atoll.run.launch import Launch
-    from atoll.run.run import Interrupted
-
-    launch = Launch(plan, folder, checks, watcher, stop=asyncio.Event())
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
     ended = Future[bool]()  # its result is False if the run was interrupted
@@ -186,7 +210,7 @@ def launch_and_wait(
     def main() -> None:
         try:
             with runner:
-                runner.run(work(launch))
+                runner.run(work())
             ended.set_result(True)
         except Interrupted:
             ended.set_result(False)  # a notebook keeps the last traceback, and this one would keep the models alive
@@ -199,11 +223,11 @@ def launch_and_wait(
             wait([ended], timeout=0.5)
             if folder.must_stop:
                 with suppress(RuntimeError):  # the loop has just closed
-                    loop.call_soon_threadsafe(launch.stop.set)
+                    loop.call_soon_threadsafe(stop.set)
     except KeyboardInterrupt:
         if not loop.is_closed():
-            loop.call_soon_threadsafe(launch.stop.set)
-            launch.watcher({"type": "stopping"}, ())
+            loop.call_soon_threadsafe(stop.set)
+            watcher({"type": "stopping"}, ())
     # A kernel lives on after a second interrupt, so the run would go on writing to a folder that it no longer holds.
     while in_notebook() and not ended.done():
         with suppress(KeyboardInterrupt):
@@ -216,8 +240,6 @@ def launch_and_wait(
         if in_notebook():
             _free_memory()
         raise KeyboardInterrupt
-    if sum(file.stat().st_size for file in plan.model.glob("*.safetensors")) > SMALL_MODEL_BYTES:
-        _free_memory()
 
 
 def _free_memory() -> None:

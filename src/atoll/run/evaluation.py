@@ -6,21 +6,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from atoll.core.errors import RunError
+from atoll.core.errors import Interrupted, RunError
 from atoll.core.records import Episode
-from atoll.report.rollout_metrics import summarise
 from atoll.rollout.crashes import Crashes, explain
-from atoll.rollout.held_out import HeldOutScheduler
+from atoll.rollout.held_out import SAVE_SECONDS, HeldOutScheduler, results, stored_groups
 from atoll.rollout.scheduler import Batch
 from atoll.run.held_out_rows import score_rows
 from atoll.run.loop import Stages, loop
 from atoll.run.metrics import StepMetrics
-from atoll.run.run import Interrupted, Run
+from atoll.run.run import Run
 from atoll.run.seen_tasks import duplicate_marks
 from atoll.store.checkpoints import Checkpoint
-from atoll.store.folder import PART, RunFolder
-
-SAVE_SECONDS = 30  # the most work that a kill costs
+from atoll.store.folder import PART
 
 
 class Evaluation(Stages):
@@ -35,7 +32,7 @@ class Evaluation(Stages):
         # A stored part of an evaluation is used again only if its event has these same fields.
         self.key = {"step": self.weights.version, "weights": self.weights.hash, "settings": run.plan.evaluation_hash}
         self.started = time.monotonic()
-        stored = _stored_groups(run.folder, self.key)
+        stored = stored_groups(run.folder, self.key)
         self.resumed = len(stored)
         self.scheduler = HeldOutScheduler(run.rollouts, run.pools["eval"], self.name, stored)
         self._crashes = Crashes()
@@ -72,23 +69,15 @@ class Evaluation(Stages):
         await self.samplers.forget()
         groups = [group for _, group in sorted(self.scheduler.groups.items())]
         episodes = [episode for group in groups for episode in group]
-        task_ids: dict[str, list[str]] = {}
-        for group in groups:
-            task_ids.setdefault(group[0].env, []).append(group[0].task_id)
-        Crashes().lower_rewards(episodes)
         self.run.record(
             "eval",
             episodes,
             self.name,
             **self.key,
-            samples=plan.recipe.eval.samples,
-            solved=[sum(episode.success for episode in group) for group in groups],
-            rewards=[[episode.reward for episode in group] for group in groups],
+            **results(plan, groups),
             **duplicate_marks(plan),
-            task_ids=task_ids,
             resumed=self.resumed,
             seconds=time.monotonic() - self.started,
-            **summarise(episodes, plan.budget("eval", 0)),
         )
         if all(episode.failure for episode in episodes):
             raise RunError(f"every held-out episode failed, such as: {explain(episodes[0])}")
@@ -202,25 +191,3 @@ async def run_evaluation(run: Run, checkpoint: Checkpoint | None, baseline: dict
         await evaluator.now(again=True)
     if evaluator.episodes and all(episode.crash or episode.failure for episode in evaluator.episodes):
         raise RunError(f"no held-out episode was graded. The first error was {explain(evaluator.episodes[0])}")
-
-
-def _stored_groups(folder: RunFolder, key: dict[str, Any]) -> dict[int, list[Episode]]:
-    """Return by task the episodes that an unfinished evaluation with the same weights and settings has stored."""
-    parts: list[dict[str, Any]] = []
-    for event in folder.log.events:
-        if key.items() <= event.items():
-            if event["type"] == PART:
-                parts.append(event)
-            else:  # a finished evaluation has used them up
-                parts.clear()
-    stored: dict[int, list[Episode]] = {}
-    for part in parts:
-        groups: dict[str, list[Episode]] = {}
-        for episode in folder.read(part["file"], part["sha256"]):
-            if not episode.parent:
-                root = episode
-                groups.setdefault(root.group, []).append(root)
-            else:  # a child is stored after its root
-                root.descendants.append(episode)
-        stored.update(zip(part["tasks"], groups.values(), strict=True))
-    return stored

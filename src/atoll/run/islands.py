@@ -12,13 +12,13 @@ from typing import Any
 
 from atoll.config.identity import fixed_keys
 from atoll.core import plugins
-from atoll.core.errors import RunError, UserError, describe
+from atoll.core.errors import Interrupted, RunError, UserError, describe
 from atoll.islands.diloco import DiLoCo, GaveUp
 from atoll.islands.sync import Sync
 from atoll.run.learners import trained_hash
 from atoll.run.local_islands import LocalIslands
 from atoll.run.metrics import StepMetrics
-from atoll.run.run import Interrupted, Run
+from atoll.run.run import Run
 from atoll.run.step import RunOptimizer, StepSamples
 from atoll.store.checkpoints import Checkpoint
 

@@ -11,20 +11,21 @@ from typing import Any
 from atoll.config.plan import Plan
 from atoll.config.recipe import Recipe
 from atoll.core.credentials import redact
-from atoll.core.errors import LearnerLost, RunError, UserError, describe
+from atoll.core.errors import Interrupted, LearnerLost, RunError, UserError, describe
 from atoll.core.records import Check, Split
 from atoll.core.restarts import Death, keep_alive
 from atoll.model import fla
 from atoll.model.compute import Compute
 from atoll.placement.local import Placement, model_settings
 from atoll.rollout.groups import Rollouts
+from atoll.rollout.judging import open_judges
 from atoll.rollout.pool import Lockstep, Pool
 from atoll.rollout.worker import RolloutWorker
 from atoll.run.critics import load_pretrained
 from atoll.run.evaluation import run_evaluation
 from atoll.run.learners import Learners
 from atoll.run.publisher import Publisher
-from atoll.run.run import Interrupted, Run, Watcher
+from atoll.run.run import Run, Watcher
 from atoll.run.seen_tasks import parent_summary
 from atoll.run.training import run_training
 from atoll.sample.pool import SamplerPool
@@ -159,6 +160,7 @@ class Launch:
         async with AsyncExitStack() as stack:
             worker = await stack.enter_async_context(placement.rollout_worker(self.folder.key()))
             services.append(worker)
+            judges = await stack.enter_async_context(open_judges(plan))
             for pool in pools.values():
                 stack.push_async_callback(pool.close)
             # If a service fails for good, the task group cancels the loop, and raises that cause.
@@ -171,7 +173,7 @@ class Launch:
                     learners=learners,
                     publisher=publisher,
                     pools=pools,
-                    rollouts=Rollouts(plan, worker, samplers, lockstep),
+                    rollouts=Rollouts(plan, worker, samplers, lockstep, judges),
                     tasks=tasks,
                     stop=self.stop,
                     watcher=self.watcher,

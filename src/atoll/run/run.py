@@ -6,21 +6,19 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from atoll.config.plan import Plan
+from atoll.core.errors import Interrupted
 from atoll.core.records import Episode, Event, Split
 from atoll.model.compute import Compute
 from atoll.rollout.groups import Rollouts
 from atoll.rollout.pool import Pool
 from atoll.run.learners import Learners
 from atoll.run.publisher import Publisher
+from atoll.sample.pool import SamplerPool
 from atoll.store.folder import RunFolder
 
 T = TypeVar("T")
 # A watcher is called with each event of the log and its episodes, and with reports of progress between events.
 Watcher = Callable[[Event, Sequence[Episode]], None]
-
-
-class Interrupted(Exception):
-    """The user asked the run to stop."""
 
 
 @dataclass
@@ -33,7 +31,7 @@ class Run:
     learners: Learners
     publisher: Publisher
     pools: dict[Split, Pool]
-    rollouts: Rollouts
+    rollouts: Rollouts[SamplerPool]
     tasks: asyncio.TaskGroup  # a failure in one of these ends the run
     stop: asyncio.Event  # set when the user asks the run to stop
     watcher: Watcher

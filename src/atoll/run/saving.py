@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from atoll.config.models import is_rebuilt, write_chat_format
-from atoll.core.errors import LearnerLost
+from atoll.core.errors import Interrupted, LearnerLost
 from atoll.core.settings import is_url
 from atoll.model.saving import name_base_model
 from atoll.report.card import model_card
 from atoll.run.learners import trained_hash
-from atoll.run.run import Interrupted, Run
+from atoll.run.run import Run
 from atoll.store.cards import write_card
 from atoll.store.checkpoints import Checkpoint, Checkpoints, best_steps
 from atoll.store.exports import remove_export, write_export

@@ -27,6 +27,8 @@ def json_default(images: dict[str, Image], value: Any) -> Any:
     fields = {key: item for key, item in vars(value).items() if key != "descendants"}
     if isinstance(value, Episode):
         fields["turns"] = _stored_turns(value.turns)
+        if not value.judgement:
+            del fields["judgement"]
     return fields
 
 
@@ -40,6 +42,8 @@ def _stored_turns(turns: list[Turn]) -> list[dict[str, Any]]:
     first_turn_with: dict[str, int] = {}
     rows = [turn_fields(turn) for turn in turns]
     for index, row in enumerate(rows):
+        if not row["usage"]:
+            del row["usage"]
         if not row["bad_call"]:
             del row["bad_call"]
         if not row["grammar"]:

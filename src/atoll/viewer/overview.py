@@ -47,6 +47,7 @@ CURVES = {
     "Held-out success": Curve("eval", _metric("success")),
     "Training reward": Curve("step", _metric("reward")),
     "Training success": Curve("step", _success_if_rewarded),
+    "Judge's score": Curve("step", _metric("judge", "score")),
     "Taste": Curve("step", _metric("taste", "mean")),
     "Groups rescued by a hint": Curve("step", _metric("hints", "rescued")),
     "Entropy": Curve("step", _metric("entropy")),

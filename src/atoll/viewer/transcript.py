@@ -62,11 +62,12 @@ def _turn(turn: Json, turns: list[Json], tokenizer: "Tokenizer | None") -> Json:
     pieces = _pieces(turn["completion_ids"], turn["text"], tokenizer) if tokenizer else None
     parent = None if turn["parent"] is None else turns[turn["parent"]]
     parent_length = parent["shared"] + len(parent["new_ids"]) + len(parent["completion_ids"]) if parent else 0
+    usage = turn.get("usage", {})  # a hosted model's turn has counts, and no ids
     shown = {key: turn.get(key) for key in FIELDS} | {
         "pieces": pieces,
         "tools": [tool.get("function", {}).get("name") for tool in turn.get("tools") or ()],
-        "read": turn["shared"] + len(turn["new_ids"]),
-        "sampled": len(turn["completion_ids"]),
+        "read": usage.get("prompt_tokens", turn["shared"] + len(turn["new_ids"])),
+        "sampled": usage.get("completion_tokens", len(turn["completion_ids"])),
         "versions": [version for version, _ in turn["versions"]],
         "extends": bool(parent) and turn["shared"] == parent_length,
     }

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.algorithms import endpoints
-from atoll.algorithms.endpoints import EndpointSettings, Models, Unanswered, retry_after
 from atoll.algorithms.taste import read_score
+from atoll.core import endpoints
+from atoll.core.endpoints import EndpointSettings, Models, Unanswered, retry_after
 from tests.support.judges import endpoint
 
 

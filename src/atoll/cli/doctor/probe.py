@@ -112,6 +112,7 @@ class Probe:
 
         await self.run.unless_stopped(wait())
         groups = [[member.episode for member in group] for group in planned]
+        await asyncio.gather(*(self.run.rollouts.judges.rank(group) for group in groups))
         hooks = self.algorithm.user_hooks()  # they may change rewards
         for group in groups:
             for hook in hooks:

@@ -27,8 +27,10 @@ KNOWN_COLUMNS = ("prompt", "messages", "chosen", "rejected", "text", "completion
 UNSUPPORTED_COLUMNS = {"system": "put it in the messages", "chat_template_kwargs": "use chat.options"}
 
 
-def to_standard_row(row: Row, pairs: bool) -> Row:
+def to_standard_row(row: Row, pairs: bool, trains: bool = False) -> Row:
     """Convert one row. With `pairs`, it must have a `chosen` and a `rejected` answer."""
+    if trains and row.get("split") == "eval" and "task_id" in row:  # as `atoll export` marks it
+        raise ValueError("it was exported from a held-out task, and training on it would spoil the verdict")
     row = from_sharegpt(row, pairs)
     columns = _known_columns(row)
     _refuse_unsupported(row, columns)
@@ -40,6 +42,8 @@ def to_standard_row(row: Row, pairs: bool) -> Row:
             raise ValueError("a row with an image needs `prompt` or `messages`")
 
     identity = {"id": row["id"]} if "id" in row else {}
+    if "task_id" in row and "task_hash" in row:
+        identity["task_hash"] = row["task_hash"]
     row_has = f"{', '.join(row) or 'nothing':.200}"
     answer_keys = _answer_keys(columns, pairs)
     if missing := [key for key in answer_keys if key not in columns]:

@@ -41,7 +41,7 @@ class FileSettings(EnvSettings):
             return rows
         if self.threshold != 1 and split == "train":
             raise UserError(f"threshold has no effect on {source}: it filters the episodes of a run")
-        rows = self._read_file(source, check, wanted.paired)
+        rows = self._read_file(source, split, check, wanted.paired)
         # `read_tasks` loads images last, so it has checked these rows only without theirs.
         _check_all([row for row in rows if row.images], check, f"{source}, row")
         return rows
@@ -49,10 +49,11 @@ class FileSettings(EnvSettings):
     def preflight(self, source: str, split: Split, paired: bool) -> list[Task]:
         if not os.path.isfile(source):  # The episodes of a run cannot be checked without the model's template.
             return []
-        return self._read_file(source, self.check_task, paired)
+        return self._read_file(source, split, self.check_task, paired)
 
-    def _read_file(self, source: str, check: Callable[[Task], None], paired: bool) -> list[Task]:
-        return read_tasks(source, check, partial(to_standard_row, pairs=paired), MAIN_COLUMNS, self.columns)
+    def _read_file(self, source: str, split: Split, check: Callable[[Task], None], paired: bool) -> list[Task]:
+        convert = partial(to_standard_row, pairs=paired, trains=split == "train")
+        return read_tasks(source, check, convert, MAIN_COLUMNS, self.columns)
 
     def start(self, context: Context) -> AbstractAsyncContextManager[Environment]:
         return nullcontext(_PromptEnvironment())

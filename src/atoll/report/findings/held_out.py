@@ -9,6 +9,7 @@ from atoll.core.records import Event
 from atoll.report.findings.history import SOLVED, Finding, History, total
 from atoll.report.pairs import distinct_tasks, mean_by_task, reward_gains, success_gains, verdict_gains
 from atoll.report.statistics import NEGLIGIBLE, UNSEEN, gain_interval
+from atoll.report.usage import judge_change
 
 MIN_SHRINKAGE = 0.1  # replies have shrunk once they have lost this share of their tokens
 MIN_EPISODES = 64  # on each side, to compare the lengths of replies
@@ -165,6 +166,9 @@ def no_transfer(run: History) -> Iterator[Finding]:
 
 def why_inconclusive(run: History, before: Event, after: Event, changed: bool) -> Finding:
     """Explain an inconclusive verdict. `changed` says whether the policy's weights changed."""
+    if change := judge_change(before, after):
+        advice = "Name one version of it, and run `atoll eval --checkpoint`"
+        return Finding("undecided", f"The judge was {change}, so its scores cannot be compared. {advice}.")
     gains = verdict_gains(before, after)
     graded = reward_gains(before, after)
     low, high = gain_interval(gains)

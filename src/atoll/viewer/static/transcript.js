@@ -17,6 +17,8 @@ function transcript(run, { tree: nodes, outcomes, signature }, asked) {
     reward: root.reward,
     "verifier's reward": root.verifier_reward,
     taste: root.taste,
+    "judge's score": root.judgement?.score,
+    "judge's reasons": root.judgement?.reasons,
     advantage: root.advantage,
     "ran out of": outcomes.includes("limit") ? root.stop : null,
     rejected: root.rejected,
