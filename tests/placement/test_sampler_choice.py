@@ -76,7 +76,7 @@ def test_the_first_engine_that_is_new_enough_is_taken(project, install):
         ("lora.targets=['embed_tokens']", {}, "embedded", "lora.targets"),
         ("cluster.address=auto", {}, "embedded", "cluster's nodes"),
         ("", {"has_bf16": False}, "embedded", "bf16"),
-        ("", {"memory": 600_000}, "embedded", "lower sampling.context"),
+        ("", {"memory": 400_000}, "embedded", "lower sampling.context"),
         ("repeatable=true", {}, "embedded", ""),
     ],
 )
