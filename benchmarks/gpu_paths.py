@@ -58,7 +58,7 @@ def installed(module):
 def trial(words):
     """Whether it worked, and what to say of it."""
     with tempfile.TemporaryDirectory() as out:
-        short = ["steps=3", "eval=", "envs.0.eval_tasks=", "model.device=cuda", f"out={out}"]
+        short = ["steps=3", "eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0", "model.device=cuda", f"out={out}"]
         command = [*ATOLL, "train", "quickstart", *short, *words.split(), *sys.argv[1:]]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             return False, done.stderr.strip().splitlines()[-1]

@@ -27,7 +27,7 @@ def main():
         runs.append(run(f"seed={seed}"))
         print(f"seed {seed}: {runs[-1]}", flush=True)
     exact = [each for each in runs if each.events[0]["precision"] == "fp32"]
-    exact = exact or [run("model.precision=fp32", "steps=10", "eval=", "envs.0.eval_tasks=")]
+    exact = exact or [run("model.precision=fp32", "steps=10", "eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0")]
     gaps = [step["gap"]["0"] for each in exact for step in each.steps]
     gap = max(each["max"] for each in gaps)
     print(f"largest gap in fp32, over {sum(each['tokens'] for each in gaps)} tokens: {gap:.1e}")

@@ -41,7 +41,15 @@ def reward(completions, row, **_):
 def main():
     with tempfile.TemporaryDirectory() as out:
         same = ["envs.0.tasks=atoll.recipes.files:one_command", "envs.0.sandbox=virtual", "model.device=cpu"]
-        ours = train("quickstart", out, f"sampling.max_tokens={TOKENS}", "eval=", "envs.0.eval_tasks=", *same)
+        ours = train(
+            "quickstart",
+            out,
+            f"sampling.max_tokens={TOKENS}",
+            "eval=",
+            "envs.0.eval_tasks=",
+            "envs.0.hold_out=0",
+            *same,
+        )
     seconds, precision = fmean(step["seconds"] for step in ours.steps), ours.events[0]["precision"]
     flat, tree = (fmean(step[key] for step in ours.steps) for key in ("flat_tokens", "computed_tokens"))
     early = fmean(step["seconds"] for step in ours.steps[:3])

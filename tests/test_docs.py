@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -37,7 +38,7 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True) for line in lines if line.startswith(("atoll ", "echo "))]
+    return [shlex.split(line, comments=True) for line in lines if line.startswith(("atoll ", "echo ", "seq "))]
 
 
 def anchors(file):
@@ -110,12 +111,17 @@ def test_the_commands_run_with_a_tiny_model(models, tmp_path, monkeypatch):
     def run(program, *words):
         words, target = (words[:-2], words[-1]) if ">" in words else (words, None)
         with redirect_stdout(StringIO()) as output:
-            print(*words) if program == "echo" else app(words, exit_on_error=False, result_action="return_value")
+            if program == "atoll":
+                app(words, exit_on_error=False, result_action="return_value")
+            else:
+                line = shlex.join([program, *words]).replace(" '|' ", " | ")
+                print(subprocess.check_output(["bash", "-c", line], text=True), end="")
         if target:
             assert Path(target).write_text(output.getvalue())
 
     monkeypatch.setattr(loading, "read_toml", shrink)
     monkeypatch.setattr(EnvSettings, "read", lambda *given, read=EnvSettings.read: read(*given)[:3])
+    monkeypatch.setattr("atoll.tasks.hold_out.MIN_TASKS", 3)
     monkeypatch.setattr(ShellSession, "grade", grade)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     (home := tmp_path / "home").mkdir()

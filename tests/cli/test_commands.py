@@ -180,6 +180,7 @@ def test_the_quickstart_runs_from_a_wheel_outside_the_checkout(tmp_path):
         "steps=2",
         "eval=",
         "envs.0.eval_tasks=",
+        "envs.0.hold_out=0",
         "model.precision=fp32",
         **site,
     )

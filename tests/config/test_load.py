@@ -26,7 +26,7 @@ TEXT = '# café\nout = "mine"\n[model]\nname = "a/b"\n[[envs]]\nkind = "shell"\n
         ("algorithm.name=grop", "did you mean grpo"),
         ("algorithm.train_summaries=false", "no effect without"),
         ("gateway.workers=2", "no effect"),
-        ("envs.0.eval_tasks=", "eval.samples has no effect"),
+        ("envs.0.eval_tasks= envs.0.hold_out=0", "eval.samples has no effect"),
         ("envs.0.grader=exact", 'it needs kind = "answer"'),
         ("envs.3.tasks=x", "a list of 1"),
         ("steps=-1", "steps = -1"),

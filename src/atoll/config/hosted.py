@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from atoll.config.identity import digest, evaluation_settings
-from atoll.config.plan import Plan, Tasks, check_requirements, read_splits
+from atoll.config.plan import Plan, check_requirements
 from atoll.config.recipe import Recipe
+from atoll.config.splits import Tasks, read_splits
 from atoll.core.errors import UserError
 from atoll.core.records import Check, Task
 from atoll.gateway.hosted.model import HostedSettings
@@ -26,10 +27,10 @@ class HostedPlan(Plan):
         """Raises `UserError`."""
         hosted = recipe.hosted
         assert hosted
+        recipe, tasks = read_splits(recipe, ("train", "eval") if hosted.split == "train" else ("eval",))
         # It gets a folder of its own, so that the run in `out` never has another model's episodes among its own.
         suffix = "-hosted-train" if hosted.split == "train" else "-hosted"
         recipe = recipe.model_copy(update={"out": recipe.out.rstrip("/") + suffix})
-        tasks = read_splits(recipe, ("train", "eval") if hosted.split == "train" else ("eval",))
         check_requirements(recipe)
         agent = recipe.agent.build()
 

@@ -32,8 +32,15 @@ def digest(value: Any) -> str:
 def training_identity(recipe: Recipe, task_hashes: list[str]) -> dict[str, Any]:
     """Return the recipe as it is stored, with each environment's training tasks as the hash of their content."""
     values = recipe.stored()
-    for env, task_hash in zip(values["envs"], task_hashes, strict=True):
-        env["tasks"] = task_hash
+    for env, table, task_hash in zip(recipe.envs, values["envs"], task_hashes, strict=True):
+        table["tasks"] = task_hash
+        if not env.hold_out:
+            table.pop("hold_out", None)
+        for key in env.keys_in_content:  # these count as left at their defaults
+            table.pop(key, None)
+            default = type(env).model_fields[key].default
+            if default is not None:
+                table[key] = default
     _replace_code(Recipe, values, os.path.basename)  # so that a project may move
     _replace_data(values, unless=Trait.FREE)
     return dict(credentials.map_text(values, objects.by_content))
@@ -65,7 +72,7 @@ def refuse_changes(folder: RunFolder, identity: dict[str, Any], made_for: dict[s
 
 def _describe(key: str, old: Any, new: Any) -> str:
     if key.endswith(".tasks"):
-        return f"{key} has other tasks"
+        return f"{key} has other tasks or examples"
     if objects.is_by_content(old) and objects.is_by_content(new):
         return f"{key} has other code, or a value that its code uses has changed"
     if CONTENT in str(old) or CONTENT in str(new):

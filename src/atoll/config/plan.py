@@ -16,6 +16,7 @@ from atoll.config.mixtures import training_mix
 from atoll.config.model_rules import check_images, check_model, choose_context
 from atoll.config.models import find_model, model_hash, weight_hashes
 from atoll.config.recipe import Recipe
+from atoll.config.splits import Tasks, hashed, read_splits
 from atoll.config.teacher import TeacherFiles
 from atoll.core import extras, plugins
 from atoll.core.agent import Agent
@@ -31,9 +32,6 @@ from atoll.tasks.columns import find
 from atoll.tasks.leaks import HashedTask, first_copies, last_message_text, training_duplicates
 
 DEFAULT_CONTEXT = 4096  # for a model that does not state its own
-
-# The tasks of each split. Each comes with the index of its environment in `[[envs]]`.
-Tasks = dict[Split, list[tuple[int, Task]]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Plan:
         """
         if recipe.hosted:
             raise UserError("[hosted] is only for `atoll eval`, since that model cannot be trained: remove the table")
-        tasks = read_splits(recipe, splits)
+        recipe, tasks = read_splits(recipe, splits)
         check_requirements(recipe)
         agent = recipe.agent.build()
         for reference in (recipe.algorithm.credit, recipe.algorithm.loss, recipe.algorithm.group_hook):
@@ -200,13 +198,8 @@ class Plan:
         return training_duplicates(self.comparable("train"), self.comparable("eval") + rows)
 
     def comparable(self, split: Split) -> list[HashedTask]:
-        rows = []
-        for (env, task), content_hash in zip(self.tasks[split], self.hashes[split], strict=True):
-            sees_only_prompt = self.recipe.envs[env].only_prompt and not self.recipe.agent.fields_of(task)
-            if self.recipe.envs[env].has_episodes:  # a row that was made from an episode stands for its task
-                content_hash = str(task.data.get("task_hash") or content_hash)
-            rows.append(HashedTask(task, content_hash, sees_only_prompt))
-        return rows
+        pairs = zip(self.tasks[split], self.hashes[split], strict=True)
+        return [hashed(self.recipe, env, task, content_hash) for (env, task), content_hash in pairs]
 
     # What must stay the same for a resume, or for two evaluations to be compared
 
@@ -272,20 +265,6 @@ class Plan:
     def _env_of_rows(self) -> int:
         """The index of the environment under whose name held-out rows are reported."""
         return next((index for index, env in enumerate(self.recipe.envs) if env.has_episodes and env.eval_tasks), 0)
-
-
-def read_splits(recipe: Recipe, splits: tuple[Split, ...]) -> Tasks:
-    key = "tasks" if "train" in splits else "eval_tasks"
-    if splits and not any(getattr(env, key) for env in recipe.envs):
-        raise UserError(f"there is nothing to {splits[0]} on: set envs.0.{key}")
-    tasks: Tasks = {"train": [], "eval": []}
-    for split in splits:
-        for index, env in enumerate(recipe.envs):
-            source = env.tasks if split == "train" else env.eval_tasks
-            if source:
-                tasks[split] += [(index, task) for task in env.read(source, split)]
-        recipe.agent.check_tasks([task for _, task in tasks[split]], split)
-    return tasks
 
 
 def _read_file_rows(recipe: Recipe, splits: tuple[Split, ...], row_format: RowFormat) -> Tasks:

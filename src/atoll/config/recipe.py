@@ -1,6 +1,7 @@
 """The recipe: the settings of every part of a run. `rules.py` checks that they fit together."""
 
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import tomli_w
@@ -123,11 +124,26 @@ class Recipe(Settings):
         hosted = values.get("hosted") if isinstance(values, dict) else None
         return {"model": ModelSettings(name=hosted.name), **values} if isinstance(hosted, HostedSettings) else values
 
+    def holds_out_by_default(self, env: EnvSettings) -> bool:
+        """Return whether some of this environment's `tasks` are held out, if there are enough of them."""
+        # An island that was started by itself may have left the evaluations to another, and must train on the same set.
+        is_single_island = self.islands is not None and self.islands.index is not None
+        has_held_out = any(each.eval_tasks or each.hold_out for each in self.envs)
+        return bool(env.tasks) and env.hold_out is None and not (env.has_episodes or has_held_out or is_single_island)
+
+    def with_hold_out(self, counts: Mapping[int, int]) -> Self:
+        """Return a copy in which the environments with these indices have this `hold_out`."""
+        envs = list(self.envs)
+        for index, count in counts.items():
+            envs[index] = envs[index].model_copy(update={"hold_out": count})
+        return self.model_copy(update={"envs": envs})
+
     def unused_tables(self) -> dict[str, str]:
         """Return the tables that have no effect with the rest of the recipe, each with the reason."""
         unused = {}
-        if not any(env.eval_tasks for env in self.envs) and not self.hosted:
-            unused["eval"] = "no [[envs]] has eval_tasks"
+        has_held_out = any(env.eval_tasks or env.hold_out or self.holds_out_by_default(env) for env in self.envs)
+        if not has_held_out and not self.hosted:
+            unused["eval"] = "no [[envs]] has eval_tasks, and none of the training tasks is held out"
         if not self.agent.uses_gateway:
             unused["gateway"] = "the built-in agent calls the model in process"
         return unused

@@ -32,7 +32,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_episode_files(recipe)
     _check_mixture(recipe)
     _check_harness(recipe)
-    _check_unused_tables(recipe)
+    check_unused_tables(recipe)
     _check_delegation(recipe)
     _check_judges(recipe)
     if recipe.repeatable:
@@ -114,13 +114,16 @@ def _check_episode_files(recipe: Recipe) -> None:
     for index, env in enumerate(recipe.envs):
         if env.has_episodes and algorithm.needs_rewards:
             raise ValueError(f'envs.{index}.kind = "{env.kind}" needs algorithm.name = "sft", "dpo" or "distill"')
+        if env.hold_out and (env.has_episodes or not env.tasks):
+            raise ValueError(f"envs.{index}.hold_out has no effect without tasks to roll out: set eval_tasks instead")
         if not env.has_episodes and algorithm.offline and env.tasks:
             raise ValueError(f'envs.{index}.tasks has no effect: {algorithm.name} trains only on kind = "file"')
     if recipe.islands and recipe.islands.index is not None:
         return  # it may leave the evaluations, and so the keys below, to another island
 
     scores_rows = any(env.eval_tasks for env in recipe.envs if env.has_episodes)
-    samples_tasks = any(env.eval_tasks for env in recipe.envs if not env.has_episodes)
+    task_envs = [env for env in recipe.envs if not env.has_episodes]
+    samples_tasks = any(env.eval_tasks or env.hold_out or recipe.holds_out_by_default(env) for env in task_envs)
     if isinstance(algorithm, Distill) and algorithm.on_policy and algorithm.changed("top_k") and not scores_rows:
         raise ValueError("algorithm.top_k has no effect with on_policy, unless a file has eval_tasks")
     changed = recipe.model_dump(exclude_defaults=True, include={"agent", "sampling", "sampler", "eval"})
@@ -179,7 +182,7 @@ def _check_harness(recipe: Recipe) -> None:
         raise ValueError("agent.task_fields has no effect, since a harness is given the whole row")
 
 
-def _check_unused_tables(recipe: Recipe) -> None:
+def check_unused_tables(recipe: Recipe) -> None:
     for table, why in recipe.unused_tables().items():
         keys = sorted(getattr(recipe, table).model_fields_set)
         if keys:

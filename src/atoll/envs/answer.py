@@ -20,10 +20,11 @@ from atoll.core.errors import Crash, EpisodeFailure, UserError
 from atoll.core.records import Check, Episode, Message, Split, Task
 from atoll.core.settings import REFERENCE, Reference, Settings, is_gym
 from atoll.core.user_code import Call
-from atoll.envs.base import Context, EnvSettings
+from atoll.envs.base import Context
 from atoll.envs.graders import choice, code, exact, gym, maths, workers
 from atoll.envs.graders.trl import TrlReward
 from atoll.envs.graders.weighted import SCORES, GradeFunction, Term, weighted_sum
+from atoll.envs.prompted import PromptedSettings
 from atoll.sandbox.local import Sandboxes
 from atoll.tasks.read import read_tasks
 
@@ -65,7 +66,7 @@ class GraderSettings(Settings):
     """The name of its curve. By default, that of the grader or the function."""
 
 
-class AnswerSettings(EnvSettings):
+class AnswerSettings(PromptedSettings):
     limits_its_time: ClassVar[bool] = True
     only_prompt: ClassVar[bool] = True
 
@@ -76,8 +77,6 @@ class AnswerSettings(EnvSettings):
     The scores of a list of them are added up, and `threshold` then applies to the first one's score."""
     grader_timeout: float | None = Field(default=None, gt=0, le=86_400)
     """Seconds to grade one reply. By default 5 for `math` and `reasoning-gym`, 20 for `code`, and otherwise 60."""
-    system: str | None = None
-    """The system prompt, for tasks whose prompt is a string."""
     sandbox: Reference | None = None
     """Your own sandbox class, as `file.py:Name`, in which the `code` grader runs tests. By default, bubblewrap."""
 
@@ -230,7 +229,7 @@ class AnswerSettings(EnvSettings):
 
     def opening(self, task: Task) -> list[Message]:
         """Return the messages that start an episode. Two graders add what the model must know to answer."""
-        messages = task.messages(self.system)
+        messages = super().opening(task)
         if "code" in self.kinds:
             messages = code.add_starter_code(task, messages)
         if "choice" in self.kinds:

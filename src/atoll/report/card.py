@@ -136,7 +136,12 @@ def _method(recipe: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _tasks(recipe: dict[str, Any], start: Event) -> list[tuple[str, str, str]]:
     envs = zip(start["env_names"], recipe["envs"], strict=True)
-    return [(_short(name), _source(env.get("tasks")), _source(env.get("eval_tasks"))) for name, env in envs]
+    return [(_short(name), _source(env.get("tasks")), _held_out(env)) for name, env in envs]
+
+
+def _held_out(env: dict[str, Any]) -> str:
+    set_aside = f"{env['hold_out']} of those tasks, which were not trained on" if env.get("hold_out") else ""
+    return ", and ".join(filter(None, [_source(env.get("eval_tasks")), set_aside]))
 
 
 def _source(source: Any) -> str:

@@ -17,6 +17,7 @@ from atoll.config.lineage import Parent
 from atoll.config.load import RecipeSource, load
 from atoll.config.plan import Plan
 from atoll.config.recipe import Recipe
+from atoll.config.splits import with_hold_out_of
 from atoll.core.errors import Interrupted, RunError, UserError
 from atoll.core.records import Check, Episode, Event
 from atoll.report.display import Display, NotebookDisplay
@@ -28,7 +29,7 @@ from atoll.run.critics import check_pretrained
 from atoll.run.hosted import HostedEvaluation
 from atoll.store.download import leases
 from atoll.store.folder import RunFolder, refuse_differences
-from atoll.store.names import open_weights
+from atoll.store.names import RunWeights, open_weights
 from atoll.store.places import claim, evaluation_place
 
 if TYPE_CHECKING:
@@ -87,13 +88,15 @@ def evaluate(
             raise UserError("--checkpoint has no effect with [hosted], whose model is evaluated in its place")
         if loaded.hosted:
             return _evaluate_hosted(HostedPlan.of(loaded), watcher)
-        return _evaluate(Plan.make(loaded, ("eval",)), checkpoint, watcher)
+        weights = None if checkpoint is None else open_weights(checkpoint)
+        if weights:
+            loaded = with_hold_out_of(loaded, weights.run)
+        return _evaluate(Plan.make(loaded, ("eval",)), weights, watcher)
 
 
-def _evaluate(plan: Plan, checkpoint: PathLike | None, watcher: "Watcher") -> Report:
+def _evaluate(plan: Plan, weights: RunWeights | None, watcher: "Watcher") -> Report:
     saved = baseline = precision = None
-    if checkpoint is not None:
-        weights = open_weights(checkpoint)
+    if weights:
         source, saved = weights.run, weights.checkpoint
         plan = replace(plan, parent=Parent.of(weights, saved.step))
         precision = source.precision

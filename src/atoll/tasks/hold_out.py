@@ -14,8 +14,7 @@ MAX_HELD_OUT = 200  # more would make evaluation slow, and its interval only a l
 def hold_out(rows: Sequence[HashedTask], count: int | None) -> tuple[int, set[int]]:
     """Choose `count` distinct tasks, or by default a share. Return how many, and the index of each of their copies.
 
-    The choice follows a hash of each task. So it does not depend on the seed or on the order of the rows, and a task
-    that is trained on stays so when a few rows are added.
+    The choice follows a hash of each task. So it does not depend on the seed or on the order of the rows.
     """
     if count == 0 or (count is None and len(rows) < MIN_TASKS):
         return 0, set()

@@ -74,11 +74,13 @@ def question_keys(rows: Sequence[HashedTask]) -> list[str]:
 
     They are those with the same prompt, unless over a tenth of the tasks have it, as with "Win the game".
     """
-    keys = [(_prompt_key(row.task), _details_key(row)) for row in rows]
-    distinct = set(keys)
+    prompts = [_prompt_key(row.task) for row in rows]
+    repeats = Counter(prompts)
+    details = [_details_key(row) if repeats[prompt] > 2 else "" for prompt, row in zip(prompts, rows, strict=True)]
+    distinct = set(zip(prompts, details, strict=True))
     sharing = Counter(prompt for prompt, _ in distinct)
     common = {prompt for prompt, count in sharing.items() if count > max(2, len(distinct) / 10)}
-    return [prompt + details if prompt in common else prompt for prompt, details in keys]
+    return [prompt + detail if prompt in common else prompt for prompt, detail in zip(prompts, details, strict=True)]
 
 
 def fingerprint(row: HashedTask) -> str:

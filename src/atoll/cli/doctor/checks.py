@@ -44,7 +44,7 @@ def examine(recipe: Recipe | None) -> list[Check]:
     splits: list[Split] = []
     if any(env.tasks for env in recipe.envs):
         splits.append("train")
-    if any(env.eval_tasks for env in recipe.envs):
+    if splits or any(env.eval_tasks for env in recipe.envs):  # some training tasks may be held out
         splits.append("eval")
     plan = Plan.make(recipe, tuple(splits), weights=False)
     check_pretrained(plan)
