@@ -70,7 +70,7 @@ def test_a_first_run_ends_in_a_verdict_and_keeps_its_split(project):
     assert project.train("steps=1").verdict != "not_evaluated"
     project.hold_out(2)
     project.train("steps=2")
-    tasks = {name: {e.task for e in project.episodes() if e.split == name} for name in BOTH}
+    tasks = {name: {e.task_id for e in project.episodes() if e.split == name} for name in BOTH}
     assert len(tasks["eval"]) == 12 + 2 and not tasks["eval"] & tasks["train"]
 
 
