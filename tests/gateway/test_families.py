@@ -258,7 +258,9 @@ def template_with_calls(opening, head, argument, tail, closing=""):
     calls = f"{{% for call in m.tool_calls %}}{head}{arguments}{tail}{{% endfor %}}"
     reply = f"{{% if m.tool_calls %}}{opening}{calls}{closing}{{% endif %}}"
     source = f"{{{{ tools | tojson }}}}{{% for m in messages %}}{{{{ m.content }}}}{reply}<eos>{{% endfor %}}"
-    return source.replace("NAME", "{{ call.function.name }}").replace("VALUE", "{{ value }}").replace("KEY", "{{ key }}")
+    return (
+        source.replace("NAME", "{{ call.function.name }}").replace("VALUE", "{{ value }}").replace("KEY", "{{ key }}")
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from atoll.model.attention import additive_mask, block_size, masked_attention
+from atoll.sample.transfers import to_device
 
 # One more attention call costs as much as this many query-key pairs. So sequences share a call until they waste more.
 CALL_COST = {"cpu": 4_000}
@@ -42,6 +43,17 @@ class KVCache:
         self.tensors[name] = grown
         return grown
 
+    def grow(self, slots: int) -> None:
+        """Give every tensor that exists at least this many slots."""
+        for name in self.tensors:
+            self.reserve(name, self.tensors[name], slots)
+
+    def store(self, layer: int, key: Tensor, value: Tensor, slots: Tensor, slot_count: int) -> tuple[Tensor, Tensor]:
+        """Put new keys and values in these `slots`, and return all that the layer has."""
+        keys = self.reserve((layer, "key"), key, slot_count).index_copy_(1, slots, key)
+        values = self.reserve((layer, "value"), value, slot_count).index_copy_(1, slots, value)
+        return keys, values
+
 
 @dataclass
 class _Block:
@@ -71,7 +83,7 @@ class _Block:
                     if window:
                         visible[row : row + len(span)] &= positions > queries - window
                 row += len(span)
-            self.masks[window] = additive_mask(torch.from_numpy(visible).to(query.device), query, key)
+            self.masks[window] = additive_mask(to_device(visible, query.device), query, key)
         return self.masks[window]
 
 
@@ -81,19 +93,22 @@ class CachedAttention:
     def __init__(self, cache: KVCache, spans: list[Span], slot_count: int, device: torch.device) -> None:
         self.cache = cache
         self.slot_count = slot_count
-        self.new_slots = torch.from_numpy(np.concatenate([span.slots[span.start :] for span in spans])).to(device)
+        self.new_slots = to_device(new_slots(spans), device)
         if device.type == "cpu":
             spans = _split_long_spans(spans, block_size(device))
         self.blocks: list[_Block] = []
         for group in _group_spans(spans, slot_count, CALL_COST.get(device.type, ACCELERATOR_CALL_COST)):
             slots, indices = np.unique(np.concatenate([span.slots for span in group]), return_inverse=True)
             columns = np.split(indices, np.cumsum([len(span.slots) for span in group])[:-1])
-            self.blocks.append(_Block(group, torch.from_numpy(slots).to(device), columns))
+            self.blocks.append(_Block(group, to_device(slots, device), columns))
         self.query_counts = [block.query_count for block in self.blocks]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-        keys = self.cache.reserve((layer, "key"), key, self.slot_count).index_copy_(1, self.new_slots, key)
-        values = self.cache.reserve((layer, "value"), value, self.slot_count).index_copy_(1, self.new_slots, value)
+        keys, values = self.cache.store(layer, key, value, self.new_slots, self.slot_count)
+        return self.read(query, keys, values, scale, window)
+
+    def read(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
+        """Attend to a layer's cache, which has the new keys and values already."""
         outputs = []
         for block, block_query in zip(self.blocks, query.split(self.query_counts, dim=1), strict=True):
             block_keys = keys.index_select(1, block.slots)
@@ -101,6 +116,11 @@ class CachedAttention:
             mask = block.mask(window, block_query, keys)
             outputs.append(masked_attention(block_query, block_keys, block_values, mask, scale))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def new_slots(spans: list[Span]) -> np.ndarray:
+    """Return the slots of the tokens that a pass computes."""
+    return np.concatenate([span.slots[span.start :] for span in spans])
 
 
 def _split_long_spans(spans: list[Span], size: int) -> list[Span]:

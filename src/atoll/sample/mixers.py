@@ -19,6 +19,7 @@ from transformers import DynamicCache
 from atoll.model.attention import TREE_IMPLEMENTATION
 from atoll.model.network import Network
 from atoll.sample.kv_cache import KVCache
+from atoll.sample.transfers import to_device
 
 EMPTY_SLOT = 0  # holds the state before any token, which is all zeros
 
@@ -164,7 +165,7 @@ def _batches(segments: list[Segment], device: torch.device) -> list[_Batch]:
     for index, segment in enumerate(segments):
         depths.append(0 if segment.parent is None else depths[segment.parent] + 1)
         groups.setdefault((depths[index], len(segment.rows)), []).append(index)
-    as_tensor = partial(torch.tensor, dtype=torch.long, device=device)
+    as_tensor = partial(to_device, dtype=torch.long, device=device)
     batches = []
     for (depth, _), indices in sorted(groups.items()):
         members = [segments[index] for index in indices]

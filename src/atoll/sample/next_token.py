@@ -1,5 +1,6 @@
 """Sample each sequence's next token from its logits, with the request's grammar, temperature, top-p and top-k."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from atoll.core.errors import RunError
 from atoll.core.vocabulary import Mask
 from atoll.model.masks import apply_masks
 from atoll.sample.sequence import Sequence
+from atoll.sample.transfers import to_device
 
 SEARCH_BLOCK = 128  # `_inverse_cdf` divides the vocabulary into blocks of this many tokens
 
@@ -23,7 +25,8 @@ class _Settings(NamedTuple):
 def sample_next_tokens(sequences_by_row: list[list[Sequence]], logits: Tensor, version: int) -> None:
     """Append one token to each sequence, from `logits` of [rows, vocabulary].
 
-    Sequences that have the same row and the same settings also share one softmax.
+    Sequences that have the same row and the same settings also share one softmax. The host waits for the device
+    once, when all the work is queued.
     """
     if any(sequence.request.grammar for sequences in sequences_by_row for sequence in sequences):
         sequences_by_row, logits = _apply_grammars(sequences_by_row, logits)
@@ -33,36 +36,45 @@ def sample_next_tokens(sequences_by_row: list[list[Sequence]], logits: Tensor, v
             request = sequence.request
             rows = by_settings.setdefault(_Settings(request.temperature, request.top_p, request.top_k), {})
             rows.setdefault(row, []).append(sequence)
+    if not by_settings:
+        return
+    drawn_for: list[Sequence | None] = []  # None stands for padding
+    results = []
     for settings, rows in by_settings.items():
-        selected = logits if len(rows) == len(logits) else logits[list(rows)]
-        _sample(list(rows.values()), selected, settings, version)
+        selected = logits if len(rows) == len(logits) else _select_rows(logits, list(rows))
+        width = max(len(sequences) for sequences in rows.values())
+        padded = [[*sequences, *[None] * (width - len(sequences))] for sequences in rows.values()]
+        results.append(_sample(selected, _uniform_draws(padded), settings))
+        drawn_for += [sequence for sequences in padded for sequence in sequences]
+    tokens, logprobs = torch.cat(results, dim=1).tolist()
+    if not all(map(math.isfinite, logprobs)):
+        raise RunError("the model's output is not finite: lower algorithm.lr, or set model.precision = 'fp32'")
+    for owner, token, logprob in zip(drawn_for, tokens, logprobs, strict=True):
+        if owner:
+            owner.append(int(token), logprob, version)
 
 
-def _sample(sequences_by_row: list[list[Sequence]], logits: Tensor, settings: _Settings, version: int) -> None:
+def _sample(logits: Tensor, draws: list[list[float]], settings: _Settings) -> Tensor:
+    """Return a token and its log-probability for each of `draws`, as [2, rows × draws]. fp32 holds any id exactly."""
     if settings.temperature not in (0, 1):
         logits = logits / settings.temperature
     probabilities = logits.softmax(-1)
-    draws = _uniform_draws(sequences_by_row)  # [rows, most sequences in a row]
     if settings.temperature == 0:
         tokens = probabilities.argmax(-1, keepdim=True).expand(-1, len(draws[0]))
     else:
         weights = _truncate(probabilities, settings.top_p, settings.top_k)
-        tokens = _inverse_cdf(weights, torch.tensor(draws, device=logits.device))
+        tokens = _inverse_cdf(weights, to_device(draws, logits.device))
     logprobs = probabilities.gather(1, tokens).log()
-    if not logprobs.isfinite().all():
-        raise RunError("the model's output is not finite: lower algorithm.lr, or set model.precision = 'fp32'")
-    for sequences, row_tokens, row_logprobs in zip(sequences_by_row, tokens.tolist(), logprobs.tolist(), strict=True):
-        for sequence, token, logprob in zip(sequences, row_tokens, row_logprobs, strict=False):
-            sequence.append(token, logprob, version)
+    return torch.stack([tokens.float(), logprobs]).flatten(1)
 
 
-def _uniform_draws(sequences_by_row: list[list[Sequence]]) -> list[list[float]]:
-    """Draw a number for each sequence, and pad the rows with 1. It is never 0, which could pick an impossible token."""
-    width = max(len(sequences) for sequences in sequences_by_row)
-    return [
-        [1 - sequence.random.random() for sequence in sequences] + [1.0] * (width - len(sequences))
-        for sequences in sequences_by_row
-    ]
+def _select_rows(logits: Tensor, rows: list[int]) -> Tensor:
+    return logits.index_select(0, to_device(rows, logits.device))
+
+
+def _uniform_draws(padded_rows: list[list[Sequence | None]]) -> list[list[float]]:
+    """Draw a number for each sequence, and give padding a 1. It is never 0, which could pick an impossible token."""
+    return [[1 - sequence.random.random() if sequence else 1.0 for sequence in row] for row in padded_rows]
 
 
 def _apply_grammars(sequences_by_row: list[list[Sequence]], logits: Tensor) -> tuple[list[list[Sequence]], Tensor]:
@@ -71,7 +83,7 @@ def _apply_grammars(sequences_by_row: list[list[Sequence]], logits: Tensor) -> t
     for row, sequences in enumerate(sequences_by_row):
         for sequence in sequences:
             new_rows.setdefault((row, sequence.mask()), []).append(sequence)
-    logits = logits[[row for row, _ in new_rows]]
+    logits = _select_rows(logits, [row for row, _ in new_rows])
     apply_masks(logits, [mask for _, mask in new_rows])
     return list(new_rows.values()), logits
 

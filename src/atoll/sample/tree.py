@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from atoll.core.vision import prefix_keys
+from atoll.model.attention import Attend
 from atoll.model.network import Network
 from atoll.model.routing import Routers
-from atoll.model.tower import TokenRange
-from atoll.sample.kv_cache import CachedAttention, KVCache, Span
+from atoll.model.tower import ImageInputs, TokenRange
+from atoll.sample.kv_cache import CachedAttention, KVCache, Span, new_slots
 from atoll.sample.native import NativeForward
+from atoll.sample.paged_passes import KERNELS, PagedPasses
 from atoll.sample.sequence import Sequence
+from atoll.sample.transfers import to_device
 from atoll.sample.trie import Node, Trie
 
 # A pass computes at most this many prompt tokens, so that a long prompt neither stalls others nor needs much memory.
@@ -44,16 +47,21 @@ class Pass:
 
     rows: dict[Node, int] = field(default_factory=dict)  # the tokens to compute, each with its row in the pass
     spans: list[Span] = field(default_factory=list)  # the same tokens, by sequence
+    sequences: list[Sequence] = field(default_factory=list)  # the sequence of each span
     ranges: list[TokenRange] = field(default_factory=list)  # the same again, for the vision tower
     ending_at: dict[Node, list[Sequence]] = field(default_factory=dict)  # the sequences that need each node's logits
 
     def add(self, sequence: Sequence, path: _Path, start: int, stop: int) -> None:
         """Add a sequence's tokens from position `start` to `stop`."""
         self.spans.append(Span(path.slots[:stop], start))
+        self.sequences.append(sequence)
         self.ranges.append(TokenRange(sequence.request.prompt_ids, sequence.request.images, start, stop))
         for node in path.nodes[start:stop]:
             node.computed = True
             self.rows[node] = len(self.rows)
+
+    def positions(self) -> list[int]:
+        return [position for span in self.spans for position in range(span.start, len(span.slots))]
 
 
 class TreeDecoder:
@@ -65,6 +73,7 @@ class TreeDecoder:
         self.capacity = capacity
         self.cache = KVCache(capacity)
         self.native = NativeForward.build(network)
+        self.paged = PagedPasses(network, self.cache) if network.device.type in KERNELS else None
         self.computed_tokens = 0
         self.clear()
 
@@ -72,10 +81,15 @@ class TreeDecoder:
         self.trie = Trie()
         if self.native:
             self.native.clear()
+        if self.paged:
+            self.paged.table.clear()
         self.image_cache = self.network.tower.cache() if self.network.tower else None
         self.paths: dict[Sequence, _Path] = {}
+        self._refused: Sequence | None = None  # did not fit, and nothing has been released since
 
     def admit(self, sequence: Sequence) -> bool:
+        if self.paged and sequence is self._refused:
+            return False  # matching a long prompt again before each pass would keep a GPU waiting
         ids = prefix_keys(sequence.request.prompt_ids + sequence.ids, sequence.request.images)
         # Slots are reserved for every reply to reach its limit, so a running sequence is never evicted.
         reserved = sequence.remaining + sum(running.remaining for running in self.paths)
@@ -85,6 +99,7 @@ class TreeDecoder:
         fits = self.trie.evict_to(self.capacity - reserved - (len(ids) - cached))
         if not fits and self.paths:
             self.trie.release(path.nodes)
+            self._refused = sequence
             return False
         self.trie.extend(path.nodes, ids[cached:])
         path.slots[: len(ids)] = [node.slot for node in path.nodes]
@@ -93,6 +108,9 @@ class TreeDecoder:
 
     def release(self, sequence: Sequence) -> None:
         self.trie.release(self.paths.pop(sequence).nodes)
+        self._refused = None
+        if self.paged:
+            self.paged.table.release(sequence)
 
     def advance(self) -> tuple[list[list[Sequence]], Tensor]:
         work = self._plan_pass()
@@ -128,20 +146,35 @@ class TreeDecoder:
         """Return the logits, [nodes, vocabulary], of the nodes in `work.ending_at`."""
         network, device = self.network, self.network.device
         # An image's first token has a negative key. Any id will do there, since its embedding is replaced.
-        ids = torch.tensor([max(node.token, 0) for node in work.rows], device=device)
-        position_list = [position for span in work.spans for position in range(span.start, len(span.slots))]
-        positions = torch.tensor(position_list, device=device)
+        ids = [max(node.token, 0) for node in work.rows]
         images = network.image_inputs(work.ranges, self.image_cache)
         last_rows = [work.rows[node] for node in work.ending_at]
         if self.native:
-            inputs = network.inputs(ids[None], positions[None], images)
+            inputs = network.inputs(torch.tensor([ids]), torch.tensor([work.positions()]), images)
             return self.native.logits(inputs, self.cache, work.spans, self.trie.slots, last_rows)
-        attend = CachedAttention(self.cache, work.spans, self.trie.slots, device)
+        if self.paged and self.paged.kernel.has_failed:
+            self.paged = None
+        if self.paged and not images and self.paged.can_replay(work.spans):
+            hidden = self.paged.hidden(ids, work.sequences, work.spans, self.trie.slots)
+        else:
+            hidden = self._hidden(ids, work, images)
+        return network.logits(hidden.index_select(0, to_device(last_rows, device, torch.long)))
+
+    def _hidden(self, ids: list[int], work: Pass, images: ImageInputs | None) -> Tensor:
+        """Return the hidden states of a pass of any shape, and cache its tokens' experts."""
+        device = self.network.device
+        attend = self._attention(work)
         with self.routers.record(len(ids)) if self.routers else nullcontext() as routed:
-            hidden = network.hidden(ids, positions, attend, images)
+            hidden = self.network.hidden(to_device(ids, device), to_device(work.positions(), device), attend, images)
         if routed:
-            self.cache.reserve(EXPERTS, routed.chosen, self.trie.slots).index_copy_(1, attend.new_slots, routed.chosen)
-        return network.logits(hidden[last_rows])
+            slots = to_device(new_slots(work.spans), device)
+            self.cache.reserve(EXPERTS, routed.chosen, self.trie.slots).index_copy_(1, slots, routed.chosen)
+        return hidden
+
+    def _attention(self, work: Pass) -> Attend:
+        if self.paged:
+            return self.paged.attention(work.sequences, work.spans, self.trie.slots)
+        return CachedAttention(self.cache, work.spans, self.trie.slots, self.network.device)
 
     def _hand_out_experts(self, work: Pass) -> None:
         """Give each sequence that is about to sample the experts that it lacks, with one copy from the device.
@@ -156,7 +189,7 @@ class TreeDecoder:
         }
         if not slots:
             return
-        wanted = torch.from_numpy(np.concatenate(list(slots.values()))).to(self.network.device)
+        wanted = to_device(np.concatenate(list(slots.values())), self.network.device)
         experts = self.cache.tensors[EXPERTS].index_select(1, wanted).transpose(0, 1).cpu().numpy()
         start = 0
         for sequence, own_slots in slots.items():

@@ -1,0 +1,117 @@
+"""Record a forward pass as a CUDA graph, so that the host launches its thousand kernels with one call."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from atoll.sample.paged import differs
+
+logger = logging.getLogger(__name__)
+
+Forward = Callable[[], Tensor]
+# These read a value from the device, or make a tensor from the host's data. A graph can do neither.
+HOST_OPERATORS = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "equal", "lift_fresh"}
+_capture_lock = threading.Lock()  # PyTorch allows one capture at a time in a process
+
+
+@dataclass
+class Graph:
+    replay: Callable[[], None]
+    output: Tensor  # each replay overwrites it, and so may a replay of another graph
+    is_checked: bool = False
+
+
+class Recorder:
+    """Captures graphs that share their working memory."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def capture(self, forward: Forward) -> Graph:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # `torch.cuda.graph` would wait for the whole device and empty the allocator's cache, which a learner shares.
+        with _capture_lock, torch.cuda.stream(self._stream):
+            forward()  # cuBLAS allocates a workspace when it first meets a stream
+            self._stream.synchronize()
+            # With a lag, the learner uses the GPU from another thread meanwhile.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                output = forward()
+            finally:
+                graph.capture_end()
+        return Graph(graph.replay, output)
+
+
+class Graphs:
+    """One graph for each size of batch.
+
+    The first pass of a size runs plainly, and compiles its kernels. The second is captured. The third is replayed, on
+    other inputs than were captured, and is compared with the plain pass. If that fails, all later passes are plain.
+    """
+
+    def __init__(self) -> None:
+        self.is_enabled = True
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop the graphs. Call this whenever a tensor that they use has moved."""
+        self._seen: set[int] = set()
+        self._graphs: dict[int, Graph] = {}
+        self._recorder: Recorder | None = None
+
+    def run(self, size: int, forward: Forward) -> Tensor:
+        """Return `forward()`. It must read its inputs from the same tensors each time, and be safe to run twice."""
+        if size in self._graphs:
+            return self._replay(self._graphs[size], forward)
+        if self.is_enabled and size in self._seen:
+            return self._capture(size, forward)
+        self._seen.add(size)
+        return forward()
+
+    def _capture(self, size: int, forward: Forward) -> Tensor:
+        # PyTorch does not recover from a capture that fails, so a pass that would fail is found beforehand.
+        with _HostWatch() as watch:
+            output = forward()
+        if watch.found:
+            self._disable(f"the model calls {watch.found}, which needs the host")
+        else:
+            self._recorder = self._recorder or Recorder()
+            self._graphs[size] = self._recorder.capture(forward)
+        return output
+
+    def _replay(self, graph: Graph, forward: Forward) -> Tensor:
+        graph.replay()
+        if graph.is_checked:
+            return graph.output
+        expected = forward()  # this also writes over whatever the graph put in the cache
+        graph.is_checked = True
+        if differs(graph.output, expected):
+            self._disable("a graph's result is wrong")
+        return expected
+
+    def _disable(self, reason: str) -> None:
+        logger.warning("the sampler goes on without CUDA graphs, and is slower: %s", reason)
+        self.is_enabled = False
+        self.clear()
+
+
+class _HostWatch(TorchDispatchMode):
+    """Notes an operator that needs the host, or that copies between the host and the device."""
+
+    found: str | None = None
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        name = operator.overloadpacket.__name__
+        devices = {each.device for each in (*args, result) if isinstance(each, Tensor)}
+        if name in HOST_OPERATORS or len(devices) > 1:
+            self.found = name
+        return result
