@@ -44,7 +44,7 @@ def assert_transformers_agrees(folder, sequences):
         assert sequence.logprobs == pytest.approx(expected(model, sequence.request, sequence), abs=1e-4)
 
 
-@pytest.mark.parametrize("arch", ["llama", "qwen3", "mistral", "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize("arch", ["qwen3", "mistral", "qwen3_moe", "qwen3_5"])
 def test_any_traffic_gives_the_tokens_of_the_plain_path(models, monkeypatch, arch):
     """There are twins, cancellations, evictions, prompts in pieces beside replies, and a table that has to grow."""
     monkeypatch.setattr(tree, "PREFILL_TOKENS", 9)

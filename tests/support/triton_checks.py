@@ -77,7 +77,6 @@ def compile_for_h100():
     for kernel in compiled:
         print(kernel.name, kernel.metadata.shared, "bytes of shared memory")
         assert kernel.asm["cubin"] and kernel.metadata.shared <= SMALLEST_SHARED_MEMORY
-    return compiled
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -32,15 +33,15 @@ class Recorder:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
 
     def capture(self, forward: Forward) -> Graph:
         graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
+        current = torch.cuda.current_stream()
         # `torch.cuda.graph` would wait for the whole device and empty the allocator's cache, which a learner shares.
-        with _capture_lock, torch.cuda.stream(self._stream):
+        with _capture_lock, torch.cuda.stream(_capture_stream()):
+            _capture_stream().wait_stream(current)
             forward()  # cuBLAS allocates a workspace when it first meets a stream
-            self._stream.synchronize()
+            _capture_stream().synchronize()
             # With a lag, the learner uses the GPU from another thread meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -48,6 +49,12 @@ class Recorder:
             finally:
                 graph.capture_end()
         return Graph(graph.replay, output)
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    """The default stream cannot be captured. One other serves all graphs, since each stream keeps memory of its own."""
+    return torch.cuda.Stream()
 
 
 class Graphs:

@@ -170,10 +170,11 @@ def _batches(segments: list[Segment], device: torch.device) -> list[_Batch]:
     for (depth, _), indices in sorted(groups.items()):
         members = [segments[index] for index in indices]
         targets = {row: segment.target for row, segment in enumerate(members) if segment.target is not None}
+        sources = [segment.source for segment in members if segment.source is not None]
         batch = _Batch(
             segments=indices,
             rows=as_tensor([row for segment in members for row in segment.rows]),
-            sources=None if depth else as_tensor([segment.source for segment in members]),
+            sources=None if depth else as_tensor(sources),
             parents=[segment.parent for segment in members if segment.parent is not None],
             kept=slice(None) if len(targets) == len(members) else as_tensor(list(targets)),
             targets=as_tensor(list(targets.values())),

@@ -62,9 +62,10 @@ class CheckedKernel:
         self._checked: set[tuple[Any, ...]] = set()
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Tensor:
-        arguments = (query, keys, values, *others)
+        arguments: tuple[Any, ...] = (query, keys, values, *others)
         window = others[-1]
-        kind = ((query.shape[1] - 1).bit_length(), keys.shape, values.shape, window)
+        count_class = (query.shape[1] - 1).bit_length()  # the kernel is chosen by the next power of two
+        kind = (count_class, keys.shape, values.shape, window)
         if kind not in self._checked and not self.has_failed:
             self._checked.add(kind)
             if fault := self._find_fault(arguments):

@@ -30,7 +30,8 @@ def attend(
     assert all(tensor.is_contiguous() for tensor in (keys, values, table, rows, positions))
     heads, count, key_size = query.shape
     key_heads, slots, value_size = values.shape
-    splits = min(triton.next_power_of_2(triton.cdiv(PROGRAMS, count * key_heads)), MAX_SPLITS)
+    wanted_splits = triton.cdiv(PROGRAMS, triton.next_power_of_2(count) * key_heads)
+    splits = min(triton.next_power_of_2(wanted_splits), MAX_SPLITS)
     sizes = tile_sizes(heads // key_heads, key_size, value_size, query.itemsize)
     means = query.new_empty(count, heads, splits, value_size, dtype=torch.float32)
     log_totals = query.new_empty(count, heads, splits, dtype=torch.float32)
