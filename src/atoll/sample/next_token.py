@@ -98,16 +98,26 @@ def _inverse_cdf(weights: Tensor, shares: Tensor) -> Tensor:
     padding = -vocabulary % SEARCH_BLOCK
     padded = pad(weights, (0, padding)) if padding else weights
     blocks = padded.view(rows, -1, SEARCH_BLOCK)
-    bounds = pad(blocks.sum(-1).cumsum(-1), (1, 0))  # [rows, blocks + 1]: the total weight before each block
+    bounds = pad(_running_sum(blocks.sum(-1)), (1, 0))  # [rows, blocks + 1]: the total weight before each block
     targets = shares * bounds[:, -1:]
     block = (torch.searchsorted(bounds, targets) - 1).clamp_(0, blocks.shape[1] - 1)
 
     low = bounds.gather(1, block)
     high = bounds.gather(1, block + 1)
     share_of_block = (targets - low) / (high - low)
-    cumulative = blocks[torch.arange(rows, device=weights.device)[:, None], block].cumsum(-1)  # [rows, draws, block]
+    chosen = blocks[torch.arange(rows, device=weights.device)[:, None], block]  # [rows, draws, block]
+    cumulative = _running_sum(chosen)
     offsets = torch.searchsorted(cumulative, share_of_block[..., None] * cumulative[..., -1:])[..., 0]
     return (block * SEARCH_BLOCK + offsets).clamp_(max=vocabulary - 1)
+
+
+def _running_sum(weights: Tensor) -> Tensor:
+    """Return a cumulative sum that never falls, and never rises at a weight of zero."""
+    sums = weights.cumsum(-1)
+    if weights.is_cpu:
+        return sums
+    # A GPU adds each prefix in another order, and the rounding could otherwise let a forbidden token be drawn.
+    return sums.masked_fill_(weights == 0, 0).cummax(-1).values
 
 
 def _truncate(probabilities: Tensor, top_p: float, top_k: int) -> Tensor:

@@ -48,7 +48,7 @@ class Pass:
     rows: dict[Node, int] = field(default_factory=dict)  # the tokens to compute, each with its row in the pass
     spans: list[Span] = field(default_factory=list)  # the same tokens, by sequence
     sequences: list[Sequence] = field(default_factory=list)  # the sequence of each span
-    ranges: list[TokenRange] = field(default_factory=list)  # the same again, for the vision tower
+    ranges: list[TokenRange] = field(default_factory=list)  # the spans again, for the vision tower
     ending_at: dict[Node, list[Sequence]] = field(default_factory=dict)  # the sequences that need each node's logits
 
     def add(self, sequence: Sequence, path: _Path, start: int, stop: int) -> None:
