@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from atoll.model.attention import additive_mask, block_size, masked_attention
-from atoll.sample.transfers import to_device
+from atoll.model.transfers import to_device
 
 # One more attention call costs as much as this many query-key pairs. So sequences share a call until they waste more.
 CALL_COST = {"cpu": 4_000}

@@ -18,8 +18,8 @@ from transformers import DynamicCache
 
 from atoll.model.attention import TREE_IMPLEMENTATION
 from atoll.model.network import Network
+from atoll.model.transfers import to_device
 from atoll.sample.kv_cache import KVCache
-from atoll.sample.transfers import to_device
 
 EMPTY_SLOT = 0  # holds the state before any token, which is all zeros
 

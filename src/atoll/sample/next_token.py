@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from atoll.core.errors import RunError
 from atoll.core.vocabulary import Mask
 from atoll.model.masks import apply_masks
+from atoll.model.transfers import to_device
 from atoll.sample.sequence import Sequence
-from atoll.sample.transfers import to_device
 
 SEARCH_BLOCK = 128  # `_inverse_cdf` divides the vocabulary into blocks of this many tokens
 

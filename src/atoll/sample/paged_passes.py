@@ -13,12 +13,12 @@ from torch import Tensor
 
 from atoll.model.attention import Attend
 from atoll.model.network import Network
+from atoll.model.transfers import to_device
 from atoll.sample.graphs import Graphs
 from atoll.sample.kv_cache import CachedAttention, KVCache, Span
 from atoll.sample.paged import CheckedKernel, triton_kernel
 from atoll.sample.sequence import Sequence
 from atoll.sample.slot_table import SlotTable
-from atoll.sample.transfers import to_device
 
 KERNELS = {"cuda": triton_kernel}  # by the type of device; any other uses `CachedAttention` alone
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # each has its own graph

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from atoll.model.transfers import to_device
 from atoll.sample.kv_cache import Span
 from atoll.sample.sequence import Sequence
-from atoll.sample.transfers import to_device
 
 SMALLEST_SHAPE = (64, 1024)
 

@@ -12,11 +12,11 @@ from atoll.model.attention import Attend
 from atoll.model.network import Network
 from atoll.model.routing import Routers
 from atoll.model.tower import ImageInputs, TokenRange
+from atoll.model.transfers import to_device
 from atoll.sample.kv_cache import CachedAttention, KVCache, Span, new_slots
 from atoll.sample.native import NativeForward
 from atoll.sample.paged_passes import KERNELS, PagedPasses
 from atoll.sample.sequence import Sequence
-from atoll.sample.transfers import to_device
 from atoll.sample.trie import Node, Trie
 
 # A pass computes at most this many prompt tokens, so that a long prompt neither stalls others nor needs much memory.
