@@ -32,7 +32,8 @@ CHANGES = {
 }
 # These need a race, a measure of memory, or files. They are set in the tests of their own parts.
 ELSEWHERE = re.compile(
-    r"out|max_lag|concurrency|repeatable|model\.(name|device)|sampling\.cache_mb|learner\.gradient_checkpointing"
+    r"out|max_lag|concurrency|repeatable|model\.(name|device)|sampling\.(cache_mb|routing_replay)"
+    r"|learner\.gradient_checkpointing"
     r"|algorithm\.(credit|loss|bounds|critic\.pretrained)|agent\.(kind|timeout|tools)|(chat|gateway|envs)\..*"
     r"|algorithm\.(lr_decay.*|length_margin|beta|label_smoothing|ipo|teacher.*|on_policy|divergence|top_k)"
     r"|algorithm\.(temperature|cross_entropy)"
