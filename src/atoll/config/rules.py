@@ -33,7 +33,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_episode_files(recipe)
     _check_mixture(recipe)
     _check_harness(recipe)
-    check_unused_tables(recipe)
+    _check_unused_tables(recipe)
     _check_delegation(recipe)
     _check_judges(recipe)
     if recipe.repeatable:
@@ -191,7 +191,7 @@ def _check_harness(recipe: Recipe) -> None:
         raise ValueError("agent.task_fields has no effect, since a harness is given the whole row")
 
 
-def check_unused_tables(recipe: Recipe) -> None:
+def _check_unused_tables(recipe: Recipe) -> None:
     for table, why in recipe.unused_tables().items():
         keys = sorted(getattr(recipe, table).model_fields_set)
         if keys:

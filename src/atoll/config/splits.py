@@ -3,7 +3,6 @@
 from contextlib import suppress
 
 from atoll.config.recipe import Recipe
-from atoll.config.rules import check_unused_tables
 from atoll.core.errors import UserError
 from atoll.core.records import Split, Task
 from atoll.store.folder import RunFolder
@@ -46,10 +45,13 @@ def read_splits(recipe: Recipe, splits: tuple[Split, ...]) -> tuple[Recipe, Task
     recipe = recipe.with_hold_out(counts)
     if "train" not in splits and not any(env.eval_tasks or env.hold_out for env in recipe.envs):
         raise UserError("there is nothing to eval on: set envs.0.eval_tasks")
-    try:
-        check_unused_tables(recipe)
-    except ValueError as error:
-        raise UserError(f"{error}. By default, a new run holds out tasks if it has {MIN_TASKS} or more") from None
+    # A recipe that was written out for another machine has every default, so only other values are refused.
+    eval_keys = sorted(recipe.eval.model_dump(exclude_defaults=True))
+    if eval_keys and "eval" in recipe.unused_tables():
+        raise UserError(
+            f"eval.{eval_keys[0]} has no effect, since {recipe.unused_tables()['eval']}. "
+            f"By default, a new run holds out tasks if it has {MIN_TASKS} or more"
+        )
     for split in splits:
         recipe.agent.check_tasks([task for _, task in tasks[split]], split)
     return recipe, tasks

@@ -76,8 +76,6 @@ def test_what_a_gpu_recipe_installs_resolves(name, words, tmp_path, tmp_path_fac
     job = gpu_job(name, tmp_path, *words.split())
     versions, errors = resolve(job, tmp_path, tmp_path_factory.getbasetemp() / "uv")
     sampler = load(name).sampler
-    if "there is no version of sgl-" in errors.get("atoll-sglang", "") and "atoll-env" in versions:
-        pytest.xfail(f"this package index lacks a kernel package that SGLang pins: {errors['atoll-sglang']}")
     assert not errors
     ours, engine = versions.pop("atoll-env"), versions.pop(f"atoll-{sampler.kind}")
     assert not versions and {"flash-linear-attention", "triton", "s3fs"} <= ours.keys()
