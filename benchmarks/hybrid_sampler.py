@@ -1,6 +1,6 @@
 """Sampling, and a whole step, on a small random Qwen3.5: with shared prefixes, and with a row for each sequence.
 
-Times are CPU seconds on one thread, in fp32. The two sides take turns, and each counts its best round. An argument,
+Times are CPU seconds on one thread, in fp32. The sides take turns, and each counts its best round. An argument,
 such as 3, makes the model that many times as wide.
 """
 
@@ -101,8 +101,9 @@ def make_trainer(folder, compute, shares):
     return Trainer(actor, engine)
 
 
-async def seconds(trainer, workload):
+async def seconds(trainer, workload, flushes=True):
     """Return the time of the sampling, and of the whole step with its update and publication."""
+    await trainer.engine.compute(torch.set_flush_denormal, flushes)
     start = time.process_time()
     samples = await workload(trainer)
     sampling = time.process_time() - start
@@ -118,12 +119,18 @@ async def main(folder):
     with Compute() as compute:
         trainers = [await compute(make_trainer, folder, compute, shares) for shares in (True, False)]
         engines = [asyncio.create_task(trainer.engine.run()) for trainer in trainers]
+        # The targets are against the first release, which computed rows and did not flush denormal numbers to zero.
+        sides = [(trainers[0], True), (trainers[1], False), (trainers[1], True)]
         for name, workload in WORKLOADS.items():
-            rounds = [[await seconds(trainer, workload) for trainer in trainers] for _ in range(ROUNDS)]
-            shared, rows = torch.tensor(rounds).amin(0).tolist()
-            for part, ours, theirs in zip(("sampling", "step"), shared, rows, strict=True):
-                print(f"{name}, {part}: {ours:.2f} s, and {theirs:.2f} s in rows: {theirs / ours:.1f} times")
-            step_ratios[name] = rows[1] / shared[1]
+            rounds = [[await seconds(trainer, workload, flushes) for trainer, flushes in sides] for _ in range(ROUNDS)]
+            shared, released, rows = torch.tensor(rounds).amin(0).tolist()
+            for index, part in enumerate(("sampling", "step")):
+                ours = shared[index]
+                print(
+                    f"{name}, {part}: {ours:.2f} s, which is {released[index] / ours:.1f} times as fast as rows with "
+                    f"denormals, and {rows[index] / ours:.1f} times as fast as rows without"
+                )
+            step_ratios[name] = released[1] / shared[1]
         for engine in engines:
             engine.cancel()
     return {

@@ -8,6 +8,16 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 
 
+def _flush_denormals() -> None:
+    """Round numbers below 1e-38 to zero on this thread, and on the CPU threads that torch starts from it.
+
+    A CPU is very slow with them, and a linear-attention layer whose state decays quickly makes many.
+    """
+    import torch
+
+    torch.set_flush_denormal(True)
+
+
 class Compute:
     """An executor that runs one call at a time, always on the same thread: `await compute(function, *arguments)`.
 
@@ -16,7 +26,7 @@ class Compute:
     """
 
     def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="atoll-compute")
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="atoll-compute", initializer=_flush_denormals)
 
     async def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._executor.submit(function, *arguments))
