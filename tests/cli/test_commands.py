@@ -161,29 +161,50 @@ def test_serve_answers_with_the_real_model():
             process.terminate()
 
 
-@pytest.mark.slow
-def test_the_quickstart_runs_from_a_wheel_outside_the_checkout(tmp_path):
-    def run(*command, **env):
-        return subprocess.run(
-            command, cwd=tmp_path, env=os.environ | env, check=True, stdout=subprocess.PIPE, text=True
-        )
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder into which atoll's wheel is installed. The source that it was built from is gone."""
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "runs"))
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", "site", "./source"]
+    subprocess.run(install, cwd=folder, check=True)
+    shutil.rmtree(folder / "source")
+    return folder / "site"
 
-    shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs"))
-    run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", "site", "./source")
-    shutil.rmtree(tmp_path / "source")
-    site = {"PYTHONPATH": str(tmp_path / "site")}
-    assert run(sys.executable, "-c", "import atoll; print(atoll.__file__)", **site).stdout.startswith(str(tmp_path))
-    run(
-        "site/bin/atoll",
-        "train",
-        "quickstart",
-        "steps=2",
-        "eval=",
-        "envs.0.eval_tasks=",
-        "envs.0.hold_out=0",
-        "model.precision=fp32",
-        **site,
-    )
+
+def run_installed(site, folder, *command):
+    env = os.environ | {"PYTHONPATH": str(site)}
+    return subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+SCRIPT = """
+import sys, atoll
+
+rows = [{"prompt": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(8)]
+correct = lambda task, reply: task.data["answer"] in reply
+
+def brief(task, reply):
+    return 1 / (1 + len(reply))
+
+report = atoll.train({
+    "out": "runs/mine", "steps": 2, "model": {"name": sys.argv[1]}, "sampling": {"max_tokens": 4},
+    "envs": [{"kind": "answer", "tasks": rows[2:], "eval_tasks": rows[:2], "grader": [correct, brief]}],
+})
+print(atoll.__file__, report.steps, report.tasks, report.policy_changed, *report.graders, sep="\\n")
+"""
+
+
+@pytest.mark.slow
+def test_a_script_trains_on_its_own_objects_from_a_wheel_outside_the_checkout(site, project):
+    (project.folder / "script.py").write_text(SCRIPT)
+    printed = run_installed(site, project.folder, sys.executable, "script.py", project.values["model"]["name"])
+    assert printed.splitlines() == [str(site / "atoll/__init__.py"), "2", "2", "True", "lambda", "brief"]
+
+
+@pytest.mark.slow
+def test_the_quickstart_runs_from_a_wheel_outside_the_checkout(site, tmp_path):
+    words = "steps=2", "eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0", "model.precision=fp32"
+    run_installed(site, tmp_path, site / "bin/atoll", "train", "quickstart", *words)
     events = [json.loads(line) for line in (tmp_path / "runs/quickstart/events.jsonl").read_text().splitlines()]
     steps = [event for event in events if event["type"] == "step"]
     assert len(steps) == 2 and all(0 < step["reward"] < 1 and step["gap"]["0"]["max"] < 1e-3 for step in steps)

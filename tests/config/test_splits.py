@@ -98,7 +98,8 @@ def test_examples_come_between_the_system_prompt_and_the_task():
 def test_the_quickstart_is_the_run_that_had_its_examples_in_its_tasks(tmp_path):
     def identity(**overrides):
         recipe, tasks = read_splits(load("quickstart", {"out": str(tmp_path), **overrides}), ("train",))
-        contents = [(task.id, recipe.envs[0].content(task)) for _, task in tasks["train"]]
+        (env,) = recipe.envs
+        contents = [(task.id, env.content(env.with_examples(task))) for _, task in tasks["train"]]
         return fixed_keys(training_identity(recipe, [digest(contents)]))
 
     in_tasks = {"envs.0.tasks": "atoll.recipes.files:train", "envs.0.examples": None, "envs.0.system": None}

@@ -1,6 +1,8 @@
 """`atoll serve` runs the gateway by itself, on the embedded sampler and with no training."""
 
 import asyncio
+import sys
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from atoll.gateway.gateway import GatewaySettings
 from atoll.gateway.render import Renderer
 from atoll.gateway.standalone import serve
 from atoll.model.settings import ModelSettings, context_length
+from atoll.report.card import prompt_notice
 
 
 def serve_model(
@@ -31,6 +34,8 @@ def serve_model(
     if max_tokens < 1 or not (temperature == 0 or 0.01 <= temperature <= 100):
         raise UserError("--max-tokens must be at least 1, and --temperature 0 or from 0.01 to 100")
     named = find_model(model_settings.name)
+    if named.source and (notice := prompt_notice(tomllib.loads(named.source.run.file("recipe.toml").decode()))):
+        print(f"atoll: note: {notice}", file=sys.stderr)
     folder = named.folder
     # Some models load their vision tower only if the recipe asks. There is no recipe here, so it is always loaded.
     config = read_json(folder / "config.json")

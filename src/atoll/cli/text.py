@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from atoll.core.printable import printable
+from atoll.core.printable import printable, step_count
 
 if TYPE_CHECKING:
     from atoll.core.records import Check
@@ -18,7 +18,7 @@ def describe_report(report: "Report") -> str:
     # A plain evaluation, with no training, has no verdict to give.
     was_evaluated = report.before is not None or report.after is not None or report.held_out
     if report.steps or not was_evaluated:
-        lines.append(f"Verdict: {report.verdict.replace('_', ' ')}, after {report.steps} steps")
+        lines.append(f"Verdict: {report.verdict.replace('_', ' ')}, after {step_count(report.steps)}")
     lines += _success_lines(report)
     lines += _gain_lines(report)
     lines += _task_lines(report)
@@ -44,12 +44,16 @@ def _when(report: "Report", evaluation: str) -> str:
     return f" {evaluation}" if report.steps else ""
 
 
+def _is_on_training_tasks(report: "Report") -> bool:
+    return bool(report.hosted and report.hosted["split"] == "train")
+
+
 def _success_lines(report: "Report") -> Iterator[str]:
     success = {"before": report.before, "after": report.after}
     if values := [f"{value:.3f}{_when(report, name)}" for name, value in success.items() if value is not None]:
-        label = "Training tasks'" if report.hosted and report.hosted["split"] == "train" else "Held-out"
+        label = "Training tasks'" if _is_on_training_tasks(report) else "Held-out"
         yield f"{label} success (pass@1, {report.tasks} tasks): {', '.join(values)}"
-    if report.judge and report.reward_before is not None and report.after is None:
+    if (report.judge or report.graders) and report.reward_before is not None and report.after is None:
         yield f"Mean reward: {report.reward_before:.3f}"
     for name, curve in report.pass_at_k.items():
         if len(curve) > 1:
@@ -108,10 +112,11 @@ def _describe_environment(figures: dict[str, Any]) -> str:
 
 
 def _grader_lines(report: "Report") -> Iterator[str]:
+    evaluated = "on training tasks" if _is_on_training_tasks(report) else "held out"
     for name, scores in report.graders.items():
         held_out = [f"{scores[when]:.3f}{_when(report, when)}" for when in ("before", "after") if when in scores]
         training = [f"{scores[when]:.3f} at {when}" for when in ("first", "last") if when in scores]
-        parts = {"held out": held_out, "in training": training}
+        parts = {evaluated: held_out, "in training": training}
         described = [f"{where} {', '.join(values)}" for where, values in parts.items() if values]
         yield f"Grader {name}: {'; '.join(described)}"
 

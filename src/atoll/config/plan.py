@@ -194,12 +194,30 @@ class Plan:
     @cached_property
     def _copies_in_training(self) -> list[Task | None]:
         """For each held-out task and then each held-out row, this has a training task that is the same, or None."""
-        rows = [HashedTask(row, content_hash) for row, content_hash in zip(self.rows, self.row_hashes, strict=True)]
-        return training_duplicates(self.comparable("train"), self.comparable("eval") + rows)
+        return training_duplicates(self.comparable("train"), self.comparable_held_out())
 
     def comparable(self, split: Split) -> list[HashedTask]:
-        pairs = zip(self.tasks[split], self.hashes[split], strict=True)
-        return [hashed(self.recipe, env, task, content_hash) for (env, task), content_hash in pairs]
+        pairs = zip(self.tasks[split], self.task_hashes[split], strict=True)
+        return [hashed(self.recipe, env, task, task_hash) for (env, task), task_hash in pairs]
+
+    def comparable_held_out(self) -> list[HashedTask]:
+        """Return the held-out tasks, and then the held-out rows of a file."""
+        rows = [HashedTask(row, self._task_hash(self._env_of_rows, row)) for row in self.rows]
+        return self.comparable("eval") + rows
+
+    @cached_property
+    def task_hashes(self) -> dict[Split, list[str]]:
+        """The hash by which another run knows each task, whatever worked examples that run has."""
+        if not any(env.keys_in_content or env.has_episodes for env in self.recipe.envs):
+            return self.hashes  # they are the same, and a large set is slow to hash
+        return {split: [self._task_hash(env, task) for env, task in tasks] for split, tasks in self.tasks.items()}
+
+    def _task_hash(self, env: int, task: Task) -> str:
+        """A row that was made from an episode stands for that episode's task."""
+        settings = self.recipe.envs[env]
+        if settings.has_episodes and task.data.get("task_hash"):
+            return str(task.data["task_hash"])
+        return digest(settings.content(task))
 
     # What must stay the same for a resume, or for two evaluations to be compared
 
@@ -248,9 +266,12 @@ class Plan:
 
     @cached_property
     def hashes(self) -> dict[Split, list[str]]:
-        """The hash of each task's content, in the order of `tasks`."""
+        """The hash of each task's content with its worked examples, in the order of `tasks`."""
         envs = self.recipe.envs
-        return {split: [digest(envs[env].content(task)) for env, task in tasks] for split, tasks in self.tasks.items()}
+        return {
+            split: [digest(envs[env].content(envs[env].with_examples(task))) for env, task in tasks]
+            for split, tasks in self.tasks.items()
+        }
 
     def _listing(self, split: Split) -> list[tuple[int, str, str]]:
         """Return each task's environment, id and hash."""

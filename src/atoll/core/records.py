@@ -195,6 +195,13 @@ class Episode:
         tools = next((turn.tools for turn in chain if turn.tools is not None), [])
         return messages, tools
 
+    def opening(self, index: int) -> list[Message]:
+        """Return the messages that the conversation of turn `index` had before its first sampled reply."""
+        first = self.turns[index]
+        while first.follows is not None:
+            first = self.turns[first.follows]
+        return first.messages
+
     @property
     def oldest_version(self) -> int | None:
         """The oldest policy version that sampled any of its tokens, or of its descendants'."""

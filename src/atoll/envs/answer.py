@@ -23,7 +23,7 @@ from atoll.core.user_code import Call
 from atoll.envs.base import Context
 from atoll.envs.graders import choice, code, exact, gym, maths, workers
 from atoll.envs.graders.trl import TrlReward
-from atoll.envs.graders.weighted import SCORES, GradeFunction, Term, weighted_sum
+from atoll.envs.graders.weighted import SCORES, GradeFunction, Term, curve_names, weighted_sum
 from atoll.envs.prompted import PromptedSettings
 from atoll.sandbox.local import Sandboxes
 from atoll.tasks.read import read_tasks
@@ -119,12 +119,7 @@ class AnswerSettings(PromptedSettings):
 
     @property
     def grader_names(self) -> list[str]:
-        """Each grader's `name`. By default that is its function's, with its index if another has the same."""
-        names = [grader.name or grader.kind.rsplit(":", 1)[-1] for grader in self.graders]
-        return [
-            name if grader.name or names.count(name) == 1 else f"{name}-{index}"
-            for index, (grader, name) in enumerate(zip(self.graders, names, strict=True))
-        ]
+        return curve_names([vars(grader) for grader in self.graders])
 
     @property
     def extras(self) -> list[str]:

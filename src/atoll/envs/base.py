@@ -162,9 +162,13 @@ class EnvSettings(Settings):
         data = {key: value for key, value in task.data.items() if key != "id"}
         return task.prompt, data, *task.images
 
+    def with_examples(self, task: Task) -> Task:
+        """Return the task as it would be if the recipe's worked examples were written in its row."""
+        return task
+
     @property
     def keys_in_content(self) -> tuple[str, ...]:
-        """The keys whose whole effect shows in `content`, so that a resume need not compare them."""
+        """The keys whose whole effect shows in `with_examples`, so that a resume need not compare them."""
         return ()
 
     def is_success(self, grade: Grade) -> bool:

@@ -1,7 +1,6 @@
 """The settings of environments whose episodes start with a system prompt, worked examples, and the task's prompt."""
 
 from dataclasses import replace
-from typing import Any
 
 from pydantic import Field
 
@@ -17,20 +16,19 @@ class PromptedSettings(EnvSettings):
 
     def opening(self, task: Task) -> list[Message]:
         """Return the messages that start an episode."""
-        return self._with_examples(task)
+        return self._messages(task)
 
-    def content(self, task: Task) -> Any:
-        """A task is the same whether its examples are written in its row or in the recipe."""
-        if self.examples:
-            prompt = self._with_examples(task)
-            task = replace(task, prompt=prompt, data={**task.data, "prompt": prompt})
-        return super().content(task)
+    def with_examples(self, task: Task) -> Task:
+        if not self.examples:
+            return task
+        prompt = self._messages(task)
+        return replace(task, prompt=prompt, data={**task.data, "prompt": prompt})
 
     @property
     def keys_in_content(self) -> tuple[str, ...]:
         return ("system", "examples") if self.examples else ()
 
-    def _with_examples(self, task: Task) -> list[Message]:
+    def _messages(self, task: Task) -> list[Message]:
         messages = task.messages(self.system)
         examples: list[Message] = []
         for request, reply in self.examples or ():

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from atoll.core.credentials import redact
+from atoll.core.printable import step_count
 from atoll.core.records import Event
 from atoll.core.settings import HUB
 from atoll.report.verdict import make_report
@@ -42,6 +43,8 @@ def model_card(run: str, recipe_toml: bytes, events: Sequence[Event], step: int,
         _table(("Setting", "Value"), _method(recipe)),
         "## Tasks",
         _table(("Environment", "Training tasks", "Held-out tasks"), _tasks(recipe, start)),
+        *_judges(recipe, start),
+        *filter(None, [prompt_notice(recipe)]),
     ]
     return redact("\n\n".join(sections) + "\n")
 
@@ -52,6 +55,18 @@ def hub_base(start: Event) -> str | None:
         return start["parent"]["base_model"]
     name = start["identity"]["model"]["name"]
     return name if _HUB_NAME.fullmatch(name) else None
+
+
+def prompt_notice(recipe: dict[str, Any]) -> str | None:
+    """Say what a stored recipe put before each task. A model that has always seen it may do badly without it."""
+    names = {"system": "a system prompt", "examples": "worked examples"}
+    parts = [name for key, name in names.items() if any(env.get(key) for env in recipe["envs"])]
+    if not parts:
+        return None
+    return (
+        f"In training and evaluation, tasks came after {' and '.join(parts)}, which the run's `recipe.toml` has. "
+        "Start your requests in the same way, or the model may do worse."
+    )
 
 
 def _metadata(recipe: dict[str, Any], start: Event, is_adapter: bool) -> dict[str, Any]:
@@ -73,10 +88,9 @@ def _origin(recipe: dict[str, Any], start: Event, step: int, is_adapter: bool) -
         base = f"the run `{_short(parent['run'])}` at step {parent['step']}"
         if hub_name:
             base += f", which comes from `{hub_name}`"
-    steps = "1 step" if step == 1 else f"{step} steps"
     what = "This LoRA adapter" if is_adapter else "This model"
     return (
-        f"{what} was trained with atoll {start['atoll']}, by {steps} of `{recipe['algorithm']['name']}`. "
+        f"{what} was trained with atoll {start['atoll']}, by {step_count(step)} of `{recipe['algorithm']['name']}`. "
         f"Its base model is {base}."
     )
 
@@ -137,6 +151,13 @@ def _method(recipe: dict[str, Any]) -> list[tuple[str, str]]:
 def _tasks(recipe: dict[str, Any], start: Event) -> list[tuple[str, str, str]]:
     envs = zip(start["env_names"], recipe["envs"], strict=True)
     return [(_short(name), _source(env.get("tasks")), _held_out(env)) for name, env in envs]
+
+
+def _judges(recipe: dict[str, Any], start: Event) -> Iterator[str]:
+    for name, env in zip(start["env_names"], recipe["envs"], strict=True):
+        if judge := env.get("judge"):
+            share = "The reward" if judge["only"] else "Part of the reward"
+            yield f"{share} in {_short(name)} is the opinion of another model, `{_short(judge['name'])}`."
 
 
 def _held_out(env: dict[str, Any]) -> str:

@@ -94,6 +94,9 @@ class Display:
         self._print(f"Model: on {event['device']} in {event['precision']}{rows}")
         for name, detail in event["checks"].items():
             self._print(f"{name.capitalize()}: {detail}")
+        for index, env in enumerate(event["identity"]["envs"]):
+            if env.get("hold_out"):
+                self._print(f"Held out: {env['hold_out']} tasks of envs.{index}.tasks (envs.{index}.hold_out)")
         if event["resumed"]:
             self._print(f"Resuming from step {event['resumed']}")
 

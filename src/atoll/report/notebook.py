@@ -30,7 +30,7 @@ def in_notebook() -> bool:
 
 def report_html(report: Mapping[str, Any]) -> str:
     """`report` has the fields of a `Report`."""
-    heading = f"Verdict: {report['verdict'].replace('_', ' ')}, after {report['steps']} steps"
+    heading = f"Verdict: {report['verdict'].replace('_', ' ')}, after {step_count(report['steps'])}"
     if not report["steps"] and (report["before"] is not None or report["held_out"]):
         heading = "Evaluation"
     rows = [_tag("tr", _cell("th", label), _cell("td", value)) for label, value in _figures(report) if value]

@@ -100,7 +100,7 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     if cases := _tampering_cases(graded):
         metrics["tampering"] = Counter(kind for kind, _ in cases)
         metrics["tampering_examples"] = dict(cases)
-    if scores := _mean_scores(graded):
+    if scores := mean_scores(graded):
         metrics["graders"] = scores
     if judge := judge_metrics(all_episodes):
         metrics["judge"] = judge
@@ -111,7 +111,7 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     return metrics
 
 
-def _mean_scores(episodes: Sequence[Episode]) -> dict[str, float]:
+def mean_scores(episodes: Sequence[Episode]) -> dict[str, float]:
     """Return each grader's mean over the episodes that it scored. One that crashed has no scores."""
     scores: dict[str, list[float]] = {}
     for episode in episodes:

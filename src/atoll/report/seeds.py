@@ -155,8 +155,8 @@ def _require_same_grading(runs: Sequence[SeededRun]) -> None:
             )
         if run.start["grading"] != runs[0].start["grading"]:
             raise UserError(
-                f"{runs[0].name} and {run.name} have different held-out tasks, or grade them differently, so their "
-                "scores cannot be compared. Evaluate both with one recipe: atoll eval RECIPE model.name=RUN"
+                f"{runs[0].name} and {run.name} have different held-out tasks, or prompt or grade them differently, "
+                "so their scores cannot be compared. Evaluate both with one recipe: atoll eval RECIPE model.name=RUN"
             )
         # Failed episodes count as unsolved, so an outage would pass for a worse recipe.
         if failures := sum(sum(event["failures"].values()) for event in run.evaluations.values()):

@@ -35,6 +35,9 @@ def chats(episode: Episode) -> Iterator[Json]:
         }
         if tools:
             row["tools"] = tools
+        opening = episode.opening(end)
+        if any(message["role"] == "assistant" for message in opening):  # such as the replies of worked examples
+            row["prompt_messages"] = len(opening)
         yield row | _fields(episode)
 
 

@@ -74,7 +74,7 @@ class Rollouts(Generic[P]):
         for member in range(len(answers) or size):
             seed = derive_seed(recipe.seed, split, *seed_parts, member)
             episode = Episode(f"{name}.{member}", task.id, name, recipe.env_names[env], split, seed=seed, prompt=prompt)
-            episode.task_hash = self.plan.hashes[split][task_index]
+            episode.task_hash = self.plan.task_hashes[split][task_index]
             if answers:
                 episode.turns = answers[member]
                 group.append(PlannedEpisode(episode, _do_nothing))

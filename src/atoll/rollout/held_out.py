@@ -8,7 +8,8 @@ from typing import Any
 
 from atoll.config.plan import Plan
 from atoll.core.records import Episode
-from atoll.report.rollout_metrics import summarise
+from atoll.report.pairs import distinct_tasks
+from atoll.report.rollout_metrics import mean_scores, summarise
 from atoll.rollout.crashes import Crashes
 from atoll.rollout.groups import Rollouts
 from atoll.rollout.pool import Pool
@@ -67,20 +68,25 @@ class HeldOutScheduler:
         return finished
 
 
-def results(plan: Plan, groups: list[list[Episode]]) -> dict[str, Any]:
+def results(plan: Plan, groups: list[list[Episode]], duplicate_marks: dict[str, list[Any]]) -> dict[str, Any]:
     """Return what an `eval` event says of each task's episodes. Crashes are given the lowest reward first."""
     episodes = [episode for group in groups for episode in group]
     task_ids: dict[str, list[str]] = {}
     for group in groups:
         task_ids.setdefault(group[0].env, []).append(group[0].task_id)
     Crashes().lower_rewards(episodes)
-    return {
+    fields: dict[str, Any] = {
         "samples": plan.recipe.eval.samples,
         "solved": [sum(episode.success for episode in group) for group in groups],
         "rewards": [[episode.reward for episode in group] for group in groups],
         "task_ids": task_ids,
         **summarise(episodes, plan.budget("eval", 0)),
+        **duplicate_marks,
     }
+    if "graders" in fields:  # like the report's other figures, these leave out the tasks that were trained on
+        counted = [episode for rows in distinct_tasks([fields]) for row in rows for episode in groups[row]]
+        fields["graders"] = mean_scores(counted)
+    return fields
 
 
 def stored_groups(folder: RunFolder, key: dict[str, Any]) -> dict[int, list[Episode]]:

@@ -30,7 +30,7 @@ class Judges:
         recipe = plan.recipe
         self._judges = judges
         self._algorithm = recipe.algorithm
-        self._thresholds = {name: env.threshold for name, env in zip(recipe.env_names, recipe.envs, strict=True)}
+        self._envs = dict(zip(recipe.env_names, recipe.envs, strict=True))
         self._ranking = {name for name, judge in judges.items() if judge.settings.mode == "rank"}
         self._tasks_to_rank = {
             (recipe.env_names[index], task.id): task
@@ -68,6 +68,7 @@ class Judges:
     async def _rank(self, task: Task, episodes: list[Episode]) -> None:
         """Raises `Unanswered`, with no reward changed, if one call cannot score them all."""
         judge = self._judges[episodes[0].env]
+        task = self._envs[episodes[0].env].with_examples(task)
         limit = judge.settings.max_characters
         attempts = [attempt_of(episode, task, limit) for episode in episodes]
         distinct: list[Attempt] = []  # equal episodes are shown once, so that they tie
@@ -88,7 +89,8 @@ class Judges:
         if episode.env not in self._judges or not _is_graded(episode):
             return
         judge = self._judges[episode.env]
-        threshold = self._thresholds[episode.env]
+        threshold = self._envs[episode.env].threshold
+        task = self._envs[episode.env].with_examples(task)  # or else they would seem to be part of the attempt
         limit = judge.settings.max_characters
         try:
             attempt = attempt_of(episode, task, limit)

@@ -3,7 +3,6 @@
 from atoll.core.records import Event
 from atoll.report.best import choosing_rows, evaluations_by_step, is_better
 from atoll.run.saving import Saver
-from atoll.run.seen_tasks import held_out
 from atoll.store.checkpoints import best_steps, folder_name
 from atoll.tasks.leaks import fingerprint
 
@@ -50,7 +49,7 @@ class BestKeeper:
         return best
 
     def _record(self, best: Event) -> None:
-        tasks = held_out(self.run.plan)
+        tasks = self.run.plan.comparable_held_out()
         rows = choosing_rows(best) if self.kind == "eval" else list(range(len(tasks)))
         fingerprints = sorted({fingerprint(tasks[row]) for row in rows})
         self.run.record("best", step=best["step"], settings=best["settings"], rows=rows, fingerprints=fingerprints)

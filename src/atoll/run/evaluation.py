@@ -74,8 +74,7 @@ class Evaluation(Stages):
             episodes,
             self.name,
             **self.key,
-            **results(plan, groups),
-            **duplicate_marks(plan),
+            **results(plan, groups, duplicate_marks(plan)),
             resumed=self.resumed,
             seconds=time.monotonic() - self.started,
         )

@@ -96,7 +96,7 @@ class HostedEvaluation:
 
         groups = [group for _, group in sorted(scheduler.groups.items())]
         episodes = [episode for group in groups for episode in group]
-        fields = results(plan, groups) | plan.held_out_duplicates
+        fields = results(plan, groups, plan.held_out_duplicates)
         fields |= {"resumed": resumed, "seconds": time.monotonic() - started}
         self._record("eval", episodes, name, **key, **fields, split=plan.hosted.split)
         if all(episode.crash or episode.failure for episode in episodes):

@@ -36,14 +36,9 @@ class TrainingTasks:
         return {(names[env], task.id): hashed for (env, task), hashed in pairs}
 
 
-def held_out(plan: Plan) -> list[HashedTask]:
-    """Return the held-out tasks, and then the held-out rows of a file."""
-    return plan.comparable("eval") + list(map(HashedTask, plan.rows, plan.row_hashes))
-
-
 def seen_by_parent(plan: Plan) -> list[bool]:
-    """Return for each of `held_out` whether the parent's weights were trained on it or chosen by it."""
-    return has_fingerprint_among(plan.parent.fingerprints if plan.parent else [], held_out(plan))
+    """Return for each held-out task and row whether the parent's weights were trained on it or chosen by it."""
+    return has_fingerprint_among(plan.parent.fingerprints if plan.parent else [], plan.comparable_held_out())
 
 
 def duplicate_marks(plan: Plan) -> dict[str, list[Any]]:
@@ -62,7 +57,7 @@ def parent_summary(plan: Plan) -> dict[str, Any] | None:
     if not parent:
         return None
     seen = seen_by_parent(plan)
-    examples = [row.task.id for row, is_seen in zip(held_out(plan), seen, strict=True) if is_seen]
+    examples = [row.task.id for row, is_seen in zip(plan.comparable_held_out(), seen, strict=True) if is_seen]
     return {
         "run": parent.run,
         "step": parent.step,

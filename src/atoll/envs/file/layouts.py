@@ -54,6 +54,9 @@ def to_standard_row(row: Row, pairs: bool, trains: bool = False) -> Row:
         layouts = "`messages`, `conversations`, `prompt` and `completion`, or `text`"
         raise ValueError(f"a row needs {layouts}; this has {row_has}")
 
+    if answer_keys == ["messages"] and row.get("prompt_messages") not in (None, ""):
+        columns |= _split_messages(columns["messages"], row["prompt_messages"])
+        answer_keys = ["completion"]
     prompt, answers = _prompt_and_answers(columns, answer_keys, pairs)
     if images and any(PLACEHOLDER in message["content"] for answer in answers for message in answer):
         raise ValueError("a row's images must come before the assistant's first message")
@@ -100,6 +103,14 @@ def _answer_keys(columns: Row, pairs: bool) -> list[str]:
         if key in columns:
             return [key]
     return []
+
+
+def _split_messages(messages: Any, count: Any) -> Row:
+    """Divide a conversation after its first `count` messages, whose replies are then not trained on."""
+    text = str(count).removesuffix(".0")  # a table with empty cells has floats
+    if not (isinstance(messages, list) and text.isdecimal() and 0 < int(text) < len(messages)):
+        raise ValueError(f"`prompt_messages` must be the number of `messages` before the answer, not {count!r:.40}")
+    return {"prompt": messages[: int(text)], "completion": messages[int(text) :]}
 
 
 def _raw_row(columns: Row, answer_keys: list[str], pairs: bool) -> Row | None:

@@ -3,8 +3,9 @@
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from atoll.core.environment import Environment, Session
 from atoll.core.errors import UserError
@@ -45,6 +46,11 @@ class FileSettings(EnvSettings):
         # `read_tasks` loads images last, so it has checked these rows only without theirs.
         _check_all([row for row in rows if row.images], check, f"{source}, row")
         return rows
+
+    def content(self, task: Task) -> Any:
+        """A row's `task_hash` says which task it came from, and changes nothing that is trained."""
+        data = {key: value for key, value in task.data.items() if key != "task_hash"}
+        return super().content(replace(task, data=data))
 
     def preflight(self, source: str, split: Split, paired: bool) -> list[Task]:
         if not os.path.isfile(source):  # The episodes of a run cannot be checked without the model's template.

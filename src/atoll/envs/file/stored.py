@@ -6,8 +6,9 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.core.images import images_of
-from atoll.core.records import Episode, Message, Split, Task
+from atoll.core.records import Episode, Event, Message, Split, Task
 from atoll.envs.base import RowFormat
+from atoll.envs.graders.weighted import SCORES, curve_names, scores_of
 from atoll.store.episodes import turn_fields
 from atoll.store.folder import refuse_differences
 from atoll.store.places import open_run
@@ -29,18 +30,20 @@ def rows_of_run(source: str, split: Split, wanted: RowFormat, threshold: float) 
         )
 
     rows: list[Task] = []
-    for group in _usable_groups(run.episodes(), split, wanted.paired):
+    first_graders = _first_graders(start)
+    for group in _usable_groups(_with_scores_of_roots(run.episodes()), split, wanted.paired):
         best = max(group, key=_reward)
         worst = min(group, key=_reward)
         is_tied_pair = wanted.paired and best.reward == worst.reward
-        if is_tied_pair or not _reaches(best, threshold, wanted.paired):
+        score = _deciding_score(best, first_graders.get(best.env), wanted.paired)
+        if is_tied_pair or score is None or score < threshold:
             continue
         if hosted:
             rows += _rows_of_messages(best, wanted)
         else:
-            episodes = [best, worst] if wanted.paired else [best]
-            answers = [_turns_without_sampling(episode) for episode in episodes]
-            rows.append(Task(best.id, best.prompt, {"answers": answers, "stored": True}))
+            chosen = [best, worst] if wanted.paired else [best]
+            answers = [_turns_without_sampling(episode) for episode in chosen]
+            rows.append(Task(best.id, best.prompt, {"answers": answers, "stored": True, "task_hash": best.task_hash}))
     if not rows:
         message = f"{source} has no {split} episode with a reward of {threshold:g} or more (threshold)"
         if wanted.paired:
@@ -49,11 +52,32 @@ def rows_of_run(source: str, split: Split, wanted: RowFormat, threshold: float) 
     return rows
 
 
-def _reaches(episode: Episode, threshold: float, paired: bool) -> bool:
+def _first_graders(start: Event) -> dict[str, str]:
+    """Return, for each environment of a run that had a list of graders, the name of the first."""
+    envs = zip(start.get("env_names", ()), start.get("identity", {}).get("envs", ()), strict=False)
+    return {name: curve_names(env["grader"])[0] for name, env in envs if isinstance(env.get("grader"), list)}
+
+
+def _with_scores_of_roots(episodes: Iterable[Episode]) -> Iterator[Episode]:
+    """Give a child that has its root's reward the scores that were added up to make it. The root comes first."""
+    scores: dict[str, float] = {}
+    for episode in episodes:
+        if not episode.parent:
+            scores = scores_of(episode)
+        elif scores and episode.info.get("judge") == "root":
+            episode.info = episode.info | {SCORES: scores}
+        yield episode
+
+
+def _deciding_score(episode: Episode, first_grader: str | None, paired: bool) -> float | None:
+    """Return the score that `threshold` applies to. As in the run, a bonus for style cannot lift a wrong answer."""
+    if first_grader and (scores := scores_of(episode)):
+        return scores.get(first_grader)
     if "own_reward" in episode.judgement:  # a judge's score was added to it
-        return bool(episode.judgement["own_reward"] >= threshold)
-    # A rank says which of a pair is better, but not that an episode is good.
-    return (episode.verified or 0.0) >= threshold and (paired or "ranked" not in episode.judgement)
+        return float(episode.judgement["own_reward"])
+    if "ranked" in episode.judgement and not paired:
+        return None  # a rank says which of a pair is better, but not that an episode is good
+    return episode.verified or 0.0
 
 
 def _usable_groups(episodes: Iterable[Episode], split: Split, paired: bool) -> list[list[Episode]]:
@@ -78,11 +102,8 @@ def _rows_of_messages(episode: Episode, wanted: RowFormat) -> Iterator[Task]:
     if any(turn.used and (turn.bad_call or turn.finish == "length") for turn in episode.turns):
         return  # a broken call or a reply that was cut short would be taught as if it were right
     for number, last in enumerate(episode.last_turns):
-        first = episode.turns[last]
-        while first.follows is not None:
-            first = episode.turns[first.follows]
         messages, tools = episode.conversation(last)
-        prompt = first.messages
+        prompt = episode.opening(last)
         answer = messages[len(prompt) :]
         if any(images_of(message.get("content")) for message in answer):
             raise UserError(f"episode {episode.id} has an image after its first reply, which a row cannot have")

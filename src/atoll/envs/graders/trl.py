@@ -9,10 +9,11 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.core.objects import name_of
-from atoll.core.records import Episode, Task
+from atoll.core.records import Episode, Task, Turn
 from atoll.envs.graders.weighted import NoScore
 from atoll.tasks.formats import standard_key
 
+UNKNOWN_ID = -1
 _FROM_TRAINER = ("prompts", "completions", "completion_ids", "log_extra", "log_metric")
 _CONVERSATIONS = re.compile(r"(?i)list\[(\w+\.)?list\[")  # in the annotation `list[list[dict[str, str]]]`
 
@@ -65,12 +66,17 @@ class TrlReward:
         row["completions"] = [{"role": "assistant", "content": text}] if as_messages else text
         if episode:
             turns = [turn for turn in episode.turns if turn.used and turn.kind == "act"]
-            row["completion_ids"] = [token for turn in turns for token in turn.completion_ids]
+            row["completion_ids"] = [token for turn in turns for token in _completion_ids(turn)]
 
         arguments = {name: [value] for name, value in row.items()} | {"log_extra": _ignore, "log_metric": _ignore}
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             return arguments
         return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def _completion_ids(turn: Turn) -> list[int]:
+    """A hosted model gives only the number of its tokens. As many stand-ins keep a reward for length right."""
+    return [UNKNOWN_ID] * turn.completion_tokens if turn.usage else turn.completion_ids
 
 
 def _sampled_text(reply: str, episode: Episode | None) -> str:

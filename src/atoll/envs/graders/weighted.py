@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from atoll.core.environment import Grade
 from atoll.core.errors import Crash, EpisodeFailure, Lost
@@ -22,6 +22,15 @@ class Term(NamedTuple):
     name: str
     weight: float
     grade: GradeFunction
+
+
+def curve_names(graders: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return the `name` in each grader's table. By default it is its function's, with its index if two are alike."""
+    names = [grader.get("name") or grader["kind"].rsplit(":", 1)[-1] for grader in graders]
+    return [
+        name if grader.get("name") or names.count(name) == 1 else f"{name}-{index}"
+        for index, (grader, name) in enumerate(zip(graders, names, strict=True))
+    ]
 
 
 async def weighted_sum(terms: Sequence[Term], task: Task, reply: str, episode: Episode) -> Grade:

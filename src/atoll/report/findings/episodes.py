@@ -226,7 +226,7 @@ def _describe_limit(limit: str, env: str | None, counts: _LimitCounts) -> str:
 def _advice_to_raise(run: History, limit: str, env: str | None, in_evaluation: bool) -> tuple[str, str]:
     """Return the advice, and the setting that it names."""
     if limit == "task_turns":
-        setting = run.env_key(env, "eval_tasks" if in_evaluation else "tasks")
+        setting = run.held_out_key(env) if in_evaluation else run.env_key(env, "tasks")
         return f"Raise max_turns in the tasks of {setting}.", setting
     setting = LIMITS[limit].setting
     eval_setting = setting.replace("sampling.", "eval.")

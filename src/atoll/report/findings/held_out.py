@@ -21,7 +21,7 @@ def leaks(run: History) -> Iterator[Finding]:
     """Report held-out tasks that are also training tasks, of this run or of its parent."""
     trained_on = run.evaluations[-1].get("trained_on") if run.evaluations else None
     for env, leak in run.start.get("leaks", {}).items():
-        setting = run.env_key(env, "eval_tasks")
+        setting = run.held_out_key(env)
         message = (
             f"{leak['count']} of the {leak['of']} held-out tasks are also training tasks: "
             f"in {env}, {leak['held_out']} ({leak['prompt']!r}) is the training task {leak['train']}."
@@ -60,7 +60,7 @@ def copies(run: History) -> Iterator[Finding]:
     """Report held-out rows that are copies of each other."""
     copy_of = run.evaluations[-1].get("copy_of") if run.evaluations else None
     if copy_of:
-        setting = run.env_key(_largest_env(run.evaluations[-1]), "eval_tasks")
+        setting = run.held_out_key(_largest_env(run.evaluations[-1]))
         message = (
             f"The {len(copy_of)} held-out rows hold only {len(set(copy_of))} different tasks, and copies count as one. "
             f"Take the copies out of {setting}, and raise eval.samples instead."

@@ -65,6 +65,12 @@ class History:
         index = names.index(env) if env in names else 0
         return f"envs.{index}.{key}"
 
+    def held_out_key(self, env: str | None) -> str:
+        """Return the dotted key of the set that an environment's held-out tasks come from."""
+        named = self.env_key(env, "eval_tasks")
+        is_divided = self.setting(self.env_key(env, "hold_out")) and not self.setting(named)
+        return self.env_key(env, "tasks") if is_divided else named
+
     def by_env(self, events: Sequence[Event]) -> dict[str | None, list[Event]]:
         """Return each environment's metrics from these events.
 
