@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from atoll.core.printable import step_count
 from atoll.report.curves import Points
 from atoll.report.usage import describe_usage
 
