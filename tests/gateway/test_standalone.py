@@ -16,11 +16,11 @@ from tests.support.scripted import ScriptedSampler
 
 
 @asynccontextmanager
-async def alone(script, key=None):
+async def alone(script, key=None, opening=()):
     chat, url = renderer("qwen3"), asyncio.Future()
     sampler, limits = ScriptedSampler(chat, script), budget(max_turns=1, temperature=0.7)
     task = asyncio.create_task(
-        standalone.serve(chat, sampler, GatewaySettings(), limits, key=key, ready=url.set_result)
+        standalone.serve(chat, sampler, GatewaySettings(), limits, key=key, ready=url.set_result, opening=opening)
     )
     try:
         async with httpx.AsyncClient(base_url=await url, verify=False) as http:
@@ -101,3 +101,15 @@ async def test_without_a_key_no_web_page_can_use_it(headers, key, status):
     async with alone(lambda _: "ok", key) as (http, sampler):
         assert (await post(http, headers=headers)).status_code == status
     assert len(sampler.requests) == (status == 200)
+
+
+async def test_a_runs_examples_come_before_a_request_that_has_no_opening_of_its_own():
+    examples = [user("an example"), {"role": "assistant", "content": "its reply"}]
+    opening = [{"role": "system", "content": "Be brief."}, *examples]
+    own = {"role": "system", "content": "Mine."}
+    async with alone(["ok"] * 4, opening=opening) as (http, sampler):
+        for start in ([], opening, examples, [own]):
+            (await http.post("/v1/chat/completions", json={"messages": [*start, user("hi")]})).raise_for_status()
+    prompts = [renderer("qwen3").decode(request.prompt_ids) for request in sampler.requests]
+    assert [prompt.count("an example") for prompt in prompts] == [1, 1, 1, 0]
+    assert prompts[0] == prompts[1] and "Be brief." not in prompts[2]

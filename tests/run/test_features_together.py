@@ -130,7 +130,7 @@ def test_the_judge_sees_examples_as_part_of_the_task(hosted):
 
 
 @pytest.mark.slow
-def test_a_ranking_judge_does_too_and_the_card_and_serve_say_so(project, monkeypatch, capsys):
+def test_a_ranking_judge_does_too_and_the_card_and_serve_have_them(project, monkeypatch):
     with endpoint(scoring()) as server:
         judge = {"name": "/models/wise", "url": server.url, "mode": "rank"}
         env = {"kind": "answer", "tasks": ROWS, "judge": judge, **EXAMPLES}
@@ -141,9 +141,17 @@ def test_a_ranking_judge_does_too_and_the_card_and_serve_say_so(project, monkeyp
     assert "The reward in answer is the opinion of another model, `wise`." in card
     assert "after a system prompt and worked examples" in card and "nine" not in card
 
-    monkeypatch.setattr(serve.asyncio, "run", lambda main: main.close())  # the note comes before the server starts
-    serve.serve_model({"name": report.out}, {}, 1.0, 4, None, print)
-    assert "after a system prompt and worked examples" in capsys.readouterr().err
+    async def stop_at_once(*arguments, opening, **keywords):
+        raise UserError(str([message["content"] for message in opening]))
+
+    monkeypatch.setattr(serve, "serve", stop_at_once)
+    with pytest.raises(UserError, match=r"\['Be brief.', 'Say 9.', 'nine'\]"):
+        serve.serve_model({"name": report.out}, {}, 1.0, 4, None, print)
+
+
+@pytest.mark.parametrize("envs", [[{"system": "Be brief."}], [EXAMPLES, {}], [EXAMPLES, EXAMPLES | {"system": "Hi."}]])
+def test_serve_adds_nothing_unless_every_environment_has_the_same_examples(envs):
+    assert not serve._opening({"envs": [{"kind": "answer", **env} for env in envs]})
 
 
 def test_a_reward_for_length_counts_a_hosted_models_tokens(hosted):

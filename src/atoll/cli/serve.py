@@ -11,13 +11,26 @@ from atoll.config.models import find_model
 from atoll.config.plan import DEFAULT_CONTEXT
 from atoll.config.tables import build
 from atoll.core.errors import UserError
+from atoll.core.records import Message, Task
 from atoll.core.sampling import Budget
 from atoll.core.vision import OPTIONAL_VISION, VisionSettings, read_json
+from atoll.envs.answer import AnswerSettings
 from atoll.gateway.gateway import GatewaySettings
 from atoll.gateway.render import Renderer
 from atoll.gateway.standalone import serve
 from atoll.model.settings import ModelSettings, context_length
 from atoll.report.card import prompt_notice
+
+ADDS_EXAMPLES = "As in training, the run's worked examples come before each request that has no system message."
+
+
+def _opening(recipe: dict[str, Any]) -> list[Message]:
+    """Return the worked examples of a stored recipe after their system prompt, if all its environments agree."""
+    prompts = [{key: env.get(key) for key in ("system", "examples")} for env in recipe["envs"] if env["kind"] != "file"]
+    if not prompts or not prompts[0]["examples"] or any(prompt != prompts[0] for prompt in prompts):
+        return []
+    *opening, _ = AnswerSettings(**prompts[0]).opening(Task("", ""))
+    return opening
 
 
 def serve_model(
@@ -34,8 +47,13 @@ def serve_model(
     if max_tokens < 1 or not (temperature == 0 or 0.01 <= temperature <= 100):
         raise UserError("--max-tokens must be at least 1, and --temperature 0 or from 0.01 to 100")
     named = find_model(model_settings.name)
-    if named.source and (notice := prompt_notice(tomllib.loads(named.source.run.file("recipe.toml").decode()))):
-        print(f"atoll: note: {notice}", file=sys.stderr)
+    opening: list[Message] = []
+    if named.source:
+        recipe = tomllib.loads(named.source.run.file("recipe.toml").decode())
+        opening = _opening(recipe)
+        notice = ADDS_EXAMPLES if opening else prompt_notice(recipe)
+        if notice:
+            print(f"atoll: note: {notice}", file=sys.stderr)
     folder = named.folder
     # Some models load their vision tower only if the recipe asks. There is no recipe here, so it is always loaded.
     config = read_json(folder / "config.json")
@@ -55,7 +73,7 @@ def serve_model(
             hardware = await compute(choose, model_settings)
             network = await compute(Network.for_sampling, folder, hardware, None, vision)
             engine = await compute(Engine, network, compute)
-            server = serve(renderer, engine, gateway_settings, budget, key=key, ready=ready)
+            server = serve(renderer, engine, gateway_settings, budget, key=key, ready=ready, opening=opening)
             await asyncio.gather(engine.run(), server)
 
     asyncio.run(main())

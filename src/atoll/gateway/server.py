@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 import socket
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from atoll.core.errors import EpisodeFailure, LimitReached, describe
 from atoll.core.origins import is_local
-from atoll.core.records import TurnKind
+from atoll.core.records import Message, TurnKind
 from atoll.gateway.hosted.recorder import HostedRecorder
 from atoll.gateway.link import Refusal
 from atoll.gateway.parse import load_json
@@ -68,8 +68,13 @@ class App:
     """
 
     def __init__(
-        self, clients: Callable[[str], Client | None], max_request_mb: float, allowed_hosts: tuple[str, ...] = ()
+        self,
+        clients: Callable[[str], Client | None],
+        max_request_mb: float,
+        allowed_hosts: tuple[str, ...] = (),
+        opening: Sequence[Message] = (),
     ) -> None:
+        self._opening = opening  # the system prompt and the worked examples that `atoll serve` puts before a request
         self._clients = clients
         self._max_mb = max_request_mb
         self._allowed_hosts = allowed_hosts
@@ -102,9 +107,12 @@ class App:
         data = await self._read_body(request)
         match request.method, path:
             case "POST", _ if path in _WIRES:
-                return await _chat(request, send, client, _WIRES[path](_parse_body(data)))
+                wire = _WIRES[path](_parse_body(data))
+                self._add_opening(wire.request.messages)
+                return await _chat(request, send, client, wire)
             case "POST", "/messages/count_tokens":
                 chat = Messages(_parse_body(data)).request
+                self._add_opening(chat.messages)
                 await read_images(chat.messages, client.may_fetch)
                 recorder, _ = client.open({})
                 return JSONResponse({"input_tokens": recorder.count(chat.messages, chat.tools)})
@@ -121,6 +129,15 @@ class App:
                     return Response(base64.b64decode(result), media_type="application/octet-stream")
                 return Response(json.dumps(result), media_type="application/json")
         raise Refusal(404, "unknown_url", f"there is no route {request.method} {request.scope['path']}")
+
+    def _add_opening(self, messages: list[Message]) -> None:
+        """A request that starts with a system message, or with the first example, has brought its own opening."""
+        if not self._opening or not messages:
+            return
+        examples = [message["content"] for message in self._opening if message["role"] != "system"]
+        has_examples = [message["content"] for message in messages[:2]] == examples[:2]
+        if messages[0]["role"] != "system" and not has_examples:
+            messages[:0] = map(dict, self._opening)
 
     async def _read_body(self, request: Request) -> bytes:
         max_bytes = self._max_mb * 2**20

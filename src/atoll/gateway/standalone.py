@@ -2,14 +2,14 @@
 
 import ipaddress
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from atoll.core.agent import Endpoint
 from atoll.core.errors import UserError
 from atoll.core.images import images_of
-from atoll.core.records import Episode
+from atoll.core.records import Episode, Message
 from atoll.core.sampling import Budget, Sampler, derive_seed
 from atoll.gateway.gateway import GatewaySettings, address, listen
 from atoll.gateway.link import Refusal
@@ -81,10 +81,12 @@ async def serve(
     *,
     key: str | None,
     ready: Callable[[str], None],
+    opening: Sequence[Message] = (),
 ) -> None:
     """Serve until cancelled. `ready` is called with the URL, without /v1.
 
     If `key` is None, any API key is accepted, and only a loopback address may be served on.
+    The messages of `opening` come before each request that has none of its own.
     """
     conversations = _Conversations(renderer, sampler, budget)
 
@@ -98,4 +100,4 @@ async def serve(
             raise UserError(f"to serve on {settings.host}, which other machines can reach, set an API key")
         ready(Endpoint(*address(listener), "").url)
         allowed_hosts = () if key else (settings.host.lower(), listener.getsockname()[0])
-        await Server(App(client, settings.max_request_mb, allowed_hosts)).run_on(listener)
+        await Server(App(client, settings.max_request_mb, allowed_hosts, opening)).run_on(listener)
