@@ -95,8 +95,10 @@ def test_the_replies_of_examples_are_not_fine_tuned_on_by_way_of_an_export(hoste
 @pytest.mark.parametrize("count", [0, 2, 1.5, "one", True])
 def test_a_wrong_number_of_prompt_messages_is_refused(count):
     messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    row = {"messages": messages, "prompt_messages": count}
+    assert to_standard_row(row, pairs=False)["answers"] == [messages[1:]]  # the user's own column is not read
     with pytest.raises(ValueError, match="`prompt_messages` must be"):
-        to_standard_row({"messages": messages, "prompt_messages": count}, pairs=False)
+        to_standard_row(row | {"task_id": "t", "task_hash": "h"}, pairs=False)
 
 
 @pytest.mark.parametrize("by_export", [False, True])

@@ -42,7 +42,8 @@ def to_standard_row(row: Row, pairs: bool, trains: bool = False) -> Row:
             raise ValueError("a row with an image needs `prompt` or `messages`")
 
     identity = {"id": row["id"]} if "id" in row else {}
-    if "task_id" in row and "task_hash" in row:
+    is_export = "task_id" in row and "task_hash" in row
+    if is_export:
         identity["task_hash"] = row["task_hash"]
     row_has = f"{', '.join(row) or 'nothing':.200}"
     answer_keys = _answer_keys(columns, pairs)
@@ -54,7 +55,7 @@ def to_standard_row(row: Row, pairs: bool, trains: bool = False) -> Row:
         layouts = "`messages`, `conversations`, `prompt` and `completion`, or `text`"
         raise ValueError(f"a row needs {layouts}; this has {row_has}")
 
-    if answer_keys == ["messages"] and row.get("prompt_messages") not in (None, ""):
+    if is_export and answer_keys == ["messages"] and row.get("prompt_messages") not in (None, ""):
         columns |= _split_messages(columns["messages"], row["prompt_messages"])
         answer_keys = ["completion"]
     prompt, answers = _prompt_and_answers(columns, answer_keys, pairs)
