@@ -75,6 +75,8 @@ class Display:
             case "eval" if event.get("split") != "train":  # a hosted model may be given the training tasks
                 self.evaluation_seconds = event["seconds"]
                 line = f"Held-out success at step {event['step']}: {event['success']:.3f}"
+                if any(event.get("trained_on", ())):
+                    line += f" (with {sum(event['trained_on'])} that the report leaves out, as they were trained on)"
                 if event.get("resumed"):
                     line += f" ({event['resumed']} tasks were finished before the interruption)"
                 self._print(line)
