@@ -13,8 +13,9 @@ from atoll.core.vision import VisionSettings
 from atoll.learn.stages import layers_by_stage, stages_of_weights
 from atoll.model.settings import LoraSettings
 from tests.support import ranks
+from tests.support.mixtures import disagreement, mixture, routed
 from tests.support.models import ARCHITECTURES, tiny_model
-from tests.support.parallel import experts_read
+from tests.support.parallel import experts_read, stored_weights_read
 from tests.support.ranks import Case, fail_on_one_rank, hand_over, observe, train
 from tests.support.seeing import gallery, seeing
 from tests.support.tensors import forest, sample, skeleton
@@ -176,6 +177,26 @@ def test_the_first_rank_publishes_and_exports_what_one_process_does(four, model,
 @slow
 def test_a_rank_reads_only_its_own_experts(four, model):
     assert four(experts_read, Case(model("mixture"), lora=EXPERTS, settings=EP4)) == [1] * 8
+
+
+@slow
+@pytest.mark.parametrize("lora", [None, EXPERTS])
+def test_a_stage_reads_only_its_own_layers(four, model, lora):
+    by_rank = four(stored_weights_read, Case(model("mixture"), lora=lora, settings=PP4))
+    assert by_rank == [{"embed_tokens", "layers.0"}, {"layers.1"}, {"layers.2"}, {"layers.3", "norm", "embed_tokens"}]
+
+
+@slow
+def test_a_stage_with_nothing_to_train_takes_part_in_early_passes(four, model):
+    case, samples = Case(model("late attention"), lora=LoraSettings(rank=3, targets=["q_proj"]), settings=PP2), forest()
+    found = four(observe, case, samples, [samples[:3]])
+    torch.testing.assert_close(found, observe(case.alone, samples), atol=1e-4, rtol=1e-4)
+
+
+@slow
+def test_stages_together_count_one_processs_disagreement(four, tmp_path):
+    case, samples = Case(mixture(tmp_path), settings=PP2 | CP), routed(forest())
+    assert four(disagreement, case, samples) == pytest.approx(disagreement(case.alone, samples))
 
 
 @slow

@@ -17,6 +17,7 @@ from atoll.model.masks import apply_masks
 from atoll.model.transfers import to_device
 from tests.support.gpu_kernels import use_fla, use_flex
 from tests.support.losses import LOSSES, actor_options, dressed
+from tests.support.mixtures import mixture, routed
 from tests.support.tensors import forest, skeleton
 from tests.support.waits import as_on_a_gpu, count_waits
 
@@ -102,6 +103,15 @@ def test_each_micro_batch_waits_twice(models, arch, kernel):
     waits = waits_in(make_actor(models(arch), kernel=kernel, settings=settings).step, samples)
     assert micro_batches > 1
     assert waits.total() == PER_MICRO_BATCH * micro_batches + PER_STEP, waits
+
+
+def test_routing_replay_waits_once_in_a_step(tmp_path):
+    settings = LearnerSettings(micro_batch_tokens=40, gradient_checkpointing=True)
+    samples = routed(forest()[:-1])
+    micro_batches = len(list(pack_trees(samples, 40)))
+    waits = waits_in(make_actor(mixture(tmp_path), settings=settings).step, samples)
+    assert micro_batches > 1
+    assert waits.total() == PER_MICRO_BATCH * micro_batches + PER_STEP + 1, waits
 
 
 def test_scoring_waits_once(models):

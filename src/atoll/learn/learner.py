@@ -16,7 +16,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from atoll.core.errors import RunError, UserError, describe
+from atoll.core.errors import RunError, describe
 from atoll.core.records import Sample
 from atoll.learn import checkpoint, early
 from atoll.learn.micro_batches import MicroBatch, own_micro_batches
@@ -31,7 +31,7 @@ from atoll.model.attention import rows_as_tree
 from atoll.model.kernels import make_attention, make_network_attention, prepare
 from atoll.model.network import Network
 from atoll.model.tower import ImageInputs, TokenRange
-from atoll.model.transfers import to_device
+from atoll.model.transfers import saving_on_host, to_device
 from atoll.model.weights import Part
 
 # This takes a pack, or None for a dummy, and its outputs. It returns the start of any backward pass.
@@ -74,9 +74,6 @@ class Learner(ABC):
         self.settings = settings
         self.ranks = Ranks.find(settings, network.device.type)
         self.budget = settings.budget(network.device.type) * self.ranks.context_size  # the tokens in a pack
-        if self.ranks.context_size > 1 and not network.shares_prefixes:
-            kind = type(network.model).__name__
-            raise UserError(f"learner.context_parallel needs plain attention in every layer, which {kind} lacks")
         prepare(network)
         if self.ranks.size == 1:
             self.weights = WeightStore(network, list(rates), trains, settings.offload_optimizer)
@@ -285,7 +282,7 @@ class Learner(ABC):
         if checkpointing:
             stack.enter_context(self.network.gradient_checkpointing())
         if self.settings.offload_activations:
-            stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=self.ranks.device == "cuda"))
+            stack.enter_context(saving_on_host())
         return stack
 
     def _hidden(self, pack: Pack, samples: list[Sample]) -> tuple[Tensor, np.ndarray]:

@@ -27,8 +27,11 @@ def chunk_rows(device: torch.device, vocabulary: int) -> int:
     """Return the number of rows in a chunk. It does not depend on the free memory, so that rounding does not either."""
     if device.type != "cuda":
         return max(1, LOGIT_CHUNK // vocabulary)
-    budget = GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
-    return TILE * max(1, int(budget / (BYTES_PER_LOGIT * vocabulary * TILE)))
+    return gpu_chunk_rows(torch.cuda.get_device_properties(device).total_memory, vocabulary)
+
+
+def gpu_chunk_rows(total_memory: float, vocabulary: int) -> int:
+    return TILE * max(1, int(GPU_SHARE * total_memory / (BYTES_PER_LOGIT * vocabulary * TILE)))
 
 
 def plan_chunks(nodes: np.ndarray, masks: np.ndarray, size: int) -> tuple[np.ndarray, list[Chunk]]:

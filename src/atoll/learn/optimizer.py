@@ -39,8 +39,10 @@ class Optimizer:
         """Apply the gradient times `scale`, clipped, unless it is not finite. Return its norm before clipping."""
         norm = self.weights.finish_gradients()
         if scale != 1:
-            torch._foreach_mul_([master.grad for master in self.masters.values() if master.grad is not None], scale)
             norm = norm * scale
+            gradients = [master.grad for master in self.masters.values() if master.grad is not None]
+            if gradients:  # a pipeline's stage may have nothing to train
+                torch._foreach_mul_(gradients, scale)
         if norm.isfinite():
             if norm > self.clip:
                 torch.nn.utils.clip_grads_with_norm_(self.masters.values(), self.clip, norm)

@@ -36,6 +36,11 @@ class Ranks:
     pipeline_size: int = 1
 
     @classmethod
+    def of(cls, settings: LearnerSettings, device: str, size: int, rank: int = 0) -> Self:
+        sizes = (settings.tensor_parallel, settings.context_parallel)
+        return cls(device, size, rank, *sizes, settings.expert_parallel or 1, settings.pipeline_parallel or 1)
+
+    @classmethod
     def find(cls, settings: LearnerSettings, device: str) -> Self:
         """Describe the torch.distributed process group that this process has joined, if any."""
         joined = distributed.is_available() and distributed.is_initialized()
@@ -46,8 +51,7 @@ class Ranks:
         problem = settings.layout_problem(size)
         if problem:
             raise UserError(problem)
-        sizes = (settings.tensor_parallel, settings.context_parallel)
-        ranks = cls(device, size, rank, *sizes, settings.expert_parallel or 1, settings.pipeline_parallel or 1)
+        ranks = cls.of(settings, device, size, rank)
         if size > 1:
             # All ranks must make a mesh together, and from here on those of different stages do different things.
             _meshes(ranks, device)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from atoll.core.errors import RunError
 from atoll.core.records import Sample
@@ -13,6 +14,7 @@ from atoll.learn.pack import Pack
 from atoll.learn.protocol import Disagreement
 from atoll.learn.ranks import Ranks
 from atoll.model.routing import FREE, RoutedPass, Routers
+from atoll.model.transfers import to_device
 
 
 class Replay:
@@ -21,9 +23,9 @@ class Replay:
     def __init__(self, routers: Routers | None, ranks: Ranks) -> None:
         self.routers = routers
         self.ranks = ranks
-        # These count choices, one for each trained token in each layer, by the policy version that sampled the token.
-        self._differing: Counter[int] = Counter()
-        self._compared: Counter[int] = Counter()
+        # Each pass adds an entry to both. The counts stay on the device, so that no pass waits for them.
+        self._counts: list[Tensor] = []  # [trained tokens, 2]: the layers that differ, and those that were compared
+        self._versions: list[np.ndarray] = []  # the policy version that sampled each of those tokens
 
     def check(self, samples: Sequence[Sample]) -> None:
         """Raise `RunError` if a sample's experts cannot be this model's. Every rank checks every sample."""
@@ -49,7 +51,7 @@ class Replay:
         local = self._local_tokens(pack)
         # Any token beyond the pack is padding, and takes the last row.
         forced = _experts_of_pack(self.routers, pack, samples)[np.minimum(local, pack.ids.size)]
-        with self.routers.replay(torch.from_numpy(forced).transpose(0, 1).contiguous()) as routed:
+        with self.routers.replay(to_device(forced, self.routers.device).transpose(0, 1)) as routed:
             yield
         self._count(routed, local, pack, samples)
 
@@ -60,12 +62,22 @@ class Replay:
         differing: Counter[int] = Counter()
         compared: Counter[int] = Counter()
         # Tensor-parallel ranks all count the same choices, which leaves the shares as they are.
-        for differing_of_rank, compared_of_rank in self.ranks.all_gather((self._differing, self._compared)):
+        for differing_of_rank, compared_of_rank in self.ranks.all_gather(self._take_counts()):
             differing += differing_of_rank
             compared += compared_of_rank
-        self._differing = Counter()
-        self._compared = Counter()
         return {version: differing[version] / count for version, count in compared.items()}
+
+    def _take_counts(self) -> tuple[Counter[int], Counter[int]]:
+        """Return the choices on this rank that differed, and those that were compared, by version."""
+        differing: Counter[int] = Counter()
+        compared: Counter[int] = Counter()
+        if self._counts:
+            counts = torch.cat(self._counts).cpu().numpy()
+            versions = np.concatenate(self._versions)
+            for version in np.unique(versions).tolist():
+                differing[version], compared[version] = counts[versions == version].sum(0).tolist()
+        self._counts, self._versions = [], []
+        return differing, compared
 
     def _local_tokens(self, pack: Pack) -> np.ndarray:
         """Return the indices of the tokens that this rank computes, in its order. Context ranks pad a tree."""
@@ -77,18 +89,21 @@ class Replay:
 
     def _count(self, routed: RoutedPass, local: np.ndarray, pack: Pack, samples: Sequence[Sample]) -> None:
         assert routed.forced is not None
-        layers = sorted(routed.layers)
-        forced = routed.forced[layers]
+        sampled = [index for index, sample in enumerate(samples) if sample.versions]
+        if not sampled:
+            return
+        row_of_token = np.full(max(pack.ids.size, local.max() + 1), -1)
+        row_of_token[local] = np.arange(len(local))
+        rows = row_of_token[np.concatenate([pack.nodes[index] for index in sampled])]
+        is_local = rows >= 0
+        device = routed.forced.device
+        # Only the layers that have a router, and are in this rank's stage, have made a choice.
+        where = to_device(sorted(routed.layers), device, torch.int64)[:, None], to_device(rows[is_local], device)
+        forced, chosen = routed.forced[where], routed.chosen[where]
         is_forced = forced[..., 0] != FREE
-        differs = is_forced & (routed.chosen[layers].sort().values != forced.sort().values).any(-1)
-        by_token = np.zeros((2, max(pack.ids.size, local.max() + 1)), dtype=np.int64)
-        by_token[:, local] = torch.stack([differs.sum(0), is_forced.sum(0)]).cpu().numpy()
-        for sample, nodes in zip(samples, pack.nodes, strict=True):
-            versions = np.array(sample.versions)
-            for version in set(sample.versions):
-                differing, compared = by_token[:, nodes[versions == version]].sum(1).tolist()
-                self._differing[version] += differing
-                self._compared[version] += compared
+        differs = is_forced & (chosen.sort().values != forced.sort().values).any(-1)
+        self._counts.append(torch.stack([differs.sum(0), is_forced.sum(0)], dim=1))
+        self._versions.append(np.concatenate([samples[index].versions for index in sampled])[is_local])
 
 
 def _experts_of_pack(routers: Routers, pack: Pack, samples: Sequence[Sample]) -> np.ndarray:

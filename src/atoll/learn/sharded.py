@@ -16,12 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from atoll.core.errors import UserError
 from atoll.learn import checkpoint
-from atoll.learn.expert_parallel import split_experts
+from atoll.learn.division import divide
 from atoll.learn.ranks import Ranks
-from atoll.learn.stages import stages_of_weights
-from atoll.learn.tensor_parallel import split_layers
 from atoll.learn.weight_store import WeightStore
 from atoll.model.network import Network
 from atoll.model.weights import Part
@@ -49,8 +46,6 @@ class ShardedWeightStore(WeightStore):
 
     def _load(self, trained: Sequence[str], offload: bool) -> dict[str, Tensor]:
         network = self.network
-        if not network.layers():
-            raise UserError(f"model {network.folder}: its layers cannot be found, so it cannot be sharded")
         self._device = torch.device("cpu") if offload else network.device  # where the shards are
         self._layouts = self._split()
         self._own = {name for name, layout in self._layouts.items() if self.ranks.stage in layout.stages}
@@ -68,7 +63,8 @@ class ShardedWeightStore(WeightStore):
         self.parameters = network.parameters()
         self._shards = {name: _to_local(weight) for name, weight in self.parameters.items()}
         experts = [name for name, layout in self._layouts.items() if layout.mesh == EXPERTS and layout.split == 0]
-        for part in network.initial_weights({name: self.ranks.mesh("expert", device="cpu") for name in experts}):
+        split = {name: self.ranks.mesh("expert", device="cpu") for name in experts}
+        for part in network.initial_weights(split, skipped=self._layouts.keys() - self._own):
             self.write(part)
         return {name: self._shards[name] for name in trained if name in self._own}
 
@@ -76,14 +72,10 @@ class ShardedWeightStore(WeightStore):
         """Shrink the unloaded layers to this rank's slices and experts. Return the layout of every weight."""
         network, ranks = self.network, self.ranks
         shapes = {name: weight.shape for name, weight in network.parameters().items()}
-        stages = stages_of_weights(network, ranks.pipeline_size)
-        splits: dict[str, int] = {}
-        self._meshes: dict[nn.Module, tuple[str, ...]] = dict.fromkeys(network.layers(), STAGE)
-        if ranks.tensor_size > 1:
-            splits |= split_layers(network, ranks)
-            self._meshes = dict.fromkeys(network.layers(), SLICES)
+        stages, splits = divide(network, ranks)
+        layer_mesh = SLICES if ranks.tensor_size > 1 else STAGE
+        self._meshes: dict[nn.Module, tuple[str, ...]] = dict.fromkeys(network.layers(), layer_mesh)
         if ranks.expert_size > 1:
-            splits |= split_experts(network, ranks)
             self._meshes |= dict.fromkeys(network.expert_blocks(), EXPERTS)
         by_id = {id(weight): mesh for module, mesh in self._meshes.items() for weight in module.parameters()}
         return {

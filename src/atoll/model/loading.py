@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -66,18 +66,24 @@ def by_layer(names: Iterable[str]) -> list[list[str]]:
 
 
 def read_layers(
-    folder: Path, conversions: list[Any], vision: VisionSettings | None = None, split: Mapping[str, Any] | None = None
+    folder: Path,
+    conversions: list[Any],
+    vision: VisionSettings | None = None,
+    split: Mapping[str, Any] | None = None,
+    skipped: Collection[str] = (),
 ) -> Iterator[dict[str, Tensor]]:
     """Yield each layer's weights in fp32, with the names and layout that they have in memory.
 
     At the end, add to `conversions` those that transformers applied to the files, so that saving can undo them.
     `split` has a device mesh for each weight of experts. If it can, this rank reads only its own, into a DTensor.
+    The parameters named in `skipped` are not read, but their conversions are still found.
     """
     model = empty_model(folder, vision)
     load_config = LoadStateDictConfig(dtype=torch.float32, weight_mapping=get_model_conversion_mapping(model))
     if split and _can_read_own_experts(load_config.weight_mapping):
         for name, mesh in split.items():
             _expect_own_rows(model, name, mesh)
+    _remove_parameters(model, skipped)
     placeholders = model.state_dict(keep_vars=True)
     block_size = _fp8_block_size(folder)
     with _as_user_error(folder), ExitStack() as stack:
@@ -113,6 +119,15 @@ def _expect_own_rows(model: Any, name: str, mesh: Any) -> None:
     module_name, _, attribute = name.rpartition(".")
     rows = model.get_parameter(name).detach().chunk(mesh.size())[0]
     setattr(model.get_submodule(module_name), attribute, nn.Parameter(DTensor.from_local(rows, mesh, [Shard(0)])))
+
+
+def _remove_parameters(model: nn.Module, names: Collection[str]) -> None:
+    """Remove these parameters, and any that are tied to them. transformers reads only what has a place in the model."""
+    removed = {id(model.get_parameter(name)) for name in names}
+    for module in model.modules():
+        for attribute, parameter in module._parameters.items():
+            if id(parameter) in removed:
+                module._parameters[attribute] = None
 
 
 def _take_loaded(model: Any, placeholders: Mapping[str, Tensor]) -> dict[str, Tensor]:

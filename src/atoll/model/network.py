@@ -90,10 +90,11 @@ class Network(Transformer):
         fp32_modules = [*(getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()), "value_head"]
         return torch.float32 if any(module in name for module in fp32_modules) else self.hardware.dtype
 
-    def initial_weights(self, split: Mapping[str, Any] | None = None) -> Iterator[Part]:
+    def initial_weights(self, split: Mapping[str, Any] | None = None, skipped: Collection[str] = ()) -> Iterator[Part]:
         """Yield the initial value of every parameter in fp32, about a layer at a time. Also fill the saved buffers.
 
         `split` has a device mesh for each weight of which this rank needs only its own rows. See `read_layers`.
+        The parameters named in `skipped` are left out, and are not read from the files.
         """
         split = {original_name(name): mesh for name, mesh in (split or {}).items()}
         buffers = self.saved_buffers()
@@ -101,8 +102,10 @@ class Network(Transformer):
         added = {name for name in parameters if name.startswith("value_head.") or ".lora_" in name}
         # The keys are the names in the files, and the values are the names in the model.
         missing = {original_name(name): name for name in [*parameters, *buffers] if name not in added}
+        unread = {original_name(name) for name in skipped if name not in added}
+        missing = {stored: name for stored, name in missing.items() if stored not in unread}
         self.model._weight_conversions = []
-        for layer in loading.read_layers(self.folder, self.model._weight_conversions, self.vision, split):
+        for layer in loading.read_layers(self.folder, self.model._weight_conversions, self.vision, split, unread):
             part = {missing.pop(name): tensor for name, tensor in layer.items() if name in missing}
             for name in buffers.keys() & part.keys():
                 buffers[name].copy_(part.pop(name))
@@ -110,7 +113,7 @@ class Network(Transformer):
             yield part
         if missing:
             raise UserError(f"model {self.folder} lacks {len(missing)} of its weights, such as {min(missing)}")
-        for name in sorted(added):
+        for name in sorted(added.difference(skipped)):
             if self.adapter and ".lora_" in name:
                 yield {name: self.adapter.initial_weight(name)}
             else:

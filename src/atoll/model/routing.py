@@ -99,7 +99,7 @@ class Routers:
         return RoutedPass(torch.zeros(self.layers, tokens, self.k, dtype=torch.int16, device=self.device))
 
     def replay(self, forced: Tensor) -> RoutedPass:
-        forced = forced.to(self.device, torch.int16)
+        """`forced` must be on the device already."""
         return RoutedPass(torch.zeros_like(forced), forced)
 
 

@@ -66,9 +66,20 @@ def test_a_rank_is_charged_for_its_stage_and_for_the_experts_that_it_gathers(pro
 
 
 def test_the_first_stage_keeps_as_many_activations_as_a_whole_model(project):
-    sizes, words = {"num_hidden_layers": 4}, "cluster.learner_ranks=4 learner.gradient_checkpointing=false"
+    sizes = {"num_hidden_layers": 4, "vocab_size": 320}
+    words = "cluster.learner_ranks=4 learner.gradient_checkpointing=false"
     whole = estimated(project, "qwen3", sizes, words).activations
-    assert estimated(project, "qwen3", sizes, f"{words} learner.pipeline_parallel=4").activations == whole
+    first_stage = estimated(project, "qwen3", sizes, f"{words} learner.pipeline_parallel=4").activations
+    assert first_stage == whole - 16 * 320 * 8192  # the logits are on the last stage
+
+
+def test_a_gpu_holds_one_chunk_of_logits(project, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    small, large = (
+        estimated(project, "qwen3", {"num_hidden_layers": 2, "vocab_size": size}).activations for size in (320, 2**17)
+    )
+    # The large vocabulary takes a sixteenth of 80 GiB. With the small one, a whole micro-batch is less than that.
+    assert large - small == 5 * 2**30 - 16 * 320 * 8192
 
 
 def test_a_hybrids_sampler_keeps_keys_only_for_its_attention_layers(project):

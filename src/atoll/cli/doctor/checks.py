@@ -64,6 +64,8 @@ def examine(recipe: Recipe | None) -> list[Check]:
         checks += kernel_checks
         if machine.hardware.device == "cuda" and _runs_here(recipe):
             checks.append(_check_gpus(recipe))
+    if recipe.learner_ranks > 1:
+        checks.append(_check_layout(plan, machine))
     return checks + _check_tasks(plan) + _check_resources(plan, machine, trains, native, work_folder) + part_checks
 
 
@@ -104,6 +106,13 @@ def _check_gpus(recipe: Recipe) -> Check:
 
     present = torch.cuda.device_count()
     return Check("GPUs", recipe.gpus_needed <= present, f"{recipe.gpus_needed} needed, {present} here")
+
+
+def _check_layout(plan: Plan, machine: _Machine) -> Check:
+    from atoll.cli.doctor.layout import check_layout
+    from atoll.model.hardware import Hardware
+
+    return check_layout(plan, machine.hardware if machine.free else Hardware("cpu", "fp32"))
 
 
 def _check_kernels(plan: Plan, hardware: "Hardware") -> tuple[list[Check], bool]:

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from atoll.cli.doctor.shards import OPTIMIZER_BYTES, shares_by_stage
 from atoll.config.plan import Plan
 from atoll.config.recipe import Recipe
-from atoll.learn.logits import KEPT_CHUNKS, LOGIT_CHUNK
+from atoll.learn.logits import BYTES_PER_LOGIT, KEPT_CHUNKS, LOGIT_CHUNK, gpu_chunk_rows
 from atoll.learn.pack import SLACK
 from atoll.learn.stages import layers_by_stage
 from atoll.model.hardware import Hardware
@@ -19,6 +21,7 @@ PROCESS_BYTES = 0.6e9  # Python, PyTorch, transformers and a tokenizer, as measu
 FRAGMENTATION = 1.4  # passes of different sizes leave gaps in the heap, as measured with glibc
 # For each token and each feature of a head's key and value, transformers' own delta rule keeps this much, as measured.
 DELTA_RULE_BYTES = 42
+ASSUMED_GPU_BYTES = 80 * 2**30  # on a machine that has no GPU to ask
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Memory:
 
     parameters: int
     state: float  # weights, gradients and optimizer on the fullest rank's device, with the layers that it gathers
-    activations: float  # on the fullest rank's device
+    activations: float  # on the fullest rank's device, with a GPU's chunk of logits
     host: float  # what is offloaded to the hosts' memory, summed over all ranks
     sampler: float  # on each of a replica's devices: weights, and the cache of one full context
     peak: float | None  # of the whole process, if the learner and the sampler are both in it and on the CPU
@@ -37,7 +40,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class _ActivationsPerToken:
-    """The bytes that the learner keeps for the backward pass, on the pipeline stage that keeps most."""
+    """The bytes that one pipeline stage keeps for the backward pass."""
 
     stored: int  # without gradient checkpointing
     checkpointed: int  # with it
@@ -77,18 +80,22 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
         state = _fullest_rank(recipe, models, itemsize, offloads)
         offloaded = weights + optimizer if offloads else 0  # frozen shards are offloaded too
 
-    per_token = _activations_per_token(config, itemsize, native, recipe.learner.pipeline_parallel or 1)
+    by_stage = _activations_per_token(config, itemsize, native, recipe.learner.pipeline_parallel or 1)
     peak = None
     if hardware.device == "cpu" and not recipe.cluster and recipe.sampler.kind == "embedded":
         peak = PROCESS_BYTES + weights + optimizer + _cpu_sampler_bytes(recipe, itemsize * parameters, trains, native)
         if trains:
-            peak += FRAGMENTATION * _cpu_pass_bytes(recipe, config, per_token, itemsize, native)
+            peak += FRAGMENTATION * _cpu_pass_bytes(recipe, config, by_stage[0], itemsize, native)
+
+    activations = [_activation_bytes(plan, hardware, per_token) for per_token in by_stage]
+    if hardware.device == "cuda":
+        activations[-1] += _gpu_logit_bytes(plan, config.vocab_size)
 
     exported = trainable + parameters if recipe.lora and recipe.lora.merge else trainable
     return Memory(
         parameters=parameters,
         state=state,
-        activations=_activation_bytes(plan, hardware, per_token) if trains else 0,
+        activations=max(activations) if trains else 0,
         host=offloaded,
         sampler=(itemsize * parameters + _cache_bytes(config, itemsize, plan.context)) / recipe.sampler.gpus,
         peak=peak,
@@ -130,15 +137,15 @@ def _critic_size(recipe: Recipe, layers: int) -> float:
     return (recipe.critic_method.critic.layers or layers) / layers
 
 
-def _activations_per_token(config: Any, itemsize: int, native: bool, stages: int) -> _ActivationsPerToken:
+def _activations_per_token(config: Any, itemsize: int, native: bool, stages: int) -> list[_ActivationsPerToken]:
     by_layer = [layer_activations(config, layer, itemsize, native) for layer in range(config.num_hidden_layers)]
-    stored, checkpointed = 0, 0
+    by_stage = []
     for stage, layers in enumerate(layers_by_stage(len(by_layer), stages)):
         own = [by_layer[layer] for layer in layers]
         packs = stages - stage  # a stage starts this many before the first one's gradient comes back
-        stored = max(stored, packs * sum(own))
-        checkpointed = max(checkpointed, packs * len(own) * itemsize * config.hidden_size + 2 * max(own))
-    return _ActivationsPerToken(stored, checkpointed)
+        checkpointed = packs * len(own) * itemsize * config.hidden_size + 2 * max(own)
+        by_stage.append(_ActivationsPerToken(packs * sum(own), checkpointed))
+    return by_stage
 
 
 def layer_activations(config: Any, layer: int, itemsize: int, native: bool) -> int:
@@ -183,6 +190,13 @@ def _activation_bytes(plan: Plan, hardware: Hardware, per_token: _ActivationsPer
     else:
         total = max(micro_batch, plan.context) * per_token.stored
     return total / learner.context_parallel
+
+
+def _gpu_logit_bytes(plan: Plan, vocabulary: int) -> int:
+    """Return what one chunk of logits takes in the backward pass. A small pass may not fill a chunk."""
+    total_memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else ASSUMED_GPU_BYTES
+    tokens = max(plan.recipe.learner.budget("cuda"), plan.context)
+    return BYTES_PER_LOGIT * vocabulary * min(tokens, gpu_chunk_rows(total_memory, vocabulary))
 
 
 def _cache_bytes(config: Any, itemsize: int, tokens: int) -> int:
