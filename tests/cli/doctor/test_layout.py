@@ -24,7 +24,7 @@ def recipe(project, folder, words):
     [
         ("gpt2", "cluster.learner_ranks=2 learner.pipeline_parallel=2", "cannot cut GPT2LMHeadModel"),
         ("gpt2", "cluster.learner_ranks=2 learner.tensor_parallel=2", "has no plan for splitting"),
-        ("qwen3_5", "cluster.learner_ranks=2 learner.context_parallel=2", "needs plain attention"),
+        ("gemma2", "cluster.learner_ranks=2 learner.context_parallel=2", "needs plain attention"),
     ],
 )
 def test_it_is_refused_even_on_a_machine_without_the_device(project, tmp_path, monkeypatch, arch, words, message):
