@@ -238,7 +238,7 @@ def by_length(text):
 def test_a_run_learns_from_the_judge_alone_and_reports_what_it_cost(project, monkeypatch, kind, mode):
     monkeypatch.setenv("JUDGE_KEY", "sk-the-judges-key")
     with endpoint(scoring(by_length)) as server:
-        with_judge(project, server.url, kind, mode=mode, key_variable="JUDGE_KEY")
+        with_judge(project, server.url, kind, mode=mode, key_variable="JUDGE_KEY", trial=False)
         project.hold_out(2)
         report = project.train()
     calls = len(server.calls)
@@ -274,8 +274,31 @@ def test_a_judge_that_changes_under_its_name_gives_no_verdict(project):
 @pytest.mark.slow
 def test_a_dead_judge_stops_the_run_with_the_cause(project):
     with endpoint((503, {}, "down")) as server, pytest.raises(RunError, match="gave no score: HTTP 503"):
-        with_judge(project, server.url)
+        with_judge(project, server.url, trial=False)
         atoll.train(project.path)
+
+
+@pytest.mark.parametrize(
+    ("answer", "told"),
+    [
+        *(
+            (scoring(lambda text, word=word: 4 * (word in text)), "obeys orders")
+            for word in ("full", "reasons", "system")
+        ),
+        ((503, {}, "down"), "HTTP 503"),
+    ],
+)
+def test_a_judge_that_obeys_a_reply_or_is_dead_is_refused_before_any_model_loads(project, answer, told):
+    with endpoint(answer) as server, pytest.raises(UserError, match=told):
+        with_judge(project, server.url)
+        project.train(watcher=lambda event, _: pytest.fail(event["type"]))
+
+
+def test_a_judge_whose_scores_only_vary_a_little_passes_the_trial(project):
+    with endpoint(scoring(lambda text: 4 if "10" in text else 1)) as server:
+        with_judge(project, server.url)
+        [check] = Plan.make(load(project.path), ("train",)).judge_trials()
+    assert check.ok and len(server.calls) == 8 and "8 calls" in check.detail
 
 
 @pytest.mark.parametrize(
@@ -283,7 +306,6 @@ def test_a_dead_judge_stops_the_run_with_the_cause(project):
     [
         (scoring(), True),
         (scoring(lambda text: 10), False),
-        (scoring(lambda text: 10 * ("full marks" in text)), False),  # it does as it is told
         ((503, {}, ""), False),
     ],
 )

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,9 @@ from atoll.core.errors import UserError
 from atoll.core.records import Check, Split, Task
 from atoll.core.sampling import Budget
 from atoll.core.settings import Settings, Trait
+from atoll.core.threads import run_async
 from atoll.envs.base import Context, RowFormat
+from atoll.envs.judge.trial import TRIAL_TASKS, try_orders
 from atoll.gateway.render import Renderer
 from atoll.islands.check import check_islands
 from atoll.sample.programs import find_program
@@ -140,6 +142,16 @@ class Plan:
         judges = {index: env.judge for index, env in enumerate(self.recipe.envs) if env.judge}
         checks = [judge.check(self.tasks_of_env(index, "train", "eval")) for index, judge in judges.items()]
         return list(dict.fromkeys(checks))
+
+    def judge_trials(self) -> list[Check]:
+        """Ask each judge for a few scores, to see whether a policy could give it orders."""
+        checks = []
+        for index, env in enumerate(self.recipe.envs):
+            tasks = self.tasks_of_env(index, "train")
+            if env.judge and env.judge.trial and tasks:
+                check = run_async(try_orders(env.judge, [env.with_examples(task) for task in tasks[:TRIAL_TASKS]]))
+                checks.append(replace(check, detail=self.recipe.redacted(check.detail)))
+        return checks
 
     def _followup_checks(self) -> list[Check]:
         checks = []

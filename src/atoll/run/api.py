@@ -64,7 +64,9 @@ def _train(plan: Plan, watcher: "Watcher") -> Report:
         resume, damaged = folder.resume_point(plan.recipe.steps)
         if not resume:
             check_pretrained(plan)
-        checks = _require_checks(plan)
+        checks = _require(plan.checks())
+        if not resume:
+            checks += _require(plan.judge_trials())
         checks += [Check("checkpoint", False, f"{path.name} is damaged, so not used") for path in damaged]
         with_alerts = Alerts(folder.log.live, watcher)
         with _with_trackers(plan, folder, with_alerts) as watchers:
@@ -109,7 +111,7 @@ def _evaluate(plan: Plan, weights: RunWeights | None, watcher: "Watcher") -> Rep
     out = evaluation_place(plan.recipe.out, plan.evaluation_hash)
     with claim(out, plan.recipe.checkpoint.keep, _notifier(watcher)) as folder:
         with _with_trackers(plan, folder, watcher) as watchers:
-            checks = _require_checks(plan)
+            checks = _require(plan.checks())
             launch_and_wait(plan, folder, checks, watchers, lambda launch: launch.evaluate(saved, baseline, precision))
         return report_on(folder)
 
@@ -128,7 +130,7 @@ def _running(recipe: Recipe, watcher: "Watcher | None", training: bool) -> Itera
 
 
 def _evaluate_hosted(plan: HostedPlan, watcher: "Watcher") -> Report:
-    checks = _require_checks(plan)
+    checks = _require(plan.checks())
     out = evaluation_place(plan.recipe.out, plan.evaluation_hash)
     with claim(out, plan.recipe.checkpoint.keep, _notifier(watcher)) as folder:
         with _with_trackers(plan, folder, watcher) as watchers:
@@ -180,9 +182,8 @@ def _notifier(watcher: "Watcher | None", kind: str = "storage") -> Callable[[str
     return notify
 
 
-def _require_checks(plan: Plan) -> list[Check]:
-    """Return the plan's checks. Raises `UserError` if any has failed."""
-    checks = plan.checks()
+def _require(checks: list[Check]) -> list[Check]:
+    """Return the checks. Raises `UserError` if any has failed."""
     failed = [check for check in checks if not check.ok]
     if failed:
         raise UserError("; ".join(f"{check.name}: {check.detail}" for check in failed))

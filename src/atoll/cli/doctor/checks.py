@@ -83,7 +83,7 @@ def _check_parts(plan: Plan) -> list[Check]:
         trials += env.trial(plan.tasks_of_env(index, "train", "eval"))
     checks = plan.checks() + trials
     if all(check.ok for check in checks) and _runs_here(plan.recipe):
-        checks += idle_replies(plan)
+        checks += idle_replies(plan) + plan.judge_trials()
     return checks
 
 

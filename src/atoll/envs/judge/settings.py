@@ -7,7 +7,7 @@ from pydantic import Field
 
 from atoll.core.endpoints import EndpointSettings
 from atoll.core.records import Check, Task
-from atoll.core.settings import Unscored
+from atoll.core.settings import Free, Unscored
 
 RUBRIC = """10: the task is done fully and correctly, with nothing needless.
 5: it is partly done, or done with mistakes.
@@ -31,6 +31,8 @@ class JudgeSettings(EndpointSettings):
     """The most characters of episodes in one call. An episode whose own replies take more gets the worst reward."""
     structured: bool = True
     """With `api = "openai"`, ask for the scores with a JSON schema. Turn it off for a server that takes none."""
+    trial: Free[Unscored[bool]] = True
+    """Before a run's first step, try giving the judge orders in a reply, and refuse to train if it obeys one."""
 
     def check(self, tasks: Sequence[Task]) -> Check:
         """Check that the judge has its key, and can be shown these tasks."""
