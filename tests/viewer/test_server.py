@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from atoll.cli.commands import report
 from atoll.cli.view import view
 from atoll.core.errors import UserError
+from atoll.report import curves
 from atoll.store.events import EventLog
 from atoll.store.folder import PART, RunFolder
 from atoll.viewer import episodes, overview, share, transcript
@@ -108,8 +109,8 @@ def test_curves_and_times_are_the_event_logs(root):
 
 @given(st.integers(0, 2000))
 def test_a_long_line_is_thinned_and_keeps_its_last_step(count):
-    points = overview._downsample([(step, 0.25) for step in range(count)])
-    assert len(points) <= overview.POINTS and points[-1:] == [[count - 1, 0.25]][:count]
+    points = curves.downsample([(step, 0.25) for step in range(count)])
+    assert len(points) <= curves.POINTS and points[-1:] == [[count - 1, 0.25]][:count]
 
 
 @given(st.lists(st.integers(0, 258), min_size=1, max_size=30))

@@ -8,7 +8,6 @@ from pathlib import Path
 from atoll.viewer.runs import Json
 
 STATIC = Path(__file__).with_name("static")
-SCRIPTS = ("dom", "data", "charts", "overview", "compare", "tokens", "transcript", "episodes", "tasks", "app")
 PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -27,8 +26,8 @@ PAGE = """<!doctype html>
 
 def page(shared: Json | None = None) -> str:
     """Return the page. With `shared`, it embeds all of its data. Without, it fetches the data from its server."""
-    style = (STATIC / "style.css").read_text("utf-8")
-    script = '"use strict";\n' + "\n".join((STATIC / f"{name}.js").read_text("utf-8") for name in SCRIPTS)
+    style = _joined("*.css", first=("style",))
+    script = '"use strict";\n' + _joined("*.js", first=("dom", "data"), last=("app",))
     image_sources = "data:" if shared else "data: 'self'"
     connect_sources = "'none'" if shared else "'self'"
     policy = (
@@ -37,6 +36,13 @@ def page(shared: Json | None = None) -> str:
         "require-trusted-types-for 'script'"  # so that no text can be set as HTML, even by mistake
     )
     return PAGE.format(policy=policy, style=style, script=script, data=json.dumps(shared).replace("<", "\\u003c"))
+
+
+def _joined(pattern: str, first: tuple[str, ...], last: tuple[str, ...] = ()) -> str:
+    """Return the text of all the static files of one kind. Those that are not named come in between, by name."""
+    files = {path.stem: path for path in sorted(STATIC.glob(pattern))}
+    others = [name for name in files if name not in first + last]
+    return "\n".join(files[name].read_text("utf-8") for name in [*first, *others, *last])
 
 
 def _hash(text: str) -> str:
