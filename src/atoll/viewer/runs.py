@@ -10,7 +10,7 @@ from typing import Any
 
 from atoll.core.errors import UserError, describe
 from atoll.core.settings import is_url
-from atoll.report.verdict import Report, report_on
+from atoll.report.verdict import Report, make_report
 from atoll.store.events import EVENT_LOG
 from atoll.store.folder import ISLANDS, RunFolder
 
@@ -50,7 +50,7 @@ class Run:
 
     @cached_property
     def report(self) -> Report:
-        return report_on(self.folder)
+        return make_report(self.events, self.folder.name)
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         if is_url(self.folder.name):

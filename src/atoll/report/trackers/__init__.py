@@ -18,7 +18,7 @@ from atoll.core.processes import Child
 from atoll.core.records import Episode, Event
 from atoll.core.settings import Settings
 from atoll.report.figures import figures
-from atoll.report.verdict import report_on
+from atoll.report.verdict import make_report
 from atoll.store.folder import RunFolder
 
 CLOSE_SECONDS = 60.0  # how long a run that has ended waits for a tracker
@@ -69,7 +69,7 @@ class Trackers:
 
     def close(self) -> None:
         if self._trackers:
-            report = vars(report_on(self._folder))
+            report = vars(make_report(self._folder.log.live()))
             summary = {key: report[key] for key in ("verdict", "before", "after", "gain", "gain_ci95")}
             self._send({"summary": summary, "failed": self._folder.log.events[-1].get("reason") != "finished"})
         for tracker in self._trackers:
