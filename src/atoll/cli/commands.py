@@ -70,12 +70,14 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, jso
 
 
 @app.command
-def report(run: str, /, *others: str, json: bool = False, html: bool = False, out: Path | None = None) -> None:
+def report(run: str, /, *others: str, by: list[str] | None = None, unsolved: bool = False, json: bool = False, html: bool = False, out: Path | None = None) -> None:
     """Say whether the policy got better, and if not, why. With several runs, compare their recipes.
 
     Args:
         run: A run folder, or its URL.
         others: More runs. Seeds of one recipe are grouped, and each recipe is compared with the first.
+        by: A column of the tasks, such as family, by which to break the held-out results down. It may be repeated.
+        unsolved: List the tasks that were never solved.
         json: Print the report as JSON.
         html: Also write one file to share, with the curves and a sample of the episodes.
         out: The file that --html writes. By default, NAME.html in the working folder, for a run named NAME.
@@ -87,13 +89,15 @@ def report(run: str, /, *others: str, json: bool = False, html: bool = False, ou
     if others:
         if html:
             raise UserError("--html takes one run. To see the curves of several, use atoll view")
+        if by or unsolved:
+            raise UserError("--by and --unsolved take one run")
         _report_on_several([run, *others], json)
         return
     from atoll.report.verdict import report_on
 
     folder = read_run(run)
-    result = report_on(folder)
-    print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result))
+    result = report_on(folder, by or ())
+    print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result, bool(by), unsolved))
     if html:
         from atoll.viewer.share import write_report
 

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from atoll.report.verdict import Report
 
 
-def describe_report(report: "Report") -> str:
+def describe_report(report: "Report", breakdowns: bool = False, unsolved: bool = False) -> str:
+    """`breakdowns` and `unsolved` ask for those tables in full, in place of a line for each."""
+    from atoll.cli.report_details import breakdown_lines, change_lines, never_solved_lines
     from atoll.report.usage import describe_usage
 
     lines = []
@@ -34,6 +36,9 @@ def describe_report(report: "Report") -> str:
     elif parent := report.parent:
         lines.append(f"{'Started' if report.steps else 'Weights'} from: {parent['run']}, at step {parent['step']}")
     lines += describe_usage(report.judge, report.hosted)
+    lines += breakdown_lines(report, breakdowns)
+    lines += never_solved_lines(report, unsolved)
+    lines += change_lines(report)
     lines += [f"! {finding.message}" for finding in report.findings]
     lines.append(f"Model: {report.model}" if report.model else f"Run folder: {report.out}")
     return printable("\n".join(lines))

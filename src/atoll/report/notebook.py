@@ -9,12 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from atoll.core.printable import step_count
+from atoll.report.breakdown import Breakdown
+from atoll.report.changes import Changes
+from atoll.report.changes.wording import heading, most_telling
 from atoll.report.curves import Points
+from atoll.report.links import Counted
+from atoll.report.never_solved import NeverSolved
 from atoll.report.usage import describe_usage
 
 WIDTH, HEIGHT = 280, 130  # of a chart, in pixels
 LEFT, RIGHT, TOP, BOTTOM = 48, 270, 10, 110  # the edges of its plot
 COLOUR = "#2b8cbe"  # it can be seen on a light page and on a dark one
+MOST_UNSOLVED = 100  # tasks that are listed
 # Jupyter would typeset the text between two dollar signs, unless it is inside an element with these classes.
 NO_MATH = {"class": "tex2jax_ignore mathjax_ignore"}
 
@@ -31,13 +37,19 @@ def in_notebook() -> bool:
 
 def report_html(report: Mapping[str, Any]) -> str:
     """`report` has the fields of a `Report`."""
-    heading = f"Verdict: {report['verdict'].replace('_', ' ')}, after {step_count(report['steps'])}"
+    title = f"Verdict: {report['verdict'].replace('_', ' ')}, after {step_count(report['steps'])}"
     if not report["steps"] and (report["before"] is not None or report["held_out"]):
-        heading = "Evaluation"
+        title = "Evaluation"
     rows = [_tag("tr", _cell("th", label), _cell("td", value)) for label, value in _figures(report) if value]
-    findings = [_tag("li", finding.message) for finding in report["findings"]]
+    findings = [_tag("li", finding.message, _examples("Examples", finding.evidence)) for finding in report["findings"]]
     charts = _charts(report["curves"] if report["steps"] else {})
-    return _tag("div", _tag("h3", heading), _tag("table", *rows), charts, _tag("ul", *findings), **NO_MATH)
+    changes = most_telling(report["changes"])
+    details = [
+        *(_changes(each, name_env=len(changes) > 1) for each in changes),
+        *map(_breakdown, report["by"].values()),
+        *(_never_solved(split, unsolved) for split, unsolved in report["never_solved"].items() if unsolved.count),
+    ]
+    return _tag("div", _tag("h3", title), _tag("table", *rows), charts, _tag("ul", *findings), *details, **NO_MATH)
 
 
 def progress_html(label: str, done: int, total: int, status: str, curves: Mapping[str, Points]) -> str:
@@ -69,6 +81,55 @@ def _figures(report: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
         yield label, value
     yield "Run folder", report["out"]
     yield "Model", report["model"]
+
+
+def _changes(changes: Changes, name_env: bool) -> Html:
+    rows = []
+    for direction, listed in {"Rose": changes.rose, "Fell": changes.fell}.items():
+        for change in listed:
+            sides = [_examples(f"{side.share:.0%} of episodes", side) for side in (change.before, change.after)]
+            rows.append([direction, change.label, *sides])
+    for length in changes.lengths:
+        if length.changed:
+            before = _examples(f"{length.before:.1f}", length.episodes_before)
+            after = _examples(f"{length.after:.1f}", length.episodes_after)
+            rows.append(["Rose" if length.after > length.before else "Fell", length.name, before, after])
+    body = _table(["", "Behaviour", "Before", "After"], rows) if rows else _tag("p", "Nothing, beyond chance.")
+    return _tag("div", _tag("h4", heading(changes, name_env)), body)
+
+
+def _examples(label: str, counted: Counted | None) -> str:
+    """A notebook has no viewer to link to, so a figure unfolds into its examples."""
+    if not counted:
+        return ""
+    items = [
+        _tag("li", f"{example.prompt} (reward {example.reward:g})", _tag("pre", example.reply))
+        for example in counted.examples
+    ]
+    return _tag("details", _tag("summary", label), _tag("ul", *items)) if items else label
+
+
+def _breakdown(breakdown: Breakdown) -> Html:
+    rows = []
+    for part in breakdown.parts:
+        low, high = list(part.success_ci95.values())[-1]
+        success = f"{_change(*part.success.values())} (95% interval {low:.3f} to {high:.3f})"
+        rows.append([part.value, str(part.tasks), success, _gain(part.gain, part.gain_ci95) or ""])
+    table = _table([breakdown.column, "Tasks", "Success", "Gain"], rows)
+    return _tag("details", _tag("summary", f"Held-out success by {breakdown.column}"), table)
+
+
+def _never_solved(split: str, unsolved: NeverSolved) -> Html:
+    kind = "held-out" if split == "eval" else "training"
+    rows = [[task.task_id, task.prompt, str(task.episodes)] for task in unsolved.tasks[:MOST_UNSOLVED]]
+    shown = f" (the first {len(rows)} are listed)" if len(rows) < unsolved.count else ""
+    summary = _tag("summary", f"Never solved: {unsolved.count} of {unsolved.of} {kind} tasks{shown}")
+    return _tag("details", summary, _table(["Task", "Prompt", "Episodes"], rows))
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Html:
+    lines = [_tag("tr", *(_cell("td", cell) for cell in row)) for row in rows]
+    return _tag("table", _tag("tr", *(_cell("th", head) for head in heads)), *lines)
 
 
 def _change(*values: float | None) -> str:

@@ -36,6 +36,12 @@ def gain_interval(gains: Sequence[float]) -> tuple[float, float]:
     return max(-1.0, low), min(1.0, high)
 
 
+def rate_interval(rates: Sequence[float]) -> tuple[float, float]:
+    """Return the same interval for the mean of the tasks' success rates, each of which is between 0 and 1."""
+    low, high = gain_interval([2 * rate - 1 for rate in rates])
+    return (low + 1) / 2, (high + 1) / 2
+
+
 def with_seeds(mean: float, over_tasks: tuple[float, float], seeds: Sequence[np.ndarray]) -> tuple[float, float] | None:
     """Widen the 95% interval of a mean over tasks by the variation between seeds. With one seed, return None.
 

@@ -1,16 +1,19 @@
-"""Decide from the event log alone whether the policy got better on the held-out tasks."""
+"""Decide from the event log alone whether the policy got better, and add to that what the stored episodes show."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Literal
 
 from atoll.core.records import Event
 from atoll.report.best import best_figures
+from atoll.report.breakdown import Breakdown, HeldOutTasks
+from atoll.report.changes import Changes, Learned, what_changed
 from atoll.report.comparison import compare, compare_by_environment
 from atoll.report.curves import Points, curves, grader_figures
 from atoll.report.findings import Finding, diagnose
 from atoll.report.findings.history import History
+from atoll.report.never_solved import NeverSolved, never_solved
 from atoll.report.notebook import report_html
 from atoll.report.pairs import reward_gains, verdict_gains
 from atoll.report.statistics import NEGLIGIBLE, gain_interval
@@ -62,14 +65,40 @@ class Report:
     parent: dict[str, Any] | None = None  # the `run` and the `step` that the model is from, if it is from a run
     graders: dict[str, dict[str, float]] = field(default_factory=dict)  # with a list of them; see `grader_figures`
     curves: dict[str, Points] = field(default_factory=dict, repr=False)  # by title
+    # The next fields come from the stored episodes, so `make_report` leaves them empty.
+    changes: list[Changes] = field(default_factory=list, repr=False)  # the behaviours that rose and fell
+    by: dict[str, Breakdown] = field(default_factory=dict, repr=False)  # the held-out figures, by a column's values
+    never_solved: dict[str, NeverSolved] = field(default_factory=dict, repr=False)  # for "eval" and for "train"
 
     def _repr_html_(self) -> str:
         """A notebook calls this to display the report."""
         return report_html(vars(self))
 
 
-def report_on(folder: RunFolder) -> Report:
-    return make_report(folder.log.live(), folder.name, folder.model)
+def report_on(folder: RunFolder, by: Sequence[str] = ()) -> Report:
+    """Return the whole report. It breaks results down `by` these columns, or else by those that look like kinds of task."""
+    events = folder.log.live()
+    report = make_report(events, folder.name, folder.model)
+    held_out = HeldOutTasks(folder, before_and_after(events, "eval"))
+    breakdowns = {column: held_out.by(column) for column in by or held_out.suggested()}
+    run = History(events)
+    learned = what_changed(folder, run)
+    if held_out.problem:
+        learned.problems.append(held_out.problem)
+    unsolved = never_solved(folder, run, held_out, learned.problems)
+    findings = with_learned(report.findings, learned)
+    return replace(report, findings=findings, changes=learned.changes, by=breakdowns, never_solved=unsolved)
+
+
+def with_learned(findings: Sequence[Finding], learned: Learned) -> list[Finding]:
+    """Add the findings from the episodes to those from the event log. Where both have a code, the episodes say more."""
+    codes = {finding.code for finding in learned.findings}
+    merged = [*learned.findings, *(finding for finding in findings if finding.code not in codes)]
+    problems = list(dict.fromkeys(learned.problems))
+    if problems:
+        others = f", and so are those of {len(problems) - 1} more files" if problems[1:] else ""
+        merged.append(Finding("unreadable", f"{problems[0]}{others}. The verdict does not depend on them."))
+    return merged
 
 
 def make_report(events: Sequence[Event], out: str = "", model: str | None = None) -> Report:

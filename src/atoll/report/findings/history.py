@@ -11,6 +11,7 @@ from atoll.algorithms.base import Algorithm
 from atoll.algorithms.grpo import Grpo
 from atoll.algorithms.presets import PRESETS
 from atoll.core.records import Event
+from atoll.report.links import Counted
 from atoll.store.events import last_event
 
 # At this success rate there is little left to learn, so equal rewards and skipped steps are no fault.
@@ -23,6 +24,7 @@ class Finding:
     message: str
     setting: str | None = None  # the recipe key to change first, which the message names too
     about: str | None = None  # the environment, limit or class of failure, if the code can occur more than once
+    evidence: Counted | None = None  # the episodes that show it, if it comes from reading them
 
 
 @dataclass(frozen=True)
