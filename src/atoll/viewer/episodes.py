@@ -1,193 +1,271 @@
 """List and search a run's episodes, of which there may be very many.
 
-Each episode file is indexed once. To keep that fast, only the part of each line that comes before its turns is parsed.
+The list's parameters are the same in the page's address, `#run=NAME&tab=episodes&...`, and in a request to the server.
+An episode is listed if it passes every one that is given, so a figure can link to just the episodes that it counted.
+
+| Parameter | Keeps the episodes |
+|---|---|
+| `first`, `last` | of these steps and those between |
+| `split` | of "train" or "eval" |
+| `file` | of one step or evaluation, by its event's `file` |
+| `env` | of one environment |
+| `counted=yes` | that the curves count. See below |
+| `unseen=yes` | of the held-out tasks that the report counts, which leaves out those that were also trained on |
+| `task` | of the task with this id, or with these words in its prompt |
+| `tasks` | of the tasks whose ids are in this JSON list, such as `["a","b"]` |
+| `ids` | whose own ids are in this JSON list |
+| `group` | of one group |
+| `least`, `most` | whose reward is in this range |
+| `outcome` | with this label, such as "solved", "failed", "grader", "crashed", "limit" or "child_limit" |
+| `hinted`, `delegated` | that are so ("yes"), or are not ("no") |
+| `judged` | that a judge scored ("yes"), was not asked about ("no"), or gave no score to ("failed") |
+| `text` | with this text in a reply, a tool call or an observation, in any letter case |
+| `within` | with `text` in "policy" (replies and tool calls), "calls" or "observations" only |
+| `words=yes` | with `text` as whole words only |
+
+`by=group` lists the groups of those episodes instead. In the page's address, `at` is the episode that is open, and
+`about` says in words what `tasks` or `ids` have in common, such as "family is copy".
+
+A curve's point links to its `split`, `first`, `last` and `env`, with `counted=yes`. That leaves out aborted and hinted
+episodes, as a step's metrics do, and evaluations that were repeated or had other settings. It also gives each step the
+same weight in the means, as a point of several steps does. The mean of the verifier's rewards is then the point.
 """
 
-import hashlib
-import json
-import sys
 import time
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterable
+from statistics import fmean
+from typing import Annotated, Literal, TypeVar
 
+import pydantic
 from pydantic import BaseModel, Field
 
 from atoll.core.errors import UserError
-from atoll.viewer.runs import READ_SECONDS, Json, Run, read_errors
+from atoll.report.pairs import distinct_tasks
+from atoll.viewer.index import Row, is_ready, limits_of, load, locate, rows_of
+from atoll.viewer.runs import READ_SECONDS, Json, Run
+from atoll.viewer.text_search import Search, Within, passages
 
-PAGE = 50  # episodes
-TURNS = b',"turns":['  # this cannot occur inside a JSON string, where its quotes would be escaped
+PAGE = 50  # episodes or groups
+MAX_TEXT = 500  # characters of a search
+MAX_DOTS = 16  # the rollouts whose outcomes a group's entry shows
+MAX_ROLLOUTS = 128  # of a group that are shown side by side
+# These fields of a `Row` go to the page unchanged.
+FIELDS = ("at", "file", "id", "group", "step", "split", "env", "task", "prompt", "reward", "verified", "outcomes")
+FIELDS_OF_FILTERS = ("hinted", "judged", "children")
 
-
-@dataclass(slots=True)
-class Row:
-    """A root episode in the index. Its line and its descendants' lines are the `size` bytes of `file` from `start`."""
-
-    file: str
-    start: int
-    size: int
-    step: int
-    split: str
-    env: str
-    task: str
-    prompt: str
-    reward: float | None
-    outcomes: tuple[str, ...]
-
-    @property
-    def at(self) -> str:
-        """The address by which the page asks for this episode."""
-        return f"{self.file}:{self.start}"
+Key = TypeVar("Key")
+YesOrNo = Literal["yes", "no"]
+Names = Annotated[set[str], pydantic.Json]
 
 
 class Query(BaseModel):
-    """The filters of the page's episode browser."""
+    """The list's parameters. In a shared file, which has no server, static/listing.js applies them."""
 
-    first: int | None = None  # the first step
-    last: int | None = None  # the last step
+    first: int | None = None
+    last: int | None = None
     split: Literal["train", "eval"] | None = None
+    file: str | None = None
     env: str | None = None
-    task: str | None = None  # an id, or words of the prompt
-    least: float | None = None  # the lowest reward
-    most: float | None = None  # the highest reward
+    counted: Literal["yes"] | None = None
+    unseen: Literal["yes"] | None = None
+    task: str | None = None
+    tasks: Names | None = None
+    ids: Names | None = None
+    group: str | None = None
+    least: float | None = None
+    most: float | None = None
     outcome: str | None = None
+    hinted: YesOrNo | None = None
+    delegated: YesOrNo | None = None
+    judged: Literal["yes", "no", "failed"] | None = None
+    text: str = Field(default="", max_length=MAX_TEXT)
+    within: Within = "all"
+    words: Literal["yes"] | None = None
+    by: Literal["group"] | None = None
     page: int = Field(default=0, ge=0)
 
+    @property
+    def search(self) -> Search | None:
+        return Search.of(self.text, self.within, whole_words=bool(self.words))
+
+    def files(self, run: Run) -> list[str]:
+        """Return the episode files that can have a match, the latest first."""
+        on_curves = files_on_curves(run)
+        return [
+            file
+            for file, event in reversed(run.episode_files.items())
+            if (self.first or 0) <= event["step"]
+            and (self.last is None or event["step"] <= self.last)
+            and self.split in (None, "eval" if event["type"] == "eval" else "train")
+            and self.file in (None, file)
+            and (not self.counted or file in on_curves)
+            and (not self.unseen or event["type"] == "eval")
+        ]
+
     def filter(self, rows: list[Row]) -> list[Row]:
-        """In a shared file, which has no server, `matches` in static/data.js does the same."""
-        if self.env:
-            rows = [row for row in rows if row.env == self.env]
-        if self.outcome:
-            rows = [row for row in rows if self.outcome in row.outcomes]
-        if self.least is not None:
-            rows = [row for row in rows if row.reward is not None and row.reward >= self.least]
-        if self.most is not None:
-            rows = [row for row in rows if row.reward is not None and row.reward <= self.most]
-        if self.task:
-            words = self.task.lower()
-            rows = [row for row in rows if row.task == self.task or words in row.prompt.lower()]
+        words = (self.task or "").lower()
+        tests: list[tuple[object, Callable[[Row], bool]]] = [
+            (self.env, lambda row: row.env == self.env),
+            (self.counted, _is_measured),
+            (self.task, lambda row: row.task == self.task or words in row.prompt.lower()),
+            (self.tasks, lambda row: row.task in (self.tasks or ())),
+            (self.ids, lambda row: row.id in (self.ids or ())),
+            (self.group, lambda row: row.group == self.group),
+            (self.least, lambda row: row.reward is not None and row.reward >= (self.least or 0)),
+            (self.most, lambda row: row.reward is not None and row.reward <= (self.most or 0)),
+            (self.outcome, lambda row: self.outcome in row.outcomes),
+            (self.hinted, lambda row: row.hinted == (self.hinted == "yes")),
+            (self.delegated, lambda row: bool(row.children) == (self.delegated == "yes")),
+            (self.judged, lambda row: row.judged == self.judged),
+        ]
+        for value, passes in tests:
+            if value is not None:
+                rows = [row for row in rows if passes(row)]
         return rows
 
-    def covers(self, event: Json) -> bool:
-        """Return whether the episodes of this step or evaluation can match at all."""
-        in_range = (self.first or 0) <= event["step"] and (self.last is None or event["step"] <= self.last)
-        split = "eval" if event["type"] == "eval" else "train"
-        return in_range and self.split in (None, split)
+
+def files_on_curves(run: Run) -> set[str]:
+    """Return the file of each step, and of the last evaluation of each step that had the run's present settings."""
+    settings = run.start.get("evaluation")
+    latest = {
+        (event["type"], event["step"]): file
+        for file, event in run.episode_files.items()
+        if event["type"] in ("step", "eval") and event.get("settings", settings) == settings
+    }
+    return set(latest.values())
+
+
+def _is_measured(row: Row) -> bool:
+    return not row.hinted and row.outcomes[0] != "aborted"
+
+
+def unseen_groups(run: Run, file: str) -> set[str]:
+    """Return the groups of an evaluation whose tasks the report counts."""
+    event = run.episode_files[file]
+    if event["type"] != "eval":
+        return set()
+    alike = [other for other in run.events if other["type"] == "eval" and other["settings"] == event["settings"]]
+    groups = [*_by(lambda row: row.group, rows_of(run, file))]  # one for each held-out row, in order
+    return {groups[number] for copies in distinct_tasks(alike) for number in copies}
 
 
 def search(run: Run, query: Query) -> Json:
-    """Return a page of the matching episodes, the latest first.
+    """Return a page of the matching episodes or groups, the latest first, and the figures of all that match.
 
-    If indexing takes too long, the answer covers only some files, and `unread` counts the rest. The page asks again.
+    If reading takes too long, the answer covers only some files, and `unread` counts the rest. The page asks again.
     """
-    files = [file for file, event in reversed(run.episode_files.items()) if query.covers(event)]
+    files, text = query.files(run), query.search
     rows: list[Row] = []
     problems = []
-    indexing_seconds = 0.0
+    reading_seconds = 0.0
     unread = len(files)
     for file in files:
-        if indexing_seconds > READ_SECONDS:
+        # Files that are ready cost no time, so that each request gets further than the last.
+        was_ready = is_ready(run, file, text)
+        if not was_ready and reading_seconds > READ_SECONDS:
             break
         started = time.monotonic()
-        indexed_before = len(run.indexes)
         try:
-            rows += rows_of(run, file)
+            found = rows_of(run, file, text)
+            if query.unseen:
+                unseen = unseen_groups(run, file)
+                found = [row for row in found if row.group in unseen]
+            rows += found
         except UserError as error:
             problems.append(str(error))
         unread -= 1
-        # Files that were already indexed cost no time, so that each request gets further than the last.
-        if len(run.indexes) > indexed_before:
-            indexing_seconds += time.monotonic() - started
+        if not was_ready:
+            reading_seconds += time.monotonic() - started
+
     matches = query.filter(rows)
-    shown = [list_entry(run, row) for row in matches[query.page * PAGE :][:PAGE]]
-    return {"rows": shown, "count": len(matches), "unread": unread, "files": len(files), "problems": problems[:5]}
+    page = slice(query.page * PAGE, (query.page + 1) * PAGE)
+    answer = {"count": len(matches), "unread": unread, "files": len(files), "problems": problems[:5]}
+    answer["means"] = _means(matches, by_step=bool(query.counted))
+    if not query.by:
+        return answer | {"rows": [list_entry(run, row, text) for row in matches[page]]}
+    groups = [*_by(lambda row: (row.file, row.group), matches).values()]
+    return answer | {"rows": [_group_entry(run, group) for group in groups[page]], "groups": len(groups)}
 
 
-def rows_of(run: Run, file: str) -> list[Row]:
-    """Return the index of one episode file, which is made on first use."""
-    event = run.episode_files.get(file)
-    if not event:
-        raise UserError(f"the run has no episodes in {file}: their step may have been rolled back")
-    key = (file, event["sha256"])
-    if key not in run.indexes:
-        with read_errors(file):
-            data = run.read(file)
-            run.indexes[key] = None  # so that a damaged file is not read again
-            if _has_hash(data, event["sha256"]):
-                run.indexes[key] = _index(file, event["step"], data)
-    rows = run.indexes[key]
-    if rows is None:
-        raise UserError(f"{file} is damaged or was edited, so its episodes are left out")
-    return rows
+def _by(key: Callable[[Row], Key], rows: Iterable[Row]) -> dict[Key, list[Row]]:
+    found: dict[Key, list[Row]] = {}
+    for row in rows:
+        found.setdefault(key(row), []).append(row)
+    return found
 
 
-def _has_hash(data: bytes, sha256: str) -> bool:
-    if hashlib.sha256(data).hexdigest() == sha256:
-        return True
-    # Copying the file may have changed its line endings.
-    return hashlib.sha256(b"".join(line + b"\n" for line in data.splitlines())).hexdigest() == sha256
-
-
-def _index(file: str, step: int, data: bytes) -> list[Row]:
-    rows: list[Row] = []
-    start = 0
-    while start < len(data):
-        newline = data.find(b"\n", start)
-        end = newline + 1 if newline >= 0 else len(data)
-        head = json.loads(data[start : data.index(TURNS, start, end)].decode() + "}")
-        if head.get("parent"):
-            rows[-1].size += end - start
-        else:
-            split, env, task, prompt = (sys.intern(head[key]) for key in ("split", "env", "task_id", "prompt"))
-            # A single-turn task always stops for "turns", which is not worth showing as a limit.
-            one_turn = head["stop"] == "turns" and data.count(b',"completion_ids":[', start, end) == 1
-            outcomes = _outcomes(head, reached_limit=head["stop"] != "done" and not one_turn)
-            rows.append(Row(file, start, end - start, step, split, env, task, prompt, head["reward"], outcomes))
-        start = end
-    return rows
-
-
-def _outcomes(head: Json, reached_limit: bool) -> tuple[str, ...]:
-    """Return the labels that the page filters by. The first is the episode's main result."""
-    if head["status"] != "ok":
-        result = head["status"]
-    elif head["success"]:
-        result = "solved"
-    else:
-        result = "ungraded" if head["reward"] is None else "unsolved"
-    labels = [result, head["failure"], head["dropped"]]
-    if head.get("crash"):
-        labels.append("crashed")
-    if reached_limit:
-        labels.append("limit")
-    return tuple(sys.intern(label) for label in labels if label)
-
-
-def locate(run: Run, at: str) -> Row:
-    file, _, start = at.rpartition(":")
-    for row in rows_of(run, file):
-        if str(row.start) == start:
-            return row
-    raise UserError(f"there is no episode at {at}")
-
-
-def load(run: Run, row: Row) -> list[Json]:
-    """Return the stored root episode and then its descendants. NaN becomes None, since a browser's JSON has no NaN."""
-    lines = run.read(row.file, row.start, row.size).splitlines()
-    return [json.loads(line, parse_constant=lambda _: None) for line in lines]
-
-
-def list_entry(run: Run, row: Row) -> Json:
-    """Return what the page shows of an episode in a list."""
-    root, *descendants = load(run, row)
-    turns = root["turns"]
+def _means(rows: list[Row], by_step: bool) -> Json:
+    """Return the mean reward, the mean of the verifier's rewards, and the share of episodes that were solved."""
+    parts = [*_by(lambda row: row.file, rows).values()] if by_step else [rows]
     return {
-        **{key: getattr(row, key) for key in ("at", "step", "split", "env", "task", "prompt", "reward", "outcomes")},
-        "reply": turns[-1]["text"][:200] if turns else root["detail"],
-        "turns": len(turns),
-        "children": len(descendants),
-        "hinted": bool(root.get("hint")),
+        "reward": _mean([_mean([row.reward for row in part]) for part in parts]),
+        "verified": _mean([_mean([row.verified for row in part]) for part in parts]),
+        "solved": _mean([_mean([row.outcomes[0] == "solved" for row in part]) for part in parts]),
     }
+
+
+def _mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def list_entry(run: Run, row: Row, text: Search | None = None) -> Json:
+    """Return what the page shows of an episode in a list. With `text`, its `match` says where that was found."""
+    tree = load(run, row)
+    root = tree[0]
+    texts = passages(tree)
+    typed = [each.text for each in texts if each.kind != "observation" and not each.child]
+    return {key: getattr(row, key) for key in FIELDS + FIELDS_OF_FILTERS} | {
+        "replies": [reply[:200] for reply in typed[:2] + typed[2:][-1:]] or [root["detail"] or ""],
+        "skipped": max(0, len(typed) - 3),  # the replies between the second and the last
+        "turns": len(root["turns"]),
+        "advantage": root["advantage"],
+        "limits": limits_of(root),
+        "match": text.first_match(texts) if text else None,
+    }
+
+
+def shared_entries(run: Run, rows: list[Row]) -> list[Json]:
+    """Return the list entries for a shared file, which also have what the page needs to filter and search them."""
+    on_curves = files_on_curves(run)
+    unseen = {file: unseen_groups(run, file) for file in {row.file for row in rows}}
+    entries = []
+    for row in rows:
+        members = _members(run, row)
+        entry = list_entry(run, row)
+        entry["counted"] = row.file in on_curves and _is_measured(row)
+        entry["unseen"] = row.group in unseen[row.file]
+        entry["passages"] = passages(load(run, row))
+        entries.append(entry | {"size": len(members), "number": members.index(row) + 1})
+    return entries
+
+
+def _members(run: Run, row: Row) -> list[Row]:
+    return [other for other in rows_of(run, row.file) if other.group == row.group]
+
+
+def _group_entry(run: Run, matching: list[Row]) -> Json:
+    """Return what the page shows of a group in a list. It opens at the first of its rollouts that match."""
+    members = _members(run, matching[0])
+    return {key: getattr(matching[0], key) for key in ("at", "file", "group", "step", "split", "task", "prompt")} | {
+        "size": len(members),
+        "matching": len(matching),
+        "dots": [member.outcomes[0] for member in members[:MAX_DOTS]],
+        "reward": _mean([member.reward for member in members]),
+    }
+
+
+def group(run: Run, at: str, query: Query) -> Json:
+    """Return the rollouts of an episode's group. A large group is cut to the part that has this episode."""
+    row = locate(run, at)
+    members = _members(run, row)
+    matching = {each.start for each in query.filter(rows_of(run, row.file, query.search))}
+    first = members.index(row) // MAX_ROLLOUTS * MAX_ROLLOUTS
+    rollouts = [
+        list_entry(run, member, query.search) | {"number": number, "matches": member.start in matching}
+        for number, member in enumerate(members[first : first + MAX_ROLLOUTS], first + 1)
+    ]
+    return {"size": len(members), "means": _means(members, by_step=False), "rollouts": rollouts}
 
 
 def pairs(run: Run) -> Json:

@@ -44,8 +44,8 @@ class Run:
         self.episode_files = {
             event["file"]: event for event in self.events if event.get("file") and event["type"] in ("step", "eval")
         }
-        # `episodes.py` keeps its index of each file here, by name and hash. A damaged file has None.
-        self.indexes: dict[tuple[str, str], list[Any] | None] = {}
+        # `index.py` keeps its index of each file here, by name and hash. A damaged file has None.
+        self.indexes: dict[tuple[str, str], Any] = {}
         self._last_download: tuple[str, bytes] | None = None
 
     @cached_property

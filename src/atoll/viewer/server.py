@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from atoll.core.errors import UserError, describe
 from atoll.core.origins import is_local
-from atoll.viewer.episodes import Query, pairs, search
+from atoll.viewer.episodes import Query, group, pairs, search
 from atoll.viewer.overview import overview
 from atoll.viewer.page import page
 from atoll.viewer.runs import Run, Runs, read_errors
@@ -34,6 +34,7 @@ HEADERS = {
 RUN_ENDPOINTS: dict[str, Callable[[Run, Mapping[str, str]], Any]] = {
     "run": lambda run, _: overview(run),
     "episodes": lambda run, params: search(run, Query.model_validate(params)),
+    "group": lambda run, params: group(run, params.get("at", ""), Query.model_validate(params)),
     "episode": lambda run, params: transcript(run, params.get("at", "")),
     "pairs": lambda run, _: pairs(run),
     "image": lambda run, params: image(run, params.get("hash", "")),

@@ -11,7 +11,8 @@ from pathlib import Path
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
 from atoll.store.folder import ISLANDS, RunFolder, refuse_a_runs_place
-from atoll.viewer.episodes import Row, list_entry, locate, pairs, rows_of
+from atoll.viewer.episodes import pairs, shared_entries
+from atoll.viewer.index import Row, locate, rows_of
 from atoll.viewer.overview import overview
 from atoll.viewer.page import page
 from atoll.viewer.runs import Json, Run, read_errors, summary
@@ -78,7 +79,7 @@ def _sample(run: Run) -> Json:
     latest_first = {file: number for number, file in enumerate(reversed(run.episode_files))}
     rows = sorted((locate(run, at) for at in transcripts), key=lambda row: (latest_first[row.file], row.start))
     return {
-        "rows": [list_entry(run, row) for row in rows],
+        "rows": shared_entries(run, rows),
         "problems": sorted(problems)[:5],
         "episode": transcripts,
         "images": images,

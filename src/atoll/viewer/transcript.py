@@ -11,7 +11,7 @@ from atoll.core import evidence
 from atoll.core.errors import UserError
 from atoll.core.records import Episode, Turn
 from atoll.store.episodes import image_file
-from atoll.viewer.episodes import load, locate
+from atoll.viewer.index import load, locate
 from atoll.viewer.runs import Json, Run
 
 if TYPE_CHECKING:

@@ -1,7 +1,6 @@
 // The page gets its data from the server. A shared file has the data embedded instead.
 
 const SHARED = JSON.parse(document.getElementById("shared").textContent);
-const PAGE = 50;
 
 async function ask(what, query = {}) {
   if (SHARED) return fromFile(what, query);
@@ -17,32 +16,11 @@ function fromFile(what, query) {
   const own = query.run === SHARED.runs[0].name;
   if (what === "runs") return SHARED.runs;
   if (what === "pairs") return own ? SHARED.pairs : { tasks: [] };
-  if (what === "episodes") {
-    const rows = own ? SHARED.rows.filter((row) => matches(row, query)) : [];
-    return {
-      rows: rows.slice(PAGE * (query.page ?? 0)).slice(0, PAGE),
-      count: rows.length,
-      unread: 0,
-      problems: own ? SHARED.problems : [],
-    };
-  }
+  if (what === "episodes") return { ...listFromFile(own ? SHARED.rows : [], query), problems: own ? SHARED.problems : [] };
+  if (what === "group") return groupFromFile(SHARED.rows, query);
   const found = SHARED[what][what === "run" ? query.run : query.at];
   if (!found) throw new Error(`That ${what} is not in this file.`);
   return found;
-}
-
-// Filters episodes as `Query` does on the server.
-function matches(row, { first, last, split, env, task, least, most, outcome }) {
-  const within = (value, low, high) =>
-    (!low || (value != null && value >= +low)) && (!high || (value != null && value <= +high));
-  return (
-    within(row.step, first, last) &&
-    within(row.reward, least, most) &&
-    (!split || row.split === split) &&
-    (!env || row.env === env) &&
-    (!outcome || row.outcomes.includes(outcome)) &&
-    (!task || row.task === task || row.prompt.toLowerCase().includes(task.toLowerCase()))
-  );
 }
 
 const imageAddress = (run, hash) => (SHARED ? SHARED.images[hash] : `image?${params({ run, hash })}`);
