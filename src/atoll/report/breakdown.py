@@ -106,7 +106,7 @@ class HeldOutTasks:
     def tasks_by_value(self, column: str) -> dict[str, list[int]]:
         """Return the places in `tasks` of those with each value. Raises `UserError` if there is no such column."""
         if column not in self.columns:
-            raise UserError(self._why_not(column))
+            raise UserError(self.why_not(column))
         cells = self._column(column)
         numbers = [cell for cell in cells if isinstance(cell, int | float)]
         labels = [MISSING if cell is None else str(cell) for cell in cells]
@@ -119,7 +119,8 @@ class HeldOutTasks:
             tasks_of.setdefault(labels[task], []).append(task)
         return tasks_of
 
-    def _why_not(self, column: str) -> str:
+    def why_not(self, column: str) -> str:
+        """Say why there is no breakdown by this column."""
         if not self.evaluations:
             return "this run has no evaluation of held-out tasks to break down"
         if not self.columns:
@@ -156,7 +157,7 @@ class HeldOutTasks:
             gains |= {name: fmean(by_task[tasks]) * scale, f"{name}_ci95": (low * scale, high * scale)}
         links = {
             name: episodes_link(
-                split="eval", file=event["file"], figure=figure_name(FIGURE, column, value), about=f"{column} is {value}"
+                split="eval", file=event["file"], figure=figure_name(FIGURE, column, value), about=f"Only tasks whose {column} is {value}"
             )
             for name, event in self.evaluations.items()
             if event.get("file")

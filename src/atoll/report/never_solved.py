@@ -117,7 +117,7 @@ def _summary(split: Split, tallies: Tallies, events: Sequence[Event]) -> NeverSo
     tasks = []
     for (env, task), tally in unsolved[:MAX_LISTED]:
         link = episodes_link(
-            split=split, first=first, last=last, env=env, counted="yes", tasks=json.dumps([task]), about=f"task {task}"
+            split=split, first=first, last=last, env=env, counted="yes", tasks=json.dumps([task]), about=f"Only the task {task}"
         )
         tasks.append(Unsolved(env, task, tally.prompt, tally.episodes, tally.failed, link))
     return NeverSolved(len(unsolved), len(tallies), (first, last), tasks)

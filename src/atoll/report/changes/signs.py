@@ -55,7 +55,7 @@ def count(sample: Sample, behaviour: Behaviour, late: bool, rank: Callable[[Atte
         last=last,
         env=sample.env,
         figure=figure_name(FIGURE, span.split, *span.early, *span.late, sample.env, side, *behaviour),
-        about=f"the episode {describe(behaviour)}",
+        about="Only the episodes that were compared" if behaviour == ANY else f"Only where an episode {describe(behaviour)}",
     )
     examples = [_example(attempt, behaviour) for attempt in list(of_task.values())[:EXAMPLES]]
     return Counted(len(found), len(sample.late if late else sample.early), link, examples)
