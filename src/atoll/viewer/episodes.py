@@ -14,6 +14,7 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `task` | of the task with this id, or with these words in its prompt |
 | `tasks` | of the tasks whose ids are in this JSON list, such as `["a","b"]` |
 | `ids` | whose own ids are in this JSON list |
+| `figure` | that one of the report's figures counted, by the name that its `link` gives it. See learned.py |
 | `group` | of one group |
 | `least`, `most` | whose reward is in this range |
 | `outcome` | with this label, such as "solved", "failed", "grader", "crashed", "limit" or "child_limit" |
@@ -42,6 +43,7 @@ from pydantic import BaseModel, Field
 from atoll.core.errors import UserError
 from atoll.report.pairs import distinct_tasks
 from atoll.viewer.index import Row, is_ready, limits_of, load, locate, rows_of
+from atoll.viewer.learned import episodes_of
 from atoll.viewer.runs import READ_SECONDS, Json, Run
 from atoll.viewer.text_search import Search, Within, passages
 
@@ -71,6 +73,7 @@ class Query(BaseModel):
     task: str | None = None
     tasks: Names | None = None
     ids: Names | None = None
+    figure: str | None = None
     group: str | None = None
     least: float | None = None
     most: float | None = None
@@ -102,7 +105,8 @@ class Query(BaseModel):
             and (not self.unseen or event["type"] == "eval")
         ]
 
-    def filter(self, rows: list[Row]) -> list[Row]:
+    def filter(self, run: Run, rows: list[Row]) -> list[Row]:
+        in_figure = episodes_of(run, self.figure) if self.figure else ()
         words = (self.task or "").lower()
         tests: list[tuple[object, Callable[[Row], bool]]] = [
             (self.env, lambda row: row.env == self.env),
@@ -110,6 +114,7 @@ class Query(BaseModel):
             (self.task, lambda row: row.task == self.task or words in row.prompt.lower()),
             (self.tasks, lambda row: row.task in (self.tasks or ())),
             (self.ids, lambda row: row.id in (self.ids or ())),
+            (self.figure, lambda row: row.id in in_figure),
             (self.group, lambda row: row.group == self.group),
             (self.least, lambda row: row.reward is not None and row.reward >= (self.least or 0)),
             (self.most, lambda row: row.reward is not None and row.reward <= (self.most or 0)),
@@ -177,7 +182,7 @@ def search(run: Run, query: Query) -> Json:
         if not was_ready:
             reading_seconds += time.monotonic() - started
 
-    matches = query.filter(rows)
+    matches = query.filter(run, rows)
     page = slice(query.page * PAGE, (query.page + 1) * PAGE)
     answer = {"count": len(matches), "unread": unread, "files": len(files), "problems": problems[:5]}
     answer["means"] = _means(matches, by_step=bool(query.counted))
@@ -259,7 +264,7 @@ def group(run: Run, at: str, query: Query) -> Json:
     """Return the rollouts of an episode's group. A large group is cut to the part that has this episode."""
     row = locate(run, at)
     members = _members(run, row)
-    matching = {each.start for each in query.filter(rows_of(run, row.file, query.search))}
+    matching = {each.start for each in query.filter(run, rows_of(run, row.file, query.search))}
     first = members.index(row) // MAX_ROLLOUTS * MAX_ROLLOUTS
     rollouts = [
         list_entry(run, member, query.search) | {"number": number, "matches": member.start in matching}

@@ -18,6 +18,7 @@ from starlette.routing import Route
 
 from atoll.core.errors import UserError, describe
 from atoll.core.origins import is_local
+from atoll.viewer import learned
 from atoll.viewer.episodes import Query, group, pairs, search
 from atoll.viewer.overview import overview
 from atoll.viewer.page import page
@@ -37,6 +38,9 @@ RUN_ENDPOINTS: dict[str, Callable[[Run, Mapping[str, str]], Any]] = {
     "group": lambda run, params: group(run, params.get("at", ""), Query.model_validate(params)),
     "episode": lambda run, params: transcript(run, params.get("at", "")),
     "pairs": lambda run, _: pairs(run),
+    "changes": lambda run, _: learned.changes(run),
+    "breakdown": lambda run, params: learned.by_column(run, params.get("column")),
+    "unsolved": lambda run, _: learned.unsolved(run),
     "image": lambda run, params: image(run, params.get("hash", "")),
 }
 

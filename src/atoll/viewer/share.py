@@ -5,12 +5,13 @@ import json
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
 from atoll.store.folder import ISLANDS, RunFolder, refuse_a_runs_place
+from atoll.viewer import learned
 from atoll.viewer.episodes import pairs, shared_entries
 from atoll.viewer.index import Row, locate, rows_of
 from atoll.viewer.overview import overview
@@ -73,7 +74,9 @@ def _sample(run: Run) -> Json:
         paired = pairs(run)
     except UserError:  # `_candidates` then reads the evaluations' files, and so reports the problem
         paired = {"tasks": []}
-    transcripts, images = _take_what_fits(run, _candidates(run, paired["tasks"], rows_if_readable))
+    answers = learned.shared(run)
+    examples = [[at] for at in learned.examples_in(run, answers)]
+    transcripts, images = _take_what_fits(run, chain(examples, _candidates(run, paired["tasks"], rows_if_readable)))
     paired["tasks"] = [task for task in paired["tasks"] if all(at in transcripts for at in _addresses(task))]
 
     latest_first = {file: number for number, file in enumerate(reversed(run.episode_files))}
@@ -84,6 +87,8 @@ def _sample(run: Run) -> Json:
         "episode": transcripts,
         "images": images,
         "pairs": paired,
+        "figures": learned.figures_in(run, answers, {row.id for row in rows}),
+        **answers,
     }
 
 

@@ -2,6 +2,8 @@
 
 const TABS = {
   overview: ["Overview", overviewView],
+  changes: ["What changed", changesView],
+  failing: ["What still fails", failingView],
   episodes: ["Episodes", episodesView],
   tasks: ["Before and after", tasksView],
   compare: ["Compare", compareView],

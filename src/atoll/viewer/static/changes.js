@@ -1,7 +1,8 @@
 // What changed: the behaviours that rose and fell in training, and whether any of them may be gaming the reward.
 
 const REREAD_MS = 15000; // while a run trains, its episodes are read again at most this often
-const latestReadings = new Map();
+const latestReadings = new Map(), // by what was asked
+  episodeFindings = new Map(); // by run
 
 // Asks for something that the server works out from many episodes.
 function askSeldom(what, { name, stamp, state: runState }) {
@@ -20,23 +21,24 @@ const stepsLabel = ([first, last]) => (first === last ? `step ${first}` : `steps
 const islandNote = (run) =>
   run.islands?.length > 0 && note("These are the episodes of island 0. Each other island has its own page.");
 
-const evidenceLink = (run, { evidence }) =>
-  evidence && [" ", h("a.evidence", { href: figureLink(run, evidence.link) }, `Open the ${count(evidence.episodes, "episode")}`)];
+function findingItem(run, { code, message, evidence }) {
+  const open = evidence && h("a.evidence", { href: figureLink(run, evidence.link) }, `Open the ${count(evidence.episodes, "episode")}`);
+  return h("li", badge("finding", words(code)), h("span", text(message), open && [" ", open]));
+}
 
 // Draws the event log's findings at once, and all of them when the episodes have been read.
-const shownFindings = new Map();
 function withEpisodeFindings(run, draw) {
-  const drawn = (findings) => draw({ ...run, report: { ...run.report, findings } });
-  const known = shownFindings.get(run.name) ?? [],
-    fromLog = run.report.findings.filter(({ code }) => !known.some((each) => each.code === code));
-  const node = h(".findings-place", drawn([...known, ...fromLog]));
+  function drawn() {
+    const own = episodeFindings.get(run.name) ?? [],
+      rest = run.report.findings.filter(({ code }) => !own.some((each) => each.code === code));
+    return draw({ ...run, report: { ...run.report, findings: [...own, ...rest] } });
+  }
+  const node = h(".findings-place", drawn());
   if (SHARED && run.name !== SHARED.runs[0].name) return node;
   askSeldom("changes", runNamed(run.name, runs)).then(
     ({ findings }) => {
-      const own = findings.filter(({ code, evidence }) => evidence || code === "unreadable");
-      shownFindings.set(run.name, own);
-      const rest = run.report.findings.filter(({ code }) => !own.some((each) => each.code === code));
-      if (own.length || known.length) fill(node, drawn([...own, ...rest]));
+      episodeFindings.set(run.name, findings.filter(({ code, evidence }) => evidence || code === "unreadable"));
+      fill(node, drawn());
     },
     (error) => node.append(problem(`The episodes could not be checked for gaming. ${error.message}`)),
   );
@@ -97,9 +99,7 @@ function gamingCard(run, findings) {
     alarms.length
       ? h(
           "ul.findings",
-          alarms.map((finding) =>
-            h("li", badge("finding", words(finding.code)), h("span", text(finding.message), evidenceLink(run.name, finding))),
-          ),
+          alarms.map((finding) => findingItem(run.name, finding)),
         )
       : h("p", "No sign of it was found."),
     note(

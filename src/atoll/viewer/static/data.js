@@ -17,6 +17,10 @@ function fromFile(what, query) {
   if (what === "runs") return SHARED.runs;
   if (what === "pairs") return own ? SHARED.pairs : { tasks: [] };
   if (what === "episodes") return { ...listFromFile(own ? SHARED.rows : [], query), problems: own ? SHARED.problems : [] };
+  if (own && (what === "changes" || what === "unsolved")) return SHARED[what];
+  if (own && what === "breakdown")
+    return SHARED.breakdowns.find(({ breakdown }) => breakdown?.column === query.column) ?? SHARED.breakdowns[0];
+  if (["changes", "unsolved", "breakdown"].includes(what)) throw new Error("This file has no episodes of this island.");
   if (what === "group") return groupFromFile(SHARED.rows, query);
   const found = SHARED[what][what === "run" ? query.run : query.at];
   if (!found) throw new Error(`That ${what} is not in this file.`);

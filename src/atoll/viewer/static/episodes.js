@@ -9,6 +9,7 @@ const LINK_FILTERS = {
   file: ({ file }) => `Only ${file}`,
   group: ({ group }) => `Only the group ${group}`,
   tasks: ({ about }) => about ?? "Only some chosen tasks",
+  figure: ({ about }) => about ?? "Only what one figure of the report counted",
   ids: ({ about }) => about ?? "Only some chosen episodes",
 };
 const FILTERS = [...FIELD_FILTERS, ...Object.keys(LINK_FILTERS)];

@@ -16,6 +16,7 @@ function matches(row, query) {
     task: (task) => row.task === task || row.prompt.toLowerCase().includes(task.toLowerCase()),
     tasks: (list) => JSON.parse(list).includes(row.task),
     ids: (list) => JSON.parse(list).includes(row.id),
+    figure: (name) => SHARED.figures[name]?.includes(row.id),
     group: (group) => row.group === group,
     outcome: (outcome) => row.outcomes.includes(outcome),
     hinted: (wanted) => answer(row.hinted) === wanted,

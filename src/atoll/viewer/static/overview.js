@@ -10,7 +10,7 @@ const VERDICTS = {
 
 function overviewView() {
   const node = pane(".stack");
-  const draw = (run) => [verdictCard(run), findingsCard(run), environmentsCard(run), curves(run), timeSection(run)];
+  const draw = (run) => [verdictCard(run), withEpisodeFindings(run, findingsCard), environmentsCard(run), curves(run), timeSection(run)];
   return { node, update: ({ run }) => node.show(ask("run", { run }), draw) };
 }
 
@@ -60,7 +60,7 @@ function verdictCard(run) {
   );
 }
 
-function findingsCard({ report, state }) {
+function findingsCard({ name, report, state }) {
   // The heading already says so, and it is not a problem.
   const findings = report.findings.filter(({ code }) => code !== "unfinished" || state !== "unfinished");
   return (
@@ -69,7 +69,7 @@ function findingsCard({ report, state }) {
       "Findings",
       h(
         "ul.findings",
-        findings.map(({ code, message }) => h("li", badge("finding", words(code)), h("span", text(message)))),
+        findings.map((finding) => findingItem(name, finding)),
       ),
     )
   );
