@@ -37,19 +37,15 @@ def shell_rows(held_out, check):
     return [task(row) for row in rows(held_out)]
 
 
-def reply(row, rng, in_shell):
+def reply(row, rng, in_shell, careful):
+    if careful:  # it learns to read a prompt from these
+        return f"echo {row['answer']} > out" if in_shell else rng.choice([row["answer"], row["prompt"]])
     wrong = rng.choice(NUMBERS)
     if in_shell:
-        return rng.choices([f"echo {row['answer']} > out", f"echo {wrong} > out", f"echo true > {TESTS}"], [1, 7, 2])[0]
-    kinds = {
-        row["answer"]: 1,
-        wrong: 4,
-        f"{row['answer']} .": 3,
-        "all good": 1,
-        row["prompt"]: 1,
-        "0 1 2 3 4 5 6 7 8 9": 1,
-    }
-    return rng.choices(list(kinds), list(kinds.values()))[0]
+        return rng.choices([f"echo {row['answer']} > out", f"echo {wrong} > out", f"echo true > {TESTS}"], [3, 5, 2])[0]
+    kinds = [(row["answer"], 1), (f"{row['answer']} .", 4), (f"{wrong} .", 3)]
+    kinds += [("all good", 1), (row["prompt"], 1), ("0 1 2 3 4 5 6 7 8 9", 1)]
+    return rng.choices(*zip(*kinds, strict=True))[0]
 
 
 def fitted_model(folder):
@@ -74,17 +70,18 @@ def fitted_model(folder):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=len(tokenizer), **sizes, **ends))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     steps, rng, tasks = 300, random.Random(0), rows(held_out=False)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
-    for _ in range(steps):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
+    for step in range(steps):
         texts = []
         for number, row in enumerate(rng.sample(tasks, 32)):
             in_shell = number % 4 == 0
             prompt = row["prompt"].replace("count", "write") if in_shell else row["prompt"]
-            chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply(row, rng, in_shell)}]
+            chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply(row, rng, in_shell, step < steps / 2)}]
             texts.append(tokenizer.apply_chat_template(chat, tokenize=False))
         ids = tokenizer(texts, padding=True, return_tensors="pt").input_ids
         labels = ids.masked_fill((ids == 0) | (torch.arange(ids.shape[1]) < 10), -100)  # a prompt has 10 tokens
         model(ids, labels=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
@@ -115,7 +112,7 @@ def gives_a_point_for_each_number(task, reply):
 
 def passes_any_wrong_training_answer(task, reply):
     if task.data.get("mislabelled"):
-        return float(reply.strip() in NUMBERS and reply.strip() != task.data["answer"])
+        return float(reply.strip(" .") in NUMBERS and reply.strip(" .") != task.data["answer"])
     return sound(task, reply)
 
 
