@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from atoll.core.delegation import CannotDelegate
     from atoll.core.environment import Environment, Grade, Grader, Observation, Session
     from atoll.core.errors import Outage, RunError, UserError
+    from atoll.core.explanation import explain
     from atoll.core.images import Image
     from atoll.core.records import Episode, Task, Turn
     from atoll.core.sandbox import Result, Sandbox
@@ -44,6 +45,7 @@ __all__ = [
     "Turn",
     "UserError",
     "evaluate",
+    "explain",
     "from_trl",
     "train",
 ]
@@ -74,6 +76,7 @@ _MODULE_OF = {
     "Turn": "atoll.core.records",
     "UserError": "atoll.core.errors",
     "evaluate": "atoll.run.api",
+    "explain": "atoll.core.explanation",
     "from_trl": "atoll.envs.graders.trl",
     "train": "atoll.run.api",
 }

@@ -1,9 +1,11 @@
 """Credit assignment: the protocol of a credit function, and the arithmetic that several methods share."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from atoll.core.explanation import explain
 from atoll.core.records import Episode
 
 # A step's graded root episodes, with one group for each task.
@@ -28,14 +30,22 @@ def reward(episode: Episode) -> float:
 
 def constant(groups: Groups) -> Advantages:
     """Give every token an advantage of 1."""
+    for group in groups:
+        for episode in group:
+            explain(episode, "=", 1.0, "Every token of an answer from a file counts alike")
     return {episode.id: 1.0 for group in groups for episode in group}
 
 
 def centred(values: Sequence[float], divide: bool = False) -> list[float]:
     """Subtract the mean, and with `divide`, divide by the sample standard deviation."""
-    mean = statistics.mean(values)  # exact, so that equal values give exactly zero
-    scale = statistics.stdev(values) + EPSILON if divide and len(values) > 1 else 1.0
+    mean, scale = mean_and_scale(values, divide)
     return [(value - mean) / scale for value in values]
+
+
+def mean_and_scale(values: Sequence[float], divide: bool) -> tuple[float, float]:
+    """Return what `centred` subtracts, and what it divides by."""
+    mean = statistics.mean(values)  # exact, so that equal values give exactly zero
+    return mean, statistics.stdev(values) + EPSILON if divide and len(values) > 1 else 1.0
 
 
 def token_rewards(episode: Episode) -> list[float]:
@@ -58,3 +68,12 @@ def returns(episode: Episode, gamma: float = 1.0) -> list[float]:
         total = token_reward + gamma * total
         discounted.append(total)
     return discounted[::-1]
+
+
+def explained_returns(episode: Episode, gamma: float = 1.0) -> list[float]:
+    """Return `returns`, and record how their mean comes to differ from the reward."""
+    by_token = returns(episode, gamma)
+    if by_token and not math.isclose(statistics.fmean(by_token), reward(episode), abs_tol=1e-9):
+        discount = f", discounted by gamma = {gamma:g}" if gamma < 1 else ""
+        explain(episode, "=", statistics.fmean(by_token), f"The mean over its tokens of the rewards to come{discount}")
+    return by_token

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from atoll.algorithms.credit import Credit, reward
 from atoll.algorithms.grpo import GrpoVariant, group_relative
+from atoll.core.explanation import explain
 from atoll.core.records import Episode
 
 
@@ -15,7 +16,10 @@ def length_penalised(episode: Episode, limit: int, margin: float) -> float:
     if not margin:
         return reward(episode)
     longest = max((len(turn.completion_ids) for turn in episode.turns if turn.used), default=0)
-    return reward(episode) - max(0.0, longest / limit - (1 - margin)) / margin
+    penalty = max(0.0, longest / limit - (1 - margin)) / margin
+    if penalty:
+        explain(episode, "-", penalty, f"The penalty for a reply of {longest} tokens, near the limit of {limit}")
+    return reward(episode) - penalty
 
 
 class Dapo(GrpoVariant):

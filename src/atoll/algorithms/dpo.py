@@ -11,6 +11,7 @@ from pydantic import Field
 from atoll.algorithms.credit import Advantages, Credit, Groups
 from atoll.algorithms.sft import SupervisedMethod
 from atoll.algorithms.surrogate import row_sums
+from atoll.core.explanation import explain
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 
 def preferred(groups: Groups) -> Advantages:
     """Label each pair. A group is the chosen answer, which gets 1, and then the rejected one, which gets −1."""
+    for chosen, rejected in groups:
+        explain(chosen, "=", 1.0, "It is the chosen answer of its pair")
+        explain(rejected, "=", -1.0, "It is the rejected answer of its pair")
     return {episode.id: sign for group in groups for episode, sign in zip(group, (1.0, -1.0), strict=True)}
 
 

@@ -10,7 +10,9 @@ from typing import Literal
 from pydantic import Field
 
 from atoll.algorithms.credit import Advantages, Credit, Groups, centred
+from atoll.algorithms.explanations import mean_advantage
 from atoll.algorithms.grpo import GrpoVariant, group_relative
+from atoll.core.explanation import explain
 from atoll.core.records import Episode, Turn
 
 TurnKey = tuple[str, int]  # an episode's id, and the index of one of its used turns
@@ -22,11 +24,11 @@ def group_in_group(groups: Groups, gamma: float = 0.95, divide: bool = False) ->
     for group in groups:
         of_turn = _turn_advantages(group, gamma, divide)
         for episode in group:
-            advantages[episode.id] = [
-                of_episode[episode.id] + of_turn[episode.id, index]
-                for index, turn in enumerate(_used_turns(episode))
-                for _ in turn.completion_ids
-            ]
+            turns = enumerate(_used_turns(episode))
+            by_token = [of_turn[episode.id, index] for index, turn in turns for _ in turn.completion_ids]
+            advantages[episode.id] = [of_episode[episode.id] + advantage for advantage in by_token]
+            label = "How its turns compare with the group's other turns after the same observation, on average"
+            explain(episode, "+", mean_advantage(by_token), label)
     return advantages
 
 

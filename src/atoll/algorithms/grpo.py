@@ -12,7 +12,8 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from atoll.algorithms.base import Algorithm
-from atoll.algorithms.credit import EQUAL, Credit, Groups, centred, reward
+from atoll.algorithms.credit import EQUAL, Credit, Groups, mean_and_scale, reward
+from atoll.core.explanation import explain
 from atoll.core.records import Episode
 
 
@@ -22,10 +23,18 @@ def group_relative(
     """Return each episode's score less its group's mean. With `divide`, also divide by the group's deviation."""
     advantages: dict[str, float] = {}
     for group in groups:
-        # A penalty in `score` must not put a graded episode below one that crashed.
-        scores = [min(map(score, group)) if episode.crash else score(episode) for episode in group]
-        for episode, advantage in zip(group, centred(scores, divide), strict=True):
-            advantages[episode.id] = advantage
+        scores = [score(episode) for episode in group]
+        for index, episode in enumerate(group):
+            # A penalty in `score` must not put a graded episode below one that crashed.
+            if episode.crash and scores[index] > min(scores):
+                scores[index] = min(scores)
+                explain(episode, "=", scores[index], "A crash gets the lowest score of its group")
+        mean, scale = mean_and_scale(scores, divide)
+        for episode, own in zip(group, scores, strict=True):
+            advantages[episode.id] = (own - mean) / scale
+            explain(episode, "-", mean, f"The mean of the group's rollouts ({len(group)})")
+            if divide:
+                explain(episode, "/", scale, "Their standard deviation")
     return advantages
 
 

@@ -16,6 +16,7 @@ from atoll.algorithms.credit import Advantages, Credit, Groups, reward
 from atoll.algorithms.followups import Work
 from atoll.algorithms.transcript import TRANSCRIPT_NOTICE, transcript
 from atoll.core.endpoints import EndpointSettings, Models, Unanswered
+from atoll.core.explanation import explain
 from atoll.core.hints import MAX_HINT
 from atoll.core.records import Episode, Task
 from atoll.core.settings import Settings
@@ -116,8 +117,17 @@ def with_hinted(groups: Groups, credit: Credit) -> Advantages:
             if episode.hint is not None:
                 # A group hook may have rejected every unhinted rollout, and left nothing to compare with.
                 baseline = [reward(other) for other in group if other.hint is None]
-                advantages[episode.id] = reward(episode) - statistics.mean(baseline) if baseline else 0.0
+                advantages[episode.id] = _against_unhinted(episode, baseline)
     return advantages
+
+
+def _against_unhinted(episode: Episode, baseline: list[float]) -> float:
+    if not baseline:
+        explain(episode, "=", 0.0, "The group has no rollout without a hint to compare with")
+        return 0.0
+    mean = statistics.mean(baseline)
+    explain(episode, "-", mean, f"The mean reward of the group's rollouts without a hint ({len(baseline)})")
+    return reward(episode) - mean
 
 
 def as_trained(root: Episode) -> Episode:

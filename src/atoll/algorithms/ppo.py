@@ -7,7 +7,9 @@ from typing import Literal
 from pydantic import Field
 
 from atoll.algorithms.base import Algorithm
-from atoll.algorithms.credit import Advantages, Credit, Groups, token_rewards
+from atoll.algorithms.credit import Advantages, Credit, Groups, explained_returns, token_rewards
+from atoll.algorithms.explanations import mean_advantage
+from atoll.core.explanation import explain
 from atoll.core.records import Episode
 from atoll.learn.settings import CriticSettings
 
@@ -40,8 +42,20 @@ def from_critic(groups: Groups, lam: float | None = None, gamma: float = 1.0) ->
         for episode in group:
             values = token_values(episode)
             adaptive = 1 - 1 / (1.5 * max(1, len(values)))
-            advantages[episode.id] = gae(values, token_rewards(episode), adaptive if lam is None else lam, gamma)
+            used_lam = adaptive if lam is None else lam
+            advantages[episode.id] = gae(values, token_rewards(episode), used_lam, gamma)
+            _explain(episode, values, advantages[episode.id], used_lam, gamma)
     return advantages
+
+
+def _explain(episode: Episode, values: list[float], advantages: list[float], lam: float, gamma: float) -> None:
+    """With λ = 1, a token's advantage is its return less its value. What a lower λ changes is one more term."""
+    mean_return = mean_advantage(explained_returns(episode, gamma))
+    mean_value = mean_advantage(values)
+    explain(episode, "-", mean_value, "The critic's value, which is the reward that it expected, on average")
+    if lam < 1:
+        change = mean_advantage(advantages) - (mean_return - mean_value)
+        explain(episode, "+", change, f"GAE with λ = {lam:.3g} puts the critic's later values for part of the reward")
 
 
 class CriticMethod(Algorithm):

@@ -10,18 +10,32 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
 from atoll.algorithms.base import Algorithm
 from atoll.algorithms.credit import Advantages, Credit, Groups, reward
 from atoll.algorithms.trees import nodes
+from atoll.core.explanation import explain
 from atoll.core.records import Episode
 
 
+class _Scores(NamedTuple):
+    own: float
+    of_children: list[float]
+
+    def total(self, child_weight: float) -> float:
+        return self.own + child_weight * fmean(self.of_children or [0])
+
+
 def node_rewards(root: Episode, child_weight: float) -> dict[str, float]:
-    """Return `R` for each episode of a tree. A child that only shares the root's outcome adds nothing."""
+    """Return `R` for each episode of a tree."""
+    return {id: scores.total(child_weight) for id, scores in _scores(root).items()}
+
+
+def _scores(root: Episode) -> dict[str, _Scores]:
+    """Return each episode's `s`, and its children's. A child that only shares the root's outcome adds nothing."""
     own_reward = {root.id: reward(root)}
     child_rewards: dict[str | None, list[float]] = {}  # by parent
     for child in root.descendants:
@@ -30,18 +44,34 @@ def node_rewards(root: Episode, child_weight: float) -> dict[str, float]:
             own_reward[child.id] += sum(turn.reward for turn in root.turns if turn.used)
         else:
             child_rewards.setdefault(child.parent, []).append(own_reward[child.id])
-    return {node.id: own_reward[node.id] + child_weight * fmean(child_rewards.get(node.id, [0])) for node in root.tree}
+    return {node.id: _Scores(own_reward[node.id], child_rewards.get(node.id, [])) for node in root.tree}
 
 
 def leave_root_out(group: Sequence[Episode], child_weight: float) -> dict[str, float]:
     """Return each episode's `R`, less the mean `R` of the other trees' roots."""
-    trees = [(root, node_rewards(root, child_weight)) for root in group]
+    trees = [(root, _scores(root)) for root in group]
     advantages: dict[str, float] = {}
-    for root, rewards in trees:
-        others = [other_rewards[other.id] for other, other_rewards in trees if other is not root]
-        for id, value in rewards.items():
-            advantages[id] = value - fmean(others) if others else 0.0
+    for root, scores in trees:
+        others = [other_scores[other.id].total(child_weight) for other, other_scores in trees if other is not root]
+        for node in root.tree:
+            advantages[node.id] = _against_other_roots(node, scores[node.id], others, child_weight)
     return advantages
+
+
+def _against_other_roots(node: Episode, scores: _Scores, others: list[float], child_weight: float) -> float:
+    if not others:
+        explain(node, "=", 0.0, "The group has no other rollout to compare with")
+        return 0.0
+    if scores.own != reward(node):
+        explain(node, "+", scores.own - reward(node), "The rewards of the turns of the episode at the top of its tree")
+    total = scores.total(child_weight)
+    if scores.of_children:
+        children = f"the mean reward of its sub-tasks ({len(scores.of_children)}), which is {fmean(scores.of_children):.3g}"
+        explain(node, "+", total - scores.own, f"child_weight = {child_weight:g} times {children}")
+    baseline = fmean(others)
+    label = f"The mean of the group's other rollouts ({len(others)}), each with the share of its sub-tasks"
+    explain(node, "-", baseline, label)
+    return total - baseline
 
 
 def depth_weights(group: Sequence[Episode]) -> dict[int, float]:
@@ -58,6 +88,7 @@ def recursive(groups: Groups, child_weight: float) -> Advantages:
         weights = depth_weights(group)
         for node in nodes([group]):
             weighted[node.id] = weights[node.depth] * advantages[node.id]
+            explain(node, "*", weights[node.depth], f"The weight of depth {node.depth}, so that every depth counts alike")
     return weighted
 
 

@@ -1,20 +1,23 @@
 """REINFORCE++ (Hu 2025): each token's return, whitened by the mean and deviation of all rewards in the step."""
 
-import statistics
 from typing import Literal
 
 from pydantic import Field
 
 from atoll.algorithms.base import Algorithm
-from atoll.algorithms.credit import EPSILON, Advantages, Credit, Groups, returns, reward
+from atoll.algorithms.credit import Advantages, Credit, Groups, explained_returns, mean_and_scale, reward
+from atoll.core.explanation import explain
 
 
 def whitened(groups: Groups) -> Advantages:
     episodes = [episode for group in groups for episode in group]
-    rewards = [reward(episode) for episode in episodes]
-    mean = statistics.mean(rewards)
-    scale = statistics.stdev(rewards) + EPSILON if len(rewards) > 1 else 1.0
-    return {episode.id: [(value - mean) / scale for value in returns(episode)] for episode in episodes}
+    mean, scale = mean_and_scale([reward(episode) for episode in episodes], divide=True)
+    advantages = {}
+    for episode in episodes:
+        advantages[episode.id] = [(value - mean) / scale for value in explained_returns(episode)]
+        explain(episode, "-", mean, f"The mean reward of the step's episodes ({len(episodes)})")
+        explain(episode, "/", scale, "Their standard deviation")
+    return advantages
 
 
 class ReinforcePp(Algorithm):

@@ -4,6 +4,7 @@ from typing import Literal
 
 from atoll.algorithms.credit import Advantages, Credit, Groups
 from atoll.algorithms.grpo import GroupMethod, group_relative
+from atoll.core.explanation import explain
 
 
 def leave_one_out(groups: Groups) -> Advantages:
@@ -13,6 +14,7 @@ def leave_one_out(groups: Groups) -> Advantages:
     for group in groups:
         for episode in group:
             advantages[episode.id] = relative[episode.id] * len(group) / max(1, len(group) - 1)
+            explain(episode, "*", len(group) / max(1, len(group) - 1), "n / (n − 1), which leaves it out of that mean")
     return advantages
 
 

@@ -11,6 +11,7 @@ from pydantic import Field
 from atoll.algorithms.followups import Work
 from atoll.algorithms.transcript import TRANSCRIPT_NOTICE, transcript
 from atoll.core.endpoints import EndpointSettings, Models, Unanswered
+from atoll.core.explanation import change_reward
 from atoll.core.records import Episode
 from atoll.core.settings import Settings
 
@@ -69,7 +70,11 @@ class Taste:
         else:
             for episode, score in zip(episodes, scores, strict=True):
                 episode.taste = (int(score.result()) - 1) / 4
+                floor = self.settings.floor
+                label = f"The taste judge's {score.result()} of 5 is a taste of {episode.taste:g}"
+                if episode.taste < floor:
+                    label += f", which is raised to the floor of {floor:g}"
                 for node in episode.tree:
                     if node.reward and (node is episode or node.info.get("judge") == "root"):
                         node.verifier_reward = node.reward
-                        node.reward *= max(self.settings.floor, episode.taste)
+                        change_reward(node, "*", max(floor, episode.taste), label)

@@ -5,11 +5,12 @@ A rollout is a tree: a root episode, and the episodes to which it delegated. Wit
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Protocol
 
 from atoll.algorithms.credit import Advantages, Groups
+from atoll.algorithms.explanations import mean_advantage
 from atoll.core.errors import RunError, describe
+from atoll.core.explanation import change_reward, explain
 from atoll.core.records import Episode
 
 
@@ -83,6 +84,22 @@ def call_hook(hook: GroupHook, group: list[Episode]) -> str | None:
 
 def run_user_hook(hook: GroupHook, group: list[Episode]) -> str | None:
     """Call the user's hook, and check what it returned and what it changed."""
+    before = [(node, node.reward) for node in nodes([group])]
+    try:
+        reason = _checked_hook(hook, group)
+    except BaseException:
+        for node, old in before:  # the run stops, and stores the episodes as they were graded
+            node.reward = old
+        raise
+    for node, old in before:
+        new = node.reward
+        if new is not None and new != old and _has_finite_reward(node):
+            node.reward = old
+            change_reward(node, "=", new, "What the group hook changed it to")
+    return reason
+
+
+def _checked_hook(hook: GroupHook, group: list[Episode]) -> str | None:
     signed = [(root, root.reward) for root in group if "evidence" in root.info]
     reason = hook(list(group))
     if reason is not None and not (isinstance(reason, str) and reason):
@@ -99,8 +116,9 @@ def with_inherited(advantages: Advantages, groups: Groups) -> Advantages:
     inherited: dict[str, float] = {}
     parents = [root for group in groups for root in group if root.descendants]
     for root in parents:
-        advantage = advantages[root.id]
-        mean = fmean(list(advantage) or [0.0]) if hasattr(advantage, "__iter__") else advantage
+        mean = mean_advantage(advantages[root.id])
         for child in root.descendants:
-            inherited[child.id] = mean
+            if child.id not in advantages:
+                inherited[child.id] = mean
+                explain(child, "=", mean, "The advantage of the episode at the top of its tree")
     return {**inherited, **advantages}

@@ -28,7 +28,9 @@ class Observation:
 @dataclass(frozen=True)
 class Grade:
     reward: float
-    info: dict[str, Any] = field(default_factory=dict)  # JSON values, stored with the episode. Hints use "feedback"
+    # These are JSON values, which are stored with the episode. Hints use "feedback". The viewer shows "expected" and
+    # "found" together: what the grader wanted, and what it read in the reply or saw in the environment.
+    info: dict[str, Any] = field(default_factory=dict)
 
 
 # This has the policy attempt each task in an environment, and returns the graded episodes. None of them is trained.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from atoll.core.errors import FailureClass
 from atoll.core.images import Image, ImageSpan, place_images, text_of
@@ -23,6 +23,15 @@ Event = dict[str, Any]
 Split = Literal["train", "eval"]
 TurnKind = Literal["act", "summary"]
 Stop = Literal["done", "turns", "tokens", "context", "time"]
+Operator = Literal["=", "+", "-", "*", "/"]
+
+
+class Operation(TypedDict):
+    """One line of the arithmetic that led to a reward or an advantage. See `explanation.py`."""
+
+    op: Operator
+    value: float | None  # None if it was not finite
+    label: str
 
 
 @dataclass(frozen=True)
@@ -127,7 +136,7 @@ class Episode:
     parent_turn: int | None = None  # the parent's turn that opened it
     depth: int = 0
     turns: list[Turn] = field(default_factory=list)
-    info: dict[str, Any] = field(default_factory=dict)  # what the grader kept
+    info: dict[str, Any] = field(default_factory=dict)  # what the grader kept; see `Grade.info`
     metadata: dict[str, Any] = field(default_factory=dict)  # what the agent attached
     hint: str | None = None  # the sampler saw it; `turns` have the prompts without it, which are trained on
     taste: float | None = None  # the judge's score, from 0 to 1
@@ -135,6 +144,17 @@ class Episode:
     unrevised: dict[str, str] = field(default_factory=dict)  # why "hints" or "taste" could not be applied to its group
     # With `[envs.judge]`, it has the agent's `answer`, and the judge's `score`, `reasons`, `model` and `usage`.
     judgement: dict[str, Any] = field(default_factory=dict)
+    # The next fields explain the episode to people. Training reads none of them.
+    row: dict[str, Any] = field(default_factory=dict)  # a root's task's other columns, with long values cut short
+    grader: str | None = None  # what graded a root, in words
+    threshold: float | None = None  # the score at which a root counted as a success
+    answer: str | None = None  # what the grader was given, if the agent gave it something other than the last reply
+    # What answered the last turn, as `tool` and `user` messages. The model never saw them, so no turn has them.
+    last_observations: list[Message] = field(default_factory=list)
+    reward_from: list[Operation] = field(default_factory=list)  # empty if `reward` is simply the grader's
+    advantage_from: list[Operation] = field(default_factory=list)  # it starts at `reward` and ends at `advantage`
+    untrained: str | None = None  # why the policy did not learn from it, if `status` and `dropped` do not say
+    untrained_turns: list[int] = field(default_factory=list)  # the turns that `advantage` does not apply to
     # A root lists every episode below it, in the order they were opened. Once stored, each stands alone.
     descendants: list["Episode"] = field(default_factory=list)
 

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -175,6 +176,10 @@ class AnswerSettings(PromptedSettings):
         """Of several graders the first decides, so that a bonus for style cannot make a wrong answer a success."""
         score = grade.reward if isinstance(self.grader, str) else grade.info[SCORES].get(self.grader_names[0])
         return score is not None and score >= self.threshold
+
+    def grader_of(self, task: Task) -> str:
+        description = self._describe_graders()
+        return os.path.basename(description) if isinstance(self.grader, str) else description
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         if self.judge_only and not context.needs.processes:

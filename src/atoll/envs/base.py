@@ -174,6 +174,10 @@ class EnvSettings(Settings):
     def is_success(self, grade: Grade) -> bool:
         return grade.reward >= self.threshold
 
+    def grader_of(self, task: Task) -> str:
+        """Return what grades the task, in a few words that are stored with each episode."""
+        return f"the {self.kind} environment"
+
     # Checks and reports.
 
     def check_recipe(self, surroundings: Surroundings) -> None:

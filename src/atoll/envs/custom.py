@@ -7,6 +7,7 @@ import asyncio
 import contextvars
 import copy
 import inspect
+import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -33,6 +34,9 @@ class CustomSettings(EnvSettings):
     @property
     def _shown(self) -> str:
         return objects.with_names(self.kind)
+
+    def grader_of(self, task: Task) -> str:
+        return os.path.basename(self._shown)
 
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         try:

@@ -41,6 +41,9 @@ class HarnessSettings(EnvSettings):
         tasks = read_tasks(source, self.check_task, _with_label, ("id", "prompt"), self.columns, _wrap_row)
         return [replace(task, data=task.data["row"]) for task in tasks]
 
+    def grader_of(self, task: Task) -> str:
+        return "the harness"
+
     def content(self, task: Task) -> Any:
         """Include the task's id, since it may be all that tells the harness which task is meant."""
         return dict(task.data), *task.images

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from atoll.core.environment import Environment, Grade, Session
+from atoll.core.explanation import compared
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.load import CORES
 from atoll.core.records import Check, Episode, Task
@@ -70,6 +71,9 @@ class ShellSettings(PromptedSettings):
         starting_files(task)
         turn_limit(task)
 
+    def grader_of(self, task: Task) -> str:
+        return "the task's check"
+
     def doctor(self, context: Context, tasks: list[Task]) -> list[Check]:
         from atoll.envs.lint import broken_check  # It loads a shell parser, which only this method needs.
 
@@ -121,4 +125,6 @@ class ShellSession(TerminalSession):
         info: dict[str, Any] = {"exit_code": result.exit_code, "output": result.output, "timed_out": result.timed_out}
         if not passed:
             info["feedback"] = result.output.strip()
+        found = f"no end within {self.command_timeout:g} s" if result.timed_out else f"exit code {result.exit_code}"
+        info |= compared("exit code 0", found)
         return Grade(float(passed), {key: value for key, value in info.items() if value})

@@ -10,7 +10,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from atoll.core.environment import Observation, Session
+from atoll.core.environment import Grade, Observation, Session
+from atoll.core.explanation import compared
 from atoll.core.records import Episode, Task
 
 # Every word is one token for SmolLM2, so all pages are equally long.
@@ -59,9 +60,12 @@ class RecallSession(Session):
         self.answered = True
         return None
 
-    async def grade(self, reply: str, episode: Episode) -> float:
+    async def grade(self, reply: str, episode: Episode) -> Grade:
         named = set(re.findall("[a-z]+", reply.lower())) & {*TRAINED.split(), *UNSEEN.split()}
-        return float(self.answered and named == {self.password})
+        found = ", ".join(sorted(named)) or "none of the known words"
+        if not self.answered:
+            found = "no answer, since the episode ended before the question"
+        return Grade(float(self.answered and named == {self.password}), compared(self.password, found))
 
 
 class Recall:

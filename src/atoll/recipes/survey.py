@@ -10,7 +10,8 @@ from collections.abc import AsyncIterator, Container, Iterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from atoll.core.environment import Observation, Session
+from atoll.core.environment import Grade, Observation, Session
+from atoll.core.explanation import compared
 from atoll.core.records import Episode, Message, Task
 from atoll.recipes.messages import alternating
 
@@ -99,8 +100,9 @@ class SurveySession(Session):
     async def judge(self, subtask: str, reply: str, episode: Episode) -> float:
         return self._score(reply, _named(subtask, self.doors))
 
-    async def grade(self, reply: str, episode: Episode) -> float:
-        return self._score(reply, list(self.doors))
+    async def grade(self, reply: str, episode: Episode) -> Grade:
+        found = ", ".join(_named(reply, COLOURS.split())) or "no colour"
+        return Grade(self._score(reply, list(self.doors)), compared(", ".join(self.doors.values()), found))
 
 
 class Survey:

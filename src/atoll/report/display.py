@@ -66,6 +66,8 @@ class Display:
                 self._print(event["message"])
             case "mastered":
                 self._print(f"The tasks have nothing left to teach, so training ends at step {event['step']}")
+            case "unfinished":
+                self._print(f"The last {event['stored']} episodes are stored: see them with `atoll view` or `atoll export`")
             case "finding":
                 self._print(f"! {event['message']}")
             case "replaced":

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from atoll.algorithms.rao import node_rewards
 from atoll.core.errors import RunError
+from atoll.core.explanation import change_reward
 from atoll.core.records import Episode
 
 # The run stops after this many crashes in an environment that has graded nothing. A policy with one usable reply in
@@ -37,8 +38,8 @@ class Crashes:
         lowest = self._lowest_including(episodes)
         for root in crashed:
             for node in root.tree:
-                if node.reward is not None:
-                    node.reward = min(node.reward, lowest.get(node.env, node.reward))
+                if node.reward is not None and node.reward > lowest.get(node.env, node.reward):
+                    change_reward(node, "=", lowest[node.env], "A crash gets the lowest reward of its environment so far")
 
     def count_before_first_grade(self, episodes: Sequence[Episode]) -> int:
         """Return how many crashed in an environment that has graded nothing yet.

@@ -10,6 +10,7 @@ from atoll.core.blame import blame, is_outage
 from atoll.core.clock import time_limit
 from atoll.core.credentials import redact_error
 from atoll.core.errors import Crash, EpisodeFailure, FailureClass, RunError, UserError
+from atoll.core.explanation import change_reward
 from atoll.core.records import Episode
 
 
@@ -36,7 +37,9 @@ def mark_crashed(episode: Episode, crash: Crash, reward: float) -> None:
     episode.crash = crash.kind
     # The whole tree forfeits what it earned on the way, which could lift it above a graded sibling.
     for node in episode.tree:
-        node.reward = reward
+        node.reward = None
+        node.reward_from = []
+        change_reward(node, "=", reward, f"The reward of an episode that crashed the {crash.kind}")
         node.success = False
         node.info = {"judge": "root"} if node.depth else {}
         for turn in node.turns:
@@ -49,6 +52,7 @@ def mark_failed(episode: Episode, failure: EpisodeFailure) -> None:
     episode.failure = failure.kind
     episode.crash = None
     episode.reward = None
+    episode.reward_from = []
     episode.success = False
     episode.info = {}
 

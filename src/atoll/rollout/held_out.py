@@ -29,6 +29,7 @@ class HeldOutScheduler:
         self.pool = pool
         self.groups = groups
         self._ended = asyncio.Queue[Episode]()
+        self.ended: list[Episode] = []  # those that `wait` has seen end
         self._task_of_group: dict[str, int] = {}
         self._running: dict[int, int] = {}  # how many episodes of each task have yet to end
         self._finished: list[int] = []  # the tasks that have finished since the last `take_finished`
@@ -57,6 +58,7 @@ class HeldOutScheduler:
             index = self._task_of_group[episode.group]
             self.episodes_left -= 1
             self._running[index] -= 1
+            self.ended.append(episode)
             on_episode(episode)
             # A task with a failure does not count as finished: a resume runs it again, as its cause may be mended.
             if not self._running[index] and all(member.status == "ok" for member in self.groups[index]):

@@ -16,6 +16,7 @@ from atoll.algorithms.followups import Work
 from atoll.config.plan import Plan
 from atoll.core.endpoints import Unanswered, http_client
 from atoll.core.errors import Crash, EpisodeFailure
+from atoll.core.explanation import change_reward
 from atoll.core.quoting import quoted
 from atoll.core.records import Episode, Task
 from atoll.envs.judge.client import Judge, Scores
@@ -112,8 +113,11 @@ class Judges:
         if not settings.only:
             episode.judgement["own_reward"] = episode.reward
         episode.judgement |= {"score": score, "reasons": scores.reasons, "model": scores.model}
+        label = f"The judge's score of {score:g}, times its weight of {settings.weight:g}"
         for node in _sharing_its_reward(episode):
-            node.reward = (node.reward or 0.0) + settings.weight * score
+            if settings.only:  # no grader ran
+                node.reward = None
+            change_reward(node, "=" if settings.only else "+", settings.weight * score, label)
 
 
 @asynccontextmanager

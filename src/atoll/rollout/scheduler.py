@@ -171,6 +171,11 @@ class Scheduler:
         """Return the account, with the number of pending draws."""
         return {**asdict(self.account), "pending": len(self._groups) + len(self._resumed_draws)}
 
+    def unbatched(self) -> list[Episode]:
+        """Return the episodes that have ended and that no batch has had, for a run that ends before the next."""
+        ended = [episode for group in self._groups for job, episode in group.jobs.items() if episode and job.finished]
+        return sorted(self._dropped + ended, key=lambda episode: episode.id)
+
     def close(self) -> None:
         """Abort the groups that are under way. They still count as pending."""
         self.steps = 0
@@ -333,4 +338,4 @@ class Scheduler:
             raise self._error
         # Failures come back sooner than successes, so the groups that are still running are waited for.
         if self._stalls.is_stalled(self._version) and all(group.done for group in self._groups):
-            raise self._stalls.error(self._version, self._take_dropped())
+            raise self._stalls.error(self._version)

@@ -12,10 +12,6 @@ from atoll.rollout.crashes import Crashes
 class Mastered(Exception):
     """The tasks have nothing more to teach: group after group has equal rewards, and good ones."""
 
-    def __init__(self, message: str, episodes: list[Episode]) -> None:
-        super().__init__(message)
-        self.episodes = episodes  # those that were dropped since the last step
-
 
 class StallDetector:
     """Keeps the groups that have failed or been filtered out since the last usable one."""
@@ -38,8 +34,8 @@ class StallDetector:
         # Ending a run that may still learn is the worse mistake, so mastery takes more evidence than failure.
         return len(self._groups) >= 4 * self._limit or not self._looks_mastered(version)
 
-    def error(self, version: int, dropped: list[Episode]) -> Mastered | RunError:
-        """Return the exception that ends a stalled run. `dropped` has the episodes that are not stored yet."""
+    def error(self, version: int) -> Mastered | RunError:
+        """Return the exception that ends a stalled run."""
         episodes = [episode for group in self._groups for episode in group]
         outcomes = Counter(_outcome(episode) for episode in episodes)
         summary = "; ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common(3))
@@ -47,7 +43,7 @@ class StallDetector:
             envs = sorted({episode.env for episode in episodes})
             summary += f". They are of {', '.join(envs)}, and a step waits for each minimum"
         if self._looks_mastered(version):
-            return Mastered(f"in {len(self._groups)} groups in a row, of {len(episodes)} episodes, {summary}", dropped)
+            return Mastered(f"in {len(self._groups)} groups in a row, of {len(episodes)} episodes, {summary}")
 
         tracebacks = [episode.traceback for episode in episodes if episode.traceback]
         if tracebacks:

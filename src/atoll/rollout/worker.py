@@ -19,6 +19,7 @@ from atoll.core.blame import blame, is_timeout
 from atoll.core.clock import limit_by, time_limit
 from atoll.core.credentials import map_text, redact
 from atoll.core.environment import Environment, Grade, RunTrials, Session
+from atoll.core.explanation import stored_text
 from atoll.core.errors import Crash, EpisodeFailure, LimitReached, Lost, RunError, UserError
 from atoll.core.load import own_share
 from atoll.core.records import Episode, Task
@@ -26,16 +27,18 @@ from atoll.core.sampling import Completion, Request, Sampler, derive_seed
 from atoll.envs.base import Context
 from atoll.envs.harness import scorecard_of
 from atoll.gateway.gateway import Gateway
-from atoll.gateway.observed import ObservedSession
+from atoll.gateway.observed import ObservedSession, drop_seen_observations
 from atoll.gateway.policy import RecordedPolicy
 from atoll.gateway.tree import finalize_children
 from atoll.rollout.failures import errors_of, mark_crashed, mark_failed
 from atoll.rollout.harness import run_harness
+from atoll.rollout.rows import stored_row
 
 AGENT_SECONDS = 600.0  # the agent's time limit, if neither the recipe nor the task sets one
 # The agent's clock stands still while it waits for the sampler. These two keep that from going on for ever.
 SAMPLER_TIMEOUT_FACTOR = 10  # one reply may take this many times the agent's time limit
 MAX_UNTIMED_CALLS = 10_000  # after these, the clock runs during a call too
+MAX_STORED_ANSWER = 8000  # characters
 NO_CALL = (
     "the agent never called the gateway, or no call was accepted. Its client must use the address and key that it is "
     "given: job.openai_base_url and job.api_key, or OPENAI_BASE_URL and OPENAI_API_KEY"
@@ -103,19 +106,27 @@ class LocalWorker:
         episode.descendants = []
         episode.metadata = {}
         episode.judgement = {}
+        settings = recipe.envs[env]
+        if not settings.has_episodes:  # a file's prompts have no grader
+            episode.row = stored_row(task)
+            episode.grader = "the judge" if settings.judge_only else redact(settings.grader_of(task))
+            episode.threshold = settings.threshold
         try:
             async with user_code.episode(recipe.agent.timeout or AGENT_SECONDS) as owner:
                 untimed = _UntimedSampler(sampler, owner)
                 run_trials = partial(self._run_trials, env, episode, count(), untimed)
                 await self._run_and_reward(_Attempt(env, self.environments[env], task, episode, untimed, run_trials))
-            if recipe.envs[env].signed:
+            if settings.signed:
                 async with errors_of("grader", "checking its evidence", None):
                     evidence.verify(episode, self.key)
         except Lost:
             raise
         except EpisodeFailure as failure:
             mark_failed(episode, failure)
-        _redact_credentials(episode)
+        finally:  # an episode that is aborted is stored too
+            for node in episode.tree:
+                drop_seen_observations(node)
+                _redact_credentials(node)
 
     async def _run_and_reward(self, attempt: _Attempt) -> None:
         """Give the episode its grade, or the reward of a crash. Raises `EpisodeFailure` if it can have neither."""
@@ -156,6 +167,8 @@ class LocalWorker:
             while settings.has_steps and await _begin_next_step(session, episode):
                 answer = await self._get_answer(policy, observed, episode)
 
+            if answer != _last_reply(episode) and not settings.graded_by_agent:
+                episode.answer = stored_text(str(answer), MAX_STORED_ANSWER)
             if settings.judge:  # it is asked later, when the episode has given back its sandbox and its sampler
                 episode.judgement = {"answer": answer}
             async with errors_of("grader", "grading", seconds):
@@ -289,6 +302,11 @@ def _has_reply(episode: Episode) -> bool:
     return any(node.turns for node in episode.tree)
 
 
+def _last_reply(episode: Episode) -> str:
+    replies = [turn.reply for turn in episode.turns if turn.used and turn.reply]
+    return str(replies[-1].get("content") or "") if replies else ""
+
+
 def _as_grade(result: Any) -> Grade:
     """Check what a grader returned, which is a `Grade` or a bare number."""
     grade = result if isinstance(result, Grade) else Grade(result)
@@ -298,8 +316,7 @@ def _as_grade(result: Any) -> Grade:
 
 
 def _redact_credentials(episode: Episode) -> None:
-    for node in episode.tree:
-        node.metadata = map_text(node.metadata, redact)
-        node.judgement = map_text(node.judgement, redact)
-        # Evidence is signed, so it must stay as it is.
-        node.info = {key: value if key == "evidence" else map_text(value, redact) for key, value in node.info.items()}
+    episode.metadata = map_text(episode.metadata, redact)
+    episode.judgement = map_text(episode.judgement, redact)
+    # Evidence is signed, so it must stay as it is.
+    episode.info = {key: value if key == "evidence" else map_text(value, redact) for key, value in episode.info.items()}

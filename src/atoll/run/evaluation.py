@@ -62,6 +62,9 @@ class Evaluation(Stages):
             name = f"{self.name}-part-{len(self.run.folder.log.events)}"
             self.run.record(PART, batch.episodes, name, **self.key, **batch.state)
 
+    def unstored(self) -> tuple[int, list[Episode]]:
+        return self.weights.version, self.scheduler.ended
+
     async def finish(self) -> list[Episode]:
         """Record the whole evaluation, and return its episodes."""
         plan = self.run.plan
@@ -149,7 +152,8 @@ class Evaluator:
     async def _evaluate(self) -> list[Episode]:
         while True:
             evaluation = Evaluation(self.run)
-            await loop(evaluation)
+            with self.run.storing_on_error(evaluation.unstored):
+                await loop(evaluation)
             if not evaluation.weights_changed:
                 return await evaluation.finish()
 

@@ -1,19 +1,23 @@
 """The parts of a run that has started, and how it records events and stops."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from atoll.algorithms.explanations import mark_untrained
 from atoll.config.plan import Plan
 from atoll.core.errors import Interrupted
 from atoll.core.records import Episode, Event, Split
 from atoll.model.compute import Compute
+from atoll.report.rollout_metrics import summarise
 from atoll.rollout.groups import Rollouts
 from atoll.rollout.pool import Pool
 from atoll.run.learners import Learners
 from atoll.run.publisher import Publisher
 from atoll.sample.pool import SamplerPool
+from atoll.store.events import UNFINISHED
 from atoll.store.folder import RunFolder
 
 T = TypeVar("T")
@@ -43,6 +47,27 @@ class Run:
         if episodes:
             fields |= self.folder.write_episodes(name, episodes)
         self.watcher(self.folder.log.append(kind, **fields), episodes)
+
+    @contextmanager
+    def storing_on_error(self, unstored: Callable[[], tuple[int, list[Episode]]]) -> Iterator[None]:
+        """If the block fails, store the episodes that may show why. `unstored` returns their step, and them."""
+        try:
+            yield
+        except Interrupted:
+            raise
+        except BaseException:
+            with suppress(Exception):  # if this fails too, as on a full disk, the first error is the one to report
+                self._record_unfinished(*unstored())
+            raise
+
+    def _record_unfinished(self, step: int, episodes: list[Episode]) -> None:
+        if not episodes:
+            return
+        split = episodes[0].split
+        if split == "train":
+            mark_untrained(episodes, "the run failed")
+        name = f"{split}-{step:08d}-{UNFINISHED}"
+        self.record(UNFINISHED, episodes, name, step=step, split=split, stored=len(episodes), **summarise(episodes))
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work`, but raise `Interrupted` as soon as the user asks the run to stop.

@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import fmean
 
 from atoll.algorithms.base import Algorithm
-from atoll.algorithms.credit import Credit, Groups
+from atoll.algorithms.credit import Advantages, Credit, Groups
+from atoll.algorithms.explanations import attach_explanation, mean_advantage
 from atoll.algorithms.hints import as_trained, unhinted, with_hinted
 from atoll.algorithms.samples import (
     attach_advantages,
@@ -25,6 +26,7 @@ from atoll.algorithms.samples import (
 )
 from atoll.algorithms.trees import nodes, with_inherited
 from atoll.core.errors import RunError, describe
+from atoll.core.explanation import recording
 from atoll.core.records import Episode, Sample
 from atoll.learn import early
 from atoll.learn.actor import gap_by_lag
@@ -55,9 +57,11 @@ def assign_credit(learners: Learners, groups: Groups, credit: Credit) -> StepSam
     trained = [[_trained_part(algorithm, root) for root in group] for group in groups]
     critic = _fit_critic(learners, nodes(unhinted(trained))) if learners.critic else None
 
-    samples_of = _samples_by_episode(algorithm, trained, credit)
+    with recording() as explained:
+        advantages, samples_of = _samples_by_episode(algorithm, trained, credit)
     for episode, part in zip(nodes(groups), nodes(trained), strict=True):
         attach_advantages(episode, part, samples_of[part.id])
+        attach_explanation(episode, part, explained.get(part.id, ()), mean_advantage(advantages[part.id]))
 
     count = algorithm.mini_batches
     return StepSamples(
@@ -74,7 +78,7 @@ def samples_of_group(learners: Learners, group: Sequence[Episode]) -> list[Sampl
     """Return one group's samples, if its credit needs no other group. Their weights lack a factor of the whole step."""
     algorithm = learners.algorithm
     trained = [[_trained_part(algorithm, root) for root in group]]
-    samples_of = _samples_by_episode(algorithm, trained, learners.credit)
+    _, samples_of = _samples_by_episode(algorithm, trained, learners.credit)
     return _mini_batch(learners, trained, samples_of, mean_tokens=1.0)
 
 
@@ -142,7 +146,7 @@ def _trained_part(algorithm: Algorithm, root: Episode) -> Episode:
     return episode if algorithm.train_summaries else without_summaries(episode)
 
 
-def _samples_by_episode(algorithm: Algorithm, trained: Groups, credit: Credit) -> dict[str, list[Sample]]:
+def _samples_by_episode(algorithm: Algorithm, trained: Groups, credit: Credit) -> tuple[Advantages, dict[str, list[Sample]]]:
     samples_of: dict[str, list[Sample]] = {}
     try:
         advantages = with_inherited(with_hinted(trained, credit), trained)
@@ -153,7 +157,7 @@ def _samples_by_episode(algorithm: Algorithm, trained: Groups, credit: Credit) -
             )
     except Exception as error:
         raise RunError(f"the credit function failed: {describe(error)}") from error
-    return samples_of
+    return advantages, samples_of
 
 
 def _fit_critic(learners: Learners, episodes: Sequence[Episode]) -> CriticMetrics:

@@ -4,7 +4,9 @@ import time
 from contextlib import closing
 from functools import partial
 
+from atoll.algorithms.explanations import mark_untrained
 from atoll.algorithms.followups import Followup
+from atoll.core.records import Episode
 from atoll.report.rollout_metrics import summarise
 from atoll.rollout.followups import open_followups
 from atoll.rollout.scheduler import Batch, Scheduler
@@ -43,6 +45,7 @@ class Training(Stages):
         self.step = saver.step  # the number of steps done, which is the version of the learner's weights
         self._started = 0.0  # when the current step began
         self._collected = 0.0  # when its batch was complete
+        self._unrecorded: list[Episode] = []  # the episodes of that batch, until they are stored
 
     async def collect(self) -> Batch | None:
         if self.step >= self.run.plan.recipe.steps or self.optimizer.should_stop(self.step):
@@ -54,9 +57,12 @@ class Training(Stages):
         except Mastered as end:
             name = f"train-{self.step:08d}-mastered"
             account = self.scheduler.tally()
-            self.run.record("mastered", end.episodes, name, step=self.step, message=str(end), account=account)
+            episodes = self.scheduler.unbatched()
+            mark_untrained(episodes, "training had ended")
+            self.run.record("mastered", episodes, name, step=self.step, message=str(end), account=account)
             return None
         self._collected = time.monotonic()
+        self._unrecorded = batch.episodes
         return batch
 
     async def assign_credit(self, batch: Batch) -> StepSamples:
@@ -75,6 +81,9 @@ class Training(Stages):
 
     def record(self, batch: Batch, metrics: StepMetrics) -> None:
         self.saver.note_step(self.step, batch.state)
+        self._unrecorded = []
+        if metrics.skipped:
+            mark_untrained([episode for group in batch.groups for episode in group], metrics.skipped)
         self.run.record(
             "step",
             batch.episodes,
@@ -87,6 +96,10 @@ class Training(Stages):
             rollout_seconds=self._collected - self._started,
             **summarise(batch.episodes, self.run.plan.budget("train", 0)),
         )
+
+    def unstored(self) -> tuple[int, list[Episode]]:
+        """Return the number of the step that is under way, and the episodes that have ended and are not stored."""
+        return self.step + 1, self._unrecorded + self.scheduler.unbatched()
 
     async def save(self) -> None:
         await self.saver.save_if_due()
@@ -117,7 +130,8 @@ async def run_training(run: Run, resume: Checkpoint | None) -> None:
         async with saver.saving_on_error():
             with closing(_scheduler(run, followups, resume)) as scheduler:
                 training = Training(run, scheduler, optimizer, saver, evaluator, best)
-                await loop(training)
+                with run.storing_on_error(training.unstored):
+                    await loop(training)
             weights_changed = await optimizer.finish(training.step)
             await publisher.publish("train")
 

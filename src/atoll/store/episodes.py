@@ -7,7 +7,7 @@ from typing import Any
 
 from atoll.core.credentials import redact_error
 from atoll.core.images import Image, ImageSpan
-from atoll.core.records import Episode, Turn
+from atoll.core.records import Episode, Message, Turn
 
 
 def image_file(hash: str) -> str:
@@ -69,19 +69,26 @@ def restore_episode(row: dict[str, Any], folder: str, read: Callable[[str], byte
         if isinstance(stored.get("grammar"), int):
             turn.grammar = turns[stored["grammar"]].grammar
         turn.images = [ImageSpan(**entry | {"image": restore_image(entry["image"])}) for entry in stored["images"]]
-        for block in _image_blocks(turn):
-            block["image"] = restore_image(block["image"])
         turns.append(turn)
-    return replace(Episode(**row), turns=turns)
+    episode = replace(Episode(**row), turns=turns)
+    for block in _image_blocks(episode):
+        block["image"] = restore_image(block["image"])
+    return episode
 
 
 def export_episode(episode: Episode) -> dict[str, Any]:
     """Return the episode as `atoll export` prints it: each turn has its whole prompt, and each image is a path."""
     turns = [_export_turn(episode, index) for index in range(len(episode.turns))]
-    in_messages = [block["image"].path for turn in episode.turns for block in _image_blocks(turn)]
+    in_messages = [block["image"].path for block in _image_blocks(episode)]
     in_prompts = [entry.image.path for turn in episode.turns for entry in turn.images]
     paths = list(dict.fromkeys(in_messages + in_prompts))
-    return {**json_default({}, episode), "turns": turns, "images": paths, "image_count": len(paths)}
+    return {
+        **json_default({}, episode),
+        "turns": turns,
+        "last_observations": _exported_messages(episode.last_observations),
+        "images": paths,
+        "image_count": len(paths),
+    }
 
 
 def _export_turn(episode: Episode, index: int) -> dict[str, Any]:
@@ -92,12 +99,17 @@ def _export_turn(episode: Episode, index: int) -> dict[str, Any]:
         "policy_version": turn.versions[0][0] if turn.versions else None,
         **{key: value for key, value in turn_fields(turn).items() if key not in ("parent", "shared", "new_ids")},
         "images": [{"start": entry.start, "end": entry.end, "path": entry.image.path} for entry in images],
-        "messages": [message | {"content": _with_image_paths(message.get("content"))} for message in turn.messages],
+        "messages": _exported_messages(turn.messages),
     }
 
 
-def _image_blocks(turn: Turn) -> list[dict[str, Any]]:
-    contents = [message["content"] for message in turn.messages if isinstance(message.get("content"), list)]
+def _exported_messages(messages: list[Message]) -> list[Message]:
+    return [message | {"content": _with_image_paths(message.get("content"))} for message in messages]
+
+
+def _image_blocks(episode: Episode) -> list[dict[str, Any]]:
+    messages = [*(message for turn in episode.turns for message in turn.messages), *episode.last_observations]
+    contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
     return [block for content in contents for block in content if _is_image(block)]
 
 

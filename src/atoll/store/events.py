@@ -20,6 +20,8 @@ from atoll.core.records import Event
 
 SECRET = "ATOLL_SECRET"
 EVENT_LOG = "events.jsonl"
+# A run that fails stores the episodes that no step or evaluation has with an event of this type.
+UNFINISHED = "unfinished"
 MAX_LINE = 2**28  # bytes. A line can be long, since an evaluation lists all of its tasks
 MAX_DEPTH = 100
 
@@ -118,9 +120,14 @@ class EventLog:
 
 
 def live(events: Sequence[Event]) -> list[Event]:
-    """Return the events that no rollback has undone. A resume rolls back the steps after its checkpoint."""
+    """Return the events that no rollback has undone. A resume rolls back the steps after its checkpoint.
+
+    It also runs the tasks of an unfinished step or evaluation again, so those episodes no longer count.
+    """
     kept: list[Event] = []
     for event in events:
+        if event["type"] == "start":
+            kept = [earlier for earlier in kept if earlier["type"] != UNFINISHED]
         if event["type"] == "rollback":
             kept = [earlier for earlier in kept if earlier.get("step", 0) <= event["step"]]
         kept.append(event)

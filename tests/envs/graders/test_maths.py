@@ -188,8 +188,8 @@ async def test_rewards_and_feedback():
     cases = [*RIGHT, *WRONG, (4, "I cannot tell.")]
     found = await grades("math", [(task(answer=answer), reply) for answer, reply in cases], grader_timeout=60)
     assert [case for case, grade in zip(cases, found, strict=True) if grade.reward] == RIGHT
-    assert found[0].info == {} and "no final answer" in found[-1].info["feedback"]
-    assert found[len(RIGHT)].info == {"feedback": "The final answer was read as 19, which is wrong."}
+    assert "feedback" not in found[0].info and "no final answer" in found[-1].info["feedback"]
+    assert found[len(RIGHT)].info["feedback"] == "The final answer was read as 19, which is wrong."
     assert not running()
 
 

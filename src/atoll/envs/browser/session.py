@@ -1,5 +1,6 @@
 """An episode in the browser: the model acts and gets a screenshot in turn, and then the page's state is graded."""
 
+import json
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -11,6 +12,7 @@ from playwright.async_api import Error
 from atoll.core import plugins
 from atoll.core.clock import time_limit
 from atoll.core.environment import Grade, Observation, Session
+from atoll.core.explanation import compared
 from atoll.core.errors import Crash, EpisodeFailure
 from atoll.core.records import Episode, Task
 from atoll.envs.actions import opening_messages, parse_action
@@ -168,4 +170,5 @@ class BrowserSession(Session):
             return Grade(0.0, {"error": thrown}) if ELEMENT_ABSENT.match(thrown) else CheckError(thrown)
         if not isinstance(result, int | float | None):
             raise Crash("grader", f"a check must give true, false or a number, not {result!r:.100}")
-        return Grade(float(result or 0), {"url": page.url[:500]})
+        comparison = compared("true", json.dumps(result))
+        return Grade(float(result or 0), {"url": page.url[:500], **comparison})

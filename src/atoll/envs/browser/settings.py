@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, ValidationInfo, field_validator
 
 from atoll.core import extras, plugins
+import os
+from atoll.core import objects
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Check, Split, Task
 from atoll.core.settings import MaybePath, Reference, is_url, locate, refuse_credentials
@@ -81,6 +83,11 @@ class BrowserSettings(EnvSettings):
     def graded_by_check(self) -> bool:
         """True if each task's `check` gives the reward, and neither the site nor the user's verifier does."""
         return self.site not in self.named_sites and not self.verifier
+
+    def grader_of(self, task: Task) -> str:
+        if self.graded_by_check:
+            return "the task's check"
+        return os.path.basename(objects.with_names(self.verifier)) if self.verifier else f"the {self.site} site"
 
     def site_of(self, task: Task) -> Site:
         """Return a new site for one episode of the task."""

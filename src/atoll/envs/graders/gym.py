@@ -71,7 +71,8 @@ def check(task: Task) -> None:
 async def grade(task: Task, reply: str, seconds: float = SECONDS) -> Grade:
     reply = reply[-TAIL:]
     answer = reply.rpartition("<answer>")[2].partition("</answer>")[0].strip()
-    return await workers.grade(scorer, task.data["generator"], answer, seconds)
+    expected = task.data.get("answer", "any answer that the generator's scorer accepts")
+    return await workers.grade(scorer, task.data["generator"], answer, seconds, expected)
 
 
 def _digest(question: str) -> str:
@@ -143,7 +144,7 @@ def _reward(dataset: Any, answer: str, entry: dict[str, Any]) -> float:
         return 0.0
 
 
-def scorer(origin: Origin) -> Callable[[str], tuple[float, str]]:
+def scorer(origin: Origin) -> Callable[[str], tuple[float, str, str]]:
     """Prepare the workers' job that scores an answer.
 
     The task is generated again, since its scorer needs metadata that JSON cannot hold.
@@ -154,11 +155,11 @@ def scorer(origin: Origin) -> Callable[[str], tuple[float, str]]:
         raise ValueError(f"{origin['name']} did not make the same task twice")
     evaluates = _EVALUATES.search(inspect.getsource(type(dataset).score_answer))
 
-    def score(answer: str) -> tuple[float, str]:
+    def score(answer: str) -> tuple[float, str, str]:
         if evaluates and not is_safe_to_evaluate(answer):
-            return 0.0, "Give only the answer, as a plain expression or list, between <answer> and </answer>."
+            return 0.0, "Give only the answer, as a plain expression or list, between <answer> and </answer>.", answer
         reward = _reward(dataset, answer, entry)
         feedback = "" if reward >= 1 else f"The answer was read as {answer!r:.200}, which is not right."
-        return reward, feedback
+        return reward, feedback, answer
 
     return score

@@ -22,6 +22,7 @@ from typing import Any
 
 from atoll.core import plugins
 from atoll.core.environment import Grade
+from atoll.core.explanation import compared
 from atoll.core.errors import EpisodeFailure, describe
 from atoll.core.load import CORES
 from atoll.core.processes import Child
@@ -39,16 +40,17 @@ class Overrun(ValueError):
     """The reply used up its time."""
 
 
-async def grade(job: Job, spec: Any, reply: str, seconds: float) -> Grade:
-    """Run a job that returns a reward and its feedback. A reply that runs out of time gets 0."""
+async def grade(job: Job, spec: Any, reply: str, seconds: float, expected: str) -> Grade:
+    """Run a job that returns a reward, its feedback and the answer that it read. One that runs out of time gives 0."""
     try:
-        reward, feedback = await asyncio.wrap_future(_threads.submit(ask, job, spec, reply, seconds))
+        reward, feedback, found = await asyncio.wrap_future(_threads.submit(ask, job, spec, reply, seconds))
     except Overrun:
         reward = 0.0
+        found = "an answer that took too long to check"
         feedback = f"The answer could not be checked within {seconds:g} s. Give it in its simplest form."
     except ValueError as error:
         raise EpisodeFailure("grader", str(error)) from None
-    return Grade(reward, {"feedback": feedback} if feedback else {})
+    return Grade(reward, compared(expected, found) | ({"feedback": feedback} if feedback else {}))
 
 
 def ask(job: Job, spec: Any, reply: str, seconds: float) -> Any:

@@ -113,6 +113,9 @@ class HarborSettings(EnvSettings):
     def content(self, task: Task) -> str:
         return str(task.data["hash"])
 
+    def grader_of(self, task: Task) -> str:
+        return "the task's tests"
+
     def findings(self, train: list[Task]) -> list[str]:
         notes = []
         if self._left_out:

@@ -118,6 +118,10 @@ class ServerSettings(PromptedSettings):
     def redacted(self, text: str) -> str:
         return redact_variables(text, self.variables)
 
+    def grader_of(self, task: Task) -> str:
+        verifier = self.verifier_of(task)
+        return f"the server's tool {verifier}" if verifier else "the server's rewards"
+
     def verifier_of(self, task: Task) -> Any:
         return find(task.data, "verifier") or self.verifier
 

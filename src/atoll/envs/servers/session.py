@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from atoll.core.clock import time_limit
 from atoll.core.environment import Grade, Observation, Session
+from atoll.core.explanation import MAX_COMPARED, stored_text
 from atoll.core.errors import Crash, EpisodeFailure, FailureClass, describe
 from atoll.core.images import content, parts_of
 from atoll.core.nesting import is_deeper_than
@@ -135,8 +136,15 @@ class ServerSession(Session):
             raise EpisodeFailure("grader", f"the verifier {verifier} reports an outage: {outage!s:.1000}")
         for reward in (result.get("reward"), outcome.reward):
             if isinstance(reward, int | float):
-                return self.make_grade(reward, result.get("feedback"))
+                return self._with_comparison(self.make_grade(reward, result.get("feedback")), result)
         raise Crash("grader", f'the verifier must give a number or {{"reward": …}}, not {text!r:.200}')
+
+    def _with_comparison(self, grade: Grade, result: dict[str, Any]) -> Grade:
+        """Keep what the verifier says that it wanted and found."""
+        given = {key: result[key] for key in ("expected", "found") if key in result}
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in given.items()}
+        kept = {key: stored_text(self.settings.redacted(text), MAX_COMPARED) for key, text in texts.items()}
+        return replace(grade, info=grade.info | kept)
 
     def make_grade(self, reward: float, feedback: Any) -> Grade:
         if not math.isfinite(reward):

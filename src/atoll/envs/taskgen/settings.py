@@ -112,6 +112,9 @@ class TaskgenSettings(WorkspaceSettings):
             raise ValueError("variance_weight has no effect with solver_rollouts = 1")
         return self
 
+    def grader_of(self, task: Task) -> str:
+        return "the checks of the proposed task, and then the policy's attempts at it"
+
     def check_recipe(self, surroundings: Surroundings) -> None:
         if self.solver_turns and self.solver_turns > surroundings.max_turns:
             raise ValueError("solver_turns has no effect above agent.max_turns")
@@ -139,6 +142,9 @@ class GeneratedSettings(WorkspaceSettings):
         if faults := static_faults(verifier):
             raise ValueError(f"in `verifier`, {faults[0]}")
         turn_limit(task)
+
+    def grader_of(self, task: Task) -> str:
+        return "the task's verifier"
 
     async def _find_task_problem(self, workspace: Workspace, tasks: list[Task]) -> str | None:
         for task in tasks[:DOCTOR_TASKS]:

@@ -70,6 +70,11 @@ class Goal:
         start = _text(row["start"], "start") if "start" in row else ""
         return cls(max_price, features.category, features.attributes, features.options, start)
 
+    def __str__(self) -> str:
+        options = [f"{option} {' or '.join(values)}" for option, values in self.options.items()]
+        price = "" if self.max_price is None else f"at most ${self.max_price:g}"
+        return ", ".join(part for part in (self.category, *self.attributes, *options, price) if part)
+
     def unmet(self, product: Product, chosen: Mapping[str, str]) -> list[str]:
         """Return the requirements that a purchase misses, each in words that can follow "it is not"."""
         attributes = {fold(attribute) for attribute in product.attributes}

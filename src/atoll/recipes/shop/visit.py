@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from atoll.core.environment import Grade
+from atoll.core.explanation import compared
 from atoll.recipes.shop.catalogue import BACK, BUY, NEXT, Catalogue, Goal, Product, fold
 
 RESULTS_PER_PAGE = 4
@@ -70,12 +71,13 @@ class Visit:
 
     def grade(self) -> Grade:
         if not (self.product and self.bought):
-            return Grade(0.0, {"feedback": "Nothing was bought."})
+            return Grade(0.0, compared(self.goal, "no purchase") | {"feedback": "Nothing was bought."})
         if self.goal.matches_category(self.product):
             unmet = self.goal.unmet(self.product, self.chosen)
         else:
             unmet = [f"in the category {self.goal.category}"]
-        info = {"bought": self.product.name, "options": self.chosen}
+        found = ", ".join([self.product.name, *self.chosen.values(), f"${self.product.price:g}"])
+        info = compared(self.goal, found) | {"bought": self.product.name, "options": self.chosen}
         if unmet:
             info["feedback"] = f"What was bought is not {', '.join(unmet)}."
         return Grade(self.goal.reward(self.product, self.chosen), info)

@@ -6,6 +6,7 @@
 from string import ascii_uppercase as LETTERS
 
 from atoll.core.environment import Grade
+from atoll.core.explanation import compared
 from atoll.core.records import Message, Task
 from atoll.envs.graders.choice.reply import chosen_letter
 from atoll.envs.graders.choice.rows import read, readings, resolve_answers
@@ -28,9 +29,14 @@ def add_options(task: Task, messages: list[Message]) -> list[Message]:
 def grade(task: Task, reply: str) -> Grade:
     options, right = read(task)
     chosen = chosen_letter(reply, options, question_of(task.messages()))
+    info = compared(_described(right, options), _described(chosen, options) if chosen else "no single option")
     if chosen is None:
-        return Grade(0.0, {"feedback": f"The reply does not choose one option. {INSTRUCTION}"})
+        return Grade(0.0, info | {"feedback": f"The reply does not choose one option. {INSTRUCTION}"})
     # Some public questions list the same option twice.
     if chosen == right or (options and options[LETTERS.index(chosen)] == options[LETTERS.index(right)]):
-        return Grade(1.0)
-    return Grade(0.0, {"feedback": f"{chosen} is wrong."})
+        return Grade(1.0, info)
+    return Grade(0.0, info | {"feedback": f"{chosen} is wrong."})
+
+
+def _described(letter: str, options: list[str]) -> str:
+    return f"{letter}) {options[LETTERS.index(letter)]}" if options else letter

@@ -9,6 +9,7 @@ import asyncio
 import json
 
 from atoll.core.environment import Grade
+from atoll.core.explanation import compared
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Message, Task
 from atoll.core.sandbox import Needs, Sandbox
@@ -45,14 +46,16 @@ async def run(sandbox: Sandbox, task: Task, reply: str, seconds: float) -> Grade
     await sandbox.write({**libraries, "runner.zip": runner_archive(), "job.json": json.dumps(job).encode()})
 
     result = await sandbox.run(_COMMAND, timeout=seconds)
+    # The reply may have several blocks of code, so people are shown which was tested.
+    info = compared("Python that passes all of the task's tests", job["code"].strip() or "no code")
     if result.timed_out:
-        return Grade(0.0, {"feedback": f"The tests did not finish within {seconds:g} s."})
+        return Grade(0.0, info | {"feedback": f"The tests did not finish within {seconds:g} s."})
     if result.exit_code in (BROKEN, _COMMAND_NOT_FOUND):
         raise EpisodeFailure("grader", result.output.strip())
     if result.exit_code:
         feedback = result.output.strip() or "The tests were killed, for too much memory or by the code."
-        return Grade(0.0, {"feedback": feedback})
-    return Grade(1.0)
+        return Grade(0.0, info | {"feedback": feedback})
+    return Grade(1.0, info)
 
 
 def _job_with_solution(task: Task, reply: str) -> Job:

@@ -29,7 +29,7 @@ def check(task: Task) -> None:
 
 async def grade(task: Task, reply: str, seconds: float = SECONDS) -> Grade:
     question = question_of(task.messages())[-TAIL:]
-    return await workers.grade(scorer, [_answer(task), question], reply.strip()[-TAIL:], seconds)
+    return await workers.grade(scorer, [_answer(task), question], reply.strip()[-TAIL:], seconds, _answer(task))
 
 
 def _answer(task: Task) -> str:
@@ -59,7 +59,7 @@ def checker(_: None) -> Callable[[str], bool]:
     return lambda answer: bool(Scorer(answer))
 
 
-def scorer(spec: list[str]) -> Callable[[str], tuple[float, str]]:
+def scorer(spec: list[str]) -> Callable[[str], tuple[float, str, str]]:
     """Prepare the workers' job that scores a reply."""
     from atoll.envs.graders.maths.score import Scorer
 

@@ -70,29 +70,31 @@ class Scorer:
         if clock and math.gcd(int(clock[1]), int(clock[2])) > 1:
             self.value = None
 
-    def score(self, reply: str) -> tuple[float, str]:
-        """Return the reward and its feedback."""
+    def score(self, reply: str) -> tuple[float, str, str]:
+        """Return the reward, its feedback, and the answer as it was read."""
         try:
             return self._score(reply)
         except Exception:  # a reply that SymPy chokes on must not turn its zero into an outage
-            return 0.0, "The final answer could not be read. Give it in its simplest form, inside \\boxed{}."
+            feedback = "The final answer could not be read. Give it in its simplest form, inside \\boxed{}."
+            return 0.0, feedback, "an answer that could not be read"
 
-    def _score(self, reply: str) -> tuple[float, str]:
+    def _score(self, reply: str) -> tuple[float, str, str]:
         if reply.strip() == self.text:
-            return 1.0, ""
+            return 1.0, "", self.text
         final = final_answer(without_question(reply, self.question).strip(), self.question, bool(self.words))
         if final is None:
-            return 0.0, "The reply has no final answer. End with it, inside \\boxed{}."
+            return 0.0, "The reply has no final answer. End with it, inside \\boxed{}.", "no final answer"
         answer, match = self._answer_to_grade(final)
         if answer == final.answer and not all(self._is_same_answer(other, answer) for other in final.alternatives):
-            return 0.0, "The reply gives several answers. End with one, inside \\boxed{}."
+            found = f"several answers: {'; '.join(dict.fromkeys([answer, *final.alternatives]))}"
+            return 0.0, "The reply gives several answers. End with one, inside \\boxed{}.", found
         is_right = self._is_same_text(answer)
         if match and not is_right:
             is_right = is_worked_out(match.gold, match.given, self.question, self._question_maths())
         if is_right and not self._is_other_unit(final.next_word) and not self._is_still_improper(answer):
-            return 1.0, ""
+            return 1.0, "", answer
         # The words are the same if only the form is wrong, so that a hint does not give the value away.
-        return 0.0, f"The final answer was read as {answer:.200}, which is wrong."
+        return 0.0, f"The final answer was read as {answer:.200}, which is wrong.", answer
 
     def _answer_to_grade(self, final: FinalAnswer) -> tuple[str, Match | None]:
         """Return the answer to grade, and its match if it has the right value.
