@@ -15,7 +15,7 @@ async def grade(settings, reply, answer="4"):
     async with settings.start(Context(1)) as environment, environment.open(task) as session:
         score = await session.grade(reply, None)
     assert task.data == {"answer": answer}
-    return score
+    return getattr(score, "reward", score)
 
 
 def own(tmp_path, code, **keys):

@@ -66,8 +66,8 @@ def _against_other_roots(node: Episode, scores: _Scores, others: list[float], ch
         explain(node, "+", scores.own - reward(node), "The rewards of the turns of the episode at the top of its tree")
     total = scores.total(child_weight)
     if scores.of_children:
-        children = f"the mean reward of its sub-tasks ({len(scores.of_children)}), which is {fmean(scores.of_children):.3g}"
-        explain(node, "+", total - scores.own, f"child_weight = {child_weight:g} times {children}")
+        label = f"The mean reward of its sub-tasks, {fmean(scores.of_children):.3g}, times {child_weight:g}"
+        explain(node, "+", total - scores.own, f"{label} (child_weight)")
     baseline = fmean(others)
     label = f"The mean of the group's other rollouts ({len(others)}), each with the share of its sub-tasks"
     explain(node, "-", baseline, label)
@@ -88,7 +88,8 @@ def recursive(groups: Groups, child_weight: float) -> Advantages:
         weights = depth_weights(group)
         for node in nodes([group]):
             weighted[node.id] = weights[node.depth] * advantages[node.id]
-            explain(node, "*", weights[node.depth], f"The weight of depth {node.depth}, so that every depth counts alike")
+            label = f"The weight of depth {node.depth}, which makes the group's depths count alike"
+            explain(node, "*", weights[node.depth], label)
     return weighted
 
 

@@ -15,8 +15,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from atoll.core.environment import Environment, Grade, Session
-from atoll.core.explanation import compared
 from atoll.core.errors import EpisodeFailure, UserError
+from atoll.core.explanation import compared
 from atoll.core.load import CORES
 from atoll.core.records import Check, Episode, Task
 from atoll.core.sandbox import Sandbox

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from atoll.core.credentials import map_text, redact_observation
+from atoll.core.credentials import redact_observation
 from atoll.core.environment import Observation, Session
-from atoll.core.explanation import stored_text
 from atoll.core.errors import Crash
+from atoll.core.explanation import stored_text
 from atoll.core.records import Episode, Message, Turn
 
 MAX_CHARACTERS = 2**22  # A longer observation is cut, since tokenising it takes a hundred times its memory.
@@ -43,7 +42,8 @@ class ObservedSession:
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Observation:
         if self._task_over:
             return self._task_over[0]
-        return self._record(await self._session.call(name, arguments), {"role": "tool", "name": str(name)[:200]})
+        sender = {"role": "tool", "name": stored_text(str(name), 200)}
+        return self._record(await self._session.call(name, arguments), sender)
 
     async def act(self, reply: str) -> Observation | None:
         if self._task_over:
@@ -67,7 +67,8 @@ class ObservedSession:
         turn = _last_action(self._episode)
         if turn:
             earlier = self._episode.last_observations if turn.observation else []
-            message = map_text(sender | {"content": observation.content}, partial(stored_text, limit=MAX_LAST_CHARACTERS))
+            shortened = replace(observation, text=stored_text(observation.text, MAX_LAST_CHARACTERS))
+            message = sender | {"content": shortened.content}
             self._episode.last_observations = [*earlier, message][-MAX_LAST_OBSERVATIONS:]
             turn.reward += float(observation.reward)
             hashed = "".join([turn.observation, observation.text, *(image.hash for image in observation.images)])

@@ -67,7 +67,7 @@ class Display:
             case "mastered":
                 self._print(f"The tasks have nothing left to teach, so training ends at step {event['step']}")
             case "unfinished":
-                self._print(f"The last {event['stored']} episodes are stored: see them with `atoll view` or `atoll export`")
+                self._print(f"`atoll view` and `atoll export` show the {event['stored']} episodes before the failure")
             case "finding":
                 self._print(f"! {event['message']}")
             case "replaced":

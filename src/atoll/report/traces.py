@@ -94,6 +94,9 @@ def _steps(episode: Episode, children: list[Episode]) -> list[Json]:
                 _add_observation(step, {"subagent_trajectory_ref": [{"trajectory_id": child.id}]})
         steps.append(step)
         step_of_turn[index] = step
+    answered = [step for step in step_of_turn.values() if step["extra"] == {"kind": "act", "used": True}]
+    for message in episode.last_observations if answered else ():
+        _add_observation(answered[-1], {"content": _content(message, _atif_image)})
     return steps
 
 

@@ -39,7 +39,7 @@ class Crashes:
         for root in crashed:
             for node in root.tree:
                 if node.reward is not None and node.reward > lowest.get(node.env, node.reward):
-                    change_reward(node, "=", lowest[node.env], "A crash gets the lowest reward of its environment so far")
+                    change_reward(node, "=", lowest[node.env], "A crash gets its environment's lowest reward so far")
 
     def count_before_first_grade(self, episodes: Sequence[Episode]) -> int:
         """Return how many crashed in an environment that has graded nothing yet.

@@ -19,8 +19,8 @@ from atoll.core.blame import blame, is_timeout
 from atoll.core.clock import limit_by, time_limit
 from atoll.core.credentials import map_text, redact
 from atoll.core.environment import Environment, Grade, RunTrials, Session
-from atoll.core.explanation import stored_text
 from atoll.core.errors import Crash, EpisodeFailure, LimitReached, Lost, RunError, UserError
+from atoll.core.explanation import stored_text
 from atoll.core.load import own_share
 from atoll.core.records import Episode, Task
 from atoll.core.sampling import Completion, Request, Sampler, derive_seed

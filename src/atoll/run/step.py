@@ -146,7 +146,9 @@ def _trained_part(algorithm: Algorithm, root: Episode) -> Episode:
     return episode if algorithm.train_summaries else without_summaries(episode)
 
 
-def _samples_by_episode(algorithm: Algorithm, trained: Groups, credit: Credit) -> tuple[Advantages, dict[str, list[Sample]]]:
+def _samples_by_episode(
+    algorithm: Algorithm, trained: Groups, credit: Credit
+) -> tuple[Advantages, dict[str, list[Sample]]]:
     samples_of: dict[str, list[Sample]] = {}
     try:
         advantages = with_inherited(with_hinted(trained, credit), trained)

@@ -71,7 +71,7 @@ class Query(BaseModel):
     def covers(self, event: Json) -> bool:
         """Return whether the episodes of this step or evaluation can match at all."""
         in_range = (self.first or 0) <= event["step"] and (self.last is None or event["step"] <= self.last)
-        split = "eval" if event["type"] == "eval" else "train"
+        split = "eval" if event["type"] == "eval" else event.get("split", "train")
         return in_range and self.split in (None, split)
 
 

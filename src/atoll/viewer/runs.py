@@ -12,7 +12,7 @@ from atoll.core.errors import UserError, describe
 from atoll.core.settings import is_url
 from atoll.report.verdict import Report, make_report
 from atoll.store.events import EVENT_LOG
-from atoll.store.folder import ISLANDS, RunFolder
+from atoll.store.folder import ISLANDS, PART, RunFolder
 
 Json = dict[str, Any]
 DEPTH = 4  # how many levels of folders are searched for runs
@@ -42,7 +42,7 @@ class Run:
         self.start = folder.last("start") or {}
         # The event of each episode file. Parts of evaluations are left out, since their episodes get stored again.
         self.episode_files = {
-            event["file"]: event for event in self.events if event.get("file") and event["type"] in ("step", "eval")
+            event["file"]: event for event in self.events if event.get("file") and event["type"] != PART
         }
         # `episodes.py` keeps its index of each file here, by name and hash. A damaged file has None.
         self.indexes: dict[tuple[str, str], list[Any] | None] = {}

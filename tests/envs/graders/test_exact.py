@@ -27,10 +27,11 @@ from tests.support.graders import grades, task
 async def test_what_matches(answer, right, wrong):
     replies = right + wrong
     found = await grades("exact", [(task(answer=answer), reply) for reply in replies])
-    assert [reply for reply, reward in zip(replies, found, strict=True) if reward] == right
+    assert [reply for reply, grade in zip(replies, found, strict=True) if grade.reward] == right
 
 
 async def test_a_table_keeps_the_digits_of_its_cells(tmp_path):
     (tmp_path / "tasks.csv").write_text("prompt,answer\nWhich Python?,3.10\n2 + 2?,4.0\n")
     version, total = AnswerSettings().read(str(tmp_path / "tasks.csv"), "train")
-    assert await grades("exact", [(version, "3.10"), (version, "3.1"), (total, "4")]) == [1, 0, 1]
+    found = await grades("exact", [(version, "3.10"), (version, "3.1"), (total, "4")])
+    assert [grade.reward for grade in found] == [1, 0, 1]

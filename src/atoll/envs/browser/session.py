@@ -12,8 +12,8 @@ from playwright.async_api import Error
 from atoll.core import plugins
 from atoll.core.clock import time_limit
 from atoll.core.environment import Grade, Observation, Session
-from atoll.core.explanation import compared
 from atoll.core.errors import Crash, EpisodeFailure
+from atoll.core.explanation import compared
 from atoll.core.records import Episode, Task
 from atoll.envs.actions import opening_messages, parse_action
 from atoll.envs.browser.actions import ASK, BACK, USAGE, Screen, key_combination, text_to_type

@@ -9,9 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from atoll.core import extras, plugins
-import os
-from atoll.core import objects
+from atoll.core import extras, objects, plugins
 from atoll.core.errors import EpisodeFailure, UserError
 from atoll.core.records import Check, Split, Task
 from atoll.core.settings import MaybePath, Reference, is_url, locate, refuse_credentials

@@ -22,8 +22,8 @@ from typing import Any
 
 from atoll.core import plugins
 from atoll.core.environment import Grade
-from atoll.core.explanation import compared
 from atoll.core.errors import EpisodeFailure, describe
+from atoll.core.explanation import compared
 from atoll.core.load import CORES
 from atoll.core.processes import Child
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from atoll.core.clock import time_limit
 from atoll.core.environment import Grade, Observation, Session
-from atoll.core.explanation import MAX_COMPARED, stored_text
 from atoll.core.errors import Crash, EpisodeFailure, FailureClass, describe
+from atoll.core.explanation import MAX_COMPARED, stored_text
 from atoll.core.images import content, parts_of
 from atoll.core.nesting import is_deeper_than
 from atoll.core.records import Episode, Task, Tool

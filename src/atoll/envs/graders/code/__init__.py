@@ -9,8 +9,8 @@ import asyncio
 import json
 
 from atoll.core.environment import Grade
-from atoll.core.explanation import compared
 from atoll.core.errors import EpisodeFailure, UserError
+from atoll.core.explanation import compared
 from atoll.core.records import Message, Task
 from atoll.core.sandbox import Needs, Sandbox
 from atoll.envs.graders.code.archives import library_archive, runner_archive
