@@ -62,7 +62,12 @@ async def test_a_purchase_from_search_to_reward(source):
     assert (await session.call("click", {"button": "Buy"})).done
     await play(session, "search[hat]", "click[Rain hat]", "click[Buy]")
     grade = await session.grade("", EPISODE)
-    assert (grade.reward, grade.info) == (1, {"bought": "Trail boot", "options": {"color": "red", "size": "9"}})
+    assert grade.reward == 1 and grade.info == {
+        "expected": "Boot, leather, waterproof, color red, at most $100",
+        "found": "Trail boot, red, 9, $80",
+        "bought": "Trail boot",
+        "options": {"color": "red", "size": "9"},
+    }
 
 
 @pytest.mark.parametrize(

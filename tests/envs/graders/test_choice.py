@@ -57,7 +57,8 @@ def test_what_a_reply_chooses(letter, replies):
 async def test_ways_to_give_the_answer(answer, choices):
     row = task(answer=answer, Choices=choices)
     right, wrong, none = await grades("choice", [(row, "B"), (row, "C"), (row, "E")])
-    assert (right.reward, right.info, wrong.reward, wrong.info) == (1, {}, 0, {"feedback": "C is wrong."})
+    assert (right.reward, right.info) == (1, {"expected": "B) Mercury", "found": "B) Mercury"})
+    assert (wrong.reward, wrong.info) == (0, {"expected": "B) Mercury", "found": "C) Tin", "feedback": "C is wrong."})
     assert none.reward == 0 and "does not choose" in none.info["feedback"]
 
 
