@@ -36,7 +36,7 @@ function menuItem(run, current, tab) {
   return h(
     "a",
     {
-      href: link({ run: run.name, tab }),
+      href: tabLink(run.name, tab),
       "aria-current": String(run.name === current),
       "data-kind": run.error ? "failed" : run.verdict,
     },
@@ -53,7 +53,13 @@ function render() {
     now.run ?? view.name ?? (runs.find((run) => !/\/(islands|evals)\/[^/]+$/.test(run.name)) ?? runs[0])?.name;
   if (name == null)
     return fill(body, card("No runs here yet", note("Start one with `atoll train quickstart`, and it will appear.")));
-  const run = runs.find((each) => each.name === name) ?? {};
+  const place = { run: name, tab, ...now };
+  return visit(place, () => drawPage(place, tab));
+}
+
+function drawPage(place, tab) {
+  const name = place.run,
+    run = runs.find((each) => each.name === name) ?? {};
   document.title = `${name} · atoll`;
   menu.show(runs, () => byName(runs).map((each) => menuItem(each, name, tab)), name + tab);
   heading.show(
@@ -67,7 +73,8 @@ function render() {
       h(
         ".tabs",
         Object.entries(TABS).map(([key, [label]]) =>
-          h("a", { href: link({ run: name, tab: key }), "aria-current": String(key === tab) }, label),
+          // The tab that is open leads back to how it starts.
+          h("a", label, { href: key === tab ? link({ run: name, tab }) : tabLink(name, key), "aria-current": String(key === tab) }),
         ),
       ),
     ],
@@ -77,7 +84,7 @@ function render() {
     view = { name, tab, ...TABS[tab][1]() };
     fill(body, view.node);
   }
-  view.update({ ...now, run: name }, runs);
+  return view.update(place, runs);
 }
 
 async function poll(last) {

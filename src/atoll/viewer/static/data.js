@@ -48,21 +48,24 @@ function matches(row, { first, last, split, env, task, least, most, outcome }) {
 const imageAddress = (run, hash) => (SHARED ? SHARED.images[hash] : `image?${params({ run, hash })}`);
 
 // A pane shows the answer to a request. Only the latest request's answer is drawn, and only if it has changed.
+// `key` is whatever else decides how it is drawn, such as the colouring.
 function pane(spec) {
-  const node = h(spec);
+  const node = h(spec, { "data-pane": "" });
   let latest = 0,
-    shown;
+    shown = {};
   node.show = async (request, draw, key = "") => {
     const mine = ++latest;
     try {
       const answer = await request,
-        now = key + JSON.stringify(answer);
+        now = { answer: JSON.stringify(answer), key, address };
       if (mine !== latest) return;
-      if (now !== shown) fill(node, draw(answer));
+      // A new answer at the same address is only a later look at the same thing.
+      const isNewSubject = Boolean(shown.address) && now.address !== shown.address && now.answer !== shown.answer;
+      if (!shown.address || now.answer !== shown.answer || key !== shown.key) redraw(node, draw(answer), isNewSubject);
       shown = now;
       return answer;
     } catch (error) {
-      if (mine === latest) (fill(node, problem(error.message)), (shown = null));
+      if (mine === latest) (fill(node, problem(error.message)), (shown = {}));
     }
   };
   return node;
