@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from atoll.core.records import Event
 
 POINTS = 300  # the most points in a line. In a longer run, each point is the mean of several steps
 
+T = TypeVar("T")
 Points = list[list[float]]  # each is a step and a value
 
 
@@ -45,9 +46,18 @@ def grader_figures(steps: Sequence[Event], evaluations: Mapping[str, Event]) -> 
 
 def downsample(rows: Sequence[Sequence[Any]], max_rows: int = POINTS) -> Points:
     """Merge consecutive rows of (step, value, ...). A merged row has the last step, and the mean of each value."""
-    size = math.ceil(len(rows) / max_rows) or 1
     merged = []
-    for start in range(0, len(rows), size):
-        steps, *columns = zip(*rows[start : start + size], strict=True)
-        merged.append([steps[-1], *(float(f"{fmean(column):.5g}") for column in columns)])
+    for chunk in chunks(rows, max_rows):
+        steps, *columns = zip(*chunk, strict=True)
+        merged.append([steps[-1], *(rounded(fmean(column)) for column in columns)])
     return merged
+
+
+def chunks(rows: Sequence[T], most: int = POINTS) -> list[list[T]]:
+    """Cut the rows into at most `most` runs of consecutive rows. Each becomes one point of a line."""
+    size = math.ceil(len(rows) / most) or 1
+    return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.5g}")

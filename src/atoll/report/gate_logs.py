@@ -26,7 +26,7 @@ def from_runs(places: Sequence[str]) -> Proof:
             return Proof(source, [Failure("edited", str(error))])
 
     runs = _without_abandoned_islands(list(by_location.values()))
-    if failures := [failure for run in runs for failure in _integrity_failures(run)]:
+    if failures := [failure for run in runs for failure in integrity_failures(run)]:
         return Proof(source, failures)
     return from_logs({run.name: run.log.live() for run in runs}, source)
 
@@ -40,7 +40,8 @@ def _without_abandoned_islands(runs: list[RunFolder]) -> list[RunFolder]:
     return [run for run in runs if _ends_with_stop(run) or island_index(run.log.events) in finished]
 
 
-def _integrity_failures(run: RunFolder) -> Iterator[Failure]:
+def integrity_failures(run: RunFolder) -> Iterator[Failure]:
+    """Yield the reason, if there is one, why the run's event log cannot be trusted to be whole."""
     log = run.log
     if log.lacks_secret:
         yield Failure("unchecked", f"{run.name}: the event log is signed, and cannot be checked without {SECRET}")

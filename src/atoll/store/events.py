@@ -28,14 +28,22 @@ def secret() -> bytes:
     return os.fsencode(os.environ.get(SECRET, ""))
 
 
+class WrongSecret(UserError):
+    """A keyed log's very first line fails its check, as every line would under another secret."""
+
+
 class EventLog:
     """Reads and checks the file, which need not exist. Only the holder of the run folder's lock may append.
 
     Without its secret, a keyed log can be read, but it cannot be checked or added to.
     """
 
-    def __init__(self, path: Path, data: bytes | None = None, name: str | None = None) -> None:
-        """If the log was read from elsewhere, `data` is its content, and `name` says where from."""
+    def __init__(self, path: Path, data: bytes | None = None, name: str | None = None, use_secret: bool = True) -> None:
+        """If the log was read from elsewhere, `data` is its content, and `name` says where from.
+
+        Without `use_secret`, a keyed log is read as if no secret were set.
+        """
+        self._use_secret = use_secret
         self.path = path
         self.name = name or str(path)
         self.events: list[Event] = []
@@ -54,7 +62,7 @@ class EventLog:
 
     @property
     def lacks_secret(self) -> bool:
-        return self.keyed and not secret()
+        return self.keyed and not (self._use_secret and secret())
 
     @property
     def sealed(self) -> bool:
@@ -98,7 +106,8 @@ class EventLog:
             cause = "the event log was edited"
             if self.keyed:
                 cause = f"{SECRET} is not this run's, or {cause}"
-            raise self._bad_line(f"it does not follow from the line before: {cause}")
+            error = self._bad_line(f"it does not follow from the line before: {cause}")
+            raise WrongSecret(str(error)) if self.keyed and not self.events else error
         self._add(event, line)
 
     def _bad_line(self, problem: str) -> UserError:

@@ -14,17 +14,37 @@ from atoll.core.errors import UserError
 
 PARTIAL = ".partial"
 LOCK = ".lock"
+LOCK_SECONDS = 0.25  # how long a lock is waited for, since `is_locked` holds it for an instant
 
 
 def take_lock(path: Path, busy_message: str) -> AbstractContextManager[object]:
     """Take the lock now, and hold it until the `with` block or the process ends. Raise `UserError` if it is taken."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(path, blocking=False, thread_local=False).acquire()
+        return FileLock(path, timeout=LOCK_SECONDS, thread_local=False).acquire()
     except Timeout:
         raise UserError(busy_message) from None
     except OSError as error:
         raise UserError(f"{path.parent} cannot be written to: {error.strerror}") from None
+
+
+def is_locked(path: Path) -> bool | None:
+    """Return whether some process holds the lock, or None if that cannot be known here. This writes nothing."""
+    if os.name != "posix":
+        return None
+    import fcntl
+
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError as error:
+        return False if isinstance(error, FileNotFoundError) else None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return True if isinstance(error, BlockingIOError) else None
+    finally:
+        os.close(descriptor)
+    return False
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:

@@ -2,17 +2,20 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import UserError, describe
+from atoll.core.records import Event
 from atoll.core.settings import is_url
-from atoll.report.verdict import Report, report_on
-from atoll.store.events import EVENT_LOG
+from atoll.report.verdict import Report, before_and_after, report_on
+from atoll.store.events import EVENT_LOG, EventLog, WrongSecret
+from atoll.store.files import LOCK, is_locked
 from atoll.store.folder import ISLANDS, RunFolder
+from atoll.viewer.status import check_of, state_of
 
 Json = dict[str, Any]
 DEPTH = 4  # how many levels of folders are searched for runs
@@ -33,17 +36,26 @@ def read_errors(name: str) -> Iterator[None]:
 
 
 class Run:
-    """A run as it stood when its event log was read."""
+    """A run as it stood when its event log was read.
 
-    def __init__(self, name: str, folder: RunFolder) -> None:
+    A run that started `islands` is shown as a whole: it has the episodes of them all, and the verdict of the first,
+    whose folder is its own. `in_use` says whether the folder was locked just before the log was read, if that is known.
+    """
+
+    def __init__(self, name: str, folder: RunFolder, in_use: bool | None = None, islands: Sequence["Run"] = ()) -> None:
         self.name = name
         self.folder = folder
+        self.in_use = in_use
+        self.islands = islands
+        self.check = check_of([folder, *(island.folder for island in islands[1:])])
         self.events = folder.log.live()
         self.start = folder.last("start") or {}
         # The event of each episode file. Parts of evaluations are left out, since their episodes get stored again.
         self.episode_files = {
             event["file"]: event for event in self.events if event.get("file") and event["type"] in ("step", "eval")
         }
+        if islands:
+            self.episode_files = self._files_of_all_islands()
         # `episodes.py` keeps its index of each file here, by name and hash. A damaged file has None.
         self.indexes: dict[tuple[str, str], list[Any] | None] = {}
         self._last_download: tuple[str, bytes] | None = None
@@ -51,6 +63,28 @@ class Run:
     @cached_property
     def report(self) -> Report:
         return report_on(self.folder)
+
+    def _files_of_all_islands(self) -> dict[str, Event]:
+        events = list(self.episode_files.values())
+        for island in self.islands[1:]:
+            events += [event | {"file": self.path_to(island) + file} for file, event in island.episode_files.items()]
+        return {event["file"]: event for event in sorted(events, key=lambda event: event["time"])}
+
+    def path_to(self, island: "Run") -> str:
+        """Return what the names of an island's files start with."""
+        return "" if island.folder is self.folder else f"{island.name.removeprefix(f'{self.name}/')}/"
+
+    def folder_of(self, file: str) -> RunFolder:
+        """Return the folder of the island that wrote this episode file."""
+        writers = [island.folder for island in self.islands[1:] if file.startswith(self.path_to(island))]
+        return writers[0] if writers else self.folder
+
+    def read_from_any_island(self, name: str) -> bytes:
+        """Read a file that is named by its content, such as an image."""
+        for island in self.islands[1:]:
+            with suppress(UserError):
+                return island.read(name)
+        return self.read(name)
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         if is_url(self.folder.name):
@@ -70,7 +104,7 @@ class Run:
 
 
 class Runs:
-    """The runs under a folder. A run is read again only when its event log has changed."""
+    """The runs under a folder. A run is read again only when its event log or its lock has changed."""
 
     def __init__(self, root: Path) -> None:
         if not root.is_dir():
@@ -79,12 +113,14 @@ class Runs:
         self._open: dict[str, tuple[str, Run]] = {}  # each with its log's stamp, the least recently used first
         self._summaries: dict[str, Json] = {}
         self._paths: dict[str, Path] = {}
+        self._islands: dict[str, list[str]] = {}  # the names of the islands of each run that started some
 
     def listing(self) -> list[Json]:
         """Return each run's summary, the latest first. A run that there was no time to read has only its name."""
         base = self.root.parent if (self.root / EVENT_LOG).is_file() else self.root
         self._paths = {path.relative_to(base).as_posix(): path for path in _find_runs(self.root, DEPTH)}
-        stamps = {name: _stamp(path) for name, path in self._paths.items()}
+        self._name_islands()
+        stamps = {name: self._stamp(name, is_locked(path / LOCK)) for name, path in self._paths.items()}
         deadline = time.monotonic() + READ_SECONDS
         summaries = []
         for name in sorted(stamps, key=lambda name: stamps[name], reverse=True):
@@ -93,6 +129,22 @@ class Runs:
                 self._summaries[name] = {"name": name, "stamp": stamps[name]} | self._summary(name)
             summaries.append(self._summaries.get(name, {"name": name}))
         return summaries
+
+    def _name_islands(self) -> None:
+        """Island 0 writes to the run's own folder. It gets a name like the others', so that it can be seen alone."""
+        self._islands = {}
+        for name in sorted(self._paths, key=lambda name: (len(name), name)):
+            whole, _, number = name.rpartition(f"/{ISLANDS}/")
+            first = f"{whole}/{ISLANDS}/0"
+            if whole in self._paths and number.isdecimal() and first not in self._paths:
+                self._islands.setdefault(whole, [first]).append(name)
+        self._paths |= {islands[0]: self._paths[whole] for whole, islands in self._islands.items()}
+
+    def _stamp(self, name: str, in_use: bool | None) -> str:
+        """Return a text that changes whenever the run does, and that sorts by the time of its latest event."""
+        others = [self._paths[island] for island in self._islands.get(name, [])[1:]]
+        stamps = [f"{_log_stamp(path)}-{is_locked(path / LOCK)}" for path in others]
+        return " ".join(sorted([f"{_log_stamp(self._paths[name])}-{in_use}", *stamps], reverse=True))
 
     def _summary(self, name: str) -> Json:
         try:
@@ -107,12 +159,16 @@ class Runs:
             self.listing()
         if name not in self._paths:
             raise UserError(f"there is no run named {name!r} here")
-        stamp = _stamp(self._paths[name])
+        # The lock comes first. Otherwise a run that finished in between would look as if it had been killed.
+        in_use = is_locked(self._paths[name] / LOCK)
+        stamp = self._stamp(name, in_use)
         old_stamp, old_run = self._open.pop(name, (None, None))
         if old_run and stamp == old_stamp:
             run = old_run
         else:
-            run = Run(name, RunFolder.open(self._paths[name]))
+            islands = [self.open(island) for island in self._islands.get(name, ())]
+            folder = islands[0].folder if islands else _open_folder(self._paths[name])
+            run = Run(name, folder, in_use, islands)
             if old_run:
                 run.indexes = old_run.indexes
         self._open[name] = (stamp, run)
@@ -121,14 +177,29 @@ class Runs:
         return run
 
 
+def _open_folder(path: Path) -> RunFolder:
+    """A run that has another secret than ours is read without being checked, as it is when we have none."""
+    try:
+        return RunFolder.open(path)
+    except WrongSecret:
+        return RunFolder(path, EventLog(path / EVENT_LOG, use_secret=False))
+
+
 def summary(run: Run) -> Json:
     """Return what the page shows of a run in its list of runs."""
     recipe = run.start.get("identity", {})
     last_event = run.events[-1] if run.events else {}
     model = recipe.get("model", {}).get("name", "")
+    islands = recipe.get("islands", {})
+    is_one_island = "count" in islands and run.start.get("trains") and not run.islands
     return {
         **{key: getattr(run.report, key) for key in ("verdict", "steps", "before", "after", "gain", "gain_ci95")},
-        "state": last_event["reason"] if last_event.get("type") == "stop" else "unfinished",
+        "state": state_of(last_event, run.in_use),
+        "check": run.check,
+        # `atoll eval --checkpoint` copies the base policy's figures, and so has no file of its episodes.
+        "evaluations": {side: event.get("file") for side, event in before_and_after(run.events, "eval").items()},
+        "islands": [island.name for island in run.islands],
+        "island": {"index": islands.get("index", 0), "count": islands["count"]} if is_one_island else None,
         "time": last_event.get("time"),
         "envs": sorted({name for event in run.episode_files.values() for name in event.get("envs", ())}),
         "planned": recipe.get("steps"),
@@ -164,7 +235,7 @@ def _path_inside(folder: Path, name: str) -> Path | None:
     return path if path.is_relative_to(os.path.realpath(folder)) else None
 
 
-def _stamp(folder: Path) -> str:
+def _log_stamp(folder: Path) -> str:
     """Return a text that changes whenever the run's event log does, and that sorts by the time of that change."""
     try:
         status = (folder / EVENT_LOG).stat()

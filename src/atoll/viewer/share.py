@@ -3,13 +3,14 @@
 import base64
 import json
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
+from atoll.store.files import LOCK, is_locked
 from atoll.store.folder import ISLANDS, RunFolder, refuse_a_runs_place
 from atoll.viewer.episodes import Row, list_entry, locate, pairs, rows_of
 from atoll.viewer.overview import overview
@@ -44,13 +45,23 @@ def _is_a_report(file: Path) -> bool:
 def share(folder: RunFolder) -> str:
     """Return the page with its data embedded."""
     with read_errors(folder.name):
-        run = Run(_run_name(folder), folder)
-        runs = [run, *(Run(f"{run.name}/{ISLANDS}/{_run_name(island)}", island) for island in folder.islands())]
+        name = _run_name(folder)
+        others = {_run_name(island): island for island in folder.islands()}
+        folders = {"0": folder} | others if others and "0" not in others else {}
+        islands = [_as_it_is_now(f"{name}/{ISLANDS}/{number}", island) for number, island in folders.items()]
+        run = _as_it_is_now(name, folder, islands)
+        runs = [run, *islands]
         shared = {
             "runs": [{"name": shown.name, "stamp": ""} | summary(shown) for shown in runs],
-            "run": {shown.name: overview(shown) for shown in runs},
+            "run": {shown.name: overview(shown, whole_paths=False) for shown in runs},
         }
         return page(shared | _sample(run))
+
+
+def _as_it_is_now(name: str, folder: RunFolder, islands: Sequence[Run] = ()) -> Run:
+    """A file cannot say that a run is under way, since it is read later. It can say that one was killed."""
+    is_free = not is_url(folder.name) and is_locked(folder.path / LOCK) is False
+    return Run(name, folder, False if is_free else None, islands)
 
 
 def _run_name(folder: RunFolder) -> str:

@@ -47,7 +47,7 @@ def transcript(run: Run, at: str) -> Json:
 def image(run: Run, name: str) -> bytes:
     if not re.fullmatch(r"[0-9a-f]{32}", name):
         raise UserError("that is not the hash of an image")
-    return run.read(image_file(name))
+    return run.read_from_any_island(image_file(name))
 
 
 def image_hashes(value: Json | list[Any]) -> set[str]:

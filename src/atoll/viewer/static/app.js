@@ -15,33 +15,31 @@ const menu = pane("nav"),
 let runs = [],
   view = {};
 
-function progress({ state: reason, steps, planned, time }) {
-  const done = `step ${steps}${planned ? ` of ${planned}` : ""}`;
-  if (reason === "finished") return steps && count(steps, "step");
-  if (reason !== "unfinished") return `${reason} at ${done}`;
-  return (
-    time &&
-    `${done}, last written ${new Date(time * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" })}`
-  );
+// Says what a run is. For one island, it leads to the whole run.
+function subtitle(run) {
+  const whole = runs.find(({ islands }) => islands?.includes(run.name));
+  const written = new Date(run.time * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+  const parts = [
+    text(run.model),
+    text(run.algorithm ?? ""),
+    run.state === "finished" ? run.steps && count(run.steps, "step") : run.time && `last written ${written}`,
+    run.islands.length && `all ${count(run.islands.length, "island")}`,
+    run.island && `only island ${text(run.island.index)}, one of ${text(run.island.count)}`,
+    whole && linked(link({ run: whole.name }), "see the whole run"),
+  ];
+  return note(parts.filter(Boolean).flatMap((part, n) => (n ? [" · ", part] : [part])));
 }
 
 function menuItem(run, current, tab) {
-  const status = run.error
-    ? "damaged"
-    : run.state === "unfinished"
-      ? `step ${run.steps}, unfinished`
-      : onlyEvaluated(run)
-        ? `evaluation: ${fixed(run.before, 2)}`
-        : words(run.verdict ?? "…");
+  const { title, kind } = statusOf(run),
+    isIsland = runs.some(({ islands }) => islands?.includes(run.name));
+  const figure = onlyEvaluated(run) ? fixed(run.before, 2) : run.gain != null && signed(run.gain, 2);
   return h(
-    "a",
-    {
-      href: tabLink(run.name, tab),
-      "aria-current": String(run.name === current),
-      "data-kind": run.error ? "failed" : run.verdict,
-    },
+    isIsland ? "a.island" : "a",
+    { href: tabLink(run.name, tab), "aria-current": String(run.name === current), "data-kind": kind },
     h("b", run.name),
-    h("small", h("i"), status, run.state !== "unfinished" && run.gain != null && ` ${signed(run.gain, 2)}`),
+    h("small", h("i"), title.toLowerCase(), run.state === "finished" && figure && ` ${figure}`),
+    run.check && h("small", CHECKS[run.check][0]),
   );
 }
 
@@ -49,8 +47,7 @@ function render() {
   const now = state(),
     tab = Object.hasOwn(TABS, now.tab ?? "") ? now.tab : "overview";
   // If no run is chosen, show the latest. It then stays chosen, even once another run is written to.
-  const name =
-    now.run ?? view.name ?? (runs.find((run) => !/\/(islands|evals)\/[^/]+$/.test(run.name)) ?? runs[0])?.name;
+  const name = now.run ?? view.name ?? (runs.find((run) => !isInsideARun(run.name)) ?? runs[0])?.name;
   if (name == null)
     return fill(body, card("No runs here yet", note("Start one with `atoll train quickstart`, and it will appear.")));
   const place = { run: name, tab, ...now };
@@ -65,11 +62,7 @@ function drawPage(place, tab) {
   heading.show(
     run,
     () => [
-      h(
-        "div",
-        h("h1", name),
-        run.state && note([run.model, run.algorithm, progress(run)].filter(Boolean).map(text).join(" · ")),
-      ),
+      h("div", h(".title", h("h1", name), (run.state || run.error) && statusBadges(run)), run.state && subtitle(run)),
       h(
         ".tabs",
         Object.entries(TABS).map(([key, [label]]) =>

@@ -1,11 +1,12 @@
-// Charts, as SVG. A line is {name, colour, points: [[x, y], …]}.
+// Charts, as SVG. A line is {name, colour, points}, and a point is {x, y, label, href}. Only some have an `href`.
 
 const W = 380,
-  H = 190,
+  H = 200,
   LEFT = 46,
-  RIGHT = 10,
+  RIGHT = 12,
   TOP = 8,
-  BOTTOM = 24;
+  BOTTOM = 34;
+const MOST_DOTS = 12; // a line with more points than this has no dots
 
 function ticks(low, high, whole) {
   const rough = (high - low) / 4,
@@ -16,7 +17,7 @@ function ticks(low, high, whole) {
   return Array.from({ length: last - first + 1 }, (_, n) => (first + n) * step);
 }
 
-function axes(xs, ys) {
+function axes(xs, ys, unit) {
   const range = (values) => [Math.min(...values), Math.max(...values)];
   let [x0, x1] = range(xs),
     [low, high] = range(ys);
@@ -31,9 +32,10 @@ function axes(xs, ys) {
       svg("line.grid", { x1: LEFT, x2: W - RIGHT, y1: y(at), y2: y(at) }),
       svg("text", { x: LEFT - 6, y: y(at) + 3.5, "text-anchor": "end" }, short(at)),
     ]),
-    ticks(x0, x1, true)
+    ticks(x0, x1, x1 - x0 >= 1)
       .filter((at) => at >= x0 && at <= x1)
-      .map((at) => svg("text", { x: x(at), y: H - 7, "text-anchor": "middle" }, String(at))),
+      .map((at) => svg("text", { x: x(at), y: H - BOTTOM + 16, "text-anchor": "middle" }, short(at))),
+    svg("text", { x: (LEFT + W - RIGHT) / 2, y: H - 3, "text-anchor": "middle" }, unit),
   ];
   return { x, y, grid };
 }
@@ -44,65 +46,95 @@ const legend = (lines) =>
     ".legend",
     lines.map((line) => h("span", swatch(line.colour), line.name)),
   );
+const least = (items, cost) => items.reduce((best, item) => (cost(item) < cost(best) ? item : best));
 
-// The caption gives the last values, or those under the pointer. `pick` is called with a step that is clicked.
-function lineChart(title, lines, { unit = "step", pick } = {}) {
-  const all = lines.flatMap((line) => line.points),
-    xs = [...new Set(all.map(([at]) => at))];
+// The pointer or the arrow keys choose a point, and a click or Enter opens it. Its values are shown over the plot,
+// where they take no room, so that nothing moves.
+function lineChart(title, about, lines, unit = "step") {
+  const all = lines.flatMap((line) => line.points.map((point) => ({ ...point, line })));
   const { x, y, grid } = axes(
-    xs,
-    all.map(([, value]) => value),
+    all.map((point) => point.x),
+    all.map((point) => point.y),
+    unit,
   );
-  const readout = h("span.readout"),
-    rule = svg("line.rule", { y1: TOP, y2: H - BOTTOM });
-  const read = (at) => {
-    const values = lines.map((line) => [
-      line,
-      at == null ? line.points.at(-1) : line.points.find(([step]) => step === at),
-    ]);
+  const tip = h(".tip", { role: "status" }),
+    ring = svg("circle.ring", { r: 5.5 });
+  let chosen = null;
+
+  function choose(point) {
+    chosen = point;
+    figure.classList.toggle("pointed", Boolean(point));
+    if (!point) return fill(tip);
+    build(ring, [], [{ cx: x(point.x), cy: y(point.y) }]);
+    tip.classList.toggle("left", x(point.x) > W / 2);
+    const row = (each) =>
+      h(
+        each === point ? "b" : "span",
+        swatch(each.line.colour),
+        lines.length > 1 && `${each.line.name}: `,
+        short(each.y),
+      );
     fill(
-      readout,
-      at != null && `${unit} ${at}`,
-      values.map(
-        ([line, point]) => point && h("b", { title: line.name, style: { color: line.colour } }, short(point[1])),
+      tip,
+      h("small", point.label),
+      all.filter((each) => each.x === point.x).map(row),
+      point.href && h("small", "Click to see the episodes"),
+    );
+  }
+  // The nearest step comes first, so that a steep line is as easy to follow as a flat one.
+  function nearest({ clientX, clientY }) {
+    const place = new DOMPoint(clientX, clientY).matrixTransform(plot.getScreenCTM().inverse());
+    const ofEachLine = lines.map((line) =>
+      least(
+        all.filter((point) => point.line === line),
+        (point) => Math.abs(x(point.x) - place.x),
       ),
     );
-    if (at != null) build(rule, [], [{ x1: x(at), x2: x(at) }]);
-  };
-  const nearest = (event) => {
-    const box = plot.getBoundingClientRect(),
-      place = ((event.clientX - box.left) / box.width) * W;
-    return xs.reduce((best, at) => (Math.abs(x(at) - place) < Math.abs(x(best) - place) ? at : best));
-  };
+    return least(ofEachLine, (point) => Math.hypot(x(point.x) - place.x, y(point.y) - place.y));
+  }
+  const open = (point) => point?.href && (location.hash = point.href);
+  function keydown(event) {
+    if (event.key === "Enter") return open(chosen);
+    const move = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (!move || !chosen || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    const isSideways = ["ArrowLeft", "ArrowRight"].includes(event.key);
+    const among = all.filter((point) => (isSideways ? point.line === chosen.line : point.x === chosen.x));
+    choose(among[among.indexOf(chosen) + move] ?? chosen);
+  }
   const plot = svg(
-    pick ? "svg.pickable" : "svg",
-    { viewBox: `0 0 ${W} ${H}`, role: "img", "aria-label": title },
+    all[0].href ? "svg.pickable" : "svg",
+    { viewBox: `0 0 ${W} ${H}`, role: "img", "aria-label": title, tabindex: 0 },
     {
-      pointermove: (event) => read(nearest(event)),
-      pointerleave: () => read(),
-      click: (event) => pick?.(nearest(event)),
+      pointermove: (event) => choose(nearest(event)),
+      pointerleave: () => choose(null),
+      click: (event) => open(nearest(event)),
+      focus: () => choose(chosen ?? all[lines[0].points.length - 1]),
+      blur: () => choose(null),
+      keydown,
     },
     grid,
-    rule,
-    lines.map(({ colour, points }) =>
+    lines.map(({ name, colour, points }) =>
       svg(
         "g",
-        { style: { color: colour } },
-        svg("polyline", { points: points.map(([at, value]) => `${x(at)},${y(value)}`).join(" ") }),
-        points.length < 13 && points.map(([at, value]) => svg("circle", { cx: x(at), cy: y(value), r: 3 })),
+        { "data-line": name, style: { color: colour } },
+        svg("polyline", { points: points.map((point) => `${x(point.x)},${y(point.y)}`).join(" ") }),
+        points.length <= MOST_DOTS && points.map((point) => svg("circle", { cx: x(point.x), cy: y(point.y), r: 3 })),
       ),
     ),
+    ring,
   );
-  read();
-  return h("figure.card", h("figcaption", h("h3", title), readout), plot);
+  const latest = lines.length === 1 && h("span.readout", "last ", h("b", short(lines[0].points.at(-1).y)));
+  const figure = h("figure.card", h("figcaption", h("h3", title), latest), note(about), h(".plot", plot, tip));
+  return figure;
 }
 
 // Rows are [step, seconds of each part…].
-function stackedChart(title, rows, parts) {
+function stackedChart(title, about, rows, parts) {
   const steps = rows.map(([step]) => step),
     totals = rows.map(([, ...values]) => values.reduce((a, b) => a + b));
   const gap = (steps.at(-1) - steps[0]) / (rows.length - 1) || 1;
-  const { x, y, grid } = axes([steps[0] - gap / 2, steps.at(-1) + gap / 2], [0, ...totals]);
+  const { x, y, grid } = axes([steps[0] - gap / 2, steps.at(-1) + gap / 2], [0, ...totals], "step");
   const width = Math.min(28, (x(gap) - x(0)) * 0.8);
   const bars = rows.map(([step, ...values]) => {
     let top = 0;
@@ -123,7 +155,8 @@ function stackedChart(title, rows, parts) {
   return h(
     "figure.card",
     h("figcaption", h("h3", title)),
-    svg("svg", { viewBox: `0 0 ${W} ${H}`, role: "img", "aria-label": title }, grid, bars),
+    note(about),
+    h(".plot", svg("svg", { viewBox: `0 0 ${W} ${H}`, role: "img", "aria-label": title }, grid, bars)),
   );
 }
 

@@ -13,6 +13,18 @@ async function ask(what, query = {}) {
   return answer;
 }
 
+// A run's overview is asked for again only when the run has changed.
+const overviews = new Map();
+function overviewOf(run, runs) {
+  const stamp = runs.find(({ name }) => name === run)?.stamp;
+  if (stamp == null || overviews.get(run)?.stamp !== stamp) {
+    const answer = ask("run", { run });
+    answer.catch(() => overviews.delete(run));
+    overviews.set(run, { stamp, answer });
+  }
+  return overviews.get(run).answer;
+}
+
 function fromFile(what, query) {
   const own = query.run === SHARED.runs[0].name;
   if (what === "runs") return SHARED.runs;

@@ -52,7 +52,7 @@ function short(value) {
 function duration(seconds) {
   const [size, unit] =
     seconds < 120 ? [1, "s"] : seconds < 7200 ? [60, "min"] : seconds < 172800 ? [3600, "h"] : [86400, "days"];
-  return `${+(seconds / size).toPrecision(2)} ${unit}`;
+  return `${+(seconds / size).toPrecision(3)} ${unit}`;
 }
 
 function table(heads, rows) {

@@ -1,48 +1,39 @@
-// The overview of one run: the verdict, the findings, the curves, and where the time went.
-
-const VERDICTS = {
-  improved: ["Improved", "The held-out score rose, and the interval of the gain is clear of zero."],
-  worse: ["Worse", "The held-out score fell, and the interval of the gain is clear of zero."],
-  no_change: ["No change", "The interval of the gain lies within ±0.05."],
-  inconclusive: ["Inconclusive", "The evaluation cannot tell whether the policy changed for the better."],
-  not_evaluated: ["Not evaluated", "A verdict needs a finished run, with evaluations before and after training."],
-};
+// The overview of one run: the verdict, the findings, the curves, where the time went, and the recipe.
 
 function overviewView() {
   const node = pane(".stack");
-  const draw = (run) => [verdictCard(run), findingsCard(run), environmentsCard(run), curves(run), timeSection(run)];
-  return { node, update: ({ run }) => node.show(ask("run", { run }), draw) };
+  const draw = (run) => [
+    verdictCard(run),
+    findingsCard(run),
+    islandsCard(run),
+    environmentsCard(run),
+    curvesSection(run),
+    timeSection(run),
+    run.by_island.length > 0 && timesCompared("The time of each island", run.by_island, islandName),
+    recipeCard(run),
+  ];
+  return { node, update: ({ run }, runs) => node.show(overviewOf(run, runs), draw) };
 }
 
-const onlyEvaluated = (run) => run.state === "finished" && !run.steps && run.before != null;
-const change = (from, to) => (from == null || to == null ? fixed(from ?? to) : `${fixed(from)} → ${fixed(to)}`);
-
 function verdictCard(run) {
-  const { name, report, unchecked } = run;
-  const [title, meaning] = onlyEvaluated(run)
-    ? ["Evaluation only", "One policy was measured, and nothing was trained."]
-    : run.state === "unfinished" && report.verdict === "not_evaluated"
-      ? ["No verdict yet", "The run is under way, or was killed. A verdict comes when it has finished."]
-      : VERDICTS[report.verdict];
+  const { name, report } = run,
+    { title, meaning, kind } = statusOf(run);
   const figure = (label, value, ...more) => h(".figure", h("span", label), h("strong", value), h("small", more));
-  const moved = (show) => [
-    ", ",
-    h("a", { href: link({ run: name, tab: "tasks", show }) }, `${report[show].length} ${show}`),
-  ];
+  const moved = (show) => [", ", linked(link({ run: name, tab: "tasks", show }), `${report[show].length} ${show}`)];
   return h(
     "section.card.verdict",
-    { "data-kind": report.verdict },
+    { "data-kind": kind },
     h(
       "div",
-      h("span.label", "Verdict"),
+      h("span.label", run.state === "finished" ? "Verdict" : "No verdict yet"),
       h("h2", title),
       h("p", meaning),
-      unchecked && problem("This run is keyed, and its event log is not checked without ATOLL_SECRET."),
+      run.check && h("p.checked", checkBadge(run), " ", CHECKS[run.check][1]),
     ),
     (report.before ?? report.after) != null &&
       figure(
-        report.after == null && report.steps ? "Held-out pass@1, before" : "Held-out pass@1",
-        change(report.before, report.after),
+        report.after == null && !onlyEvaluated(run) ? "Held-out success before training" : "Held-out success (pass@1)",
+        arrowed(["before", "after"].map((side) => heldOutFigure(run, side, report[side]))),
         count(report.tasks, "task"),
         report.gain != null && Object.keys(report.envs).length > 0 && ["gained", "lost"].map(moved),
       ),
@@ -50,19 +41,27 @@ function verdictCard(run) {
       figure(
         "Gain",
         signed(report.gain),
-        `95%: ${span(report.gain_ci95)}`,
-        interval(report, reachOf([report]), report.reward_gain == null ? report.verdict : "inconclusive"),
+        `95% interval: ${span(report.gain_ci95)}`,
+        interval(report, reachOf([report]), report.reward_gain == null ? kind : "inconclusive"),
       ),
     report.reward_gain != null &&
-      figure("Gain in reward", signed(report.reward_gain), `95%: ${span(report.reward_gain_ci95)}. It decides the verdict`),
-    report.train_reward_first != null &&
-      figure("Training reward", change(report.train_reward_first, report.train_reward_last), "first and last tenth"),
+      figure(
+        "Gain in reward, which decides the verdict",
+        signed(report.reward_gain),
+        `95% interval: ${span(report.reward_gain_ci95)}`,
+      ),
+    run.reward.length > 0 &&
+      figure(
+        run.islands.length ? "Training reward, all islands" : "Training reward",
+        trainingReward(run),
+        arrowed(run.reward.map(stepsOf)),
+      ),
   );
 }
 
 function findingsCard({ report, state }) {
-  // The heading already says so, and it is not a problem.
-  const findings = report.findings.filter(({ code }) => code !== "unfinished" || state !== "unfinished");
+  // The verdict's card already says that the run has not finished. Only a failure's finding adds its cause.
+  const findings = report.findings.filter(({ code }) => code !== "unfinished" || state === "failed");
   return (
     findings.length > 0 &&
     card(
@@ -75,115 +74,90 @@ function findingsCard({ report, state }) {
   );
 }
 
-function environmentsCard({ report }) {
-  const envs = Object.entries(report.envs),
-    reach = reachOf(envs.map(([, env]) => env));
-  const failures = (env) =>
-    Object.entries(env.failed)
-      .flatMap(([side, kinds]) => Object.entries(kinds).map(([kind, n]) => `${n} ${kind} ${side}`))
-      .join(", ") || "none";
-  const best = ({ pass_at_k: { before, after } }) =>
-    `${change(before?.at(-1), after?.at(-1))} at ${(after ?? before).length}`;
+const islandName = ({ name }) => `Island ${name.split("/").at(-1)}`;
+
+function islandsCard(run) {
+  const row = (island) => [
+    linked(link({ run: island.name }), islandName(island)),
+    statusBadges(island),
+    text(island.steps),
+    trainingReward(island),
+    duration(island.seconds.total["Waiting for other islands"]),
+  ];
   return (
-    envs.length > 1 &&
-    card(
-      "Held out, by environment",
-      table(
-        ["Environment", "Tasks", "Before", "After", "Gain", "95% interval", "", "pass@k", "Gained", "Lost", "Failed"],
-        envs.map(([name, env]) => [
-          name,
-          text(env.tasks),
-          fixed(env.before),
-          fixed(env.after),
-          signed(env.gain),
-          span(env.gain_ci95),
-          interval(env, reach),
-          best(env),
-          env.gained.length,
-          env.lost.length,
-          failures(env),
-        ]),
+    run.by_island.length > 0 &&
+    h(
+      "section.card.islands",
+      h("h2", "Islands"),
+      note(
+        "Each island trains its own copy of the model, and they merge their weights. ",
+        "The curves and episodes here are those of all islands. The verdict and findings are from island 0, which evaluates. ",
+        linked(link({ run: run.name, tab: "compare" }), "Compare the islands"),
       ),
+      table(["Island", "State", "Steps", "Training reward", "Waited for others"], run.by_island.map(row)),
     )
   );
 }
 
-function curves({ name, curves, envs, report }) {
-  const several = envs.length > 1;
-  const names = [
-    { name: "all", key: "", colour: several ? "var(--ink)" : hue(0) },
-    ...(several ? envs : []).map((env, n) => ({ name: env, key: env, colour: hue(n) })),
+function environmentsCard(run) {
+  const envs = Object.entries(run.report.envs),
+    reach = reachOf(envs.map(([, env]) => env)),
+    sides = Object.keys(run.evaluations);
+  if (envs.length < 2) return null;
+  const samples = envs[0][1].pass_at_k[sides[0]].length;
+  const failures = (name, env) =>
+    Object.entries(env.failed).flatMap(([side, kinds]) =>
+      Object.entries(kinds).map(([outcome, n]) =>
+        h("div", linked(heldOutLink(run, side, { env: name, outcome }), `${n} ${side} (${outcome})`)),
+      ),
+    );
+  const moved = (name, env, show) => linked(link({ run: run.name, tab: "tasks", show, in: name }), env[show].length);
+  const row = ([name, env]) => [
+    linked(heldOutLink(run, sides.at(-1), { unseen: "yes", env: name }), name),
+    text(env.tasks),
+    heldOutFigure(run, "before", env.before, name) || "–",
+    heldOutFigure(run, "after", env.after, name) || "–",
+    signed(env.gain),
+    span(env.gain_ci95),
+    interval(env, reach),
+    arrowed(sides.map((side) => heldOutFigure(run, side, env.pass_at_k[side].at(-1), name))),
+    env.gain == null ? "–" : moved(name, env, "gained"),
+    env.gain == null ? "–" : moved(name, env, "lost"),
+    failures(name, env).length ? failures(name, env) : "none",
   ];
-  const same = JSON.stringify(curves["Training success"]) === JSON.stringify(curves["Training reward"]);
-  const charts = Object.entries(curves)
-    .filter(([title, lines]) => worthCharting(title, [lines]) && !(same && title === "Training success"))
-    .map(([title, lines]) => {
-      const split = title.startsWith("Held-out") ? "eval" : "train";
-      return lineChart(
-        title,
-        names.filter(({ key }) => Object.hasOwn(lines, key)).map((line) => ({ ...line, points: lines[line.key] })),
-        { pick: (step) => (location.hash = link({ run: name, tab: "episodes", first: step, last: step, split })) },
-      );
-    });
-  const passes = Object.entries(report.pass_at_k)
+  const heads = ["Environment", "Tasks", "Before", "After", "Gain", "95% interval", ""];
+  return card(
+    "Held-out success, by environment",
+    table([...heads, `pass@${samples}`, "Tasks gained", "Tasks lost", "Failed episodes"], envs.map(row)),
+  );
+}
+
+function curvesSection(run) {
+  const several = run.envs.length > 1;
+  const names = [
+    { name: "all", env: "", colour: several ? "var(--ink)" : hue(0) },
+    ...(several ? run.envs : []).map((env, n) => ({ name: env, env, colour: hue(n) })),
+  ];
+  const titles = chartTitles([run]);
+  const charts = titles.map((title) => {
+    const lines = names.filter(({ env }) => Object.hasOwn(run.curves[title].lines, env));
+    const withPoints = lines.map((line) => ({ ...line, points: pointsOf(run, title, line.env) }));
+    return lineChart(title, run.curves[title].about, withPoints);
+  });
+  charts.splice(titles.includes("Training success") ? 3 : 2, 0, passChart(run));
+  return (
+    titles.length > 0 && h("section", h("header", h("h2", "Curves"), several && legend(names)), h(".charts", charts))
+  );
+}
+
+function passChart(run) {
+  const lines = Object.entries(run.report.pass_at_k)
     .filter(([, values]) => values.length > 1)
     .map(([side, values]) => ({
       name: side,
       colour: side === "after" ? hue(0) : "var(--faint)",
-      points: values.map((value, k) => [k + 1, value]),
+      points: values.map((y, n) => ({ x: n + 1, y, label: `k = ${n + 1}`, href: heldOutLink(run, side) })),
     }));
-  if (passes.length)
-    charts.splice(
-      same ? 2 : 3,
-      0,
-      lineChart(`pass@k, ${passes.map((line) => line.name).join(" and ")}`, passes, { unit: "k =" }),
-    );
-  return (
-    charts.length > 0 &&
-    h("section", h("header", h("h2", "Curves, by step"), several && legend(names)), h(".charts", charts))
-  );
-}
-
-// A share or a count that was always 0 needs no chart.
-const worthCharting = (title, runs) =>
-  !/^(Share|Sampled)/.test(title) || runs.some((lines) => lines?.[""].some(([, value]) => value));
-
-const timeParts = ({ total }) => Object.entries(total).map(([name, seconds], n) => ({ name, seconds, colour: hue(n) }));
-const timeBar = (parts) =>
-  h(
-    ".bar",
-    parts.map(({ name, seconds, colour }) =>
-      h("i", { title: `${name}: ${duration(seconds)}`, style: { flex: `${seconds * 1000} 0 0`, background: colour } }),
-    ),
-  );
-
-function timeSection({ seconds }) {
-  const parts = timeParts(seconds),
-    whole = parts.reduce((sum, part) => sum + part.seconds, 0);
-  return (
-    whole > 0 &&
-    h(
-      "section",
-      h("header", h("h2", "Where the time goes")),
-      h(
-        ".charts",
-        h(
-          "figure.card",
-          h("figcaption", h("h3", "The whole run"), h("span.readout", duration(whole))),
-          timeBar(parts),
-          table(
-            [],
-            parts
-              .filter((part) => part.seconds)
-              .map((part) => [
-                [swatch(part.colour), part.name],
-                duration(part.seconds),
-                `${Math.round((100 * part.seconds) / whole)}%`,
-              ]),
-          ),
-        ),
-        seconds.steps.length > 0 && stackedChart("Seconds of each step", seconds.steps, parts),
-      ),
-    )
-  );
+  const about = ["The share of held-out tasks solved in at least one of k attempts.", legend(lines)];
+  return lines.length > 0 && lineChart("pass@k", about, lines, "k");
 }
