@@ -18,7 +18,9 @@ from atoll.gateway.render import ChatSettings, Renderer
 from atoll.store.folder import RunFolder
 from tests.support.chats import BASH, JSON_CALL, recorded, result, user
 from tests.support.runs import Project
-from tests.support.viewing import MARKUP, add_step
+from tests.support.viewing import MARKUP, PATIENCE_MS, add_step, chromium, show
+from tests.support.parts import require
+from atoll.cli.commands import report
 
 
 @pytest.fixture(scope="session")
@@ -88,3 +90,43 @@ def copy(root):
 
     yield copy
     shutil.rmtree(place, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def browser(root):  # after the runs are made, since Playwright keeps an event loop running
+    from playwright.sync_api import sync_playwright
+
+    require(chromium(), "Chromium")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium()) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, url):
+    """It must raise no error, break none of its own policy, and ask nobody else for anything."""
+    with browser.new_page() as page:
+        faults = []
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", lambda error: faults.append(error.message))
+        page.on(
+            "console", lambda said: "status of 404" in said.text or said.type != "error" or faults.append(said.text)
+        )
+        page.on("request", lambda asked: asked.url.startswith((url, "file:", "data:")) or faults.append(asked.url))
+        yield page
+        assert not faults
+
+
+@pytest.fixture(params=["served", "shared"])
+def visit(request, page, url, root, tmp_path):
+    def visit(run, tab):
+        if request.param == "served":
+            show(page, url, f"run={run}")
+        else:
+            report(str(root / run), html=True, out=tmp_path / "shared.html")
+            page.route(f"{url}**", lambda route: route.abort())
+            page.goto((tmp_path / "shared.html").as_uri())
+        page.get_by_role("link", name=tab, exact=True).click()
+
+    return visit
+
+

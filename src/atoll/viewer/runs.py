@@ -11,7 +11,7 @@ from typing import Any
 from atoll.core.errors import UserError, describe
 from atoll.core.records import Event
 from atoll.core.settings import is_url
-from atoll.report.verdict import Report, before_and_after, report_on
+from atoll.report.verdict import Report, before_and_after, make_report
 from atoll.store.events import EVENT_LOG, EventLog, WrongSecret
 from atoll.store.files import LOCK, is_locked
 from atoll.store.folder import ISLANDS, RunFolder
@@ -62,7 +62,7 @@ class Run:
 
     @cached_property
     def report(self) -> Report:
-        return report_on(self.folder)
+        return make_report(self.events, self.folder.name)
 
     def _files_of_all_islands(self) -> dict[str, Event]:
         events = list(self.episode_files.values())
