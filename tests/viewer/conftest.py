@@ -13,14 +13,14 @@ import pytest
 import tomli_w
 
 import atoll
+from atoll.cli.commands import report
 from atoll.core import evidence
 from atoll.gateway.render import ChatSettings, Renderer
 from atoll.store.folder import RunFolder
 from tests.support.chats import BASH, JSON_CALL, recorded, result, user
+from tests.support.parts import require
 from tests.support.runs import Project
 from tests.support.viewing import MARKUP, PATIENCE_MS, add_step, chromium, show
-from tests.support.parts import require
-from atoll.cli.commands import report
 
 
 @pytest.fixture(scope="session")
@@ -128,5 +128,3 @@ def visit(request, page, url, root, tmp_path):
         page.get_by_role("link", name=tab, exact=True).click()
 
     return visit
-
-

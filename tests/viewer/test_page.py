@@ -3,13 +3,10 @@
 import math
 import re
 
-import httpx
 import pytest
 
-from atoll.cli.commands import report
 from atoll.report.verdict import report_on
 from atoll.store.folder import RunFolder
-from tests.support.parts import require
 from tests.support.viewing import MARKUP, add_step, expect, show
 
 pytestmark = pytest.mark.slow

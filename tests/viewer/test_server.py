@@ -102,7 +102,9 @@ def test_curves_and_times_are_the_event_logs(root):
         [e for e in run.folder.episodes() if (e.split, e.step, e.env) == ("train", n, "letters")] for n in (1, 2, 3)
     ]
     means = [fmean(e.reward for e in step) for step in letters]
-    assert [point["value"] for point in shown["curves"]["Training reward"]["lines"]["letters"]] == pytest.approx(means, rel=1e-4)
+    assert [point["value"] for point in shown["curves"]["Training reward"]["lines"]["letters"]] == pytest.approx(
+        means, rel=1e-4
+    )
     assert {point["value"] for point in shown["curves"]["Share of episodes failed"]["lines"]["fragile"]} == {1}
     assert [sum(row[1:]) for row in shown["seconds"]["steps"]] == pytest.approx([s["seconds"] for s in steps], rel=1e-3)
 

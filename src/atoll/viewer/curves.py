@@ -166,7 +166,12 @@ def _curves_of(event: Event) -> Iterator[Curve]:
 def _chart(curve: Curve, lines: dict[str, Line]) -> Json:
     points = {env: [_point(line, steps) for steps in chunks(sorted(line))] for env, line in lines.items()}
     is_zero = not any(point["value"] for line in points.values() for point in line)
-    return {"about": curve.about, "episodes": curve.episodes, "hidden": curve.hidden_if_zero and is_zero, "lines": points}
+    return {
+        "about": curve.about,
+        "episodes": curve.episodes,
+        "hidden": curve.hidden_if_zero and is_zero,
+        "lines": points,
+    }
 
 
 def _point(line: Line, steps: list[int]) -> Json:

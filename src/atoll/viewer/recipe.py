@@ -56,7 +56,7 @@ def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     is_list_of_tables = isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
     if isinstance(value, dict) or is_list_of_tables:
         for name, item in enumerate(value) if is_list_of_tables else value.items():
-            yield from _flattened(f"{key}.{name}" if key else name, item)
+            yield from _flattened(f"{key}.{name}" if key else str(name), item)
     else:
         yield key, value
 
