@@ -56,8 +56,8 @@ class Run:
         }
         if islands:
             self.episode_files = self._files_of_all_islands()
-        # `episodes.py` keeps its index of each file here, by name and hash. A damaged file has None.
-        self.indexes: dict[tuple[str, str], list[Any] | None] = {}
+        # `index.py` keeps its index of each file here, by name and hash. A damaged file has None.
+        self.indexes: dict[tuple[str, str], Any] = {}
         self._last_download: tuple[str, bytes] | None = None
 
     @cached_property
@@ -74,10 +74,9 @@ class Run:
         """Return what the names of an island's files start with."""
         return "" if island.folder is self.folder else f"{island.name.removeprefix(f'{self.name}/')}/"
 
-    def folder_of(self, file: str) -> RunFolder:
-        """Return the folder of the island that wrote this episode file."""
-        writers = [island.folder for island in self.islands[1:] if file.startswith(self.path_to(island))]
-        return writers[0] if writers else self.folder
+    def island_of(self, file: str) -> "Run":
+        """Return the island that wrote this episode file, or the run itself."""
+        return next((island for island in self.islands[1:] if file.startswith(self.path_to(island))), self)
 
     def read_from_any_island(self, name: str) -> bytes:
         """Read a file that is named by its content, such as an image."""

@@ -4,6 +4,7 @@
 // - a pane that is drawn again with the same subject stays as it is, and one with a new subject shows its top.
 
 const MOST_PLACES = 100; // remembered, of each kind
+const ROOM_ABOVE = 44; // pixels, for buttons that stick to the top of the window
 const SCROLLERS = "[data-pane], .scroll";
 const FOCUSABLE = "a, button, input, select, summary, [tabindex]";
 const PLACES_KEY = `atoll ${location.pathname}`;
@@ -65,7 +66,7 @@ function showTop(node) {
   const { top } = node.getBoundingClientRect();
   // On a narrow screen, what was chosen may be far below. The page does not move away from a form that is in use.
   const isFarBelow = arrival?.mayScrollDown && top > innerHeight * 0.6;
-  if (top < 0 || isFarBelow) scrollBy(0, top - 12);
+  if (top < 0 || isFarBelow) scrollBy(0, top - ROOM_ABOVE);
   if (arrival) arrival.mayScrollDown = false;
 }
 
