@@ -2,9 +2,26 @@
 
 import shutil
 
+import httpx
+
 from atoll.report.rollout_metrics import summarise
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!--<script>&amp;'
+PATIENCE_MS = 120_000
+
+
+def expect(what):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=PATIENCE_MS)
+    return expect(what)
+
+
+def show(page, url, place):
+    """Once every event log has been read, so that no list is drawn again under a click."""
+    while not all("stamp" in run for run in httpx.get(f"{url}runs", timeout=None).json()):
+        pass
+    page.goto(f"{url}#{place}")
 
 
 def chromium():

@@ -126,6 +126,8 @@ class Query(BaseModel):
 
 def files_on_curves(run: Run) -> set[str]:
     """Return the file of each step, and of the last evaluation of each step that had the run's present settings."""
+    if run.islands:
+        return {run.path_to(island) + file for island in run.islands for file in files_on_curves(island)}
     settings = run.start.get("evaluation")
     latest = {
         (event["type"], event["step"]): file
