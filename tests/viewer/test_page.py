@@ -3,69 +3,13 @@
 import math
 import re
 
-import httpx
 import pytest
 
-from atoll.cli.commands import report
 from atoll.report.verdict import report_on
 from atoll.store.folder import RunFolder
-from tests.support.parts import require
-from tests.support.viewing import MARKUP, add_step, chromium
+from tests.support.viewing import MARKUP, add_step, expect, show
 
 pytestmark = pytest.mark.slow
-PATIENCE_MS = 120_000
-
-
-def expect(what):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=PATIENCE_MS)
-    return expect(what)
-
-
-def show(page, url, place):
-    """Once every event log has been read, so that no list is drawn again under a click."""
-    while not all("stamp" in run for run in httpx.get(f"{url}runs", timeout=None).json()):
-        pass
-    page.goto(f"{url}#{place}")
-
-
-@pytest.fixture(scope="module")
-def browser(root):  # after the runs are made, since Playwright keeps an event loop running
-    from playwright.sync_api import sync_playwright
-
-    require(chromium(), "Chromium")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium()) as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, url):
-    """It must raise no error, break none of its own policy, and ask nobody else for anything."""
-    with browser.new_page() as page:
-        faults = []
-        page.set_default_timeout(PATIENCE_MS)
-        page.on("pageerror", lambda error: faults.append(error.message))
-        page.on(
-            "console", lambda said: "status of 404" in said.text or said.type != "error" or faults.append(said.text)
-        )
-        page.on("request", lambda asked: asked.url.startswith((url, "file:", "data:")) or faults.append(asked.url))
-        yield page
-        assert not faults
-
-
-@pytest.fixture(params=["served", "shared"])
-def visit(request, page, url, root, tmp_path):
-    def visit(run, tab):
-        if request.param == "served":
-            show(page, url, f"run={run}")
-        else:
-            report(str(root / run), html=True, out=tmp_path / "shared.html")
-            page.route(f"{url}**", lambda route: route.abort())
-            page.goto((tmp_path / "shared.html").as_uri())
-        page.get_by_role("link", name=tab, exact=True).click()
-
-    return visit
 
 
 def test_the_verdict_comes_first_and_the_episodes_can_be_filtered(page, visit, root):
@@ -76,7 +20,7 @@ def test_the_verdict_comes_first_and_the_episodes_can_be_filtered(page, visit, r
     expect(first.locator("h2")).to_have_text(result.verdict.replace("_", " ").capitalize())
     expect(first).to_contain_text(f"{result.before:.3f} → {result.after:.3f}")
     expect(page.locator(".findings li span:last-child")).to_have_text([finding.message for finding in result.findings])
-    expect(page.locator(".legend")).to_have_text("allfragileletters")
+    expect(page.locator("header .legend")).to_have_text("allfragileletters")
     expect(page.get_by_label("Held-out success").locator("polyline")).to_have_count(3)
     for name, env in result.envs.items():
         expect(page.get_by_role("row", name=name)).to_contain_text(f"{env['before']:.3f}{env['after']:.3f}")
@@ -164,18 +108,18 @@ def test_it_follows_a_run_and_outlives_a_torn_line_and_a_damaged_event_log(page,
     with RunFolder.claim(live) as folder:
         add_step(folder, [next(e for e in folder.episodes() if e.split == "train")])
     expect(page.locator(".row").first).to_contain_text("step 4")
-    expect(page.locator("nav a[aria-current=true]")).to_contain_text("step 4, unfinished")
+    expect(page.locator("nav a[aria-current=true]")).to_contain_text("stopped at step 4")
     expect(page.locator(".id")).to_have_text(reading)
     page.get_by_role("link", name="Overview").click()
-    expect(page.locator(".verdict h2")).to_have_text("No verdict yet")
-    page.get_by_role("link", name="copies/broken damaged").click()
+    expect(page.locator(".verdict h2")).to_have_text("Stopped at step 4 of 3")
+    page.get_by_role("link", name="copies/broken edited or damaged").click()
     expect(page.locator(".problem")).to_contain_text("the event log was edited")
 
 
 def test_islands_are_compared_and_other_runs_can_join_them(page, url, copy):
     copy("sea"), copy("sea/islands/1", "more/scripted")
     show(page, url, "run=copies/sea&tab=compare")
-    expect(page.locator(".legend").first.locator("span")).to_have_text(["copies/sea", "copies/sea/islands/1"])
+    expect(page.locator(".legend").first.locator("span")).to_have_text(["copies/sea/islands/0", "copies/sea/islands/1"])
     page.get_by_label("real", exact=True).click()
     lines = page.get_by_label("Entropy").locator("polyline")
     expect(lines).to_have_count(3)

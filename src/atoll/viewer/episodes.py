@@ -99,7 +99,7 @@ class Query(BaseModel):
             for file, event in reversed(run.episode_files.items())
             if (self.first or 0) <= event["step"]
             and (self.last is None or event["step"] <= self.last)
-            and self.split in (None, "eval" if event["type"] == "eval" else "train")
+            and self.split in (None, "eval" if event["type"] == "eval" else event.get("split", "train"))
             and self.file in (None, file)
             and (not self.counted or file in on_curves)
             and (not self.unseen or event["type"] == "eval")
@@ -131,6 +131,8 @@ class Query(BaseModel):
 
 def files_on_curves(run: Run) -> set[str]:
     """Return the file of each step, and of the last evaluation of each step that had the run's present settings."""
+    if run.islands:
+        return {run.path_to(island) + file for island in run.islands for file in files_on_curves(island)}
     settings = run.start.get("evaluation")
     latest = {
         (event["type"], event["step"]): file
