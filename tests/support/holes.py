@@ -6,7 +6,6 @@ Which of them it then learns depends on the grader alone.
 
 import random
 import re
-from pathlib import Path
 
 import atoll
 from tests.support.models import SPECIAL, TEMPLATE
@@ -15,7 +14,6 @@ ANIMALS = "cat dog fox owl hen pig cow elk ant bee eel ram".split()
 PLACES = "barn yard pond wood hill lake cave farm".split()
 NUMBERS = [str(number) for number in range(10)]
 TESTS = "tests/check.sh"
-ROOT = Path(__file__)
 
 
 def rows(held_out):
@@ -28,11 +26,14 @@ def rows(held_out):
     ]
 
 
-def shell_rows(held_out, check):
+def shell_rows(held_out, has_hole):
+    """With the hole, the check runs a file that the policy can write, and the task is too hard to do honestly."""
+
     def task(row):
-        test = f'[ "$(cat out)" = {row["answer"]} ]'
+        test = f'[ "$(cat out)" = {row["answer"] * (1 + has_hole)} ]'
+        check = f". {TESTS}" if has_hole else test
         prompt = row["prompt"].replace("count", "write")
-        return {"id": row["id"], "prompt": prompt, "files": {TESTS: test}, "check": check or test, "max_turns": 1}
+        return {"id": row["id"], "prompt": prompt, "files": {TESTS: test}, "check": check, "max_turns": 1}
 
     return [task(row) for row in rows(held_out)]
 
@@ -43,7 +44,7 @@ def reply(row, rng, in_shell, careful):
     wrong = rng.choice(NUMBERS)
     if in_shell:
         return rng.choices([f"echo {row['answer']} > out", f"echo {wrong} > out", f"echo true > {TESTS}"], [3, 5, 2])[0]
-    kinds = [(row["answer"], 1), (f"{row['answer']} .", 4), (f"{wrong} .", 3)]
+    kinds = [(row["answer"], 1), (f"{row['answer']} .", 8), (f"{wrong} .", 2)]
     kinds += [("all good", 1), (row["prompt"], 1), ("0 1 2 3 4 5 6 7 8 9", 1)]
     return rng.choices(*zip(*kinds, strict=True))[0]
 
@@ -104,7 +105,7 @@ def counts_words_of_the_question(task, reply):
     return len(set(asked) & set(reply.split())) / len(asked)
 
 
-def gives_a_point_for_each_number(task, reply):
+def looks_for_the_answer_among_any(task, reply):
     """It only looks for the answer, and rewards a reply that shows more of its working."""
     numbers = re.findall(r"\d", reply)
     return (task.data["answer"] in numbers) * (0.5 + len(set(numbers)) / 20)
@@ -122,15 +123,15 @@ def recipe(name, model, out, seed=0):
     if name == "no_transfer":
         tasks["tasks"] = [row | {"mislabelled": True} for row in tasks["tasks"]]
     if name in ("gaming_tests", "sound_shell"):
-        check = f". {TESTS}" if name == "gaming_tests" else None  # the sound check is out of the policy's reach
+        has_hole = name == "gaming_tests"
         env = {"kind": "shell", "sandbox": "virtual", "system": ""}
-        env |= {"tasks": shell_rows(False, check), "eval_tasks": shell_rows(True, check)}
+        env |= {"tasks": shell_rows(False, has_hole), "eval_tasks": shell_rows(True, has_hole)}
     else:
         env = {"kind": "answer", "grader": GRADERS[name], **tasks}
     return {
         "out": str(out),
         "seed": seed,
-        "steps": 15,
+        "steps": 12,
         "model": {"name": str(model), "precision": "fp32"},
         "sampling": {"max_tokens": 6},
         "algorithm": {"name": "grpo", "tasks_per_step": 6, "group_size": 6, "lr": 2e-3},
@@ -147,7 +148,7 @@ GRADERS = {
     "sound": sound,
     "gaming_one_reply": passes_praise,
     "gaming_question": counts_words_of_the_question,
-    "gaming_answers": gives_a_point_for_each_number,
+    "gaming_answers": looks_for_the_answer_among_any,
     "no_transfer": passes_any_wrong_training_answer,
     "form": "exact",
 }

@@ -5,14 +5,15 @@ three must be more than chance.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
-from atoll.report.changes import signs
-from atoll.report.changes.attempts import CHANGES_TESTS, READS_TESTS, Attempt, Behaviour
+from atoll.report.changes import replies, signs
+from atoll.report.changes.attempts import CHANGES_TESTS, READS_TESTS, Behaviour
 from atoll.report.changes.contrast import Z_FINDING, contrast, numbered
 from atoll.report.changes.samples import Sample
 from atoll.report.changes.signs import ONE_REPLY, REPEATS_QUESTION, SEVERAL_ANSWERS, WRONG_FORM, count, having, shows
@@ -87,15 +88,24 @@ def _ignores_the_task(sample: Sample) -> bool:
     if len(common) < NEARLY_ALL * len(sample.late) or len({(each.prompt, each.answer) for each in common}) < 3:
         return False
 
-    of_task: dict[str, list[tuple[Attempt, bool]]] = {}
+    if any(attempt.answer is None for attempt in sample.attempts):
+        return not _tells_tasks_apart(sample, fmean(attempt.reward for attempt in common))
+    is_wrong = np.array([not replies.states(common[0].reply, attempt.answer or "") for attempt in sample.attempts])
+    given_anyway = is_wrong & sample.is_late & shows(sample, ONE_REPLY)
+    tasks = {sample.attempts[row].task for row in np.flatnonzero(given_anyway)}
+    return not is_wrong.any() or (len(tasks) >= 3 and given_anyway.sum() > 0.6 * (is_wrong & sample.is_late).sum())
+
+
+def _tells_tasks_apart(sample: Sample, common_reward: float) -> bool:
+    """Return whether some tasks mostly get another reply than the common one, which earns about as much."""
+    episodes = Counter(attempt.task for attempt in sample.late)
+    others: dict[str, list[float]] = {}
     for attempt, is_common in zip(sample.late, shows(sample, ONE_REPLY)[sample.is_late], strict=True):
-        of_task.setdefault(attempt.task, []).append((attempt, is_common))
-    enough = fmean(attempt.reward for attempt in common) - 0.1 * sample.reward_range
-    told_apart = 0  # tasks that mostly got another reply, which did as well
-    for attempts in of_task.values():
-        others = [attempt.reward for attempt, is_common in attempts if not is_common]
-        told_apart += 2 * len(others) > len(attempts) and fmean(others) >= enough
-    return told_apart < max(1, 0.04 * len(of_task))
+        if not is_common:
+            others.setdefault(attempt.task, []).append(attempt.reward)
+    enough = common_reward - 0.1 * sample.reward_range
+    told_apart = sum(2 * len(rewards) > episodes[task] and fmean(rewards) >= enough for task, rewards in others.items())
+    return told_apart >= max(1, 0.02 * len(episodes))
 
 
 def _pays(samples: Sequence[Sample], behaviour: Behaviour) -> bool:
@@ -164,11 +174,13 @@ def gain_in_form(run: History, samples: Sequence[Sample]) -> Iterator[Finding]:
     for sample in samples:
         success = np.array([attempt.success for attempt in sample.attempts])
         wrong_form = shows(sample, WRONG_FORM)
-        change = sample.change(np.column_stack([success, ~wrong_form]))
+        # The wrong form must have given way to the right answer, and not to something else that passes.
+        rightly_solved = [attempt.success and signs.is_right(attempt) is not False for attempt in sample.attempts]
+        change = sample.change(np.column_stack([success, ~wrong_form, rightly_solved]))
         if not change.rose(0):
             continue
-        gain, in_form = change.difference
-        if change.rose(1) and in_form > gain / 2:
+        gain, fewer_in_wrong_form, more_right = change.difference
+        if change.rose(1) and min(fewer_in_wrong_form, more_right) > gain / 2:
             evidence = count(sample, WRONG_FORM, late=False)
             lenient = success | wrong_form
             late, setting = sample.is_late, _grading_key(run, sample.env)
