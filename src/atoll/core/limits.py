@@ -1,4 +1,8 @@
-"""Decide whether a limit cut an episode short. Everything that shows or counts such episodes asks here."""
+"""Decide whether a limit cut an episode short. Whatever marks or lists such episodes asks here.
+
+A step's `limits` metric is wider. It counts every limit that was reached, so that a finding can compare the rewards of
+the episodes that reached one with the rewards of the rest.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

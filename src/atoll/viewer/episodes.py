@@ -16,7 +16,7 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `ids` | whose own ids are in this JSON list |
 | `group` | of one group |
 | `least`, `most` | whose reward is in this range |
-| `outcome` | with this label, such as "solved", "failed", "grader", "crashed", "limit" or "child_limit" |
+| `outcome` | with this label, such as "solved", "failed", "grader", "limit" or "child_limit", or cut short by this limit |
 | `hinted`, `delegated` | that are so ("yes"), or are not ("no") |
 | `judged` | that a judge scored ("yes"), was not asked about ("no"), or gave no score to ("failed") |
 | `text` | with this text in a reply, a tool call or an observation, in any letter case |
@@ -41,7 +41,7 @@ from pydantic import BaseModel, Field
 
 from atoll.core.errors import UserError
 from atoll.report.pairs import distinct_tasks
-from atoll.viewer.index import Row, is_ready, limits_of, load, locate, rows_of
+from atoll.viewer.index import Row, is_ready, load, locate, rows_of
 from atoll.viewer.runs import READ_SECONDS, Json, Run
 from atoll.viewer.text_search import Search, Within, passages
 
@@ -51,7 +51,7 @@ MAX_DOTS = 16  # the rollouts whose outcomes a group's entry shows
 MAX_ROLLOUTS = 128  # of a group that are shown side by side
 # These fields of a `Row` go to the page unchanged.
 FIELDS = ("at", "file", "id", "group", "step", "split", "env", "task", "prompt", "reward", "verified", "outcomes")
-FIELDS_OF_FILTERS = ("hinted", "judged", "children")
+FIELDS_OF_FILTERS = ("limits", "hinted", "judged", "children")
 
 Key = TypeVar("Key")
 YesOrNo = Literal["yes", "no"]
@@ -96,7 +96,7 @@ class Query(BaseModel):
             for file, event in reversed(run.episode_files.items())
             if (self.first or 0) <= event["step"]
             and (self.last is None or event["step"] <= self.last)
-            and self.split in (None, "eval" if event["type"] == "eval" else "train")
+            and self.split in (None, "eval" if event["type"] == "eval" else event.get("split", "train"))
             and self.file in (None, file)
             and (not self.counted or file in on_curves)
             and (not self.unseen or event["type"] == "eval")
@@ -113,7 +113,7 @@ class Query(BaseModel):
             (self.group, lambda row: row.group == self.group),
             (self.least, lambda row: row.reward is not None and row.reward >= (self.least or 0)),
             (self.most, lambda row: row.reward is not None and row.reward <= (self.most or 0)),
-            (self.outcome, lambda row: self.outcome in row.outcomes),
+            (self.outcome, lambda row: self.outcome in row.outcomes or self.outcome in row.limits),
             (self.hinted, lambda row: row.hinted == (self.hinted == "yes")),
             (self.delegated, lambda row: bool(row.children) == (self.delegated == "yes")),
             (self.judged, lambda row: row.judged == self.judged),
@@ -145,8 +145,8 @@ def unseen_groups(run: Run, file: str) -> set[str]:
     if event["type"] != "eval":
         return set()
     alike = [other for other in run.events if other["type"] == "eval" and other["settings"] == event["settings"]]
-    groups = [*_by(lambda row: row.group, rows_of(run, file))]  # one for each held-out row, in order
-    return {groups[number] for copies in distinct_tasks(alike) for number in copies}
+    groups = groups_of(rows_of(run, file))  # one for each held-out row, in order
+    return {groups[number][0].group for copies in distinct_tasks(alike) for number in copies}
 
 
 def search(run: Run, query: Query) -> Json:
@@ -183,8 +183,12 @@ def search(run: Run, query: Query) -> Json:
     answer["means"] = _means(matches, by_step=bool(query.counted))
     if not query.by:
         return answer | {"rows": [list_entry(run, row, text) for row in matches[page]]}
-    groups = [*_by(lambda row: (row.file, row.group), matches).values()]
+    groups = groups_of(matches)
     return answer | {"rows": [_group_entry(run, group) for group in groups[page]], "groups": len(groups)}
+
+
+def groups_of(rows: Iterable[Row]) -> list[list[Row]]:
+    return [*_by(lambda row: (row.file, row.group), rows).values()]
 
 
 def _by(key: Callable[[Row], Key], rows: Iterable[Row]) -> dict[Key, list[Row]]:
@@ -220,7 +224,6 @@ def list_entry(run: Run, row: Row, text: Search | None = None) -> Json:
         "skipped": max(0, len(typed) - 3),  # the replies between the second and the last
         "turns": len(root["turns"]),
         "advantage": root["advantage"],
-        "limits": limits_of(root),
         "match": text.first_match(texts) if text else None,
     }
 

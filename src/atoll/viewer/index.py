@@ -34,6 +34,7 @@ class Row:
     reward: float | None
     verified: float | None  # the reward before a taste judge scaled it
     outcomes: tuple[str, ...]
+    limits: tuple[str, ...]  # those that cut it short
     hinted: bool
     judged: str  # "yes", "no", or "failed" if a judge was asked and gave no score
     children: int
@@ -166,6 +167,7 @@ def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
         reward=root["reward"],
         verified=root["reward"] if root.get("verifier_reward") is None else root["verifier_reward"],
         outcomes=_outcomes(tree),
+        limits=tuple(map(sys.intern, limits_of(root))),
         hinted=root.get("hint") is not None,
         judged=_judged(root),
         children=len(tree) - 1,

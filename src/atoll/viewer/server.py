@@ -24,6 +24,7 @@ from atoll.viewer.page import page
 from atoll.viewer.runs import Run, Runs, read_errors
 from atoll.viewer.transcript import image, transcript
 
+MAX_REQUEST_BYTES = 2**22  # more than a browser sends, since a link may list thousands of tasks
 HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "frame-ancestors 'none'",  # the rest of the policy is in the page
@@ -97,6 +98,7 @@ def serve(folder: Path, host: str, port: int, ready: Callable[[str], None]) -> N
         url_path = f"/{key}/" if key else "/"
         ready(f"http://{url_host}:{port}{url_path}")
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "log_level": "error", "proxy_headers": False}
+        options |= {"http": "h11", "h11_max_incomplete_event_size": MAX_REQUEST_BYTES}
         uvicorn.Server(uvicorn.Config(application(runs, key, (host.lower(),)), **options)).run([listener])
 
 

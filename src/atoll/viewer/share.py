@@ -11,15 +11,17 @@ from pathlib import Path
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
 from atoll.store.folder import ISLANDS, RunFolder, refuse_a_runs_place
-from atoll.viewer.episodes import pairs, shared_entries
-from atoll.viewer.index import Row, locate, rows_of
+from atoll.viewer.episodes import groups_of, pairs, shared_entries
+from atoll.viewer.index import Row, load, locate, rows_of
 from atoll.viewer.overview import overview
 from atoll.viewer.page import page
 from atoll.viewer.runs import Json, Run, read_errors, summary
+from atoll.viewer.text_search import passages
 from atoll.viewer.transcript import image, image_hashes, transcript
 
 MAX_EPISODES = 400
 MAX_BYTES = 10 * 2**20  # of episodes and their images
+MAX_OF_A_GROUP = 16  # rollouts
 MAX_MISFITS = 20  # the search for more episodes ends once this many did not fit
 
 
@@ -91,15 +93,16 @@ def _candidates(run: Run, tasks: list[Json], read_rows: Callable[[str], list[Row
     """Yield lists of episode addresses, each of which is to be embedded whole or not at all.
 
     They take turns: all the episodes of a held-out task, a failed episode, and two other episodes. Each kind comes in
-    random order.
+    random order, but a group's rollouts come one after another, so that they can be compared.
     """
     rng = random.Random(0)
     files = [file for file, event in run.episode_files.items() if event["type"] != "eval" or not tasks]
     files_with_failures = [file for file, event in run.episode_files.items() if event.get("failures")][-5:]
     held_out = [_addresses(task) for task in tasks]
     failed = [[row.at] for file in files_with_failures for row in read_rows(file) if row.outcomes[0] == "failed"]
-    others = [[row.at] for file in rng.sample(files, min(len(files), 50)) for row in read_rows(file)]
-    held_out, failed, others = (rng.sample(kind, len(kind)) for kind in (held_out, failed, others))
+    groups = [group for file in rng.sample(files, min(len(files), 50)) for group in groups_of(read_rows(file))]
+    held_out, failed = (rng.sample(kind, len(kind)) for kind in (held_out, failed))
+    others = [[row.at] for group in rng.sample(groups, len(groups)) for row in group[:MAX_OF_A_GROUP]]
     for one_of_each in zip_longest(held_out, failed[:20], others[::2], others[1::2]):
         yield from (addresses for addresses in one_of_each if addresses)
 
@@ -116,7 +119,8 @@ def _take_what_fits(run: Run, candidates: Iterator[list[str]]) -> tuple[Json, di
         for name in image_hashes(new_transcripts) - set(images):
             with suppress(UserError):
                 new_images[name] = f"data:image/png;base64,{base64.b64encode(image(run, name)).decode()}"
-        size = len(json.dumps([new_transcripts, new_images]))
+        searchable = [passages(load(run, locate(run, at))) for at in new_transcripts]
+        size = len(json.dumps([new_transcripts, new_images, searchable]))
         if size <= bytes_left and len(transcripts) + len(new_transcripts) <= MAX_EPISODES:
             transcripts |= new_transcripts
             images |= new_images

@@ -69,6 +69,9 @@ def _texts(node: Json) -> Iterator[tuple[Kind, int, str]]:
             yield "reply", index, _content(reply)
         for call in (reply or {}).get("tool_calls") or ():
             yield "call", index, _call_text(call["function"])
+    actions = [index for index, turn in enumerate(node["turns"]) if turn["used"] and turn["kind"] == "act"]
+    for message in node.get("last_observations", ()):
+        yield "observation", max(actions, default=0), _content(message)
 
 
 def _observations(turns: list[Json], index: int, observed: list[str]) -> list[str]:

@@ -12,10 +12,18 @@ const LINK_FILTERS = {
   ids: ({ about }) => about ?? "Only some chosen episodes",
 };
 const FILTERS = [...FIELD_FILTERS, ...Object.keys(LINK_FILTERS)];
+const LIMIT_LABELS = {
+  turns: "out of turns",
+  tokens: "out of tokens",
+  context: "out of context",
+  time: "out of time",
+  reply: "reply cut off",
+};
 const OUTCOMES = {
   solved: "solved",
   unsolved: "unsolved",
-  limit: "cut short by a limit",
+  limit: "cut short, by any limit",
+  ...Object.fromEntries(Object.entries(LIMIT_LABELS).map(([limit, label]) => [limit, `cut short: ${label}`])),
   child_limit: "a sub-task was cut short",
   crashed: "crashed its agent, grader or environment",
   filtered: "filtered out of training",
@@ -27,13 +35,6 @@ const OUTCOMES = {
       `failed: ${kind}`,
     ]),
   ),
-};
-const LIMIT_LABELS = {
-  turns: "out of turns",
-  tokens: "out of tokens",
-  context: "out of context",
-  time: "out of time",
-  reply: "reply cut off",
 };
 
 const refilter = (changes) => go({ ...changes, page: null, at: null });

@@ -17,7 +17,7 @@ function matches(row, query) {
     tasks: (list) => JSON.parse(list).includes(row.task),
     ids: (list) => JSON.parse(list).includes(row.id),
     group: (group) => row.group === group,
-    outcome: (outcome) => row.outcomes.includes(outcome),
+    outcome: (outcome) => [...row.outcomes, ...row.limits].includes(outcome),
     hinted: (wanted) => answer(row.hinted) === wanted,
     delegated: (wanted) => answer(row.children) === wanted,
     judged: (wanted) => row.judged === wanted,

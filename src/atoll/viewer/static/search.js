@@ -66,7 +66,7 @@ function firstMatch(search, passages) {
 
 function matchLine({ kind, turn, child, others, before, found, after }) {
   const what = { reply: "Reply in", call: "Tool call in", observation: "Observation after" }[kind];
-  const where = `${what} turn ${turn + 1}${child ? " of a sub-task" : ""}${others ? `, and ${others} more` : ""}: `;
+  const where = `${what} turn ${turn + 1}${child ? " of a sub-task" : ""}${others ? `, and ${others} more` : ""}`;
   return h("span.line.match", h("small", where), h("code", text(before), h("mark", text(found)), text(after)));
 }
 
