@@ -1,4 +1,4 @@
-"""How soon `atoll view` shows a run of 100,000 episodes, and how soon its filters answer, in Chromium.
+"""How soon `atoll view` shows a run of 100,000 episodes, and how soon its filters and searches answer, in Chromium.
 
 The run is a real one, made longer by storing its steps again. Each opening has a new server and a new browser page, and
 on Linux the run's files are first dropped from the page cache.
@@ -25,7 +25,16 @@ from benchmarks.common import ATOLL, conclude, train
 from tests.support.viewing import add_step, chromium
 
 EPISODES = 100_000
-FILTERS = {"outcome=unsolved": "outcome", "least=1": "reward", "task=copy": "task", "first=500&last=900": "step"}
+FILTERS = {
+    "outcome=unsolved": "Filter by outcome",
+    "least=1": "Filter by reward",
+    "task=copy": "Filter by task",
+    "first=500&last=900": "Filter by step",
+    "least=0.5&by=group": "Filter by reward, in groups",
+    "text=RM": "Search for a command",
+    "text=e&words=yes": "Search for a common letter as a whole word",
+    "text=n%C3%B6where": "Search for text that no episode has",
+}
 
 
 def lengthen(source, out):
@@ -73,6 +82,12 @@ def until(page, condition, started):
     return time.monotonic() - started
 
 
+def cpu_seconds(process):
+    """The server's CPU time so far. Unlike the time on the clock, it depends little on the machine's other work."""
+    times = psutil.Process(process.pid).cpu_times()
+    return times.user + times.system
+
+
 def measure(browser, out, count):
     def opening(where, selector):
         with cold(browser, out) as (page, started, url, _):
@@ -87,20 +102,27 @@ def measure(browser, out, count):
 
     tally = "document.querySelector('.tally b')?.textContent"
     everything = f"{tally} === '{count:,} episodes'"
+    narrowed = f"{tally} && !({everything}) && !document.querySelector('.tally').textContent.includes('so far')"
+    with cold(browser, out) as (page, started, url, process):
+        page.goto(f"{url}#tab=episodes&text=RM")
+        first = until(page, "document.querySelector('.row mark')", started)
+        seconds = until(page, narrowed, started)
+        cost = f"{cpu_seconds(process):.1f} CPU s"
+        print(f"From the command to a search's first match: {first:.1f} s, and to its last: {seconds:.1f} s, {cost}")
     with cold(browser, out) as (page, started, url, process):
         page.goto(f"{url}#tab=episodes")
-        print(f"Every episode has been read after {until(page, everything, started):.1f} s")
+        print(f"Every episode has been read after {until(page, everything, started):.1f} s, {cpu_seconds(process):.1f} CPU s")
         filters = {}
         for query, name in FILTERS.items():
-            started = time.monotonic()
+            started, used = time.monotonic(), cpu_seconds(process)
             page.goto(f"{url}#tab=episodes&{query}")
-            filters[name] = until(page, f"!({everything})", started)
-            print(f"Filter by {name}: {filters[name]:.2f} s, {page.evaluate(tally)}")
+            filters[name] = until(page, narrowed, started)
+            print(f"{name}: {filters[name]:.2f} s, {cpu_seconds(process) - used:.2f} CPU s, {page.evaluate(tally)}")
             page.goto(f"{url}#tab=episodes")
             until(page, everything, started)
         print(f"The server then holds {psutil.Process(process.pid).memory_info().rss / 1e6:.0f} MB")
     return {f"the {name} in under 2 s": seconds < 2 for name, seconds in times.items()} | {
-        "each filter in under 1 s": max(filters.values()) < 1
+        "each filter and search in under 1 s": max(filters.values()) < 1
     }
 
 
