@@ -102,8 +102,10 @@ def test_curves_and_times_are_the_event_logs(root):
         [e for e in run.folder.episodes() if (e.split, e.step, e.env) == ("train", n, "letters")] for n in (1, 2, 3)
     ]
     means = [fmean(e.reward for e in step) for step in letters]
-    assert [value for _, value in shown["curves"]["Training reward"]["letters"]] == pytest.approx(means, rel=1e-4)
-    assert {value for _, value in shown["curves"]["Share of episodes failed"]["fragile"]} == {1}
+    assert [point["value"] for point in shown["curves"]["Training reward"]["lines"]["letters"]] == pytest.approx(
+        means, rel=1e-4
+    )
+    assert {point["value"] for point in shown["curves"]["Share of episodes failed"]["lines"]["fragile"]} == {1}
     assert [sum(row[1:]) for row in shown["seconds"]["steps"]] == pytest.approx([s["seconds"] for s in steps], rel=1e-3)
 
 
@@ -152,7 +154,7 @@ def test_steps_that_were_rolled_back_are_left_out(copy):
     EventLog(path / "events.jsonl").append("rollback", step=1)
     run = runs.open("undone")
     assert {row["step"] for row in whole(run)["rows"]} == {0, 1}
-    assert [step for step, _ in overview.overview(run)["curves"]["Entropy"][""]] == [1]
+    assert [point["last"] for point in overview.overview(run)["curves"]["Entropy"]["lines"][""]] == [1]
     assert not episodes.pairs(run)["tasks"]
     with pytest.raises(UserError, match="rolled back"):
         transcript.transcript(run, at)
@@ -165,7 +167,7 @@ def test_an_evaluations_parts_and_one_under_other_settings_are_left_out(copy):
         del last["file"]
         folder.log.append("eval", **last | {"step": 2, "settings": "other"})
     assert whole(run := Run("again", folder))["count"] == len(stored)
-    assert [step for step, _ in overview.overview(run)["curves"]["Held-out success"][""]] == [0, 3]
+    assert [point["last"] for point in overview.overview(run)["curves"]["Held-out success"]["lines"][""]] == [0, 3]
 
 
 def test_a_damaged_or_missing_file_is_named_and_the_others_are_shown(copy):
