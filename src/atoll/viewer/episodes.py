@@ -33,6 +33,7 @@ same weight in the means, as a point of several steps does. The mean of the veri
 
 import time
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from statistics import fmean
 from typing import Annotated, Literal, TypeVar
 
@@ -49,9 +50,10 @@ PAGE = 50  # episodes or groups
 MAX_TEXT = 500  # characters of a search
 MAX_DOTS = 16  # the rollouts whose outcomes a group's entry shows
 MAX_ROLLOUTS = 128  # of a group that are shown side by side
+AVERAGED = ("reward", "verified", "score", "taste")
 # These fields of a `Row` go to the page unchanged.
-FIELDS = ("at", "file", "id", "group", "step", "split", "env", "task", "prompt", "reward", "verified", "outcomes")
-FIELDS_OF_FILTERS = ("limits", "hinted", "judged", "children")
+NAMING_FIELDS = ("at", "file", "group", "step", "split", "task", "prompt")
+FIELDS = (*NAMING_FIELDS, *AVERAGED, "id", "env", "outcomes", "limits", "hinted", "judged", "children")
 
 Key = TypeVar("Key")
 YesOrNo = Literal["yes", "no"]
@@ -148,7 +150,7 @@ def unseen_groups(run: Run, file: str) -> set[str]:
         return set()
     alike = [other for other in run.events if other["type"] == "eval" and other["settings"] == event["settings"]]
     groups = groups_of(rows_of(run, file))  # one for each held-out row, in order
-    return {groups[number][0].group for copies in distinct_tasks(alike) for number in copies}
+    return {groups[number][0].group for copies in distinct_tasks([event, *alike]) for number in copies}
 
 
 def search(run: Run, query: Query) -> Json:
@@ -201,16 +203,13 @@ def _by(key: Callable[[Row], Key], rows: Iterable[Row]) -> dict[Key, list[Row]]:
 
 
 def _means(rows: list[Row], by_step: bool) -> Json:
-    """Return the mean reward, the mean of the verifier's rewards, and the share of episodes that were solved."""
+    """Return the mean of each of `AVERAGED`, and the share of episodes that were solved."""
     parts = [*_by(lambda row: row.file, rows).values()] if by_step else [rows]
-    return {
-        "reward": _mean([_mean([row.reward for row in part]) for part in parts]),
-        "verified": _mean([_mean([row.verified for row in part]) for part in parts]),
-        "solved": _mean([_mean([row.outcomes[0] == "solved" for row in part]) for part in parts]),
-    }
+    means = {name: _mean([_mean(map(attrgetter(name), part)) for part in parts]) for name in AVERAGED}
+    return means | {"solved": _mean([_mean(row.outcomes[0] == "solved" for row in part) for part in parts])}
 
 
-def _mean(values: list[float | None]) -> float | None:
+def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
@@ -221,7 +220,7 @@ def list_entry(run: Run, row: Row, text: Search | None = None) -> Json:
     root = tree[0]
     texts = passages(tree)
     typed = [each.text for each in texts if each.kind != "observation" and not each.child]
-    return {key: getattr(row, key) for key in FIELDS + FIELDS_OF_FILTERS} | {
+    return {key: getattr(row, key) for key in FIELDS} | {
         "replies": [reply[:200] for reply in typed[:2] + typed[2:][-1:]] or [root["detail"] or ""],
         "skipped": max(0, len(typed) - 3),  # the replies between the second and the last
         "turns": len(root["turns"]),
@@ -252,7 +251,7 @@ def _members(run: Run, row: Row) -> list[Row]:
 def _group_entry(run: Run, matching: list[Row]) -> Json:
     """Return what the page shows of a group in a list. It opens at the first of its rollouts that match."""
     members = _members(run, matching[0])
-    return {key: getattr(matching[0], key) for key in ("at", "file", "group", "step", "split", "task", "prompt")} | {
+    return {key: getattr(matching[0], key) for key in NAMING_FIELDS} | {
         "size": len(members),
         "matching": len(matching),
         "dots": [member.outcomes[0] for member in members[:MAX_DOTS]],

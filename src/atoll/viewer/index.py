@@ -37,6 +37,8 @@ class Row:
     limits: tuple[str, ...]  # those that cut it short
     hinted: bool
     judged: str  # "yes", "no", or "failed" if a judge was asked and gave no score
+    score: float | None  # from an environment's judge
+    taste: float | None
     children: int
 
     @property
@@ -170,6 +172,8 @@ def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
         limits=tuple(map(sys.intern, limits_of(root))),
         hinted=root.get("hint") is not None,
         judged=_judged(root),
+        score=root.get("judgement", {}).get("score"),
+        taste=root.get("taste"),
         children=len(tree) - 1,
     )
 

@@ -6,7 +6,7 @@ const FIELD_FILTERS = "text within words first last split env task least most ou
 const LINK_FILTERS = {
   counted: () => "Only what the curves count, which leaves out hinted and aborted episodes",
   unseen: () => "Only held-out tasks that were not trained on",
-  file: ({ file }) => `Only ${file}`,
+  file: ({ file }) => `Only those stored in ${file}`,
   group: ({ group }) => `Only the group ${group}`,
   tasks: ({ about }) => about ?? "Only some chosen tasks",
   ids: ({ about }) => about ?? "Only some chosen episodes",
@@ -38,7 +38,11 @@ const OUTCOMES = {
 };
 
 const refilter = (changes) => go({ ...changes, page: null, at: null });
-const stepLabel = ({ split, step }) => (split === "eval" ? `held out, step ${step}` : `step ${step}`);
+
+function stepLabel({ split, step, file }) {
+  const island = file.match(/^islands\/([^/]+)\//)?.[1];
+  return [island && `island ${island}`, split === "eval" && "held out", `step ${step}`].filter(Boolean).join(", ");
+}
 
 function episodesView() {
   const form = filterForm(),
@@ -106,7 +110,7 @@ function filterForm() {
   const field = (label, ...inputs) => h("label", h("span", label), h("div", inputs));
   const yesOrNo = { yes: "yes", no: "no" },
     envs = select("env", {}),
-    linked = h(".linked");
+    fromLinks = h(".linked");
   const parts = { policy: "replies and tool calls", calls: "tool calls only", observations: "observations only" };
   const form = h(
     "form.filters.card",
@@ -129,7 +133,7 @@ function filterForm() {
     field("Hinted", select("hinted", yesOrNo)),
     field("Judged", select("judged", { ...yesOrNo, failed: "judge failed" })),
     field("Delegated", select("delegated", yesOrNo)),
-    linked,
+    fromLinks,
   );
   const remover = (label, names) =>
     h("button.action", label, { type: "button", click: () => refilter(Object.fromEntries(names.map((name) => [name, null]))) });
@@ -146,7 +150,7 @@ function filterForm() {
     }
     if (FILTERS.some((name) => now[name] !== filled[name]))
       fill(
-        linked,
+        fromLinks,
         Object.entries(LINK_FILTERS).map(
           ([name, describe]) => now[name] && h("p", describe(now), remover("Remove", [name, "about"])),
         ),
@@ -157,10 +161,17 @@ function filterForm() {
   return form;
 }
 
-function describeMeans({ reward, verified, solved }) {
+function describeMeans({ reward, verified, score, taste, solved }) {
   if (reward == null) return "no rewards";
   const scaled = short(reward) === short(verified) ? "" : ` (${short(reward)} after the taste judge)`;
-  return `mean reward ${short(verified)}${scaled}, ${+(100 * solved).toFixed(1)}% solved`;
+  return [
+    `mean reward ${short(verified)}${scaled}`,
+    `${+(100 * solved).toFixed(1)}% solved`,
+    score != null && `judge's score ${short(score)}`,
+    taste != null && `taste score ${short(taste)}`,
+  ]
+    .filter(Boolean)
+    .join(", ");
 }
 
 function showTally(tally, { count: total, groups, means, unread, files, problems }, now) {

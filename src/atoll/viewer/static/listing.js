@@ -41,6 +41,8 @@ function meansOf(rows, byStep) {
   return {
     reward: mean((row) => row.reward),
     verified: mean((row) => row.verified),
+    score: mean((row) => row.score),
+    taste: mean((row) => row.taste),
     solved: mean((row) => row.outcomes[0] === "solved"),
   };
 }
