@@ -14,7 +14,7 @@ from atoll.core.settings import is_url
 from atoll.report.verdict import Report, before_and_after, make_report
 from atoll.store.events import EVENT_LOG, EventLog, WrongSecret
 from atoll.store.files import LOCK, is_locked
-from atoll.store.folder import ISLANDS, RunFolder
+from atoll.store.folder import ISLANDS, PART, RunFolder
 from atoll.viewer.status import check_of, state_of
 
 Json = dict[str, Any]
@@ -52,7 +52,7 @@ class Run:
         self.start = folder.last("start") or {}
         # The event of each episode file. Parts of evaluations are left out, since their episodes get stored again.
         self.episode_files = {
-            event["file"]: event for event in self.events if event.get("file") and event["type"] in ("step", "eval")
+            event["file"]: event for event in self.events if event.get("file") and event["type"] != PART
         }
         if islands:
             self.episode_files = self._files_of_all_islands()
