@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from statistics import fmean
 from urllib.parse import urlencode
+from urllib.request import urlopen
 
 import httpx
 import pytest
@@ -60,6 +61,7 @@ SEARCHES = [
     ({"delegated": "yes"}, {"parent"}),
     ({"outcome": "limit"}, {"told", "performed"}),
     ({"outcome": "turns"}, {"told"}),
+    ({"outcome": "task_turns"}, {"foreign"}),
     ({"outcome": "child_limit"}, {"parent"}),
     ({"group": "small"}, {"foreign", "compacted"}),
     ({"ids": '["told","foreign"]'}, {"told", "foreign"}),
@@ -91,7 +93,10 @@ async def scripted(renderer):
     parent = await converse("parent", "handing over", advantage=-0.3)
     child = await converse("child", "ls", "x", "rm y", stop="turns", parent="parent", parent_turn=0, depth=1)
     parent.descendants = [child]
-    foreign = await converse("foreign", f"😀 ﬁ Straße İZMİR ΟΔΟΣ ПРИВЕТ cafe\u0301 {MARKUP}", group="small", stop="turns")
+    foreign = await converse(
+        "foreign", f"😀 ﬁ Straße İZMİR ΟΔΟΣ ПРИВЕТ cafe\u0301 {MARKUP}", group="small", stop="turns"
+    )
+    foreign.row = {"max_turns": 1}
 
     policy, compacted, _ = recorded(renderer, ["df", "so far", "done"])
     first = await policy.chat(OPENING)
@@ -209,6 +214,8 @@ def test_hinted_judged_and_unseen_episodes_are_told_apart(trained):
         found = whole(run, last=SCRIPTED - 1, **filters)
         assert 0 < found["count"] == len(wanted) < len(stored), filters
         assert {row["id"] for row in found["rows"]} <= wanted
+    tastes = [episode.taste for episode in stored if episode.taste is not None]
+    assert whole(run, judged="yes")["means"]["taste"] == pytest.approx(fmean(tastes))
 
 
 def test_a_point_of_a_curve_is_the_mean_of_what_it_lists(trained):
@@ -217,7 +224,9 @@ def test_a_point_of_a_curve_is_the_mean_of_what_it_lists(trained):
         place = {"first": event["step"], "last": event["step"], "split": event["type"].replace("step", "train")}
         found = whole(run, counted="yes", **place)
         assert found["count"] == event["episodes"]
-        assert (found["means"]["verified"], found["means"]["solved"]) == pytest.approx((event["reward"], event["success"]))
+        assert (found["means"]["verified"], found["means"]["solved"]) == pytest.approx(
+            (event["reward"], event["success"])
+        )
     steps = [(event["step"], event["reward"]) for event in run.events if event["type"] == "step"]
     [[_, point]] = downsample(steps, 1)
     counted, everything = (whole(run, split="train", **more)["means"] for more in ({"counted": "yes"}, {}))
@@ -226,23 +235,27 @@ def test_a_point_of_a_curve_is_the_mean_of_what_it_lists(trained):
 
 
 @pytest.mark.parametrize(
-    ("stop", "success", "turns", "limits"),
+    ("fields", "turns", "limits"),
     [
-        ("turns", False, ["act"], []),
-        ("turns", False, ["lost", "act"], []),
-        ("turns", True, ["act", "act"], []),
-        ("turns", False, ["act", "summary", "act"], ["turns"]),
-        ("turns", False, ["cut"], ["reply"]),
-        ("done", False, ["lost", "act"], []),
-        ("time", True, ["act"], ["time"]),
-        ("context", False, ["act", "cut"], ["context", "reply"]),
+        ({}, ["act"], []),
+        ({}, ["lost", "act"], []),
+        ({}, ["act", "summary", "act"], ["turns"]),
+        ({"success": True}, ["act", "act"], []),
+        ({"row": {"max_turns": 2}}, ["act", "summary", "act"], []),
+        ({"row": {"max_turns": "2.0"}}, ["act", "act"], []),
+        ({"row": {"max_turns": 9}}, ["act", "act"], ["turns"]),
+        ({"parent": "root", "success": True}, ["act"], ["turns"]),
+        ({}, ["cut"], ["reply"]),
+        ({"stop": "done"}, ["lost", "act"], []),
+        ({"stop": "time", "success": True}, ["act"], ["time"]),
+        ({"stop": "context"}, ["act", "cut"], ["context", "reply"]),
     ],
 )
-def test_only_a_limit_that_cost_something_cut_an_episode_short(stop, success, turns, limits):
+def test_an_episode_that_ended_as_its_task_meant_was_not_cut_short(fields, turns, limits):
     act = {"kind": "act", "used": True, "finish": "stop"}
     cut = act | {"finish": "length"}
     kinds = {"act": act, "cut": cut, "lost": cut | {"used": False}, "summary": act | {"kind": "summary"}}
-    assert cut_short(stop, success, [kinds[turn] for turn in turns]) == limits
+    assert cut_short({"stop": "turns", "success": False, "turns": [kinds[turn] for turn in turns]} | fields) == limits
 
 
 def test_a_large_group_is_shown_in_parts(trained, monkeypatch):
@@ -254,9 +267,8 @@ def test_a_large_group_is_shown_in_parts(trained, monkeypatch):
 
 
 def test_a_link_may_name_thousands_of_tasks_and_bad_parameters_are_refused(trained, url):
-    from urllib.request import urlopen  # httpx refuses so long an address
-
     tasks = json.dumps(["rm-small", *(f"{number:012d}" for number in range(20_000))])
+    # httpx refuses so long an address.
     with urlopen(f"{url}episodes?{urlencode({'run': 'listed', 'first': SCRIPTED, 'tasks': tasks})}") as answer:
         assert json.load(answer)["count"] == 2
     for name, value in {"text": "x" * 501, "tasks": "[", "ids": "3", "hinted": "perhaps"}.items():
@@ -334,7 +346,9 @@ def test_a_groups_rollouts_are_shown_together(page, open_list):
     expect(page.locator(".tally")).to_contain_text("7 episodes in 2 groups")
     expect(page.locator(".group h2")).to_have_text("5 rollouts of rm-large")
     rows = page.locator(".group tbody tr")
-    expect(rows.locator("code:first-child")).to_have_text(["Rm -r old", 'bash rm "new"', "ls", "I will perform", "handing over"])
+    expect(rows.locator(".replies > code:first-child")).to_have_text(
+        ["Rm -r old", 'bash rm "new"', "ls", "I will perform", "handing over"]
+    )
     expect(rows.locator("td:nth-child(3)")).to_have_text(["1", "1", "0", "0", "0"])
     expect(rows.locator("td:nth-child(4)")).to_have_text(["+0.60", "+0.60", "−0.40", "−0.40", "−0.30"])
     marks = ["solved", "solved", "unsolvedout of turns", "unsolvedreply cut off", "unsolvedsub-task cut short"]

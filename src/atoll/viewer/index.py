@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from atoll.core.errors import UserError
-from atoll.core.limits import cut_short
+from atoll.core.limits import cut_short, used_its_tasks_turns
 from atoll.viewer.runs import Json, Run, read_errors
 from atoll.viewer.text_search import Corpus, Search, passages
 
@@ -34,7 +34,7 @@ class Row:
     reward: float | None
     verified: float | None  # the reward before a taste judge scaled it
     outcomes: tuple[str, ...]
-    limits: tuple[str, ...]  # those that cut it short
+    limits: tuple[str, ...]  # those that cut it short, and "task_turns" if it used all that its task allows
     hinted: bool
     judged: str  # "yes", "no", or "failed" if a judge was asked and gave no score
     score: float | None  # from an environment's judge
@@ -107,11 +107,6 @@ def load(run: Run, row: Row) -> list[Json]:
     return [json.loads(line, parse_constant=lambda _: None) for line in lines]
 
 
-def limits_of(node: Json) -> list[str]:
-    """Return the limits that cut a stored episode short."""
-    return cut_short(node["stop"], node["success"], node["turns"])
-
-
 def _damaged(file: str) -> UserError:
     return UserError(f"{file} is damaged or was edited, so its episodes are left out")
 
@@ -155,6 +150,7 @@ def _trees(data: bytes) -> Iterator[tuple[int, int, list[Json]]]:
 def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
     root = tree[0]
     group, split, env, task, prompt = (sys.intern(root[key]) for key in ("group", "split", "env", "task_id", "prompt"))
+    limits = [*cut_short(root), "task_turns"] if used_its_tasks_turns(root) else cut_short(root)
     return Row(
         file=file,
         start=start,
@@ -169,7 +165,7 @@ def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
         reward=root["reward"],
         verified=root["reward"] if root.get("verifier_reward") is None else root["verifier_reward"],
         outcomes=_outcomes(tree),
-        limits=tuple(map(sys.intern, limits_of(root))),
+        limits=tuple(map(sys.intern, limits)),
         hinted=root.get("hint") is not None,
         judged=_judged(root),
         score=root.get("judgement", {}).get("score"),
@@ -190,9 +186,9 @@ def _outcomes(tree: list[Json]) -> tuple[str, ...]:
     labels = [result, root["failure"], root["dropped"]]
     if root.get("crash"):
         labels.append("crashed")
-    if limits_of(root):
+    if cut_short(root):
         labels.append("limit")
-    if any(limits_of(child) for child in descendants):
+    if any(cut_short(child) for child in descendants):
         labels.append("child_limit")
     return tuple(sys.intern(label) for label in labels if label)
 

@@ -25,6 +25,7 @@ const OUTCOMES = {
   limit: "cut short, by any limit",
   ...Object.fromEntries(Object.entries(LIMIT_LABELS).map(([limit, label]) => [limit, `cut short: ${label}`])),
   child_limit: "a sub-task was cut short",
+  task_turns: "used all the turns that its task allows",
   crashed: "crashed its agent, grader or environment",
   filtered: "filtered out of training",
   stale: "too stale to train on",
@@ -202,7 +203,7 @@ function showTally(tally, { count: total, groups, means, unread, files, problems
 
 function badges({ hinted, judged, outcomes, limits }) {
   const outcome = (kind) => {
-    if (kind === "limit") return limits.map((limit) => badge("limit", LIMIT_LABELS[limit]));
+    if (kind === "limit") return limits.map((limit) => LIMIT_LABELS[limit] && badge("limit", LIMIT_LABELS[limit]));
     return kind === "child_limit" ? badge("limit", "sub-task cut short") : badge(kind);
   };
   return [outcomes.map(outcome), hinted && badge("hinted"), judged === "failed" && badge("failed", "judge failed")];

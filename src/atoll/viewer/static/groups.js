@@ -30,7 +30,7 @@ function groupCard({ size, means, rollouts }) {
       "tr",
       { "data-at": rollout.at, "data-listed": String(Boolean(rollout.matches)), click: () => go({ at: rollout.at }) },
       h("td", h("button", { "aria-label": `Open rollout ${rollout.number}` }, rollout.number)),
-      h("td.replies", replyLines(rollout), rollout.match && matchLine(rollout.match), h("span.marks", badges(rollout))),
+      h("td.said", h("div", replyLines(rollout), h("span.marks", badges(rollout)))),
       h("td", h("b", short(rollout.reward))),
       hasAdvantages && h("td", advantageCell(rollout)),
     );
@@ -50,8 +50,8 @@ function groupCard({ size, means, rollouts }) {
   );
 }
 
-function replyLines({ replies, skipped }) {
+function replyLines({ replies, skipped, match }) {
   const lines = replies.map((reply) => h("code", text(reply) || "(an empty reply)"));
   if (skipped) lines.splice(-1, 0, h("small", `… ${skipped} more …`));
-  return lines;
+  return h(".replies", lines, match && matchLine(match));
 }
