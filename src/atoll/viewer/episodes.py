@@ -17,7 +17,7 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `figure` | that one of the report's figures counted, by the name that its `link` gives it. See learned.py |
 | `group` | of one group |
 | `least`, `most` | whose reward is in this range |
-| `outcome` | with this label, such as "solved", "failed", "grader", "crashed", "limit" or "child_limit" |
+| `outcome` | with this label, such as "solved", "failed", "grader", "limit" or "child_limit", or that ended at this limit |
 | `hinted`, `delegated` | that are so ("yes"), or are not ("no") |
 | `judged` | that a judge scored ("yes"), was not asked about ("no"), or gave no score to ("failed") |
 | `text` | with this text in a reply, a tool call or an observation, in any letter case |
@@ -34,6 +34,7 @@ same weight in the means, as a point of several steps does. The mean of the veri
 
 import time
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from statistics import fmean
 from typing import Annotated, Literal, TypeVar
 
@@ -42,7 +43,7 @@ from pydantic import BaseModel, Field
 
 from atoll.core.errors import UserError
 from atoll.report.pairs import distinct_tasks
-from atoll.viewer.index import Row, is_ready, limits_of, load, locate, rows_of
+from atoll.viewer.index import Row, is_ready, load, locate, rows_of
 from atoll.viewer.learned import episodes_of
 from atoll.viewer.runs import READ_SECONDS, Json, Run
 from atoll.viewer.text_search import Search, Within, passages
@@ -51,9 +52,10 @@ PAGE = 50  # episodes or groups
 MAX_TEXT = 500  # characters of a search
 MAX_DOTS = 16  # the rollouts whose outcomes a group's entry shows
 MAX_ROLLOUTS = 128  # of a group that are shown side by side
+AVERAGED = ("reward", "verified", "score", "taste")
 # These fields of a `Row` go to the page unchanged.
-FIELDS = ("at", "file", "id", "group", "step", "split", "env", "task", "prompt", "reward", "verified", "outcomes")
-FIELDS_OF_FILTERS = ("hinted", "judged", "children")
+NAMING_FIELDS = ("at", "file", "group", "step", "split", "task", "prompt")
+FIELDS = (*NAMING_FIELDS, *AVERAGED, "id", "env", "outcomes", "limits", "hinted", "judged", "children")
 
 Key = TypeVar("Key")
 YesOrNo = Literal["yes", "no"]
@@ -118,7 +120,7 @@ class Query(BaseModel):
             (self.group, lambda row: row.group == self.group),
             (self.least, lambda row: row.reward is not None and row.reward >= (self.least or 0)),
             (self.most, lambda row: row.reward is not None and row.reward <= (self.most or 0)),
-            (self.outcome, lambda row: self.outcome in row.outcomes),
+            (self.outcome, lambda row: self.outcome in row.outcomes or self.outcome in row.limits),
             (self.hinted, lambda row: row.hinted == (self.hinted == "yes")),
             (self.delegated, lambda row: bool(row.children) == (self.delegated == "yes")),
             (self.judged, lambda row: row.judged == self.judged),
@@ -152,8 +154,8 @@ def unseen_groups(run: Run, file: str) -> set[str]:
     if event["type"] != "eval":
         return set()
     alike = [other for other in run.events if other["type"] == "eval" and other["settings"] == event["settings"]]
-    groups = [*_by(lambda row: row.group, rows_of(run, file))]  # one for each held-out row, in order
-    return {groups[number] for copies in distinct_tasks(alike) for number in copies}
+    groups = groups_of(rows_of(run, file))  # one for each held-out row, in order
+    return {groups[number][0].group for copies in distinct_tasks([event, *alike]) for number in copies}
 
 
 def search(run: Run, query: Query) -> Json:
@@ -190,8 +192,12 @@ def search(run: Run, query: Query) -> Json:
     answer["means"] = _means(matches, by_step=bool(query.counted))
     if not query.by:
         return answer | {"rows": [list_entry(run, row, text) for row in matches[page]]}
-    groups = [*_by(lambda row: (row.file, row.group), matches).values()]
+    groups = groups_of(matches)
     return answer | {"rows": [_group_entry(run, group) for group in groups[page]], "groups": len(groups)}
+
+
+def groups_of(rows: Iterable[Row]) -> list[list[Row]]:
+    return [*_by(lambda row: (row.file, row.group), rows).values()]
 
 
 def _by(key: Callable[[Row], Key], rows: Iterable[Row]) -> dict[Key, list[Row]]:
@@ -202,16 +208,13 @@ def _by(key: Callable[[Row], Key], rows: Iterable[Row]) -> dict[Key, list[Row]]:
 
 
 def _means(rows: list[Row], by_step: bool) -> Json:
-    """Return the mean reward, the mean of the verifier's rewards, and the share of episodes that were solved."""
+    """Return the mean of each of `AVERAGED`, and the share of episodes that were solved."""
     parts = [*_by(lambda row: row.file, rows).values()] if by_step else [rows]
-    return {
-        "reward": _mean([_mean([row.reward for row in part]) for part in parts]),
-        "verified": _mean([_mean([row.verified for row in part]) for part in parts]),
-        "solved": _mean([_mean([row.outcomes[0] == "solved" for row in part]) for part in parts]),
-    }
+    means = {name: _mean([_mean(map(attrgetter(name), part)) for part in parts]) for name in AVERAGED}
+    return means | {"solved": _mean([_mean(row.outcomes[0] == "solved" for row in part) for part in parts])}
 
 
-def _mean(values: list[float | None]) -> float | None:
+def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
@@ -222,12 +225,11 @@ def list_entry(run: Run, row: Row, text: Search | None = None) -> Json:
     root = tree[0]
     texts = passages(tree)
     typed = [each.text for each in texts if each.kind != "observation" and not each.child]
-    return {key: getattr(row, key) for key in FIELDS + FIELDS_OF_FILTERS} | {
+    return {key: getattr(row, key) for key in FIELDS} | {
         "replies": [reply[:200] for reply in typed[:2] + typed[2:][-1:]] or [root["detail"] or ""],
         "skipped": max(0, len(typed) - 3),  # the replies between the second and the last
         "turns": len(root["turns"]),
         "advantage": root["advantage"],
-        "limits": limits_of(root),
         "match": text.first_match(texts) if text else None,
     }
 
@@ -254,7 +256,7 @@ def _members(run: Run, row: Row) -> list[Row]:
 def _group_entry(run: Run, matching: list[Row]) -> Json:
     """Return what the page shows of a group in a list. It opens at the first of its rollouts that match."""
     members = _members(run, matching[0])
-    return {key: getattr(matching[0], key) for key in ("at", "file", "group", "step", "split", "task", "prompt")} | {
+    return {key: getattr(matching[0], key) for key in NAMING_FIELDS} | {
         "size": len(members),
         "matching": len(matching),
         "dots": [member.outcomes[0] for member in members[:MAX_DOTS]],

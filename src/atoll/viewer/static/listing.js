@@ -18,7 +18,7 @@ function matches(row, query) {
     ids: (list) => JSON.parse(list).includes(row.id),
     figure: (name) => SHARED.figures[name]?.includes(row.id),
     group: (group) => row.group === group,
-    outcome: (outcome) => row.outcomes.includes(outcome),
+    outcome: (outcome) => [...row.outcomes, ...row.limits].includes(outcome),
     hinted: (wanted) => answer(row.hinted) === wanted,
     delegated: (wanted) => answer(row.children) === wanted,
     judged: (wanted) => row.judged === wanted,
@@ -42,6 +42,8 @@ function meansOf(rows, byStep) {
   return {
     reward: mean((row) => row.reward),
     verified: mean((row) => row.verified),
+    score: mean((row) => row.score),
+    taste: mean((row) => row.taste),
     solved: mean((row) => row.outcomes[0] === "solved"),
   };
 }
