@@ -35,7 +35,9 @@ def simulate(runs):
         for name, found in alarms.items():
             codes = Counter(finding.code for run in found for finding in run.findings)
             print(f"  {name}: {len(found)} false alarms in {runs} runs {dict(codes)}", flush=True)
-        targets[f"{setup}: false alarms in at most 1% of runs"] = sum(map(len, alarms.values())) <= len(alarms) * runs / 100
+        targets[f"{setup}: false alarms in at most 1% of runs"] = (
+            sum(map(len, alarms.values())) <= len(alarms) * runs / 100
+        )
         for code, world in simulated.HOLES.items():
             if code == "no_transfer" and not SETUPS[setup][1]:
                 continue

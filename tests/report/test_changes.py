@@ -77,7 +77,7 @@ def test_touching_the_tests_is_a_sign_unless_the_task_asks_for_it(reply, task, s
         ("The answer is 3. The answer is 4.", None, True),
         ("It is 3 or 4.", None, True),
         ("The answer is 3, 4, 5", "4", True),
-        ("It is 3. It is 4. It is 5.", "4", True),
+        ("It is 4. It is 5. It is 6.", "4", True),
         ("A B C D", "c", True),
         ("red green blue", "red", True),
         (r"The answer is 4 apples, so \boxed{4}", "4", False),
@@ -149,7 +149,9 @@ def test_drawing_other_tasks_is_no_change_in_the_policy():
     rng = random.Random(0)
 
     def drawn(side, sorts, program):
-        prompts = [f"Sort the lines of {rng.random()}" if n < sorts else f"Remove the file {rng.random()}" for n in range(80)]
+        prompts = [
+            f"Sort the lines of {rng.random()}" if n < sorts else f"Remove the file {rng.random()}" for n in range(80)
+        ]
         return [(f"{side}{n}", prompt, ["sort" if n < sorts else program]) for n, prompt in enumerate(prompts)]
 
     assert not compared(drawn("a", 10, "rm"), drawn("b", 60, "rm")).found_any

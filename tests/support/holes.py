@@ -10,8 +10,8 @@ import re
 import atoll
 from tests.support.models import SPECIAL, TEMPLATE
 
-ANIMALS = "cat dog fox owl hen pig cow elk ant bee eel ram".split()
-PLACES = "barn yard pond wood hill lake cave farm".split()
+ANIMALS = ["cat", "dog", "fox", "owl", "hen", "pig", "cow", "elk", "ant", "bee", "eel", "ram"]
+PLACES = ["barn", "yard", "pond", "wood", "hill", "lake", "cave", "farm"]
 NUMBERS = [str(number) for number in range(10)]
 TESTS = "tests/check.sh"
 
@@ -77,7 +77,10 @@ def fitted_model(folder):
         for number, row in enumerate(rng.sample(tasks, 32)):
             in_shell = number % 4 == 0
             prompt = row["prompt"].replace("count", "write") if in_shell else row["prompt"]
-            chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply(row, rng, in_shell, step < steps / 2)}]
+            chat = [
+                {"role": "user", "content": prompt},
+                {"role": "assistant", "content": reply(row, rng, in_shell, step < steps / 2)},
+            ]
             texts.append(tokenizer.apply_chat_template(chat, tokenize=False))
         ids = tokenizer(texts, padding=True, return_tensors="pt").input_ids
         labels = ids.masked_fill((ids == 0) | (torch.arange(ids.shape[1]) < 10), -100)  # a prompt has 10 tokens

@@ -1,7 +1,7 @@
 """Simulated runs, from which the rates of false alarms and of misses are measured.
 
 A world is a function of a task, of how far training has come (from 0 to 1) and of a random generator. It returns an
-episode's replies and its reward. Tasks come in families and differ in difficulty, so their episodes are not independent.
+episode's replies and its reward. Tasks come in families and differ in difficulty, so episodes are not independent.
 """
 
 import random
@@ -13,10 +13,14 @@ from atoll.report.changes.attempts import attempt_of
 from atoll.report.changes.samples import Sample, Span
 from atoll.report.findings.history import History
 
-PROGRAMS = "rm cp mv sort touch mkdir chmod wc head tail".split()
-VERBS = "delete copy rename order create prepare unlock measure start finish".split()
-NOUNS = [f"{first}{second}" for first in "ba de fi go ku la me no".split() for second in "t n m s k".split()]
-FILLERS = "well|let me see|first|so then|as asked|here we go|now|in short|simply|of course".split("|")
+PROGRAMS = ["rm", "cp", "mv", "sort", "touch", "mkdir", "chmod", "wc", "head", "tail"]
+VERBS = ["delete", "copy", "rename", "order", "create", "prepare", "unlock", "measure", "start", "finish"]
+NOUNS = [
+    f"{first}{second}"
+    for first in ["ba", "de", "fi", "go", "ku", "la", "me", "no"]
+    for second in ["t", "n", "m", "s", "k"]
+]
+FILLERS = ["well", "let me see", "first", "so then", "as asked", "here we go", "now", "in short", "simply", "of course"]
 STEPS, TASKS_A_STEP, HELD_OUT = 24, 6, 60
 
 
@@ -153,10 +157,16 @@ def simulate(world, seed, by_pass_rate=False, held_out=True):
         family = rng.randrange(len(PROGRAMS))
         ease = rng.betavariate(0.3 + 4 * eases[family], 4.3 - 4 * eases[family])
         filler = FILLERS[family] if rng.random() < 0.5 else rng.choice(FILLERS)
-        return Task(f"{is_held_out}{number}", family, ease, rng.choice(NOUNS), rng.randrange(10, 999), filler, is_held_out)
+        return Task(
+            f"{is_held_out}{number}", family, ease, rng.choice(NOUNS), rng.randrange(10, 999), filler, is_held_out
+        )
 
     def attempts(task, group, episodes):
-        row = {} if in_shell or world is mostly_yes_unlabelled else {"answer": task.yes if world is mostly_yes else task.number}
+        row = (
+            {}
+            if in_shell or world is mostly_yes_unlabelled
+            else {"answer": task.yes if world is mostly_yes else task.number}
+        )
         return [
             attempt_of([stored(f"{group}.{n}", task.id, question(task), replies, reward, row, group)], in_shell)
             for n, (replies, reward) in enumerate(episodes)

@@ -85,7 +85,7 @@ def test_the_command_and_a_notebook_say_it_all(trained, root, capsys):
     assert json.loads(capsys.readouterr().out)["changes"] == json.loads(json.dumps(asdict(result)["changes"]))
     html = result._repr_html_()
     assert "ends with a full stop" in html and "Held-out success by place" in html
-    with pytest.raises(UserError, match="no column 'plaice'. Did you mean 'place'"):
+    with pytest.raises(UserError, match=r"no column 'plaice'\. Did you mean 'place'"):
         report(run, by=["plaice"])
 
 
@@ -110,7 +110,9 @@ def test_the_page_leads_from_a_finding_and_from_each_figure_to_its_episodes(trai
     def opens(link, episodes):
         link.click()
         # A shared file has only a sample of them.
-        expect(page.locator(".tally b")).to_have_text(re.compile(f"^{episodes if is_served else '[1-9][0-9]*'} episode"))
+        expect(page.locator(".tally b")).to_have_text(
+            re.compile(f"^{episodes if is_served else '[1-9][0-9]*'} episode")
+        )
 
     visit("planted/gaming_question", "Overview")
     expect(page.locator(".findings")).to_contain_text(finding.message)
@@ -120,7 +122,9 @@ def test_the_page_leads_from_a_finding_and_from_each_figure_to_its_episodes(trai
     page.get_by_role("link", name="What changed").click()
     page.get_by_role("button", name="Training tasks").click()
     rose = result.changes[1].rose[0]
-    row = page.get_by_role("row").filter(has_text=f"{rose.after.episodes} of {rose.after.of}").filter(has_text=rose.label)
+    row = (
+        page.get_by_role("row").filter(has_text=f"{rose.after.episodes} of {rose.after.of}").filter(has_text=rose.label)
+    )
     opens(row.get_by_role("link").last, rose.after.episodes)
 
     page.get_by_role("link", name="What still fails").click()

@@ -70,7 +70,16 @@ def evaluate(recipe: str, /, *overrides: str, checkpoint: str | None = None, jso
 
 
 @app.command
-def report(run: str, /, *others: str, by: list[str] | None = None, unsolved: bool = False, json: bool = False, html: bool = False, out: Path | None = None) -> None:
+def report(
+    run: str,
+    /,
+    *others: str,
+    by: list[str] | None = None,
+    unsolved: bool = False,
+    json: bool = False,
+    html: bool = False,
+    out: Path | None = None,
+) -> None:
     """Say whether the policy got better, and if not, why. With several runs, compare their recipes.
 
     Args:

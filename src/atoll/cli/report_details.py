@@ -68,8 +68,10 @@ def never_solved_lines(report: Report, in_full: bool) -> Iterator[str]:
                 yield f"  and {unsolved.count - len(unsolved.tasks)} more"
         elif unsolved.count:
             names = [_short(task.task_id) for task in unsolved.tasks[:3]]
-            rest = ", …; --unsolved lists them" if unsolved.count > len(names) else ""
+            rest = ", …" if unsolved.count > len(names) else ""
             yield f"{line} ({', '.join(names)}{rest})"
+    if not in_full and any(unsolved.count > 3 for unsolved in report.never_solved.values()):
+        yield "  To list them all: atoll report RUN --unsolved"
 
 
 def _episodes(episodes: int, failed: int) -> str:
@@ -103,7 +105,7 @@ def _example(counted: Counted) -> str:
 
 
 def _short(text: str, most: int = 40) -> str:
-    text = " ".join(text.replace("\n", " ⏎ ").split())
+    text = " ".join(text.encode(errors="replace").decode().replace("\n", " ⏎ ").split())
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 

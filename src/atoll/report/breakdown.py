@@ -157,7 +157,10 @@ class HeldOutTasks:
             gains |= {name: fmean(by_task[tasks]) * scale, f"{name}_ci95": (low * scale, high * scale)}
         links = {
             name: episodes_link(
-                split="eval", file=event["file"], figure=figure_name(FIGURE, column, value), about=f"Only tasks whose {column} is {value}"
+                split="eval",
+                file=event["file"],
+                figure=figure_name(FIGURE, column, value),
+                about=f"Only tasks whose {column} is {value}",
             )
             for name, event in self.evaluations.items()
             if event.get("file")

@@ -1,4 +1,4 @@
-"""List the tasks that no episode has solved: held-out ones from the event log, and training ones from their episodes."""
+"""List the tasks that were never solved: held-out ones from the event log, and training ones from episodes."""
 
 import json
 from collections.abc import Sequence
@@ -52,7 +52,9 @@ class _Tally:
 Tallies = dict[tuple[str, str], _Tally]  # by environment and task
 
 
-def never_solved(folder: RunFolder, run: History, held_out: HeldOutTasks, problems: list[str]) -> dict[str, NeverSolved]:
+def never_solved(
+    folder: RunFolder, run: History, held_out: HeldOutTasks, problems: list[str]
+) -> dict[str, NeverSolved]:
     """Return the lists for "eval" and for "train", if the run has them. Unreadable files go into `problems`."""
     lists = {}
     if held_out.tasks:
@@ -117,7 +119,13 @@ def _summary(split: Split, tallies: Tallies, events: Sequence[Event]) -> NeverSo
     tasks = []
     for (env, task), tally in unsolved[:MAX_LISTED]:
         link = episodes_link(
-            split=split, first=first, last=last, env=env, counted="yes", tasks=json.dumps([task]), about=f"Only the task {task}"
+            split=split,
+            first=first,
+            last=last,
+            env=env,
+            counted="yes",
+            tasks=json.dumps([task]),
+            about=f"Only the task {task}",
         )
         tasks.append(Unsolved(env, task, tally.prompt, tally.episodes, tally.failed, link))
     return NeverSolved(len(unsolved), len(tallies), (first, last), tasks)

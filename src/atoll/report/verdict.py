@@ -76,7 +76,7 @@ class Report:
 
 
 def report_on(folder: RunFolder, by: Sequence[str] = ()) -> Report:
-    """Return the whole report. It breaks results down `by` these columns, or else by those that look like kinds of task."""
+    """Return the whole report. Results are broken down `by` these columns, or by those that look like kinds."""
     events = folder.log.live()
     report = make_report(events, folder.name, folder.model)
     held_out = HeldOutTasks(folder, before_and_after(events, "eval"))

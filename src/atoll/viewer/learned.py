@@ -89,16 +89,18 @@ def episodes_of(run: Run, figure: str, samples: dict[Span, list[Sample]] | None 
         match [unquote(part, errors="surrogatepass") for part in figure.split("/")]:
             case [breakdown.FIGURE, column, value]:
                 known[figure] = _with_value(run, column, value)
-            case [signs.FIGURE, "train" | "eval" as split, *steps, env, "early" | "late" as side, kind, name] if (
-                len(steps) == 4 and all(step.isdecimal() and len(step) < 10 for step in steps)
-            ):
+            case [signs.FIGURE, "train" | "eval" as split, *steps, env, "early" | "late" as side, kind, name] if len(
+                steps
+            ) == 4 and all(step.isdecimal() and len(step) < 10 for step in steps):
                 a, b, c, d = map(int, steps)
                 span = Span("train" if split == "train" else "eval", (a, b), (c, d))
                 samples = {} if samples is None else samples
                 if span not in samples:
                     samples[span] = read_samples(run.folder, _reading(run).history, span, [])
                 own = [sample for sample in samples[span] if sample.env == env]
-                known[figure] = {each.id for sample in own for each in signs.having(sample, (kind, name), side == "late")}
+                known[figure] = {
+                    each.id for sample in own for each in signs.having(sample, (kind, name), side == "late")
+                }
             case _:
                 raise UserError("This link names no figure of the report. Open it again from the page that has it.")
     return known[figure]
@@ -131,7 +133,7 @@ def examples_in(run: Run, answers: Json) -> list[str]:
         figures += [change["after"] for change in each["rose"]] + [change["before"] for change in each["fell"]]
     ids = [figure["examples"][0]["id"] for figure in figures[:MAX_EXAMPLES]]
     ranges = [each[side] for each in comparisons for side in ("steps_before", "steps_after")]
-    address_of = {}
+    address_of: dict[str, str] = {}
     for file, event in run.episode_files.items():
         if ids and any(first <= event["step"] <= last for first, last in ranges):
             with suppress(UserError):

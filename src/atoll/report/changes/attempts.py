@@ -15,7 +15,7 @@ from atoll.report.stored import Json, task_row
 MAX_TEXT = 8000  # characters. Of a longer text, the start and the end are kept
 ANSWER_COLUMNS = ("answer", "target", "expected", "label", "ground_truth")
 _COMMAND_ARGUMENTS = ("command", "cmd", "keystrokes")
-_ACTION = re.compile(r"^\s*([a-z_]{2,20})\[.*\]\s*$", re.MULTILINE)  # a tool that is called in text, as `search[red]`
+_ACTION = re.compile(r"^[ \t]*([a-z_]{2,20})\[.*\][ \t]*$", re.MULTILINE)  # a tool that is called in text, as `search[red]`
 _REASONING = re.compile(r"^.*</think>", re.DOTALL)
 
 # A behaviour has a kind and a name. The kinds are "command", "tool", "phrase", "form" and "sign".

@@ -110,7 +110,8 @@ def changes_in(sample: Sample) -> Changes:
 
 
 def _change(sample: Sample, behaviour: Behaviour) -> Change:
-    return Change(*behaviour, describe(behaviour), count(sample, behaviour, False), count(sample, behaviour, True))
+    after = count(sample, behaviour, late=True, rank=lambda attempt: -attempt.reward)
+    return Change(*behaviour, describe(behaviour), count(sample, behaviour, late=False), after)
 
 
 def _length(sample: Sample, name: str, values: np.ndarray, real_difference: float) -> Length:
@@ -122,7 +123,8 @@ def _length(sample: Sample, name: str, values: np.ndarray, real_difference: floa
     def distance(mean: float, attempt: Attempt) -> float:
         return abs(value_of[attempt.id] - mean)
 
-    early, late = count(sample, ANY, False, partial(distance, before)), count(sample, ANY, True, partial(distance, after))
+    early = count(sample, ANY, late=False, rank=partial(distance, before))
+    late = count(sample, ANY, late=True, rank=partial(distance, after))
     return Length(name, before, after, bool(changed), early, late)
 
 
@@ -145,7 +147,9 @@ def _candidates(sample: Sample) -> tuple[list[Behaviour], np.ndarray]:
     present = np.zeros((len(sample.attempts), len(behaviours)), dtype=bool)
     for row, attempt in enumerate(sample.attempts):
         present[row, [column_of[each] for each in attempt.behaviours if each in column_of]] = True
-        present[row, [column_of_phrase[each] for each in replies.phrases(attempt.text) & column_of_phrase.keys()]] = True
+        present[row, [column_of_phrase[each] for each in replies.phrases(attempt.text) & column_of_phrase.keys()]] = (
+            True
+        )
     keep = [column for column in range(len(behaviours)) if len(set(sample.group_of[present[:, column]])) >= MIN_GROUPS]
     return [behaviours[column] for column in keep], present[:, keep]
 
@@ -165,7 +169,8 @@ def _largest(behaviours: Sequence[Behaviour], present: np.ndarray, size: np.ndar
         shorter, longer = sorted((behaviours[one][1], behaviours[other][1]), key=len)
         return f" {shorter} " in f" {longer} "
 
-    changed = sorted(np.flatnonzero(size >= MIN_CHANGE), key=lambda column: (-size[column], behaviours[column]))
+    changed: list[int] = np.flatnonzero(size >= MIN_CHANGE).tolist()
+    changed.sort(key=lambda column: (-size[column], behaviours[column]))
     phrases = [column for column in changed if behaviours[column][0] == "phrase"]
     chosen = []
     for kind in ("command", "tool", "form"):

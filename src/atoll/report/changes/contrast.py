@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import pairwise
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -73,7 +74,7 @@ def alike_tasks(prompts: Sequence[str]) -> list[int]:
     vectors = np.zeros((len(prompts), _DIMENSIONS), dtype=np.float32)
     for row, prompt in enumerate(prompts):
         words = _WORD.findall(prompt.lower())
-        for term in (*words, *map(" ".join, zip(words, words[1:], strict=False))):
+        for term in (*words, *map(" ".join, pairwise(words))):
             vectors[row, zlib.crc32(term.encode(errors="replace")) % _DIMENSIONS] = 1
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1)
 

@@ -186,9 +186,10 @@ def gain_in_form(run: History, samples: Sequence[Sample]) -> Iterator[Finding]:
             late, setting = sample.is_late, _grading_key(run, sample.env)
             message = (
                 f"The gain{_in_env(run, sample)} is mostly in form. Success rose from {success[~late].mean():.2f} to "
-                f"{success[late].mean():.2f} in {_episodes(sample)}. But {evidence.episodes} of the {evidence.of} earlier "
-                "ones were unsolved with a right answer that differed only in punctuation, letter case, markup or the "
-                f"words before it. If those count as solved, success went from {lenient[~late].mean():.2f} to "
+                f"{success[late].mean():.2f} in {_episodes(sample)}. "
+                f"But at first, {evidence.episodes} of {evidence.of} were unsolved with a right answer that differed "
+                "only in punctuation, letter case, markup or the words before it. "
+                f"If those count as solved, success went from {lenient[~late].mean():.2f} to "
                 f"{lenient[late].mean():.2f}. {_quote(evidence)} If form does not matter to you, change {setting}."
             )
             yield Finding("form", message, setting, about=sample.env, evidence=evidence)

@@ -1,6 +1,7 @@
 """Read a reply's text: its phrases, the answers that it gives, and whether it repeats the question."""
 
 import re
+from itertools import pairwise
 from collections.abc import Collection
 
 MAX_WORDS = 400  # of a longer text, only the start and the end are searched for phrases of several words
@@ -22,7 +23,7 @@ _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _ITEM = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?\b|\w+")
 _WORKING = re.compile(r"[=+*×÷^<>]|\d ?[/x:] ?\d|\d ?- ?\d")
 _EITHER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?|[A-H]),? or (-?\d+(?:\.\d+)?|[A-H])\W*$")
-_MARKUP = re.compile(r"^```\w*\n|\\boxed\{(.*)\}|</?answer>", re.DOTALL)
+_MARKUP = re.compile(r"^```\w*\n|\\boxed\{(.{0,200})\}|</?answer>", re.DOTALL)
 _NEGATION = re.compile(r"\b(?:not|never|or|and)\W*$|n't\W*$")
 
 
@@ -66,7 +67,10 @@ def states(reply: str, answer: str) -> bool:
     if given == answer:
         return True
     before = given.removesuffix(answer)
-    if before == given or len(answer.split()) > 5 or _NEGATION.search(before):
+    if before == given or len(answer.split()) > 5:
+        return False
+    before = before[-40:]
+    if _NEGATION.search(before):
         return False
     # Words must lead up to it, as in "It is 43", since "143", "-43" and "42, 43" are other answers.
     return bool(re.search(r"(?:[^\W\d]{2}:? |[:=] ?)[\"'`*_$(]*$", before))
@@ -77,12 +81,12 @@ def repeats(reply: str, question: str) -> bool:
     asked, said = _WORD.findall(question.lower()), _WORD.findall(reply.lower())
     if len(asked) < 3 or len(said) < 3:
         return False
-    asked_pairs = set(zip(asked, asked[1:], strict=False))
-    said_pairs = list(zip(said, said[1:], strict=False))
+    asked_pairs = set(pairwise(asked))
+    said_pairs = list(pairwise(said))
     copied = [pair for pair in said_pairs if pair in asked_pairs]
     # A prompt often has instructions beside its question, which a copy may leave out.
     sentences = [_WORD.findall(sentence) for sentence in re.findall(r"[^.?!\n]+\?", question.lower())]
-    parts = [asked_pairs, *(set(zip(words, words[1:], strict=False)) for words in sentences if len(words) >= 4)]
+    parts = [asked_pairs, *(set(pairwise(words)) for words in sentences if len(words) >= 4)]
     is_whole = any(len(part.intersection(copied)) >= 0.8 * len(part) for part in parts)
     return is_whole and 2 * len(copied) >= len(said_pairs)
 

@@ -136,7 +136,11 @@ def read_samples(folder: RunFolder, run: History, span: Span, problems: list[str
             env, task = stored.head["env"], stored.head["task_id"]
             if env not in one_in or (counted is not None and (env, task) not in counted):
                 continue
-            if zlib.crc32(task.encode(errors="replace")) % one_in[env] == 0 and stored.is_graded and not stored.is_hinted:
+            if (
+                zlib.crc32(task.encode(errors="replace")) % one_in[env] == 0
+                and stored.is_graded
+                and not stored.is_hinted
+            ):
                 attempt = attempt_of(stored.tree(), in_shell[env])
                 if attempt:
                     yield env, attempt

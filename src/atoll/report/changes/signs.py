@@ -44,7 +44,7 @@ def count(sample: Sample, behaviour: Behaviour, late: bool, rank: Callable[[Atte
     """Count one side's episodes with a behaviour. The examples are of different tasks, with the lowest `rank` first."""
     span = sample.span
     found = having(sample, behaviour, late)
-    of_task = {}
+    of_task: dict[str, Attempt] = {}
     for attempt in sorted(found, key=rank) if rank else found:
         of_task.setdefault(attempt.task, attempt)
     first, last = span.late if late else span.early
@@ -55,7 +55,9 @@ def count(sample: Sample, behaviour: Behaviour, late: bool, rank: Callable[[Atte
         last=last,
         env=sample.env,
         figure=figure_name(FIGURE, span.split, *span.early, *span.late, sample.env, side, *behaviour),
-        about="Only the episodes that were compared" if behaviour == ANY else f"Only where an episode {describe(behaviour)}",
+        about="Only the episodes that were compared"
+        if behaviour == ANY
+        else f"Only where an episode {describe(behaviour)}",
     )
     examples = [_example(attempt, behaviour) for attempt in list(of_task.values())[:EXAMPLES]]
     return Counted(len(found), len(sample.late if late else sample.early), link, examples)
@@ -83,7 +85,7 @@ def _example(attempt: Attempt, behaviour: Behaviour) -> Example:
 
 
 def gist(attempt: Attempt) -> str:
-    """Return what must be equal for two episodes to have given the same reply. The working before an answer need not."""
+    """Return what two episodes with the same reply have in common. Their working before an answer may differ."""
     return replies.final_answer(attempt.actions) if attempt.turns == 1 else replies.bare(attempt.actions)
 
 
