@@ -71,9 +71,8 @@ class Taste:
             for episode, score in zip(episodes, scores, strict=True):
                 episode.taste = (int(score.result()) - 1) / 4
                 floor = self.settings.floor
-                label = f"The taste judge's {score.result()} of 5 is a taste of {episode.taste:g}"
-                if episode.taste < floor:
-                    label += f", which is raised to the floor of {floor:g}"
+                label = f"The taste judge gave {score.result()} of 5, which is a taste of {episode.taste:g}. "
+                label += f"The floor of {floor:g} {'applies' if episode.taste < floor else 'does not apply'}"
                 for node in episode.tree:
                     if node.reward and (node is episode or node.info.get("judge") == "root"):
                         node.verifier_reward = node.reward

@@ -11,7 +11,8 @@ from atoll.core import evidence
 from atoll.core.errors import UserError
 from atoll.core.records import Episode, Turn
 from atoll.store.episodes import image_file
-from atoll.viewer.index import load, locate
+from atoll.viewer.explanation import explanation, why_turn_is_not_trained
+from atoll.viewer.index import limits_of, load, locate
 from atoll.viewer.runs import Json, Run
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ FIELDS = (
     "finish",
     "kind",
     "used",
+    "bad_call",
     "reward",
     "logprobs",
     "values",
@@ -40,8 +42,13 @@ def transcript(run: Run, at: str) -> Json:
     tokenizer = _tokenizer(run)
     signature = _signature(run.island_of(row.file), tree[0])
     for node in tree:
-        node["turns"] = [_turn(turn, node["turns"], tokenizer) for turn in node["turns"]]
-    return {"at": at, "outcomes": row.outcomes, "tree": tree, "signature": signature}
+        turns = node["turns"]
+        node |= explanation(run, row.file, node) | {"limits": limits_of(node)}
+        node["turns"] = [
+            _turn(turn, turns, tokenizer) | {"not_trained": why_turn_is_not_trained(run, node, index)}
+            for index, turn in enumerate(turns)
+        ]
+    return {"at": at, "outcomes": row.outcomes, "judged": row.judged, "tree": tree, "signature": signature}
 
 
 def image(run: Run, name: str) -> bytes:

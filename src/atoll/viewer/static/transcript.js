@@ -1,6 +1,8 @@
-// One episode: its grade, its turns, and the episodes that it delegated to.
+// One episode: its turns, the episodes that it delegated to, and then what explains its reward.
 
-function transcript(run, { tree: nodes, outcomes, signature }, asked) {
+const SHORT_FACT = 60; // characters of what a grader wanted or found that fit at the top
+
+function transcript(run, { tree: nodes, outcomes, judged, signature }, asked) {
   const tree = nodes.map((node) => ({ ...node, varies: node.turns.some((turn) => turn.advantages) })),
     [root] = tree;
   const values = (name) => tree.flatMap((node) => node.turns.flatMap((turn) => MEASURES[name](turn, node) || []));
@@ -11,88 +13,62 @@ function transcript(run, { tree: nodes, outcomes, signature }, asked) {
   const reach = mode === "none" ? 1 : values(mode).reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1;
   const children = Map.groupBy(tree, (node) => node.parent);
   const view = { run, mode, reach, under: (node) => children.get(node.id) ?? [], opens: new Map() };
-  const details = {
-    step: root.step,
-    environment: root.env,
-    reward: root.reward,
-    "verifier's reward": root.verifier_reward,
-    taste: root.taste,
-    "judge's score": root.judgement?.score,
-    "judge's reasons": root.judgement?.reasons,
-    advantage: root.advantage,
-    "ran out of": outcomes.includes("limit") ? root.stop : null,
-    rejected: root.rejected,
-  };
+  nameSubtasks(root, view.under);
+  const why = explanation(root, signature);
   return h(
     "article.transcript",
     h(
       "header",
       h("h2", text(root.task_id)),
-      outcomes.map((kind) => badge(kind)),
-      root.hint && badge("hinted"),
+      badges({ outcomes, judged, limits: root.limits, hinted: root.hint != null }),
       h("span.id", text(root.id)),
     ),
-    h(
-      "dl.facts",
-      Object.entries(details).map(
-        ([name, value]) =>
-          value != null &&
-          h("div", h("dt", name), h("dd", typeof value === "number" && name !== "step" ? short(value) : text(value))),
-      ),
-    ),
+    mainFacts(root, why),
     (root.failure || root.crash) && problem(`${root.failure || root.crash}: ${root.detail}`),
     root.traceback && block("crashed", "Traceback", h("pre", text(root.traceback))),
+    root.not_trained && block("untrained", "Not trained on", h("p", text(root.not_trained))),
+    followupProblems(root),
     root.hint && block("hint", "Hint, seen when sampling and not trained on", h("pre", text(root.hint))),
-    tree.length > 1 && block("tree", "Delegation tree", outline(root, view)),
+    tree.length > 1 && block("tree", "Sub-tasks that it delegated", outline(root, view)),
     readable
       ? colourControl(usable, view)
       : root.turns.length > 0 && note("Tokens are not coloured: this model's tokenizer was not found."),
     turns(root, view),
-    evidence(root, signature),
+    why,
   );
 }
 
 const block = (kind, label, ...parts) => h(".block", { "data-kind": kind }, h(".label", label), parts);
 
-const scores = (node) =>
-  [
-    count(node.turns.length, "turn"),
-    ...["reward", "advantage"].filter((name) => node[name] != null).map((name) => `${name} ${short(node[name])}`),
-  ].join(" · ");
-
-function outline(node, view, path = []) {
-  const reveal = () => {
-    for (const each of [...path, node]) view.opens.get(each.id)?.();
+function mainFacts(root, why) {
+  const { expected, found } = root.info ?? {},
+    fits = [expected, found].every((each) => each != null && text(each).length <= SHORT_FACT);
+  const number = (value) => (value == null ? null : short(value));
+  const facts = {
+    step: text(root.step),
+    environment: text(root.env),
+    "the grader wanted": fits ? h("code", text(expected)) : null,
+    "and found": fits ? h("code", text(found) || "nothing") : null,
+    "reward before taste": number(root.verifier_reward),
+    "taste, from 0 to 1": number(root.taste),
+    reward: number(root.reward),
+    advantage: root.not_trained ? null : number(root.advantage),
   };
-  const children = view.under(node);
+  const showWhy = () => (why.scrollIntoView(), why.focus({ preventScroll: true }));
   return h(
-    "ul.outline",
-    h(
-      "li",
-      h("button", { click: reveal }, text(node.prompt).slice(-90) || text(node.id)),
-      h("small", scores(node)),
-      children.map((child) => outline(child, view, [...path, node])),
-    ),
+    "dl.facts",
+    Object.entries(facts).map(([name, value]) => value != null && h("div", h("dt", name), h("dd", value))),
+    root.reward != null && why.firstChild && h("div.why", h("button.action", { click: showWhy }, "Why this reward?")),
   );
 }
 
 function turns(node, view) {
   const children = Map.groupBy(view.under(node), (child) => (node.turns[child.parent_turn] ? child.parent_turn : null));
-  const delegated = (index) =>
-    (children.get(index) ?? []).map((child) => {
-      const label = [h("b", "Delegated: "), text(child.prompt).slice(-120), " ", h("small", scores(child))];
-      const fold = folded(label, () => [
-        child.failure && problem(`${child.failure}: ${child.detail}`),
-        turns(child, view),
-        evidence(child),
-      ]);
-      view.opens.set(child.id, () => {
-        fold.open = true;
-        fold.dispatchEvent(new Event("toggle")); // now, so that its own children exist
-        fold.scrollIntoView({ block: "nearest" });
-      });
-      return h(".child", fold);
-    });
+  const delegated = (index) => (children.get(index) ?? []).map((child) => subtask(child, view));
+  const unseen = (message) => [
+    message.role === "tool" ? "Tool result" : "Observation",
+    h("small", "The episode ended here, so the model never saw this."),
+  ];
   return [
     !node.turns.length && block("user", "Task", h("pre", text(node.prompt))),
     node.turns.map((turn, index) => [
@@ -102,6 +78,7 @@ function turns(node, view) {
       delegated(index),
     ]),
     delegated(null),
+    (node.last_observations ?? []).map((message) => block("tool", unseen(message), content(message, view))),
   ];
 }
 
@@ -129,30 +106,49 @@ function promptBlocks(turn, node, index, view) {
     return index
       ? note(`What it was told is stored as tokens only: ${turn.read} in all.`)
       : block("user", "Task", h("pre", text(node.prompt)));
-  const label = ({ role }) =>
-    role === "tool"
-      ? "Tool result"
-      : role === "user" && turn.follows != null && turn.kind === "act"
-        ? "Observation"
-        : text(role);
-  const shown = (message) =>
-    block(
-      label(message) === "Observation" ? "tool" : text(message.role),
-      label(message),
-      content(message, view),
-      calls(message),
-    );
-  // Instructions and examples are the same in every episode.
-  const start =
-    turn.follows == null ? turn.messages.findLastIndex(({ role }) => role === "system" || role === "assistant") + 1 : 0;
+  const earlier = node.turns.slice(0, index),
+    replies = new Set(turn.follows == null ? earlier.map(({ reply }) => sameness(reply)) : []);
+  // A rewritten history has the last observation after a reply that was kept.
+  const answersAReply = (place) =>
+    turn.follows == null ? place > 0 && replies.has(sameness(turn.messages[place - 1])) : turn.kind === "act";
+  const shown = (place) => {
+    const message = turn.messages[place],
+      isObservation = message.role === "tool" || (message.role === "user" && answersAReply(place)),
+      label = message.role === "tool" ? "Tool result" : isObservation ? "Observation" : text(message.role);
+    return block(isObservation ? "tool" : text(message.role), label, content(message, view), calls(message));
+  };
+  const what = index ? "from earlier, repeated in this prompt" : "of instructions and examples";
   return [
     turn.tools.length > 0 && note(`Tools: ${turn.tools.map(text).join(", ")}`),
-    start > 0 &&
-      folded(h("small", `${count(start, "message")} of instructions and history`), () =>
-        turn.messages.slice(0, start).map(shown),
-      ),
-    turn.messages.slice(start).map(shown),
+    stretches(familiarMessages(turn, earlier)).map(({ value: isFamiliar, places }) =>
+      isFamiliar ? folded(h("small", `${count(places.length, "message")} ${what}`), () => places.map(shown)) : places.map(shown),
+    ),
   ];
+}
+
+const sameness = (message) =>
+  JSON.stringify([message?.role, message?.content || "", message?.tool_calls?.map((call) => call.function)]);
+
+// Returns for each of a turn's messages whether it is folded away. What is new to the reader, as a summary is, is not.
+function familiarMessages({ follows, messages }, earlier) {
+  if (follows != null) return messages.map(() => false);
+  if (!earlier.length) {
+    // Instructions and examples are the same in every episode.
+    const last = messages.findLastIndex(({ role }) => role === "system" || role === "assistant");
+    return messages.map((_, place) => place <= last);
+  }
+  const seen = new Set(earlier.flatMap((turn) => [...(turn.messages ?? []), turn.reply]).map(sameness));
+  return messages.map((message, place) => place < messages.length - 1 && seen.has(sameness(message)));
+}
+
+// Groups the places in a list into stretches of equal values.
+function stretches(values) {
+  const found = [];
+  values.forEach((value, place) => {
+    if (found.at(-1)?.value !== value) found.push({ value, places: [] });
+    found.at(-1).places.push(place);
+  });
+  return found;
 }
 
 function content({ content, reasoning_content: reasoning }, { run }) {
@@ -191,32 +187,21 @@ function calls(message) {
 }
 
 function replyBlock(turn, node, index, view) {
-  const values = view.mode !== "none" && turn.pieces && MEASURES[view.mode](turn, node);
   const details = [
     `turn ${index + 1}`,
     count(turn.sampled, "token"),
-    turn.versions.length && `version ${turn.versions.join(", ")}`,
+    turn.versions.length && `policy version ${turn.versions.join(", ")}`,
     turn.reward && `reward ${short(turn.reward)}`,
   ];
   const label = [
     turn.kind === "summary" ? "Summary, for compaction" : "Model",
     h("small", details.filter(Boolean).join(" · ")),
     turn.finish === "length" && badge("limit", "cut off"),
-    !turn.used && badge("aborted", "not used"),
+    turn.bad_call && badge("failed", "has a tool call that could not be run"),
+    (turn.not_trained || node.not_trained) && badge("untrained", "not trained"),
+    turn.not_trained && h("small", text(turn.not_trained)),
   ];
-  const body = values ? tokens(turn, node, values, view) : content(turn.reply ?? { content: turn.text }, view);
+  const hasTokens = view.mode !== "none" && turn.pieces;
+  const body = hasTokens ? tokens(turn, node, view) : content(turn.reply ?? { content: turn.text }, view);
   return block(turn.kind === "summary" ? "summary" : "model", label, body, calls(turn.reply));
-}
-
-function evidence({ info, metadata }, signature) {
-  const entries = (values) =>
-    Object.entries(values).map(([name, value]) => h("div", h("span", words(name)), h("pre", text(value))));
-  const { evidence: sealed, ...rest } = info ?? {},
-    proof = sealed?.signature ? { ...rest, ...sealed } : (info ?? {});
-  const seal =
-    signature && badge(signature.ok ? "solved" : signature.ok === false ? "failed" : "limit", signature.detail);
-  return [
-    (seal || Object.keys(proof).length > 0) && block("evidence", ["Verifier", seal], h(".call", entries(proof))),
-    Object.keys(metadata ?? {}).length > 0 && block("evidence", "Attached by the agent", h(".call", entries(metadata))),
-  ];
 }
