@@ -68,7 +68,9 @@ def open_episode(page, url, name, episode, more=""):
 
 def arithmetic(where):
     """Each line of the table: its label, its operation, and the number so far."""
-    rows = where.locator("[data-kind=arithmetic] tr").evaluate_all("rows => rows.map(r => [...r.cells].map(c => c.textContent))")
+    rows = where.locator("[data-kind=arithmetic] tr").evaluate_all(
+        "rows => rows.map(r => [...r.cells].map(c => c.textContent))"
+    )
     return [(label, change, float(result.replace("−", "-"))) for label, change, result in rows]
 
 
@@ -114,8 +116,8 @@ def test_the_episodes_of_a_run_that_a_failing_judge_stopped_can_be_read(page, ur
 
 
 def test_untrained_summaries_have_no_advantage_and_stay_in_view_after_a_compaction(page, url, trained):
-    agent = {"max_turns": 7, "compaction": {"keep_turns": 2, "limit": 1, "prompt": "Sum up."}}
-    episodes = trained("summaries", [{}] * 2, "algorithm.train_summaries=false", "sampling.context=130", agent=agent)
+    agent = {"max_turns": 10, "compaction": {"keep_turns": 2, "limit": 1, "prompt": "Sum up."}}
+    episodes = trained("summaries", [{}] * 2, "algorithm.train_summaries=false", "sampling.context=220", agent=agent)
     episode = next(each for each in episodes if each.advantage and each.untrained_turns)
     [index] = episode.untrained_turns
     assert episode.turns[index].kind == "summary"
@@ -125,8 +127,11 @@ def test_untrained_summaries_have_no_advantage_and_stay_in_view_after_a_compacti
     expect(summary.locator(".tokens span[style]")).to_have_count(0)
     expect(page.locator("[data-kind=model] .tokens span:not([style])")).to_have_count(0)
     expect(page.locator("[data-kind=model] [data-kind=untrained]")).to_have_count(0)
-    summary.locator(".tokens span").last.click()
+    summary.locator(".tokens").press("End")
     expect(summary.locator("output")).to_have_text(re.compile(r'" · probability [^a]* · not trained$'))
+    page.locator("[data-kind=model] .tokens span:visible").first.click()
+    numbers = page.locator("[data-kind=model] output:not(:empty)").text_content()
+    assert float(re.search(r'" · advantage ([^, ]+)', numbers)[1]) == near(episode.advantage)
 
     kept = [message["role"] for message in episode.turns[index + 1].messages].count("assistant")
     assert kept == 2
@@ -155,7 +160,9 @@ def test_a_critics_warm_up_is_not_coloured_by_advantage_and_tokens_answer_to_the
 def test_sub_tasks_differ_in_their_labels_show_their_limits_and_stay_open(page, url, trained):
     agent = {"kind": f"{__file__}:delegates", "max_turns": 100, "delegation": {"max_depth": 1, "max_tokens": 12}}
     envs = [{"kind": f"{__file__}:Environment"}]
-    top, cats, dogs, *_ = trained("rao", [{}] * 2, "algorithm.name=rao", "sampling.context=1000", agent=agent, envs=envs)
+    top, cats, dogs, *_ = trained(
+        "rao", [{}] * 2, "algorithm.name=rao", "sampling.context=1000", agent=agent, envs=envs
+    )
     open_episode(page, url, "rao", top)
     labels = page.locator(".child > details > summary")
     expect(labels).to_have_text([re.compile("^Sub-task 1: ….*the cats"), re.compile("^Sub-task 2: ….*the dogs")])

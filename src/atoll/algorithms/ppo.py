@@ -55,7 +55,8 @@ def _explain(episode: Episode, values: list[float], advantages: list[float], lam
     explain(episode, "-", mean_value, "The critic's value, which is the reward that it expected, on average")
     if lam < 1:
         change = mean_advantage(advantages) - (mean_return - mean_value)
-        explain(episode, "+", change, f"GAE with λ = {lam:.3g} puts the critic's later values for part of the reward")
+        label = f"GAE with λ = {lam:.3g}, which trusts the critic's later values in place of some of the reward"
+        explain(episode, "+", change, label)
 
 
 class CriticMethod(Algorithm):

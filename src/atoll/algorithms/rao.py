@@ -69,7 +69,7 @@ def _against_other_roots(node: Episode, scores: _Scores, others: list[float], ch
         label = f"The mean reward of its sub-tasks, {fmean(scores.of_children):.3g}, times {child_weight:g}"
         explain(node, "+", total - scores.own, f"{label} (child_weight)")
     baseline = fmean(others)
-    label = f"The mean of the group's other rollouts ({len(others)}), each with the share of its sub-tasks"
+    label = f"The mean of the group's other rollouts ({len(others)}), counting their sub-tasks too"
     explain(node, "-", baseline, label)
     return total - baseline
 

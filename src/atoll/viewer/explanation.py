@@ -40,8 +40,11 @@ def why_turn_is_not_trained(run: Run, node: Json, index: int) -> str | None:
 
 def _with_results(operations: list[Operation]) -> list[Json]:
     """Add to each operation the number so far, which is None if it is not finite."""
-    results = (result_of(operations[: index + 1]) for index in range(len(operations)))
-    return [{**each, "result": result if math.isfinite(result) else None} for each, result in zip(operations, results, strict=True)]
+    shown = []
+    for count, operation in enumerate(operations, 1):
+        result = result_of(operations[:count])
+        shown.append({**operation, "result": result if math.isfinite(result) else None})
+    return shown
 
 
 def _why_not_trained(node: Json, event: Json) -> str | None:
@@ -54,8 +57,8 @@ def _why_not_trained(node: Json, event: Json) -> str | None:
         return "It has no reward, and so it does not count in its group."
     if node["dropped"]:
         return f"It was filtered out, with the reason: {node['rejected']}."
-    reason = node.get("untrained", event.get("skipped"))
-    return UNTRAINED.get(reason, reason)
+    reason: str | None = node.get("untrained", event.get("skipped"))  # an early run has it only in its event
+    return reason and UNTRAINED.get(reason, reason)
 
 
 def _algorithm(run: Run) -> Json:

@@ -1,7 +1,7 @@
 // What explains an episode's reward and its advantage: the grader's view of it, its task's row, and the arithmetic.
 
 const SHORT_ROW = 400; // characters; a longer row is folded
-const SIGNS = { "=": "", "+": "+", "-": "−", "*": "×", "/": "÷" };
+const SIGNS = { "+": "+", "-": "−", "*": "×", "/": "÷" };
 const CHILD_GRADERS = {
   environment: "Graded by the environment",
   agent: "Graded by the agent",
@@ -63,7 +63,7 @@ function gradeBlock({ info, grader, threshold, depth, reward, crash }, signature
     isList && Object.entries(graders).map(ofOneGrader),
     namedValues([
       ...graderEntries(isList ? shared : kept),
-      ["solved with", isGraded && threshold != null ? `a score of ${withMinus(threshold)} or more` : null],
+      ["success needs", isGraded && threshold != null ? `a score of ${withMinus(threshold)} or more` : null],
     ]),
   );
 }
@@ -88,11 +88,17 @@ function rowBlock(row) {
   return size > 2 && folded(label, () => h(".block", { "data-kind": "row" }, namedValues(Object.entries(row))), size <= SHORT_ROW);
 }
 
+// Shows an operation, with "− 1" in place of "+ −1". One that replaces the number so far has only its result.
+function operationText(op, value) {
+  const opposite = value < 0 && { "+": "-", "-": "+" }[op];
+  return op === "=" ? "" : `${SIGNS[opposite || op]} ${withMinus(opposite ? -value : value)}`;
+}
+
 // The run stored each operation as it made it, so nothing here knows how any method works.
 function arithmeticBlock(node) {
   const { reward, advantage, reward_from: toReward, advantage_from: toAdvantage, not_trained: why } = node;
   const line = ({ op, value, label, result }) =>
-    h("tr", h("td", text(label)), h("td", op !== "=" && `${SIGNS[op]} ${withMinus(value)}`), h("td", withMinus(result)));
+    h("tr", h("td", text(label)), h("td", operationText(op, value)), h("td", withMinus(result)));
   const total = (name, value) => h("tr.total", h("td", name), h("td"), h("td", withMinus(value)));
   const varies = node.turns.some((turn) => turn.advantages),
     // The way to an advantage starts at the reward, which has its line already.
