@@ -17,7 +17,7 @@ function matches(row, query) {
     tasks: (list) => JSON.parse(list).includes(row.task),
     ids: (list) => JSON.parse(list).includes(row.id),
     group: (group) => row.group === group,
-    outcome: (outcome) => row.outcomes.includes(outcome),
+    outcome: (outcome) => [...row.outcomes, ...row.limits].includes(outcome),
     hinted: (wanted) => answer(row.hinted) === wanted,
     delegated: (wanted) => answer(row.children) === wanted,
     judged: (wanted) => row.judged === wanted,
@@ -41,6 +41,8 @@ function meansOf(rows, byStep) {
   return {
     reward: mean((row) => row.reward),
     verified: mean((row) => row.verified),
+    score: mean((row) => row.score),
+    taste: mean((row) => row.taste),
     solved: mean((row) => row.outcomes[0] === "solved"),
   };
 }
