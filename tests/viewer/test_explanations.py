@@ -109,7 +109,8 @@ def test_the_episodes_of_a_run_that_a_failing_judge_stopped_can_be_read(page, ur
         envs = [{"kind": "answer", "judge": {"name": "m", "url": server.url, "trial": False}}]
         episodes = trained("judge", [{}] * 4, "algorithm.group_size=2", fails=True, envs=envs)
     assert len(episodes) >= 32
-    show(page, url, "run=explained/judge&tab=episodes&judged=failed")
+    show(page, url, "run=explained/judge")
+    page.get_by_role("link", name=f"Read the {len(episodes)} episodes before the failure").click()
     expect(page.locator(".tally b").first).to_have_text(f"{len(episodes)} episodes")
     expect(page.locator(".reader .problem")).to_contain_text("no credit left")
     expect(page.locator(".reader .block[data-kind=untrained]")).to_contain_text("It has no reward")

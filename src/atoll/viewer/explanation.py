@@ -4,6 +4,7 @@ import math
 
 from atoll.core.explanation import result_of
 from atoll.core.records import Operation
+from atoll.store.events import UNFINISHED, last_event
 from atoll.viewer.runs import Json, Run
 
 # These are the values of `Episode.untrained`, in words.
@@ -36,6 +37,12 @@ def why_turn_is_not_trained(run: Run, node: Json, index: int) -> str | None:
     # An episode that was stored without `untrained_turns` went by its recipe.
     is_trained = _algorithm(run).get("train_summaries", True) and index not in node.get("untrained_turns", ())
     return None if is_trained else "The recipe has train_summaries = false."
+
+
+def before_failure(run: Run) -> Json | None:
+    """Return the file and the number of the episodes that a failed run stored as it stopped, if there are any."""
+    event = last_event(run.events, UNFINISHED)
+    return {"file": event["file"], "count": event["stored"]} if event else None
 
 
 def _with_results(operations: list[Operation]) -> list[Json]:

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from atoll.viewer.curves import charts, first_and_last_tenth
+from atoll.viewer.explanation import before_failure
 from atoll.viewer.recipe import recipe_keys
 from atoll.viewer.runs import Json, Run, summary
 from atoll.viewer.times import where_the_time_went
@@ -18,6 +19,7 @@ def overview(run: Run, whole_paths: bool = True) -> Json:
         "reward": first_and_last_tenth(run),
         "curves": charts(run),
         "seconds": where_the_time_went(run),
+        "before_failure": before_failure(run),
         "recipe": recipe_keys(run, whole_paths),
         "by_island": [_island(island) for island in run.islands],
     }

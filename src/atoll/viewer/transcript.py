@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from atoll.core import evidence
 from atoll.core.errors import UserError
+from atoll.core.limits import cut_short
 from atoll.core.records import Episode, Turn
 from atoll.store.episodes import image_file
 from atoll.viewer.explanation import explanation, why_turn_is_not_trained
-from atoll.viewer.index import limits_of, load, locate
+from atoll.viewer.index import load, locate
 from atoll.viewer.runs import Json, Run
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def transcript(run: Run, at: str) -> Json:
     signature = _signature(run.island_of(row.file), tree[0])
     for node in tree:
         turns = node["turns"]
-        node |= explanation(run, row.file, node) | {"limits": limits_of(node)}
+        node |= explanation(run, row.file, node) | {"limits": cut_short(node)}
         node["turns"] = [
             _turn(turn, turns, tokenizer) | {"not_trained": why_turn_is_not_trained(run, node, index)}
             for index, turn in enumerate(turns)

@@ -111,6 +111,8 @@ async def test_feedback():
     ]
     for grade, words in zip(await graded(*cases), told, strict=True):
         assert words in grade.info["feedback"]
+    (fenced,) = await graded((ADD, "Like so:\n```python\nprint(4)\n```"))
+    assert fenced.info["found"] == "print(4)"
     (endless,) = await graded((DOUBLE, "    import time; time.sleep(600)"), seconds=0.3)
     assert endless.reward == 0 and "within 0.3 s" in endless.info["feedback"]
 

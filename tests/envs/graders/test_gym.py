@@ -49,6 +49,7 @@ async def test_each_generator_scores_in_its_own_way_and_never_runs_a_reply(tmp_p
     programs = [(task, f"open('{tmp_path}/ran', 'w')") for task in tasks]
     found = await grades("reasoning-gym", right + programs, grader_timeout=60)
     assert [grade.reward for grade in found] == [1] * len(right) + [0] * len(programs)
+    assert found[0].info == dict.fromkeys(("expected", "found"), tasks[0].data["answer"])
     assert all(grade.info["feedback"] for grade in found[len(right) :]) and not list(tmp_path.iterdir())
 
 

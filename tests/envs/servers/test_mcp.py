@@ -68,6 +68,9 @@ async def test_what_a_verifier_may_return(url):
     settings = McpSettings(url=url, **KEYS)
     async with episode(settings, verifier="number", verify={"value": "0.5"}) as session:
         assert await session.grade("", None) == Grade(0.5)
+    value = '{"reward": 0, "expected": "dark", "found": [1], "other": 2}'
+    async with episode(settings, verifier="number", verify={"value": value}) as session:
+        assert await session.grade("", None) == Grade(0.0, {"expected": "dark", "found": "[1]"})
     for verify, message in [({"value": "good"}, "must give a number"), ({"value": "1/0"}, "number failed")]:
         with pytest.raises(Crash, match=f"grader: .*{message}"):
             async with episode(settings, verifier="number", verify=verify) as session:

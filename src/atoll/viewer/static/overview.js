@@ -59,7 +59,7 @@ function verdictCard(run) {
   );
 }
 
-function findingsCard({ report, state }) {
+function findingsCard({ name, report, state, before_failure: last }) {
   // The verdict's card already says that the run has not finished. Only a failure's finding adds its cause.
   const findings = report.findings.filter(({ code }) => code !== "unfinished" || state === "failed");
   return (
@@ -70,6 +70,7 @@ function findingsCard({ report, state }) {
         "ul.findings",
         findings.map(({ code, message }) => h("li", badge("finding", words(code)), h("span", text(message)))),
       ),
+      last && note(linked(link({ run: name, tab: "episodes", file: last.file }), `Read the ${count(last.count, "episode")} before the failure`)),
     )
   );
 }
