@@ -63,6 +63,7 @@ def test_a_run_that_stops_on_failures_keeps_them_until_it_goes_on(project, capsy
 
     flag.unlink()
     project.train()
+    assert not project.events("rollback")  # no step that was trained is lost
     rows = exported(capsys, project)
     assert len({row["id"] for row in rows}) == len(rows) == 16 and not any(row["failure"] for row in rows)
 

@@ -30,6 +30,7 @@ from atoll.run.seen_tasks import parent_summary
 from atoll.run.training import run_training
 from atoll.sample.pool import SamplerPool
 from atoll.store.checkpoints import Checkpoint
+from atoll.store.events import UNFINISHED
 from atoll.store.files import write_file
 from atoll.store.folder import FORMAT, RunFolder
 
@@ -88,7 +89,8 @@ class Launch:
 
     def _record_start(self, placement: Placement, learners: Learners, trains: bool, step: int) -> None:
         plan, recipe = self.plan, self.plan.recipe
-        has_later_steps = any(event.get("step", 0) > step for event in self.folder.log.live())
+        finished = [event for event in self.folder.log.live() if event["type"] != UNFINISHED]
+        has_later_steps = any(event.get("step", 0) > step for event in finished)
         signed_envs = [name for name, env in zip(recipe.env_names, recipe.envs, strict=True) if env.signed]
         check_details: dict[str, list[str]] = {}
         for check in self.checks + fla.checks(plan.model, placement.hardware.device):
