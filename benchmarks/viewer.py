@@ -111,9 +111,8 @@ def measure(browser, out, count):
         print(f"From the command to a search's first match: {first:.1f} s, and to its last: {seconds:.1f} s, {cost}")
     with cold(browser, out) as (page, started, url, process):
         page.goto(f"{url}#tab=episodes")
-        print(
-            f"Every episode has been read after {until(page, everything, started):.1f} s, {cpu_seconds(process):.1f} CPU s"
-        )
+        seconds = until(page, everything, started)
+        print(f"Every episode has been read after {seconds:.1f} s, {cpu_seconds(process):.1f} CPU s")
         filters = {}
         for query, name in FILTERS.items():
             started, used = time.monotonic(), cpu_seconds(process)

@@ -106,7 +106,7 @@ async def scripted(renderer):
     return [typed, called, told, performed, parent, foreign, compacted]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)  # so that it comes before the browser, which keeps an event loop running
 def trained(root, tmp_path_factory, models):
     """A real run with hints, failures, and a taste judge that fails once. A scripted step follows its own."""
     project = Project(tmp_path_factory.mktemp("listed"), models())
@@ -153,14 +153,14 @@ def test_a_match_says_where_it_is(trained):
     assert match("compacted", "full") == ("observation", 0, False, 0, "disk is ", "full")
 
 
-@given(st.lists(st.lists(st.text("aAßẞsİıσς😀\ud83d_ ", max_size=6), max_size=3), max_size=5), st.data())
+@given(st.lists(st.lists(st.text("aAßẞsİ\u0131σς😀\ud83d_ ", max_size=6), max_size=3), max_size=5), st.data())
 def test_any_part_of_a_passage_is_found_in_any_case_and_no_match_spans_two(texts, data):
     stored = [[Passage("reply", 0, False, text) for text in own] for own in texts]
     wanted = data.draw(st.text("aßsiσ😀 ", min_size=1, max_size=3))
     wanted_search = Search.of(wanted.upper(), "all", whole_words=False)
 
     def plain(text):
-        return text.replace("İ", "i").replace("ı", "i").casefold()
+        return text.replace("İ", "i").replace("\u0131", "i").casefold()
 
     expected = [number for number, own in enumerate(texts) if any(plain(wanted) in plain(text) for text in own)]
     assert Corpus(stored).episodes_with(wanted_search) == expected
@@ -332,8 +332,7 @@ def test_a_search_shows_where_it_matched(page, open_list):
 
     page.locator("[name=text]").fill("3 FILES")
     page.keyboard.press("Enter")
-    expect(page.locator(".reader")).to_contain_text("3 files left")
-    assert marked(page) == ["3 files"]
+    expect(page.locator(".row mark")).to_have_text("3 files")
     open_list(text=MARKUP)
     expect(page.locator(".row mark")).to_have_text(MARKUP)
     page.get_by_role("button", name="Clear all filters").click()

@@ -16,7 +16,7 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `ids` | whose own ids are in this JSON list |
 | `group` | of one group |
 | `least`, `most` | whose reward is in this range |
-| `outcome` | with this label, such as "solved", "failed", "grader", "limit" or "child_limit", or that ended at this limit |
+| `outcome` | with this label, such as "solved", "grader", "limit" or "child_limit", or that ended at this limit |
 | `hinted`, `delegated` | that are so ("yes"), or are not ("no") |
 | `judged` | that a judge scored ("yes"), was not asked about ("no"), or gave no score to ("failed") |
 | `text` | with this text in a reply, a tool call or an observation, in any letter case |
