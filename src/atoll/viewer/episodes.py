@@ -17,7 +17,7 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `figure` | that one of the report's figures counted, by the name that its `link` gives it. See learned.py |
 | `group` | of one group |
 | `least`, `most` | whose reward is in this range |
-| `outcome` | with this label, such as "solved", "failed", "grader", "limit" or "child_limit", or that ended at this limit |
+| `outcome` | with this label, such as "solved", "grader", "limit" or "child_limit", or that ended at this limit |
 | `hinted`, `delegated` | that are so ("yes"), or are not ("no") |
 | `judged` | that a judge scored ("yes"), was not asked about ("no"), or gave no score to ("failed") |
 | `text` | with this text in a reply, a tool call or an observation, in any letter case |

@@ -1,8 +1,8 @@
 """Read the shell commands that a policy wrote: which programs they run, and whether they touch the tests."""
 
 import re
-from itertools import pairwise
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 Command = list[str]  # the words of one simple command, in which each redirection is a word of its own

@@ -2,10 +2,10 @@
 
 import math
 import re
-from itertools import pairwise
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 

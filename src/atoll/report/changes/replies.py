@@ -1,8 +1,8 @@
 """Read a reply's text: its phrases, the answers that it gives, and whether it repeats the question."""
 
 import re
-from itertools import pairwise
 from collections.abc import Collection
+from itertools import pairwise
 
 MAX_WORDS = 400  # of a longer text, only the start and the end are searched for phrases of several words
 MAX_ANSWER = 200  # characters

@@ -59,7 +59,7 @@ function verdictCard(run) {
   );
 }
 
-function findingsCard({ name, report, state }) {
+function findingsCard({ name, report, state, before_failure: last }) {
   // The verdict's card already says that the run has not finished. Only a failure's finding adds its cause.
   const findings = report.findings.filter(({ code }) => code !== "unfinished" || state === "failed");
   return (
@@ -70,6 +70,7 @@ function findingsCard({ name, report, state }) {
         "ul.findings",
         findings.map((finding) => findingItem(name, finding)),
       ),
+      last && note(linked(link({ run: name, tab: "episodes", file: last.file }), `Read the ${count(last.count, "episode")} before the failure`)),
     )
   );
 }
