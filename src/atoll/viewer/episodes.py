@@ -157,6 +157,7 @@ def search(run: Run, query: Query) -> Json:
     """Return a page of the matching episodes or groups, the latest first, and the figures of all that match.
 
     If reading takes too long, the answer covers only some files, and `unread` counts the rest. The page asks again.
+    Such an answer has no `means`, since those of the latest steps alone would mislead.
     """
     files, text = query.files(run), query.search
     rows: list[Row] = []
@@ -184,7 +185,7 @@ def search(run: Run, query: Query) -> Json:
     matches = query.filter(rows)
     page = slice(query.page * PAGE, (query.page + 1) * PAGE)
     answer = {"count": len(matches), "unread": unread, "files": len(files), "problems": problems[:5]}
-    answer["means"] = _means(matches, by_step=bool(query.counted))
+    answer["means"] = None if unread else _means(matches, by_step=bool(query.counted))
     if not query.by:
         return answer | {"rows": [list_entry(run, row, text) for row in matches[page]]}
     groups = groups_of(matches)

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pydantic_core import from_json
+
 from atoll.core.errors import UserError
 from atoll.core.limits import cut_short, used_its_tasks_turns
 from atoll.viewer.runs import Json, Run, read_errors
@@ -137,7 +139,7 @@ def _trees(data: bytes) -> Iterator[tuple[int, int, list[Json]]]:
     tree: list[Json] = []
     start = end = 0
     for line in data.splitlines(keepends=True):
-        node = json.loads(TOKENS.sub(b"", line))
+        node = _parse(TOKENS.sub(b"", line))
         if tree and not node.get("parent"):
             yield start, end - start, tree
             tree, start = [], end
@@ -147,10 +149,21 @@ def _trees(data: bytes) -> Iterator[tuple[int, int, list[Json]]]:
         yield start, end - start, tree
 
 
+def _parse(line: bytes) -> Json:
+    """Pydantic's parser is twice as fast as the standard one, but refuses lone surrogates and very deep nesting."""
+    try:
+        return from_json(line)
+    except ValueError:
+        return json.loads(line)
+
+
 def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
     root = tree[0]
     group, split, env, task, prompt = (sys.intern(root[key]) for key in ("group", "split", "env", "task_id", "prompt"))
-    limits = [*cut_short(root), "task_turns"] if used_its_tasks_turns(root) else cut_short(root)
+    limits = cut_short(root)
+    outcomes = _outcomes(tree, was_cut_short=bool(limits))
+    if used_its_tasks_turns(root):
+        limits.append("task_turns")
     return Row(
         file=file,
         start=start,
@@ -164,7 +177,7 @@ def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
         prompt=prompt,
         reward=root["reward"],
         verified=root["reward"] if root.get("verifier_reward") is None else root["verifier_reward"],
-        outcomes=_outcomes(tree),
+        outcomes=outcomes,
         limits=tuple(map(sys.intern, limits)),
         hinted=root.get("hint") is not None,
         judged=_judged(root),
@@ -174,7 +187,7 @@ def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
     )
 
 
-def _outcomes(tree: list[Json]) -> tuple[str, ...]:
+def _outcomes(tree: list[Json], was_cut_short: bool) -> tuple[str, ...]:
     """Return the labels that the page filters by. The first is the episode's main result."""
     root, *descendants = tree
     if root["status"] != "ok":
@@ -186,7 +199,7 @@ def _outcomes(tree: list[Json]) -> tuple[str, ...]:
     labels = [result, root["failure"], root["dropped"]]
     if root.get("crash"):
         labels.append("crashed")
-    if cut_short(root):
+    if was_cut_short:
         labels.append("limit")
     if any(cut_short(child) for child in descendants):
         labels.append("child_limit")

@@ -192,6 +192,7 @@ function showTally(tally, { count: total, groups, means, unread, files, problems
       SHARED && " in this file's sample",
       page > 0 && `, page ${page + 1}`,
       total > 0 &&
+        means &&
         h("span.means", describeMeans(means), now.counted && now.first !== now.last && ", with every step weighted equally"),
     ),
     h(".choices", mode("Episodes"), mode("Groups", "group")),
