@@ -90,14 +90,15 @@ def cpu_seconds(process):
 
 def measure(browser, out, count):
     def opening(where, selector):
-        with cold(browser, out) as (page, started, url, _):
+        with cold(browser, out) as (page, started, url, process):
             page.goto(url + where)
-            return until(page, f"document.querySelector('{selector}')", started)
+            return until(page, f"document.querySelector('{selector}')", started), cpu_seconds(process)
 
     times = {}
     for name, place in {"verdict and curves": ("", "figure"), "first transcript": ("#tab=episodes", ".tokens")}.items():
-        each = [opening(*place) for _ in range(3)]
-        print(f"From the command to the {name}: {', '.join(f'{seconds:.2f}' for seconds in each)} s")
+        each, costs = zip(*(opening(*place) for _ in range(3)), strict=True)
+        listed = ", ".join(f"{seconds:.2f}" for seconds in each)
+        print(f"From the command to the {name}: {listed} s, {median(costs):.2f} CPU s")
         times[name] = median(each)
 
     tally = "document.querySelector('.tally b')?.textContent"

@@ -184,7 +184,7 @@ def test_a_search_reads_only_new_files_unless_there_is_no_room_for_their_text(tr
     monkeypatch.setattr(text_search, "MAX_KEPT_BYTES", kept)
     run = opened(path)
     reads.clear()
-    assert [whole(run, text=text)["count"] for text in ("3 files", "3 files", "-r old")] == [2, 2, 2]
+    assert [whole(run, text=text)["count"] for text in ("3 files", "-r old", "3 files")] == [2, 2, 2]
     assert reads.count("episodes/train-00000005.jsonl") == 2 and Corpus.kept_bytes == kept
     del runs
     gc.collect()

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic_core import from_json
 
@@ -14,6 +14,7 @@ from atoll.core.limits import cut_short, used_its_tasks_turns
 from atoll.viewer.runs import Json, Run, read_errors
 from atoll.viewer.text_search import Corpus, Search, passages
 
+MAX_SEARCHES = 8  # whose results are remembered
 # Most of a file is these numbers, which the index does not need. The pattern cannot occur inside a JSON string, where
 # its quotes would be escaped.
 TOKENS = re.compile(rb',"new_ids":\[[0-9,]*+\],"completion_ids":\[[0-9,]*+\],"logprobs":\[[-+.,0-9e]*+\]')
@@ -53,7 +54,8 @@ class Row:
 class FileIndex:
     rows: list[Row]
     corpus: Corpus | None  # None if there was no room for it
-    last_search: tuple[Search, list[Row]] | None = None  # the page repeats a search as it pages, and as a run grows
+    # The page repeats a search as it pages and as a run grows, and several pages may be open.
+    found: dict[Search, list[Row]] = field(default_factory=dict)
 
 
 def rows_of(run: Run, file: str, search: Search | None = None) -> list[Row]:
@@ -75,15 +77,17 @@ def rows_of(run: Run, file: str, search: Search | None = None) -> list[Row]:
     if not search:
         return index.rows
 
-    if not index.last_search or index.last_search[0] != search:
+    if search not in index.found:
         corpus = corpus or index.corpus
         if not corpus:
             indexed = _read(run, file)
             if not indexed:
                 raise _damaged(file)
             _, corpus = indexed
-        index.last_search = search, [index.rows[number] for number in corpus.episodes_with(search)]
-    return index.last_search[1]
+        if len(index.found) == MAX_SEARCHES:
+            del index.found[next(iter(index.found))]
+        index.found[search] = [index.rows[number] for number in corpus.episodes_with(search)]
+    return index.found[search]
 
 
 def is_ready(run: Run, file: str, search: Search | None) -> bool:
@@ -92,7 +96,7 @@ def is_ready(run: Run, file: str, search: Search | None) -> bool:
     if key not in run.indexes:
         return False
     index = run.indexes[key]
-    return not index or not search or bool(index.last_search and index.last_search[0] == search)
+    return not index or not search or search in index.found
 
 
 def locate(run: Run, at: str) -> Row:

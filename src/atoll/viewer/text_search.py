@@ -145,6 +145,8 @@ def _inside_a_word(text: str, position: int) -> bool:
 
 def _unfolded_position(text: str, position: int) -> int:
     """Return the index of the character of `text` that became the one at `position` in `fold(text)`."""
+    if text.isascii():
+        return position
     return bisect_right(range(len(text)), position, key=lambda index: len(fold(text[: index + 1])))
 
 

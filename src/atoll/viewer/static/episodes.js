@@ -56,16 +56,21 @@ function episodesView() {
     click: () => go({ by: "group", at: opened.at, page: null }),
   });
   let opened,
+    shownGroup,
     updates = 0;
 
-  async function open(now, query, at) {
-    const { run, colour, by } = now;
+  function markChosen() {
+    const [rollout] = shownGroup?.rollouts ?? [];
+    const isChosen = ({ at, group }) => (group ? Boolean(rollout) && group === groupKey(rollout) : at === opened.at);
+    for (const row of [...list.children, ...group.querySelectorAll("[data-at]")])
+      row.setAttribute("aria-current", isChosen(row.dataset));
+  }
+
+  async function open({ run, colour, by }, query, at, mine) {
     const rollouts = await group.show(at && by ? ask("group", { run, ...query, at }) : null, (it) => it && groupCard(it));
-    if (opened.at !== at) return;
-    for (const row of group.querySelectorAll("[data-at]")) row.setAttribute("aria-current", row.dataset.at === at);
-    if (rollouts)
-      for (const row of list.children)
-        row.setAttribute("aria-current", row.dataset.group === groupKey(rollouts.rollouts[0]));
+    if (mine !== updates) return;
+    shownGroup = rollouts;
+    markChosen();
     compare.hidden = Boolean(!at || by);
     const draw = (each) => (each ? transcript(run, each, colour) : note("No episode passes these filters."));
     await reader.show(at ? ask("episode", { run, at }) : null, draw, colour);
@@ -89,10 +94,10 @@ function episodesView() {
       // The episode that is being read stays open as newer ones arrive.
       const at = now.at ?? (opened?.asked === asked && opened.at ? opened.at : rows[0]?.at),
         isAnother = at !== opened?.at;
-      if (!now.by) for (const row of list.children) row.setAttribute("aria-current", row.dataset.at === at);
       if (isAnother || asked !== opened?.asked) finder.search(at ? query : {});
       opened = { at, asked };
-      if (isAnother || first) await open(now, query, at);
+      markChosen();
+      if (isAnother || first) await open(now, query, at, mine);
       if (!answer.unread || mine !== updates) return;
     }
   }
