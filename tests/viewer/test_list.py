@@ -90,7 +90,7 @@ async def scripted(renderer):
     told = await converse("told", "ls", "hint: use rm", "ls", stop="turns", advantage=-0.4)
     performed = await converse("performed", "I will perform", stop="turns", advantage=-0.4)
     performed.turns[0].finish = "length"
-    parent = await converse("parent", "handing over", advantage=-0.3)
+    parent = await converse("parent", "handing over", advantage=-0.3, untrained="critic warm-up")
     child = await converse("child", "ls", "x", "rm y", stop="turns", parent="parent", parent_turn=0, depth=1)
     parent.descendants = [child]
     foreign = await converse(
@@ -333,6 +333,8 @@ def test_a_search_shows_where_it_matched(page, open_list):
     page.locator("[name=text]").fill("3 FILES")
     page.keyboard.press("Enter")
     expect(page.locator(".row mark")).to_have_text("3 files")
+    expect(page.locator(".reader")).to_contain_text("3 files left")
+    assert marked(page) == ["3 files"]
     open_list(text=MARKUP)
     expect(page.locator(".row mark")).to_have_text(MARKUP)
     page.get_by_role("button", name="Clear all filters").click()
@@ -349,7 +351,7 @@ def test_a_groups_rollouts_are_shown_together(page, open_list):
         ["Rm -r old", 'bash rm "new"', "ls", "I will perform", "handing over"]
     )
     expect(rows.locator("td:nth-child(3)")).to_have_text(["1", "1", "0", "0", "0"])
-    expect(rows.locator("td:nth-child(4)")).to_have_text(["+0.60", "+0.60", "−0.40", "−0.40", "−0.30"])
+    expect(rows.locator("td:nth-child(4)")).to_have_text(["+0.60", "+0.60", "−0.40", "−0.40", "−0.30not trained"])
     marks = ["solved", "solved", "unsolvedout of turns", "unsolvedreply cut off", "unsolvedsub-task cut short"]
     expect(rows.locator(".marks")).to_have_text(marks)
     page.get_by_label("Open rollout 3").press("Enter")

@@ -42,6 +42,7 @@ from pydantic import BaseModel, Field
 
 from atoll.core.errors import UserError
 from atoll.report.pairs import distinct_tasks
+from atoll.viewer.explanation import explanation
 from atoll.viewer.index import Row, is_ready, load, locate, rows_of
 from atoll.viewer.runs import READ_SECONDS, Json, Run
 from atoll.viewer.text_search import Search, Within, passages
@@ -226,6 +227,7 @@ def list_entry(run: Run, row: Row, text: Search | None = None) -> Json:
         "skipped": max(0, len(typed) - 3),  # the replies between the second and the last
         "turns": len(root["turns"]),
         "advantage": root["advantage"],
+        "not_trained": bool(explanation(run, row.file, root)["not_trained"]),
         "match": text.first_match(texts) if text else None,
     }
 

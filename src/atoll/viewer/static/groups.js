@@ -21,9 +21,11 @@ function groupCard({ size, means, rollouts }) {
   const [first] = rollouts,
     hasAdvantages = rollouts.some(({ advantage }) => advantage != null),
     reach = Math.max(...rollouts.map(({ advantage }) => Math.abs(advantage ?? 0))) || 1;
-  const advantageCell = ({ advantage }) => [
-    h("span.advantage", advantage == null ? "none" : signed(advantage, 2)),
-    h("span.signed-bar", h(advantage < 0 ? "i.below" : "i", { style: { "--share": (advantage ?? 0) / reach } })),
+  const bar = (advantage) =>
+    h("span.signed-bar", h(advantage < 0 ? "i.below" : "i", { style: { "--share": advantage / reach } }));
+  const advantageCell = ({ advantage, not_trained: notTrained }) => [
+    advantage != null && h("span.advantage", signed(advantage, 2)),
+    notTrained || advantage == null ? h("small", "not trained") : bar(advantage),
   ];
   const row = (rollout) =>
     h(
