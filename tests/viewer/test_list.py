@@ -332,11 +332,11 @@ def test_a_search_shows_where_it_matched(page, open_list):
 
     page.locator("[name=text]").fill("3 FILES")
     page.keyboard.press("Enter")
-    expect(page.locator(".row mark")).to_have_text("3 files")
+    expect(page.locator(".row mark")).to_have_text(["3 files"])
     expect(page.locator(".reader")).to_contain_text("3 files left")
     assert marked(page) == ["3 files"]
     open_list(text=MARKUP)
-    expect(page.locator(".row mark")).to_have_text(MARKUP)
+    expect(page.locator(".row mark")).to_have_text([MARKUP])
     page.get_by_role("button", name="Clear all filters").click()
     expect(page.locator(".row mark")).to_have_count(0)
 
@@ -376,6 +376,7 @@ def test_the_list_is_filtered_by_hints_and_judges_and_gives_its_mean(page, open_
     open_list(counted="yes", split="train", first=1, last=1)
     lists(lambda e: e.step == 1 and not e.hint)
     page.get_by_role("button", name="Clear all filters").click()
+    lists(lambda e: True)
     for name, value, keep in [
         ("hinted", "yes", lambda e: e.hint),
         ("judged", "failed", lambda e: "taste" in e.unrevised),
@@ -384,6 +385,7 @@ def test_the_list_is_filtered_by_hints_and_judges_and_gives_its_mean(page, open_
         page.locator(f"[name={name}]").select_option(value)
         lists(keep)
         page.locator(f"[name={name}]").select_option("")
+        lists(lambda e: True)
     open_list(ids='["told","typed"]', about="Examples of ls")
     lists(lambda e: e.id in ("told", "typed"))
     page.locator(".linked p", has_text="Examples of ls").get_by_role("button").click()
