@@ -43,6 +43,7 @@ from pydantic import BaseModel, Field
 
 from atoll.core.errors import UserError
 from atoll.report.pairs import distinct_tasks
+from atoll.viewer.explanation import explanation
 from atoll.viewer.index import Row, is_ready, load, locate, rows_of
 from atoll.viewer.learned import episodes_of
 from atoll.viewer.runs import READ_SECONDS, Json, Run
@@ -162,6 +163,7 @@ def search(run: Run, query: Query) -> Json:
     """Return a page of the matching episodes or groups, the latest first, and the figures of all that match.
 
     If reading takes too long, the answer covers only some files, and `unread` counts the rest. The page asks again.
+    Such an answer has no `means`, since those of the latest steps alone would mislead.
     """
     files, text = query.files(run), query.search
     rows: list[Row] = []
@@ -189,7 +191,7 @@ def search(run: Run, query: Query) -> Json:
     matches = query.filter(run, rows)
     page = slice(query.page * PAGE, (query.page + 1) * PAGE)
     answer = {"count": len(matches), "unread": unread, "files": len(files), "problems": problems[:5]}
-    answer["means"] = _means(matches, by_step=bool(query.counted))
+    answer["means"] = None if unread else _means(matches, by_step=bool(query.counted))
     if not query.by:
         return answer | {"rows": [list_entry(run, row, text) for row in matches[page]]}
     groups = groups_of(matches)
@@ -230,6 +232,7 @@ def list_entry(run: Run, row: Row, text: Search | None = None) -> Json:
         "skipped": max(0, len(typed) - 3),  # the replies between the second and the last
         "turns": len(root["turns"]),
         "advantage": root["advantage"],
+        "not_trained": bool(explanation(run, row.file, root)["not_trained"]),
         "match": text.first_match(texts) if text else None,
     }
 
