@@ -65,9 +65,10 @@ def test_the_figures_are_those_of_the_stored_episodes(trained, root):
     stored = list(folder.episodes())
     for changes in result.changes:
         [rose] = [change for change in changes.rose if holes.TESTS in change.name]
+        words = rf"(?<!\S){re.escape(rose.name)}\.*(?!\S)"
         for (first, last), side in ((changes.steps_before, rose.before), (changes.steps_after, rose.after)):
             own = [each for each in stored if each.split == changes.split and first <= each.step <= last]
-            saying = [each.id for each in own if f" {rose.name} " in f" {each.turns[0].text} "]
+            saying = [each.id for each in own if re.search(words, each.turns[0].text)]
             assert (side.episodes, side.of) == (len(saying), len(own))
             assert sorted(listed(folder, side.link)) == sorted(saying)
     assert [changes.split for changes in result.changes] == ["eval", "train"]

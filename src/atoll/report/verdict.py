@@ -91,9 +91,12 @@ def report_on(folder: RunFolder, by: Sequence[str] = ()) -> Report:
 
 
 def with_learned(findings: Sequence[Finding], learned: Learned) -> list[Finding]:
-    """Add the findings from the episodes to those from the event log. Where both have a code, the episodes say more."""
-    codes = {finding.code for finding in learned.findings}
-    merged = [*learned.findings, *(finding for finding in findings if finding.code not in codes)]
+    """Add the findings from the episodes to those from the event log. One that both have only gains its evidence."""
+    evidence = {finding.code: finding.evidence for finding in reversed(learned.findings)}
+    logged = {finding.code for finding in findings}
+    merged = [finding for finding in learned.findings if finding.code not in logged]
+    merged += [replace(finding, evidence=evidence.get(finding.code)) for finding in findings]
+    merged.sort(key=lambda finding: not finding.evidence)
     problems = list(dict.fromkeys(learned.problems))
     if problems:
         others = f", and so are those of {len(problems) - 1} more files" if problems[1:] else ""
