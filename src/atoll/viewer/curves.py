@@ -181,5 +181,5 @@ def _point(line: Line, steps: list[int]) -> Json:
         "first": steps[0],
         "last": steps[-1],
         "value": rounded(fmean(each.value for each in values)),
-        "seconds": round(max(each.seconds for each in values), 2),
+        "seconds": round(max(each.seconds for each in values), 3),
     }
