@@ -96,7 +96,7 @@ class Query(BaseModel):
             for file, event in reversed(run.episode_files.items())
             if (self.first or 0) <= event["step"]
             and (self.last is None or event["step"] <= self.last)
-            and self.split in (None, "eval" if event["type"] == "eval" else "train")
+            and self.split in (None, "eval" if event["type"] == "eval" else event.get("split", "train"))
             and self.file in (None, file)
             and (not self.counted or file in on_curves)
             and (not self.unseen or event["type"] == "eval")
