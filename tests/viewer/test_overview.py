@@ -101,6 +101,20 @@ def test_an_environments_point_and_row_open_that_environments_episodes(page, url
     expect(page.locator(".tally b").first).to_have_text(f"{len(failed)} episodes")
 
 
+def test_tasks_gained_and_lost_open_those_that_the_report_counts(page, url, copy):
+    def move_tasks(event):
+        if event["type"] == "eval":
+            event["solved"] = [0, 0, 1, 0, 0, 0] if event["step"] == 0 else [1, 1, 0, 1, 0, 0]
+            event["trained_on"] = [False, True, False] * 2
+
+    write_again(copy("moved"), move_tasks)
+    show(page, url, "run=copies/moved")
+    page.get_by_role("row", name="letters").locator("a[href*=gained]").click()
+    expect(page.locator(".list .row small")).to_have_text(["letters · test0"])
+    page.get_by_role("button", name="Show all environments").click()
+    expect(page.locator(".list .row")).to_have_count(2)
+
+
 def test_the_parts_of_the_time_add_up_to_the_time_for_which_the_run_ran(tmp_path):
     log = EventLog(tmp_path / "events.jsonl")
     step = {"seconds": 10, "rollout_seconds": 6, "sync": {"waited": 1}}

@@ -1,4 +1,4 @@
-"""From the real `atoll train` to the page in Chromium."""
+"""From a real training run to the page in Chromium."""
 
 import re
 import shutil
@@ -25,11 +25,6 @@ def project(tmp_path, models, root):
     project.hold_out(3)
     yield project
     shutil.rmtree(root / "trained", ignore_errors=True)
-
-
-def finish(process):
-    output, _ = process.communicate()
-    assert process.returncode == 0, output
 
 
 def seconds(cell):
@@ -61,7 +56,7 @@ def test_a_run_is_watched_killed_and_resumed(page, url, project, request):
     expect(in_menu).to_have_text(f"stopped at step {step} of 500")
     assert illegible(page) == []
 
-    finish(project.start(f"steps={step + 2}", "checkpoint.every=2"))
+    project.train(f"steps={step + 2}", "checkpoint.every=2")
     expect(page.locator(".verdict .label")).to_have_text("Verdict")
     assert len(line.get_attribute("points").split()) == step + 2
     expect(page.locator(".recipe dl > div", has_text=re.compile("^steps"))).to_have_text(f"steps{step + 2}")
@@ -73,7 +68,7 @@ def test_a_run_is_watched_killed_and_resumed(page, url, project, request):
 
 
 def test_islands_open_as_one_run_with_a_way_to_each(page, url, project, tmp_path):
-    finish(project.start("steps=3", "islands.count=2", "islands.interval=2"))
+    project.train("steps=3", "islands.count=2", "islands.interval=2")
     episodes = project.episodes()  # of both islands
     second = RunFolder.open(project.out / "islands/1")
 

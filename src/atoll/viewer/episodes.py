@@ -274,6 +274,7 @@ def pairs(run: Run) -> Json:
     """Return each held-out task's episodes under the base policy and under the latest policy that was evaluated.
 
     A task's `moved` is its change in successes. Tasks that gained come first, then those that lost, then the rest.
+    `gained` and `lost` say whether the report counts it so, which it does not for a copy or a task that was trained on.
     """
     settings = run.start.get("evaluation")
     events = run.episode_files.values()
@@ -294,5 +295,9 @@ def pairs(run: Run) -> Json:
             task[side].append({"at": row.at, "outcome": row.outcomes[0]})
             if row.outcomes[0] == "solved":
                 task["moved"] += 1 if side == "after" else -1
+    for change in ("gained", "lost"):
+        counted = {(env, task) for env, figures in run.report.envs.items() for task in figures[change]}
+        for key, task in tasks.items():
+            task[change] = key in counted
     ordered = sorted(tasks.values(), key=lambda task: (not task["moved"], -task["moved"]))
     return {"tasks": ordered, "step": latest["step"]}

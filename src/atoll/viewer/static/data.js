@@ -27,12 +27,19 @@ function overviewOf(run, runs) {
 function fromFile(what, query) {
   const own = query.run === SHARED.runs[0].name;
   if (what === "runs") return SHARED.runs;
-  if (what === "pairs") return own ? SHARED.pairs : { tasks: [] };
-  if (what === "episodes") return { ...listFromFile(own ? SHARED.rows : [], query), problems: own ? SHARED.problems : [] };
+  if (what === "pairs") return own || query.run === SHARED.runs[0].islands[0] ? SHARED.pairs : { tasks: [] };
+  if (what === "episodes") return { ...listFromFile(rowsInFile(query.run), query), problems: SHARED.problems };
   if (what === "group") return groupFromFile(SHARED.rows, query);
   const found = SHARED[what][what === "run" ? query.run : query.at];
   if (!found) throw new Error(`That ${what} is not in this file.`);
   return found;
+}
+
+// The file has a sample of the whole run. Island 0 wrote the episodes that are not under `islands/`.
+function rowsInFile(run) {
+  const whole = SHARED.runs[0].name,
+    writer = ({ file }) => `${whole}/${file.match(/^islands\/[^/]+/)?.[0] ?? "islands/0"}`;
+  return SHARED.rows.filter((row) => run === whole || run === writer(row));
 }
 
 const imageAddress = (run, hash) => (SHARED ? SHARED.images[hash] : `image?${params({ run, hash })}`);

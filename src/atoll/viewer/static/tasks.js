@@ -16,8 +16,8 @@ function tasksView() {
   const solved = (episodes) => episodes.filter(({ outcome }) => outcome === "solved").length;
   const kinds = {
     all: () => true,
-    gained: (task) => !solved(task.before) && solved(task.after),
-    lost: (task) => solved(task.before) && !solved(task.after),
+    gained: (task) => task.gained,
+    lost: (task) => task.lost,
   };
   const dots = (episodes) =>
     h(
@@ -34,11 +34,11 @@ function tasksView() {
     );
   let paired;
 
-  async function update({ run, colour, find = "", show = "all", ...now }, runs) {
+  async function update({ run, colour, find = "", show = "all", in: env, ...now }, runs) {
     const stamp = runs.find(({ name }) => name === run)?.stamp;
     if (!paired || paired.stamp !== stamp) paired = { stamp, answer: ask("pairs", { run }) };
     if (document.activeElement !== search) search.value = find;
-    const request = paired.answer,
+    const request = paired.answer.then((all) => ({ ...all, tasks: all.tasks.filter((task) => matches(task, { env })) })),
       found = request.then(({ tasks }) =>
         tasks.filter((task) => (kinds[show] ?? kinds.all)(task) && matches(task, { task: find })),
       );
@@ -59,6 +59,7 @@ function tasksView() {
     );
     fill(
       limit,
+      env && [`Only ${env}. `, h("button.action", "Show all environments", { click: () => go({ in: null }) }), " "],
       SHARED ? "Those in this file's sample." : shown.length === MOST_TASKS && `The first ${MOST_TASKS} are listed.`,
     );
     const task = tasks.find((each) => each.task === now.task && each.env === now.env) ?? shown[0];
