@@ -6,17 +6,26 @@ const FIELD_FILTERS = "text within words first last split env task least most ou
 const LINK_FILTERS = {
   counted: () => "Only what the curves count, which leaves out hinted and aborted episodes",
   unseen: () => "Only held-out tasks that were not trained on",
-  file: ({ file }) => `Only ${file}`,
+  file: ({ file }) => `Only those stored in ${file}`,
   group: ({ group }) => `Only the group ${group}`,
   tasks: ({ about }) => about ?? "Only some chosen tasks",
   ids: ({ about }) => about ?? "Only some chosen episodes",
 };
 const FILTERS = [...FIELD_FILTERS, ...Object.keys(LINK_FILTERS)];
+const LIMIT_LABELS = {
+  turns: "out of turns",
+  tokens: "out of tokens",
+  context: "out of context",
+  time: "out of time",
+  reply: "reply cut off",
+};
 const OUTCOMES = {
   solved: "solved",
   unsolved: "unsolved",
-  limit: "cut short by a limit",
+  limit: "cut short, by any limit",
+  ...Object.fromEntries(Object.entries(LIMIT_LABELS).map(([limit, label]) => [limit, `cut short: ${label}`])),
   child_limit: "a sub-task was cut short",
+  task_turns: "used all the turns that its task allows",
   crashed: "crashed its agent, grader or environment",
   filtered: "filtered out of training",
   stale: "too stale to train on",
@@ -28,16 +37,13 @@ const OUTCOMES = {
     ]),
   ),
 };
-const LIMIT_LABELS = {
-  turns: "out of turns",
-  tokens: "out of tokens",
-  context: "out of context",
-  time: "out of time",
-  reply: "reply cut off",
-};
 
 const refilter = (changes) => go({ ...changes, page: null, at: null });
-const stepLabel = ({ split, step }) => (split === "eval" ? `held out, step ${step}` : `step ${step}`);
+
+function stepLabel({ split, step, file }) {
+  const island = file.match(/^islands\/([^/]+)\//)?.[1];
+  return [island && `island ${island}`, split === "eval" && "held out", `step ${step}`].filter(Boolean).join(", ");
+}
 
 function episodesView() {
   const form = filterForm(),
@@ -105,7 +111,7 @@ function filterForm() {
   const field = (label, ...inputs) => h("label", h("span", label), h("div", inputs));
   const yesOrNo = { yes: "yes", no: "no" },
     envs = select("env", {}),
-    linked = h(".linked");
+    fromLinks = h(".linked");
   const parts = { policy: "replies and tool calls", calls: "tool calls only", observations: "observations only" };
   const form = h(
     "form.filters.card",
@@ -128,7 +134,7 @@ function filterForm() {
     field("Hinted", select("hinted", yesOrNo)),
     field("Judged", select("judged", { ...yesOrNo, failed: "judge failed" })),
     field("Delegated", select("delegated", yesOrNo)),
-    linked,
+    fromLinks,
   );
   const remover = (label, names) =>
     h("button.action", label, { type: "button", click: () => refilter(Object.fromEntries(names.map((name) => [name, null]))) });
@@ -145,7 +151,7 @@ function filterForm() {
     }
     if (FILTERS.some((name) => now[name] !== filled[name]))
       fill(
-        linked,
+        fromLinks,
         Object.entries(LINK_FILTERS).map(
           ([name, describe]) => now[name] && h("p", describe(now), remover("Remove", [name, "about"])),
         ),
@@ -156,10 +162,17 @@ function filterForm() {
   return form;
 }
 
-function describeMeans({ reward, verified, solved }) {
+function describeMeans({ reward, verified, score, taste, solved }) {
   if (reward == null) return "no rewards";
   const scaled = short(reward) === short(verified) ? "" : ` (${short(reward)} after the taste judge)`;
-  return `mean reward ${short(verified)}${scaled}, ${+(100 * solved).toFixed(1)}% solved`;
+  return [
+    `mean reward ${short(verified)}${scaled}`,
+    `${+(100 * solved).toFixed(1)}% solved`,
+    score != null && `judge's score ${short(score)}`,
+    taste != null && `taste score ${short(taste)}`,
+  ]
+    .filter(Boolean)
+    .join(", ");
 }
 
 function showTally(tally, { count: total, groups, means, unread, files, problems }, now) {
@@ -190,7 +203,7 @@ function showTally(tally, { count: total, groups, means, unread, files, problems
 
 function badges({ hinted, judged, outcomes, limits }) {
   const outcome = (kind) => {
-    if (kind === "limit") return limits.map((limit) => badge("limit", LIMIT_LABELS[limit]));
+    if (kind === "limit") return limits.map((limit) => LIMIT_LABELS[limit] && badge("limit", LIMIT_LABELS[limit]));
     return kind === "child_limit" ? badge("limit", "sub-task cut short") : badge(kind);
   };
   return [outcomes.map(outcome), hinted && badge("hinted"), judged === "failed" && badge("failed", "judge failed")];
