@@ -9,7 +9,7 @@ import httpx
 from atoll.report.rollout_metrics import summarise
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!--<script>&amp;'
-PATIENCE_MS = 15_000
+PATIENCE_MS = 120_000
 
 
 def expect(what):

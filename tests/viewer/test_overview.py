@@ -76,6 +76,19 @@ def test_each_point_is_the_mean_of_the_episodes_that_it_opens(copy, monkeypatch,
     assert listed(runs.open("sea"))["count"] == len([*RunFolder.open(path).episodes()])
 
 
+@pytest.mark.parametrize("trained_on", [[False] * 6, [False, False, True, True, True, True]])
+def test_the_verdicts_figures_are_the_means_of_the_episodes_that_they_open(copy, trained_on):
+    def mark_copies(event):
+        if event["type"] == "eval":
+            event |= {"copy_of": [0, 0, 2, 3, 4, 5], "trained_on": trained_on}
+
+    write_again(path := copy("copies"), mark_copies)
+    shown = overview(run := Run("copies", RunFolder.open(path)))
+    for env, figures in {None: shown["report"], **shown["report"]["envs"]}.items():
+        for side, file in shown["evaluations"].items():
+            assert listed(run, file=file, unseen="yes", env=env)["means"]["solved"] == pytest.approx(figures[side])
+
+
 def test_an_environments_point_and_row_open_that_environments_episodes(page, url, root):
     stored = [e for e in RunFolder.open(root / "real").episodes() if (e.env, e.split) == ("letters", "eval")]
     before = [episode for episode in stored if episode.step == 0]

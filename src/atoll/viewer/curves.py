@@ -59,7 +59,8 @@ def _share_rescued(metrics: Json) -> float | None:
 
 # fmt: off
 HELD_OUT_SUCCESS = Curve(
-    "Held-out success", "The share of held-out episodes that were solved.", HELD_OUT, _metric("success"))
+    "Held-out success", "The share of held-out episodes solved. Unlike the verdict, it counts any repeated task.",
+    HELD_OUT, _metric("success"))
 TRAINING_REWARD = Curve(
     "Training reward", "The grader's mean reward, without hinted episodes or a taste score.", TRAINING,
     _metric("reward"))
@@ -72,7 +73,7 @@ OF_A_STEP = (
           _metric("taste", "mean")),
     Curve("Groups rescued by a hint", "Of the groups that got a hint, the share whose best reward it raised.",
           WHOLE_STEP | {"hinted": "yes", "by": "group"}, _share_rescued),
-    Curve("Entropy", "How varied the replies are, in nats a token. Near 0, they are all alike.", TRAINING,
+    Curve("Entropy", "How varied the replies are, in nats per token. Near 0, they are all alike.", TRAINING,
           _metric("entropy")),
     Curve("Tokens per episode", "The mean number of tokens that the model wrote.", TRAINING,
           _per_episode("sampled_tokens"), hidden_if_zero=True),
@@ -87,7 +88,7 @@ OF_A_STEP = (
           WHOLE_STEP, _metric("masked"), hidden_if_zero=True),
     Curve("Critic's explained variance", "At 1 the critic predicts returns exactly. At 0 it does no better than "
           "their mean.", WHOLE_STEP, _metric("critic", "explained_variance")),
-    Curve("Gap between sampler and learner", "How much their log-probabilities differ with the same weights.",
+    Curve("Log-probability gap", "How far the sampler and the learner disagree, with the same weights.",
           WHOLE_STEP, _metric("gap", "0", "mean")),
     Curve("Share of routings that differ", "How often the sampler and the learner chose different experts.",
           WHOLE_STEP, _metric("gap", "0", "experts"), hidden_if_zero=True),

@@ -41,6 +41,7 @@ import pydantic
 from pydantic import BaseModel, Field
 
 from atoll.core.errors import UserError
+from atoll.report.comparison import PER_ROW_KEYS
 from atoll.report.pairs import distinct_tasks
 from atoll.viewer.index import Row, is_ready, load, locate, rows_of
 from atoll.viewer.runs import READ_SECONDS, Json, Run
@@ -143,14 +144,16 @@ def _is_measured(row: Row) -> bool:
     return not row.hinted and row.outcomes[0] != "aborted"
 
 
-def unseen_groups(run: Run, file: str) -> set[str]:
-    """Return the groups of an evaluation whose tasks the report counts."""
+def unseen_groups(run: Run, file: str, env: str | None = None) -> dict[str, int]:
+    """Return the groups of an evaluation that the report counts, each with a number that copies of a task share."""
     event = run.episode_files[file]
     if event["type"] != "eval":
-        return set()
+        return {}
     alike = [other for other in run.events if other["type"] == "eval" and other["settings"] == event["settings"]]
     groups = groups_of(rows_of(run, file))  # one for each held-out row, in order
-    return {groups[number][0].group for copies in distinct_tasks([event, *alike]) for number in copies}
+    rows = [number for number, group in enumerate(groups) if env in (None, group[0].env)]
+    parts = [{key: [each[key][row] for row in rows] for key in PER_ROW_KEYS if key in each} for each in [event, *alike]]
+    return {groups[rows[copy]][0].group: task for task, copies in enumerate(distinct_tasks(parts)) for copy in copies}
 
 
 def search(run: Run, query: Query) -> Json:
@@ -160,6 +163,7 @@ def search(run: Run, query: Query) -> Json:
     """
     files, text = query.files(run), query.search
     rows: list[Row] = []
+    unseen: dict[str, dict[str, int]] = {}  # by file
     problems = []
     reading_seconds = 0.0
     unread = len(files)
@@ -172,8 +176,8 @@ def search(run: Run, query: Query) -> Json:
         try:
             found = rows_of(run, file, text)
             if query.unseen:
-                unseen = unseen_groups(run, file)
-                found = [row for row in found if row.group in unseen]
+                unseen[file] = unseen_groups(run, file, query.env)
+                found = [row for row in found if row.group in unseen[file]]
             rows += found
         except UserError as error:
             problems.append(str(error))
@@ -184,7 +188,12 @@ def search(run: Run, query: Query) -> Json:
     matches = query.filter(rows)
     page = slice(query.page * PAGE, (query.page + 1) * PAGE)
     answer = {"count": len(matches), "unread": unread, "files": len(files), "problems": problems[:5]}
-    answer["means"] = _means(matches, by_step=bool(query.counted))
+    if query.counted:
+        answer["means"] = _means(matches, lambda row: row.file)
+    elif query.unseen:  # the report counts the copies of a task as one
+        answer["means"] = _means(matches, lambda row: (row.file, unseen[row.file][row.group]))
+    else:
+        answer["means"] = _means(matches)
     if not query.by:
         return answer | {"rows": [list_entry(run, row, text) for row in matches[page]]}
     groups = groups_of(matches)
@@ -202,9 +211,9 @@ def _by(key: Callable[[Row], Key], rows: Iterable[Row]) -> dict[Key, list[Row]]:
     return found
 
 
-def _means(rows: list[Row], by_step: bool) -> Json:
-    """Return the mean of each of `AVERAGED`, and the share of episodes that were solved."""
-    parts = [*_by(lambda row: row.file, rows).values()] if by_step else [rows]
+def _means(rows: list[Row], part_of: Callable[[Row], object] | None = None) -> Json:
+    """Return the mean of each of `AVERAGED`, and the share of episodes that were solved. Each part weighs the same."""
+    parts = [*_by(part_of, rows).values()] if part_of else [rows]
     means = {name: _mean([_mean(map(attrgetter(name), part)) for part in parts]) for name in AVERAGED}
     return means | {"solved": _mean([_mean(row.outcomes[0] == "solved" for row in part) for part in parts])}
 
@@ -269,7 +278,7 @@ def group(run: Run, at: str, query: Query) -> Json:
         list_entry(run, member, query.search) | {"number": number, "matches": member.start in matching}
         for number, member in enumerate(members[first : first + MAX_ROLLOUTS], first + 1)
     ]
-    return {"size": len(members), "means": _means(members, by_step=False), "rollouts": rollouts}
+    return {"size": len(members), "means": _means(members), "rollouts": rollouts}
 
 
 def pairs(run: Run) -> Json:

@@ -1,6 +1,8 @@
 """Work out from a run's event log how long it ran, and where that time went."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from atoll.core.records import Event
@@ -84,7 +86,11 @@ def _evaluating(events: Sequence[Event], times: dict[str, float]) -> Iterator[fl
     for event in events:
         if event["type"] == "eval":
             start, end = _span(event, times)
-            shared = sum(min(end, last) - max(start, first) for first, last in training if first < end and start < last)
+            shared = 0.0
+            for first, last in islice(training, bisect_right(training, start, key=lambda span: span[1]), None):
+                if first >= end:
+                    break
+                shared += min(end, last) - max(start, first)
             yield max(0, end - start - shared)
 
 

@@ -2,7 +2,7 @@
 
 const W = 380,
   H = 200,
-  LEFT = 46,
+  LEFT = 52,
   RIGHT = 12,
   TOP = 8,
   BOTTOM = 34;
@@ -17,6 +17,13 @@ function ticks(low, high, whole) {
   return Array.from({ length: last - first + 1 }, (_, n) => (first + n) * step);
 }
 
+// Ticks that are close together need more digits than other numbers do.
+function tickLabels(marks) {
+  const labels = marks.map(short);
+  if (new Set(labels).size === marks.length) return labels;
+  return marks.map((at) => (Math.abs(at) < 1e-3 ? (+at.toPrecision(5)).toExponential() : String(+at.toPrecision(7))));
+}
+
 function axes(xs, ys, unit) {
   const range = (values) => [Math.min(...values), Math.max(...values)];
   let [x0, x1] = range(xs),
@@ -27,14 +34,15 @@ function axes(xs, ys, unit) {
     [y0, y1] = [marks[0], marks.at(-1)];
   const x = (value) => LEFT + ((value - x0) / (x1 - x0)) * (W - LEFT - RIGHT);
   const y = (value) => H - BOTTOM - ((value - y0) / (y1 - y0)) * (H - TOP - BOTTOM);
+  const labels = tickLabels(marks);
   const grid = [
-    marks.map((at) => [
+    marks.map((at, n) => [
       svg("line.grid", { x1: LEFT, x2: W - RIGHT, y1: y(at), y2: y(at) }),
-      svg("text", { x: LEFT - 6, y: y(at) + 3.5, "text-anchor": "end" }, short(at)),
+      svg("text", { x: LEFT - 6, y: y(at) + 3.5, "text-anchor": "end" }, labels[n]),
     ]),
     ticks(x0, x1, x1 - x0 >= 1)
       .filter((at) => at >= x0 && at <= x1)
-      .map((at) => svg("text", { x: x(at), y: H - BOTTOM + 16, "text-anchor": "middle" }, short(at))),
+      .map((at) => svg("text", { x: x(at), y: H - BOTTOM + 16, "text-anchor": "middle" }, String(+at.toPrecision(7)))),
     svg("text", { x: (LEFT + W - RIGHT) / 2, y: H - 3, "text-anchor": "middle" }, unit),
   ];
   return { x, y, grid };
@@ -78,7 +86,7 @@ function lineChart(title, about, lines, unit = "step") {
       tip,
       h("small", point.label),
       all.filter((each) => each.x === point.x).map(row),
-      point.href && h("small", "Click to see the episodes"),
+      point.href && h("small", "Click for its episodes"),
     );
   }
   // The nearest step comes first, so that a steep line is as easy to follow as a flat one.

@@ -12,6 +12,7 @@ const PLACES_KEY = `atoll ${location.pathname}`;
 // `tabs` has the last address of each tab of each run, and `layouts` has how each address was left.
 const places = { tabs: new Map(), layouts: new Map() };
 let address = null,
+  visits = 0,
   arrival = null; // while the address that was last gone to is still being drawn
 
 function remember(kind, key, value) {
@@ -96,9 +97,7 @@ function leave() {
   if (address && !arrival?.layout) remember("layouts", address, layoutOf(document.documentElement));
 }
 
-// Calls `draw`, which shows the place `now`. If that is another place than before, it is then scrolled as it should be.
-async function visit(now, draw) {
-  if (link(now) === address) return draw();
+function arriveAt(now) {
   const tab = link({ run: now.run, tab: now.tab }),
     isOtherTab = places.tabs.get(tab) !== address;
   leave();
@@ -106,13 +105,19 @@ async function visit(now, draw) {
   remember("tabs", tab, address);
   const isReturn = isOtherTab || history.state?.visited;
   history.replaceState({ visited: true }, "");
-  const mine = (arrival = {
+  arrival = {
     layout: isReturn && places.layouts.get(address),
     mayScrollDown: !isOtherTab && !document.activeElement?.matches("input, select"),
-  });
+  };
   if (isOtherTab) scrollTo(0, 0);
+}
+
+// Calls `draw`, which shows the place `now`. If that is another place than before, it is then scrolled as it should be.
+async function visit(now, draw) {
+  if (link(now) !== address) arriveAt(now);
+  const mine = ++visits;
   await draw();
-  if (arrival !== mine) return;
+  if (mine !== visits) return; // a later drawing has taken over
   settle();
   arrival = null;
 }

@@ -3,7 +3,7 @@
 const VERDICTS = {
   improved: ["Improved", "The held-out score rose, by more than chance can explain."],
   worse: ["Worse", "The held-out score fell, by more than chance can explain."],
-  no_change: ["No change", "The held-out score has moved by less than 0.05, with 95% confidence."],
+  no_change: ["No change", "The held-out score has moved by less than 5% of its range, with 95% confidence."],
   inconclusive: ["Inconclusive", "The evaluation cannot tell whether the model got better."],
   not_evaluated: ["Not evaluated", "A verdict needs held-out tasks, evaluated before and after training."],
 };

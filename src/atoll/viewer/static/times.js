@@ -34,11 +34,11 @@ function timeSection(run) {
     table([], parts.filter((part) => part.seconds).map(row)),
   );
   const { steps } = run.seconds,
-    about = run.islands.length || run.island ? "The last step includes the islands' final sync." : "As the learner spent them.";
+    about = run.islands.length || run.island ? "The last step includes the islands' final sync." : "Each step waits for its rollouts, and then learns from them.";
   return h(
     "section",
     h("header", h("h2", "Where the time goes")),
-    h(".charts", total, steps.length > 0 && stackedChart(`Seconds of each step${whose}`, about, steps, parts)),
+    h(".charts.pair", total, steps.length > 0 && stackedChart(`Seconds of each step${whose}`, about, steps, parts)),
   );
 }
 
