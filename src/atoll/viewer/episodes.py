@@ -43,6 +43,7 @@ from pydantic import BaseModel, Field
 from atoll.core.errors import UserError
 from atoll.report.comparison import PER_ROW_KEYS
 from atoll.report.pairs import distinct_tasks
+from atoll.viewer.explanation import explanation
 from atoll.viewer.index import Row, is_ready, load, locate, rows_of
 from atoll.viewer.runs import READ_SECONDS, Json, Run
 from atoll.viewer.text_search import Search, Within, passages
@@ -160,6 +161,7 @@ def search(run: Run, query: Query) -> Json:
     """Return a page of the matching episodes or groups, the latest first, and the figures of all that match.
 
     If reading takes too long, the answer covers only some files, and `unread` counts the rest. The page asks again.
+    Such an answer has no `means`, since those of the latest steps alone would mislead.
     """
     files, text = query.files(run), query.search
     rows: list[Row] = []
@@ -188,7 +190,9 @@ def search(run: Run, query: Query) -> Json:
     matches = query.filter(rows)
     page = slice(query.page * PAGE, (query.page + 1) * PAGE)
     answer = {"count": len(matches), "unread": unread, "files": len(files), "problems": problems[:5]}
-    if query.counted:
+    if unread:
+        answer["means"] = None
+    elif query.counted:
         answer["means"] = _means(matches, lambda row: row.file)
     elif query.unseen:  # the report counts the copies of a task as one
         answer["means"] = _means(matches, lambda row: (row.file, unseen[row.file][row.group]))
@@ -234,6 +238,7 @@ def list_entry(run: Run, row: Row, text: Search | None = None) -> Json:
         "skipped": max(0, len(typed) - 3),  # the replies between the second and the last
         "turns": len(root["turns"]),
         "advantage": root["advantage"],
+        "not_trained": bool(explanation(run, row.file, root)["not_trained"]),
         "match": text.first_match(texts) if text else None,
     }
 
