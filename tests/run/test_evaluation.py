@@ -38,7 +38,7 @@ def test_an_interrupted_evaluation_runs_only_the_rest_and_ends_the_same(project,
     whole = atoll.evaluate(project.path, saving | {"out": project.folder / "whole"})
     with pytest.raises(atoll.RunError):
         atoll.evaluate(project.path, saving, watcher=stop_after("eval_part", 2))
-    assert not sampled(project)
+    assert sampled(project) == sampled(project, whole.out)[:4]  # those that had ended when it failed
     progress = []
     resumed = atoll.evaluate(project.path, saving, watcher=lambda event, _: progress.append(event.get("done")))
     assert [done for done in progress if done is not None] == [*range(4, 12)]

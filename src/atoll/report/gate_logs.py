@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
 from atoll.report.gate import Failure, Proof, from_logs, island_index
-from atoll.store.events import SECRET, secret
+from atoll.store.events import SECRET, UNFINISHED, secret
 from atoll.store.folder import RunFolder
 from atoll.store.places import is_run, open_run
 
@@ -62,4 +62,4 @@ def _has_later_checkpoint(run: RunFolder) -> bool:
     """A log that was cut back to an earlier `stop` looks whole. Only a checkpoint of a later step gives it away."""
     numbers = [path.name.removeprefix("step-") for path in run.path.glob("checkpoints/step-*")]
     saved_step = max((int(number) for number in numbers if number.isdecimal()), default=0)
-    return saved_step > max(event.get("step", 0) for event in run.log.events)
+    return saved_step > max(event.get("step", 0) for event in run.log.events if event["type"] != UNFINISHED)
