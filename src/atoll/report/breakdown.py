@@ -29,8 +29,8 @@ MISSING = "(none)"
 # These say what to do or how it is graded, so they are no kinds of task.
 _NOT_SUGGESTED = {"answer", "check", "solution", "system", "choices", "tests", "files", "hint"}
 NO_ROWS = (
-    "This run has no columns of its held-out tasks: either they have none, or an earlier version of atoll did not "
-    "store them. In that case, run `atoll eval RECIPE --checkpoint RUN`, and look at that evaluation."
+    "This run has no columns of its held-out tasks: either they have only a prompt, or an earlier version of atoll did "
+    "not store them. In the second case, run `atoll eval RECIPE --checkpoint RUN`, and look at that evaluation."
 )
 
 Interval = tuple[float, float]

@@ -57,12 +57,14 @@ def never_solved(
 ) -> dict[str, NeverSolved]:
     """Return the lists for "eval" and for "train", if the run has them. Unreadable files go into `problems`."""
     lists = {}
+    # The viewer lists the episodes of all islands together, while these counts are of one.
+    own = {"own": "yes"} if run.setting("islands") else {}
     if held_out.tasks:
         evaluations = list({event["step"]: event for event in run.evaluations}.values())
-        lists["eval"] = _summary("eval", _held_out(evaluations, held_out), evaluations)
+        lists["eval"] = _summary("eval", _held_out(evaluations, held_out), evaluations, own)
     steps = _latest_steps(folder, run)
     if steps:
-        lists["train"] = _summary("train", _training(folder, steps, problems), steps)
+        lists["train"] = _summary("train", _training(folder, steps, problems), steps, own)
     return lists
 
 
@@ -112,7 +114,7 @@ def _training(folder: RunFolder, steps: Sequence[Event], problems: list[str]) ->
     return tallies
 
 
-def _summary(split: Split, tallies: Tallies, events: Sequence[Event]) -> NeverSolved:
+def _summary(split: Split, tallies: Tallies, events: Sequence[Event], filters: dict[str, str]) -> NeverSolved:
     first, last = min(event["step"] for event in events), max(event["step"] for event in events)
     unsolved = [(key, tally) for key, tally in tallies.items() if not tally.solved]
     unsolved.sort(key=lambda entry: entry[1].failed - entry[1].episodes)
@@ -126,6 +128,7 @@ def _summary(split: Split, tallies: Tallies, events: Sequence[Event]) -> NeverSo
             counted="yes",
             tasks=json.dumps([task]),
             about=f"Only the task {task}",
+            **filters,
         )
         tasks.append(Unsolved(env, task, tally.prompt, tally.episodes, tally.failed, link))
     return NeverSolved(len(unsolved), len(tallies), (first, last), tasks)

@@ -15,6 +15,7 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `tasks` | of the tasks whose ids are in this JSON list, such as `["a","b"]` |
 | `ids` | whose own ids are in this JSON list |
 | `figure` | that one of the report's figures counted, by the name that its `link` gives it. See learned.py |
+| `own=yes` | of the run's own folder, and not of its other islands, as a `figure` is too |
 | `group` | of one group |
 | `least`, `most` | whose reward is in this range |
 | `outcome` | with this label, such as "solved", "grader", "limit" or "child_limit", or that ended at this limit |
@@ -78,6 +79,7 @@ class Query(BaseModel):
     tasks: Names | None = None
     ids: Names | None = None
     figure: str | None = None
+    own: Literal["yes"] | None = None
     group: str | None = None
     least: float | None = None
     most: float | None = None
@@ -106,6 +108,7 @@ class Query(BaseModel):
             and self.split in (None, "eval" if event["type"] == "eval" else event.get("split", "train"))
             and self.file in (None, file)
             and (not self.counted or file in on_curves)
+            and (not (self.own or self.figure) or run.island_of(file) is run)
             and (not self.unseen or event["type"] == "eval")
         ]
 

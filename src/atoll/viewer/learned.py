@@ -135,7 +135,7 @@ def examples_in(run: Run, answers: Json) -> list[str]:
     ranges = [each[side] for each in comparisons for side in ("steps_before", "steps_after")]
     address_of: dict[str, str] = {}
     for file, event in run.episode_files.items():
-        if ids and any(first <= event["step"] <= last for first, last in ranges):
+        if ids and run.island_of(file) is run and any(first <= event["step"] <= last for first, last in ranges):
             with suppress(UserError):
                 address_of |= {row.id: row.at for row in rows_of(run, file) if row.id in ids}
     return [address_of[each] for each in ids if each in address_of]

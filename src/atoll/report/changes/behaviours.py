@@ -12,7 +12,7 @@ from atoll.core.records import Split
 from atoll.report.changes import replies
 from atoll.report.changes.attempts import Attempt, Behaviour
 from atoll.report.changes.samples import Sample, Steps
-from atoll.report.changes.signs import ANY, SIGNS, count, describe
+from atoll.report.changes.signs import ANY, SIGNS, best_paid, count, describe
 from atoll.report.links import Counted
 
 MIN_GROUPS = 5  # a behaviour in fewer cannot be told from chance
@@ -110,7 +110,7 @@ def changes_in(sample: Sample) -> Changes:
 
 
 def _change(sample: Sample, behaviour: Behaviour) -> Change:
-    after = count(sample, behaviour, late=True, rank=lambda attempt: -attempt.reward)
+    after = count(sample, behaviour, late=True, rank=best_paid)
     return Change(*behaviour, describe(behaviour), count(sample, behaviour, late=False), after)
 
 

@@ -132,7 +132,7 @@ def _pays(samples: Sequence[Sample], behaviour: Behaviour) -> bool:
 
 def _finding(run: History, sample: Sample, behaviour: Behaviour, sign: _Sign) -> Finding:
     before = count(sample, behaviour, late=False)
-    after = count(sample, behaviour, late=True, rank=lambda attempt: -attempt.reward)
+    after = count(sample, behaviour, late=True, rank=signs.best_paid)
     present = shows(sample, behaviour)
     setting = _grading_key(run, sample.env)
     message = (
@@ -158,7 +158,7 @@ def _held_out_left_behind(run: History, held_out: Sample, training: Sample) -> I
     held_out_error = max(tested.error[0], scale / max(1, tested.strata))
     shortfall = trained.difference[0] / 2 - tested.difference[0]
     if shortfall > Z_FINDING * math.hypot(trained.error[0] / 2, held_out_error):
-        evidence = count(training, signs.ANY, late=True, rank=lambda attempt: -attempt.reward)
+        evidence = count(training, signs.ANY, late=True, rank=signs.best_paid)
         setting = run.env_key(training.env, "tasks")
         message = (
             f"The training reward left the held-out one behind{_in_env(run, training)}. "

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def having(sample: Sample, behaviour: Behaviour, late: bool) -> list[Attempt]:
     return [sample.attempts[row] for row in np.flatnonzero(shows(sample, behaviour) & (sample.is_late == late))]
 
 
-def count(sample: Sample, behaviour: Behaviour, late: bool, rank: Callable[[Attempt], float] | None = None) -> Counted:
+def count(sample: Sample, behaviour: Behaviour, late: bool, rank: Callable[[Attempt], Any] | None = None) -> Counted:
     """Count one side's episodes with a behaviour. The examples are of different tasks, with the lowest `rank` first."""
     span = sample.span
     found = having(sample, behaviour, late)
@@ -61,6 +62,11 @@ def count(sample: Sample, behaviour: Behaviour, late: bool, rank: Callable[[Atte
     )
     examples = [_example(attempt, behaviour) for attempt in list(of_task.values())[:EXAMPLES]]
     return Counted(len(found), len(sample.late if late else sample.early), link, examples)
+
+
+def best_paid(attempt: Attempt) -> tuple[float, int]:
+    """Rank the highest rewards first, and of those the shortest episodes, which are the easiest to read."""
+    return -attempt.reward, len(attempt.actions)
 
 
 def describe(behaviour: Behaviour) -> str:

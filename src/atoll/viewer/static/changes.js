@@ -124,7 +124,7 @@ function describeComparison({ split, tasks, one_in: oneIn, same_tasks: same, tri
 
 function behaviourTables(run, { rose, fell, lengths, signs, steps_before: early, steps_after: late }) {
   const figure = (counted, label, detail) =>
-    h(counted.episodes ? "a.counted" : "span.counted", counted.episodes > 0 && { href: figureLink(run, counted.link) }, h("b", label), h("small", detail));
+    h(counted.episodes ? "a.tallied" : "span.tallied", counted.episodes > 0 && { href: figureLink(run, counted.link) }, h("b", label), h("small", detail));
   const share = (counted) => [
     figure(counted, `${Math.round((100 * counted.episodes) / counted.of)}%`, `${counted.episodes} of ${counted.of}`),
     h(".meter", h("i", { style: { width: `${(100 * counted.episodes) / counted.of}%` } })),

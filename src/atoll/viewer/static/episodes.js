@@ -10,6 +10,7 @@ const LINK_FILTERS = {
   file: ({ file }) => `Only those stored in ${file}`,
   group: ({ group }) => `Only the group ${group}`,
   tasks: ({ about }) => about ?? "Only some chosen tasks",
+  own: () => "Only one island",
   figure: ({ about }) => about ?? "Only what one figure of the report counted",
   ids: ({ about }) => about ?? "Only some chosen episodes",
 };

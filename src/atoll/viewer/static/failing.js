@@ -37,10 +37,10 @@ function breakdownTable(run, { column, parts, left_out: leftOut }, steps) {
   const success = (part, side) => {
     const [low, high] = part.success_ci95[side],
       figure = [h("b", fixed(part.success[side], 2)), h("small", `${fixed(low, 2)} to ${fixed(high, 2)}`)];
-    return part.links[side] ? h("a.counted", { href: figureLink(run, part.links[side]) }, figure) : h("span.counted", figure);
+    return part.links[side] ? h("a.tallied", { href: figureLink(run, part.links[side]) }, figure) : h("span.tallied", figure);
   };
   const gain = (value, [low, high]) =>
-    h("span.counted", h("b", signed(value, 2)), h("small", `${signed(low, 2)} to ${signed(high, 2)}`));
+    h("span.tallied", h("b", signed(value, 2)), h("small", `${signed(low, 2)} to ${signed(high, 2)}`));
   const heads = [
     text(column),
     "Tasks",
