@@ -1,6 +1,7 @@
 """The overview's figures, a run's state and its recipe."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -251,3 +252,12 @@ def test_runs_are_compared_by_their_recipes_and_against_time(page, url, copy):
     page.get_by_role("button", name="time", exact=True).click()
     expect(page.get_by_role("img", name="Training reward")).to_contain_text("seconds of running")
     assert widths()[1] == pytest.approx(3 * widths()[0], rel=0.02)
+
+
+def test_a_stored_run_of_the_first_format_has_a_whole_overview(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/run", tmp_path / "run")
+    shown = overview(run := Runs(path).open("run"))
+    assert (shown["state"], shown["check"], shown["recipe"]["algorithm.name"]) == ("finished", None, "grpo")
+    assert sum(shown["seconds"]["total"].values()) == pytest.approx(run.events[-1]["time"] - run.events[0]["time"])
+    found = listed(run, file=shown["evaluations"]["after"], unseen="yes")
+    assert found["count"] == 4 and found["means"]["solved"] == shown["after"]
