@@ -15,13 +15,12 @@ from atoll.config.recipe import Recipe
 from atoll.core import credentials, objects, plugins
 from atoll.core.errors import UserError
 from atoll.core.fingerprint import fingerprint
-from atoll.core.settings import REFERENCE, Settings, Trait, local_path
+from atoll.core.settings import CONTENT, REFERENCE, Settings, Trait, local_path
 from atoll.store.files import file_hash
 from atoll.store.folder import RunFolder
 
 PACKAGE = Path(__file__).parents[1]
 GRADING_CODE = ("envs", "recipes/shop")  # another version of these packages may grade otherwise
-CONTENT = "content-hash:"  # starts the value that stands for a data file
 
 
 def digest(value: Any) -> str:

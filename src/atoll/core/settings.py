@@ -21,6 +21,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 
 from atoll.core.errors import UserError
 
+CONTENT = "content-hash:"  # in a run's event log, this starts the value that stands for a data file
 REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
 HUB = re.compile(r"hub:(?P<name>[\w.-]+/[\w.-]+)(:(?P<config>[^:\[]+))?:(?P<split>\w[^:\[]*(\[.*\])?)")
 

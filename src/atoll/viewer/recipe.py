@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from atoll.config.identity import CONTENT
 from atoll.core import credentials
 from atoll.core.errors import UserError
+from atoll.core.settings import CONTENT
 from atoll.viewer.runs import Run
 
 MAX_BYTES = 2**20  # of `recipe.toml`. With a larger one, the event log's copy of the recipe is shown alone
