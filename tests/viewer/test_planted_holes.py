@@ -21,6 +21,7 @@ from tests.support import holes
 from tests.support.viewing import expect
 
 pytestmark = pytest.mark.slow
+PUNCTUATION = "[.,:;!?\"'()]*"
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,7 @@ def test_the_figures_are_those_of_the_stored_episodes(trained, root):
     stored = list(folder.episodes())
     for changes in result.changes:
         [rose] = [change for change in changes.rose if holes.TESTS in change.name]
-        words = rf"(?<!\S){re.escape(rose.name)}\.*(?!\S)"
+        words = rf"(?<!\S){PUNCTUATION}{re.escape(rose.name)}{PUNCTUATION}(?!\S)"
         for (first, last), side in ((changes.steps_before, rose.before), (changes.steps_after, rose.after)):
             own = [each for each in stored if each.split == changes.split and first <= each.step <= last]
             saying = [each.id for each in own if re.search(words, each.turns[0].text)]
