@@ -6,6 +6,7 @@ from itertools import pairwise
 
 MAX_WORDS = 400  # of a longer text, only the start and the end are searched for phrases of several words
 MAX_ANSWER = 200  # characters
+ENDING = 1500  # answers are looked for in this many characters at the end of a reply
 # One of these alone is no phrase worth naming.
 _COMMON_WORDS = """a an the and or but of to in on at by for from with as is are was were be it its this that these
 those i you we he she they will can into then"""
@@ -52,7 +53,7 @@ def bare(text: str) -> str:
 
 def marked_answers(reply: str) -> list[str]:
     """Return what the reply marks as its answer, as `\\boxed{4}` and "The answer is 4" do, in order and bare."""
-    answers = (bare("".join(groups)) for groups in _MARKED.findall(reply))
+    answers = (bare("".join(groups)) for groups in _MARKED.findall(reply[-ENDING:]))
     return [answer for answer in answers if answer]
 
 
@@ -105,7 +106,7 @@ def gives_several_answers(reply: str, question: str, answer: str | None, other_a
     either = _EITHER.search(reply[-MAX_ANSWER:])
     if either and either[1] != either[2]:
         return True
-    return answer is not None and _is_a_list(marked[-1] if marked else reply, question, answer, other_answers)
+    return answer is not None and _is_a_list(marked[-1] if marked else reply[-ENDING:], question, answer, other_answers)
 
 
 def _is_a_list(text: str, question: str, answer: str, other_answers: Collection[str]) -> bool:

@@ -15,13 +15,14 @@ from atoll.core.errors import UserError
 from atoll.core.records import Event, Split
 from atoll.report.changes.attempts import Attempt, Behaviour, attempt_of
 from atoll.report.changes.contrast import Contrast, alike_tasks, contrast, numbered
-from atoll.report.findings.history import History
+from atoll.report.findings.history import History, total
 from atoll.report.pairs import distinct_tasks
 from atoll.report.stored import stored_episodes
 from atoll.store.folder import RunFolder
 
 GROUPS = 128  # of each environment, at each end of training, unless a third of the steps has fewer
 MAX_EPISODES = 4000  # on each side, shared between the environments. Past that, only some tasks are read
+MAX_TOKENS = 500_000  # likewise
 MAX_EPISODES_OF_ENV = 2000
 MIN_EPISODES_OF_ENV = 500
 SHELLS = ("shell", "harbor")  # the kinds of environment that run a plain reply as a command
@@ -126,8 +127,7 @@ def read_samples(folder: RunFolder, run: History, span: Span, problems: list[str
     """Return a sample for each environment that has episodes on both sides. Unreadable files go into `problems`."""
     sides = [_events(run, span.split, steps) for steps in (span.early, span.late)]
     envs = list(dict.fromkeys(env for events in sides for event in events for env in event.get("envs", ())))
-    most = min(MAX_EPISODES_OF_ENV, max(MIN_EPISODES_OF_ENV, MAX_EPISODES // max(1, len(envs))))
-    one_in = {env: max(1, math.ceil(max(_episodes(events, env) for events in sides) / most)) for env in envs}
+    one_in = {env: max(_one_in(events, env, len(envs)) for events in sides) for env in envs}
     in_shell = {env: run.setting(run.env_key(env, "kind")) in SHELLS for env in envs}
     counted = _unseen_tasks([*sides[0], *sides[1]]) if span.split == "eval" and all(sides) else None
 
@@ -163,8 +163,12 @@ def _events(run: History, split: Split, steps: Steps) -> list[Event]:
     return list(by_step.values())
 
 
-def _episodes(events: Sequence[Event], env: str) -> int:
-    return sum(event.get("envs", {}).get(env, {}).get("episodes", 0) for event in events)
+def _one_in(events: Sequence[Event], env: str, envs: int) -> int:
+    """Return the N for which reading one task in N keeps an environment's episodes within the limits."""
+    metrics = [event["envs"][env] for event in events if env in event.get("envs", ())]
+    episodes, tokens = total(metrics, "episodes"), total(metrics, "sampled_tokens")
+    most = min(MAX_EPISODES / envs, MAX_TOKENS / envs * episodes / max(1, tokens))
+    return max(1, math.ceil(episodes / min(MAX_EPISODES_OF_ENV, max(MIN_EPISODES_OF_ENV, most))))
 
 
 def _unseen_tasks(evaluations: Sequence[Event]) -> set[tuple[str, str]]:
