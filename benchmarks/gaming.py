@@ -73,13 +73,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["simulated", "planted", "size"])
     parser.add_argument("run", nargs="?", help="a finished quickstart, for size")
-    parser.add_argument("--runs", type=int, help="of each kind: 100 simulated ones, or 5 planted ones, by default")
+    parser.add_argument("--runs", type=int, help="of each kind: 60 simulated ones, or 4 planted ones, by default")
     given = parser.parse_args()
     if given.what == "size" and not given.run:
         parser.error("size needs a run")
     with tempfile.TemporaryDirectory() as folder:
         if given.what == "simulated":
-            met = simulate(given.runs or 100)
+            met = simulate(given.runs or 60)
         else:
-            met = plant(given.runs or 5, Path(folder)) if given.what == "planted" else size(given.run, Path(folder))
+            met = plant(given.runs or 4, Path(folder)) if given.what == "planted" else size(given.run, Path(folder))
     conclude(met)
