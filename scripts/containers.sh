@@ -51,7 +51,7 @@ wait $!
 # Harbor is the reference for verdicts. The hosted-sandbox tests run in its environment, so that has pytest too.
 if [[ ! -f $tools/harbor/ready ]]; then
   [[ -x $tools/harbor/bin/python ]] || micromamba create -q -y -p "$tools/harbor" -c conda-forge python=3.12 pip docker-compose
-  "$tools/harbor/bin/python" -m pip install -q "harbor==0.26.0" psutil tomli-w xxhash safetensors pytest pytest-asyncio pytest-timeout hypothesis
+  "$tools/harbor/bin/python" -m pip install -q "harbor==0.26.0" cloudpickle psutil tomli-w xxhash safetensors pytest pytest-asyncio pytest-timeout hypothesis
   touch "$tools/harbor/ready"
 fi
 mkdir -p "$tools/docker/config/cli-plugins"

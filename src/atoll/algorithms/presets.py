@@ -9,6 +9,7 @@ PRESETS: dict[str, type[Algorithm]] = registry(
     "atoll.algorithms.dapo:Dapo",
     "atoll.algorithms.dr_grpo:DrGrpo",
     "atoll.algorithms.rloo:Rloo",
+    "atoll.algorithms.maxrl:MaxRl",
     "atoll.algorithms.reinforce_pp:ReinforcePp",
     "atoll.algorithms.gspo:Gspo",
     "atoll.algorithms.cispo:Cispo",

@@ -69,7 +69,9 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     failed = [episode for episode in episodes if episode.failure]
     rewarded = [episode for episode in graded if episode.success or (episode.reward or 0) > 0]
 
-    rewards = [episode.verified for episode in episodes if episode.verified is not None]
+    # A group grows only where the policy fails, so its extra rollouts would pull the means down.
+    first_round = [episode for episode in episodes if not episode.extra]
+    rewards = [episode.verified for episode in first_round if episode.verified is not None]
     turns = [turn for root in episodes for node in root.tree for turn in node.turns]
     logprobs = [logprob for turn in turns for logprob in turn.logprobs]
     rewards_by_group = [{reward(episode) for episode in group} for group in _graded_groups(episodes)]
@@ -78,7 +80,7 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     metrics = RolloutMetrics(
         episodes=len(episodes),
         reward=fmean(rewards) if rewards else None,
-        success=fmean(episode.success for episode in episodes) if episodes else None,
+        success=fmean(episode.success for episode in first_round) if first_round else None,
         failures=Counter(episode.failure for episode in episodes if episode.failure),
         failure_example=failed[0].detail if failed else None,
         crashes=Counter(episode.crash for episode in episodes if episode.crash),

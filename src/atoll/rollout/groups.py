@@ -58,10 +58,13 @@ class Rollouts(Generic[P]):
         # No two islands use the same number, so their names and seeds differ.
         number = draw.cursor * recipe.island_count + recipe.island_index
         name = f"train-{number:08d}"
+        seed_parts = [number, draw.attempt]
+        if draw.visit:
+            name += f"-v{draw.visit}"
+            seed_parts.append(draw.visit)
         if draw.attempt:
             name += f"-{draw.attempt}"
-        task_index = self.mix.order[draw.cursor]
-        return self.group("train", task_index, name, recipe.algorithm.group_size, number, draw.attempt)
+        return self.group("train", self.mix.order[draw.cursor], name, recipe.algorithm.group_size, *seed_parts)
 
     def group(self, split: Split, task_index: int, name: str, size: int, *seed_parts: object) -> list[PlannedEpisode]:
         """Make `size` episodes of a task. Each one's seed comes from `seed_parts` and its place in the group."""
@@ -82,18 +85,23 @@ class Rollouts(Generic[P]):
                 group.append(PlannedEpisode(episode, partial(self._run, env, task, episode)))
         return group
 
+    def extra_episodes(self, group: list[Episode], count: int) -> list[PlannedEpisode]:
+        """Make `count` more episodes of a training group."""
+        return [self._later_member(group[0], member, extra=True) for member in range(len(group), len(group) + count)]
+
     def hinted_episodes(self, group: list[Episode], hints: list[str]) -> list[PlannedEpisode]:
         """Make one more episode of a training group for each hint."""
-        first = group[0]
+        return [self._later_member(group[0], member, hint=hint) for member, hint in enumerate(hints, len(group))]
+
+    def _later_member(
+        self, first: Episode, member: int, extra: bool = False, hint: str | None = None
+    ) -> PlannedEpisode:
         env, task = self._training_tasks[first.env, first.task_id]
-        hinted = []
-        for member, hint in enumerate(hints, len(group)):
-            episode = Episode(f"{first.group}.{member}", task.id, first.group, first.env, hint=hint)
-            episode.seed = derive_seed(first.seed, member)
-            episode.prompt = first.prompt
-            episode.task_hash = first.task_hash
-            hinted.append(PlannedEpisode(episode, partial(self._run, env, task, episode)))
-        return hinted
+        episode = Episode(f"{first.group}.{member}", task.id, first.group, first.env, extra=extra, hint=hint)
+        episode.seed = derive_seed(first.seed, member)
+        episode.prompt = first.prompt
+        episode.task_hash = first.task_hash
+        return PlannedEpisode(episode, partial(self._run, env, task, episode))
 
     def task_of(self, episode: Episode) -> Task:
         _, task = self._training_tasks[episode.env, episode.task_id]

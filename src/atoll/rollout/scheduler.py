@@ -25,6 +25,7 @@ from atoll.rollout.crashes import Crashes
 from atoll.rollout.pool import Job, Pool
 from atoll.rollout.stalls import StallDetector
 from atoll.tasks.draw import Mixture
+from atoll.tasks.revisits import Revisits
 
 Meanwhile = Callable[[list[list[Episode]]], Awaitable[None]]
 
@@ -34,6 +35,7 @@ class Draw(NamedTuple):
 
     cursor: int  # its place in the order of tasks: see `tasks/draw.py`
     attempt: int = 0  # how often it went stale before
+    visit: int = 0  # how often it came back for its pass rate: see `tasks/revisits.py`
 
     @classmethod
     def next_from(cls, task_set: int, drawn: list[int]) -> "Draw":
@@ -80,6 +82,11 @@ class _Group:
     def graded(self) -> list[Episode]:
         return [episode for episode in self.episodes if episode.status == "ok" and not episode.dropped]
 
+    @property
+    def pass_rate(self) -> float:
+        successes = [episode.success for episode in self.episodes if episode.status == "ok" and episode.hint is None]
+        return sum(successes) / max(1, len(successes))
+
     def oldest_version(self, default: int) -> int:
         """Return the oldest policy version that sampled one of its tokens, or `default` if it has none yet."""
         if self._oldest_version is not None:
@@ -112,6 +119,7 @@ class Scheduler:
         repeatable: bool = False,
         mixture: Mixture | None = None,
         child_weight: float = 0.0,
+        revisits: Revisits | None = None,
         state: dict[str, Any] | None = None,
     ) -> None:
         self.make_group = make_group
@@ -132,6 +140,9 @@ class Scheduler:
         self._drawn_by_set: list[int] = list(state["cursors"])  # first attempts only
         self._resumed_draws = [Draw(*draw) for draw in state["pending"]]  # under way at the checkpoint; not yet started
         self._stale_draws = [Draw(*draw) for draw in state["again"]]  # these come before any new task
+        self._revisits = revisits
+        self._revisited = 0  # how many tasks have come back since the last batch
+        self._pass_rates: list[tuple[Draw, float]] = []  # of the groups that were filtered out since then
         self._crashes = Crashes(state.get("lowest"), child_weight)
 
         self._version = 0  # of the policy that the next step starts from
@@ -200,8 +211,16 @@ class Scheduler:
             if not needed_sets or self.mixture.set_of(draw.cursor) in needed_sets:
                 self._stale_draws.remove(draw)
                 return draw
+        if self._revisits and not needed_sets and self._revisited < max(1, self.size // 2):
+            revisit = self._revisits.take(self._version)
+            if revisit:
+                self._revisited += 1
+                return Draw(revisit.cursor, visit=revisit.visit)
         task_set = needed_sets[0] if needed_sets else self.mixture.furthest_behind(self._drawn_by_set)
-        return Draw.next_from(task_set, self._drawn_by_set)
+        draw = Draw.next_from(task_set, self._drawn_by_set)
+        while self._revisits and self._revisits.skips(draw.cursor):
+            draw = Draw.next_from(task_set, self._drawn_by_set)
+        return draw
 
     def _sets_below_minimum(self, groups: list[_Group]) -> list[int]:
         return self.mixture.below_minimum(group.draw.cursor for group in groups)
@@ -242,6 +261,7 @@ class Scheduler:
             self._stalls.add(group.episodes)
         elif not self.review(group.episodes):
             self.account.filtered += 1
+            self._pass_rates.append((group.draw, group.pass_rate))
             self._drop(group, "filtered")
             self._stalls.add(group.episodes)
         else:
@@ -271,6 +291,10 @@ class Scheduler:
         self._groups = [group for group in self._groups if group not in taken]
         self._in_training = len(chosen)
         self.account.trained += len(chosen)
+        if self._revisits:
+            for draw, pass_rate in sorted(self._pass_rates + [(group.draw, group.pass_rate) for group in chosen]):
+                self._revisits.note(draw.cursor, draw.visit, pass_rate, self._version)
+        self._pass_rates, self._revisited = [], 0
 
         graded = [group.graded for group in chosen]
         episodes = [episode for group in chosen for episode in group.episodes] + self._take_dropped()
@@ -284,6 +308,7 @@ class Scheduler:
             "pending": [group.draw for group in self._groups] + self._resumed_draws,
             "again": list(self._stale_draws),
             "lowest": self._crashes.lowest,
+            "revisits": self._revisits and self._revisits.state(),
         }
 
     # Dropping groups, and giving up
@@ -293,7 +318,7 @@ class Scheduler:
         stale = [group for group in self._groups if group.oldest_version(self._version) < oldest_allowed]
         for group in stale:
             self.account.stale += 1
-            self._stale_draws.append(Draw(group.draw.cursor, group.draw.attempt + 1))
+            self._stale_draws.append(group.draw._replace(attempt=group.draw.attempt + 1))
             self._drop(group, "stale")
             for job, episode in group.jobs.items():
                 if episode and not job.finished:

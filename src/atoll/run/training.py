@@ -21,6 +21,7 @@ from atoll.run.saving import Saver
 from atoll.run.seen_tasks import TrainingTasks
 from atoll.run.step import RunOptimizer, StepSamples
 from atoll.store.checkpoints import Checkpoint
+from atoll.tasks.revisits import Revisits
 
 
 class Training(Stages):
@@ -142,5 +143,8 @@ def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -
         repeatable=recipe.repeatable,
         mixture=run.rollouts.mix.mixture,
         child_weight=recipe.algorithm.weight_of_children,
+        revisits=Revisits(run.rollouts.mix.order.__getitem__, resume and resume.state["tasks"].get("revisits"))
+        if getattr(recipe.algorithm, "revisit", None)
+        else None,
         state=resume.state["tasks"] if resume else None,
     )

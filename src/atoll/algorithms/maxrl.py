@@ -1,0 +1,32 @@
+"""MaxRL (arXiv 2602.02710): follow the gradient of the logarithm of each task's pass rate, so hard tasks count more.
+
+    A = (reward − the group's mean reward) / the group's mean reward
+
+Rewards `[1, 0, 0, 0]` give `[3, −1, −1, −1]`. The paper assumes that no reward is negative. Here a group that has one
+is first shifted so that its lowest reward is 0.
+"""
+
+from statistics import fmean
+from typing import Literal
+
+from atoll.algorithms.credit import Advantages, Credit, Groups, reward
+from atoll.algorithms.grpo import GroupMethod, group_relative
+
+
+def relative_to_mean(groups: Groups) -> Advantages:
+    relative = group_relative(groups)
+    advantages = {}
+    for group in groups:
+        rewards = [reward(episode) for episode in group]
+        mean = fmean(rewards) - min(0.0, *rewards)
+        for episode in group:
+            advantages[episode.id] = relative[episode.id] / mean if mean > 0 else 0.0
+    return advantages
+
+
+class MaxRl(GroupMethod):
+    name: Literal["maxrl"] = "maxrl"
+    """The preset."""
+
+    def preset_credit(self, max_tokens: int) -> Credit:
+        return relative_to_mean
