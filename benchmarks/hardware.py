@@ -19,6 +19,7 @@ from benchmarks.common import conclude
 
 SEQUENCES, PROMPT, NEW = 32, 32, 48
 ROUNDS = 6
+FORMS = ("F32", "F16", "Q8_0")  # of llama.cpp's weights. Its users mostly run the last two.
 
 
 def fastest(work):
@@ -86,7 +87,7 @@ def decoding(network, taken, rate, bandwidth):
     return share
 
 
-def write_gguf(network, path):
+def write_gguf(network, path, form):
     """For timing only: it has no tokenizer, and its rotary pairs are not put in llama.cpp's order."""
     import gguf
 
@@ -103,20 +104,18 @@ def write_gguf(network, path):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in network.parameters().items():
         name, weight = names.get_name(name, try_suffixes=(".weight",)), weight.detach()
-        if weight.ndim == 2 and weight.dtype == torch.bfloat16:
-            writer.add_tensor(name, weight.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
-        else:
-            writer.add_tensor(name, weight.float().numpy())
+        kind = gguf.GGMLQuantizationType[form if weight.ndim == 2 else "F32"]
+        writer.add_tensor(name, gguf.quantize(weight.float().numpy(), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def llama_cpp(network):
-    """Its best tokens a second, with the same weights, threads and lengths. It only computes logits, and draws none."""
+def llama_cpp(network, form):
+    """Its best tokens a second, with the same model, threads and lengths. It only computes logits, and draws none."""
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(network, path := Path(folder, "model.gguf"))
+        write_gguf(network, path := Path(folder, "model.gguf"), form)
         words = f"-c 8192 -npp {PROMPT} -ntg {NEW} -npl {SEQUENCES} -t {torch.get_num_threads()} --output-format jsonl"
         speeds = []
         for flash in ("on", "off") * (ROUNDS // 2):
@@ -132,8 +131,9 @@ async def main(precision="auto"):
     network, speed = ours.actor.network, SEQUENCES / one_pass
     print(f"this machine in {network.hardware.precision}: {rate / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
     decodes, learns = decoding(network, one_pass, rate, bandwidth), learning(network, step, rate)
-    theirs = llama_cpp(network)
-    print(f"llama.cpp: {theirs:.0f} tokens/s; atoll is {speed / theirs:.2f} times as fast")
+    for form in FORMS:
+        theirs = llama_cpp(network, form)
+        print(f"llama.cpp in {form}: {theirs:.0f} tokens/s; atoll is {speed / theirs:.2f} times as fast", flush=True)
     return {"the learner at 60% of the rate": learns >= 0.6, "decoding at 50% of the limit": decodes >= 0.5}
 
 

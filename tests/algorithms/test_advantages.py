@@ -8,6 +8,7 @@ from atoll.algorithms.credit import returns
 from atoll.algorithms.dapo import Dapo
 from atoll.algorithms.gigpo import group_in_group
 from atoll.algorithms.grpo import group_relative
+from atoll.algorithms.maxrl import relative_to_mean
 from atoll.algorithms.ppo import from_critic, gae
 from atoll.algorithms.reinforce_pp import whitened
 from atoll.algorithms.rloo import leave_one_out
@@ -120,3 +121,11 @@ def test_a_critic_sees_a_turns_reward_on_its_last_token():
     episode = Episode("e", "t", "g", reward=1, turns=[replace(turn(None, 0, 1, 2), reward=4), turn(0, 3, 2, 1)])
     attach_values([episode], [[0, 0, 0]])
     assert from_critic([[episode]], lam=1, gamma=0.5)["e"] == returns(episode, 0.5) == [2.25, 4.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "expected"),
+    [([1, 0, 0, 0], [3, -1, -1, -1]), ([0, 0], [0, 0]), ([2, 2], [0, 0]), ([0, -1, -1, -1], [3, -1, -1, -1]), ([1], [0])],
+)
+def test_maxrl_divides_by_the_mean(rewards, expected):
+    assert [*relative_to_mean([group("a", rewards)]).values()] == pytest.approx(expected)

@@ -21,12 +21,12 @@ OWN = ROOT / "examples/own"
 @pytest.mark.parametrize(
     "words",
     [
-        *(f"algorithm.name={name}" for name in ("dapo", "dr_grpo", "rloo", "reinforce_pp", "gigpo")),
+        *(f"algorithm.name={name}" for name in ("dapo", "dr_grpo", "rloo", "maxrl", "reinforce_pp", "gigpo")),
         "algorithm.name=gspo algorithm.mini_batches=2",
         "algorithm.name=cispo algorithm.mini_batches=2",
         f"algorithm.credit={OWN}/ranked.py:credit algorithm.loss={OWN}/ranked.py:loss algorithm.epochs=2",
     ],
-    ids=["dapo", "dr_grpo", "rloo", "reinforce_pp", "gigpo", "gspo", "cispo", "the example"],
+    ids=["dapo", "dr_grpo", "rloo", "maxrl", "reinforce_pp", "gigpo", "gspo", "cispo", "the example"],
 )
 def test_each_preset_learns(project, words):
     project.hold_out(8)

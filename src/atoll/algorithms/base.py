@@ -176,6 +176,15 @@ class Algorithm(Settings):
         return not (self.loss or self.kl or self.entropy)
 
     @property
+    def largest_group(self) -> int:
+        return self.group_size
+
+    @property
+    def revisits_tasks(self) -> bool:
+        """True if tasks are drawn by their pass rate."""
+        return False
+
+    @property
     def replaces_equal_groups(self) -> bool:
         """True if another task is drawn in place of a group whose rewards are all equal."""
         return False

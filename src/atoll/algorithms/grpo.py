@@ -57,6 +57,14 @@ class GroupMethod(Algorithm):
         return partial(with_thinning, credit=credit, size=self.group_size) if self.max_group_size else credit
 
     @property
+    def largest_group(self) -> int:
+        return self.max_group_size or self.group_size
+
+    @property
+    def revisits_tasks(self) -> bool:
+        return bool(self.revisit)
+
+    @property
     def replaces_equal_groups(self) -> bool:
         return self.drop_equal_groups
 

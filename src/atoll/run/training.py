@@ -131,6 +131,10 @@ async def run_training(run: Run, resume: Checkpoint | None) -> None:
 
 def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -> Scheduler:
     recipe = run.plan.recipe
+    state = resume.state["tasks"] if resume else None
+    revisits = None
+    if recipe.algorithm.revisits_tasks:
+        revisits = Revisits(run.rollouts.mix.order, state["revisits"] if state else None)
     return Scheduler(
         run.rollouts.training_group,
         run.pools["train"],
@@ -143,8 +147,6 @@ def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -
         repeatable=recipe.repeatable,
         mixture=run.rollouts.mix.mixture,
         child_weight=recipe.algorithm.weight_of_children,
-        revisits=Revisits(run.rollouts.mix.order.__getitem__, resume and resume.state["tasks"].get("revisits"))
-        if getattr(recipe.algorithm, "revisit", None)
-        else None,
-        state=resume.state["tasks"] if resume else None,
+        revisits=revisits,
+        state=state,
     )

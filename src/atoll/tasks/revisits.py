@@ -8,8 +8,9 @@
 A task comes back at most `MAX_VISITS` times for each time that the epoch's order reaches it.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from atoll.tasks.draw import MixedOrder
 
 FIRST_WAIT = 4
 MAX_VISITS = 3
@@ -23,11 +24,11 @@ class Revisit(NamedTuple):
 
 
 class Revisits:
-    """`task_at` gives the task of a cursor. `state` is what `state()` returned before a resume."""
+    """Keeps the tasks that are to come back or be left out. `state` is what `state()` returned before a resume."""
 
-    def __init__(self, task_at: Callable[[int], int], state: dict[str, Any] | None = None) -> None:
+    def __init__(self, order: MixedOrder, state: dict[str, Any] | None = None) -> None:
         state = state or {"promising": [], "too_hard": [], "skips": []}
-        self._task_at = task_at
+        self._order = order
         self._promising = [Revisit(*entry) for entry in state["promising"]]
         self._too_hard = [Revisit(*entry) for entry in state["too_hard"]]
         self._skips: dict[int, int] = dict(state["skips"])  # for how many more epochs each task is left out
@@ -35,7 +36,7 @@ class Revisits:
     def note(self, cursor: int, visit: int, pass_rate: float, step: int) -> None:
         """Take in the result of a group that ended in this step."""
         if pass_rate == 1:
-            self._skips[self._task_at(cursor)] = SKIPPED_EPOCHS
+            self._skips[self._order[cursor]] = SKIPPED_EPOCHS
         elif visit < MAX_VISITS and pass_rate == 0:
             self._too_hard.append(Revisit(step + FIRST_WAIT * 2**visit, cursor, visit + 1))
         elif visit < MAX_VISITS and pass_rate <= 0.5:
@@ -53,7 +54,7 @@ class Revisits:
 
     def skips(self, cursor: int) -> bool:
         """Return whether this epoch leaves the task out, and count that."""
-        task = self._task_at(cursor)
+        task = self._order[cursor]
         left = self._skips.pop(task, 0)
         if left > 1:
             self._skips[task] = left - 1

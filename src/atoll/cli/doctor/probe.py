@@ -1,4 +1,4 @@
-"""`doctor --probe`: a few real steps that move no weights, to see what there is to learn and how long it takes."""
+"""`doctor --probe`: a few real steps, to see what there is to learn, at which rate, and how long it takes."""
 
 import asyncio
 import datetime
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from atoll.algorithms.credit import constant, reward
 from atoll.algorithms.trees import call_hook, trainable
+from atoll.cli.doctor.learning_rate import check_rate, divergence_after, trial_rate
 from atoll.config.plan import Plan
 from atoll.config.recipe import EvalSettings, Recipe
 from atoll.core.records import Check, Episode, Event
@@ -37,10 +38,10 @@ TIMED_SECONDS = 60.0
 GROUPS_AT_ONCE = 8
 
 
-class StepSeconds(NamedTuple):
-    rollouts: float
-    update: float
-    publication: float
+class SampledStep(NamedTuple):
+    groups: Groups  # those that can be trained on
+    rollouts: float  # seconds
+    publication: float  # seconds
 
 
 def probe_recipe(recipe: Recipe) -> list[Check]:
@@ -48,11 +49,10 @@ def probe_recipe(recipe: Recipe) -> list[Check]:
     checks: list[Check] = []
 
     async def probe(run: Run) -> None:
-        checks.extend(await Probe(run).checks())
+        checks.extend(await Probe(run, recipe.algorithm.lr).checks())
 
     with tempfile.TemporaryDirectory(prefix="atoll-probe-") as scratch:
-        # At a learning rate of 0 an update costs the same, and every rollout is of the model as it was given.
-        algorithm = recipe.algorithm.model_copy(update={"lr": 0.0})
+        algorithm = recipe.algorithm.model_copy(update={"lr": trial_rate(recipe.algorithm.lr), "lr_warmup": 0})
         changes = {"out": f"{scratch}/run", "algorithm": algorithm, "islands": None, "eval": EvalSettings()}
         plan = Plan.make(recipe.model_copy(update=changes), ("train",))
         # The probe has the sampler that the whole recipe would get.
@@ -64,8 +64,11 @@ def probe_recipe(recipe: Recipe) -> list[Check]:
 
 
 class Probe:
-    def __init__(self, run: Run) -> None:
+    """All rollouts come before the first update, so that each is of the model as it was given."""
+
+    def __init__(self, run: Run, lr: float) -> None:
         self.run = run
+        self.lr = lr  # the user's, since the run has that of the trial
         self.recipe = run.plan.recipe
         self.algorithm = self.recipe.algorithm
         self.groups: Groups = []  # all that have been run
@@ -76,30 +79,50 @@ class Probe:
 
     async def checks(self) -> list[Check]:
         await self.run.publisher.publish("train")
-        await self._step(train_every_row=True)  # not timed, since it compiles kernels and makes the optimizer's state
-        times = [await self._step()]
-        while len(times) < TIMED_STEPS and sum(sum(seconds) for seconds in times) < TIMED_SECONDS:
-            times.append(await self._step())
+        await self._sample_step()  # not timed, since it compiles kernels
+        steps = [await self._sample_step()]
+        while len(steps) < TIMED_STEPS and sum(sampled.rollouts for sampled in steps) < TIMED_SECONDS / 2:
+            steps.append(await self._sample_step())
         draws_per_group = self._draws_per_trained_group()  # before the groups below, which a step would not draw
-
         envs = sorted({env for env, _ in self.run.plan.tasks["train"]})
         signals = [await self._check_signal(env) for env in envs]
-        return [*signals, *self._warnings(), self._check_time(times, draws_per_group)]
 
-    async def _step(self, train_every_row: bool = False) -> StepSeconds:
+        # The first update is not timed either, since it makes the optimizer's state.
+        rate = await self.run.publisher.use(self._trial_step)
+        updates: list[float] = []
+        for sampled in steps:
+            if sum(updates) < TIMED_SECONDS / 2:
+                # A row with no advantage costs nothing, and a step of such rows would say little of a run that learns.
+                every_row = draws_per_group > 1 or not self._count_with_signal(sampled.groups)
+                updates.append(await self.run.publisher.use(partial(self._train, sampled.groups, every_row)))
+        return [*signals, *self._warnings(), *rate, self._check_time(steps, updates, draws_per_group)]
+
+    async def _sample_step(self) -> SampledStep:
         started = time.monotonic()
         finished = await self._run_groups([self._next_group() for _ in range(self.tasks_per_step)])
-        groups = [self._trainable(group) for group in finished]
-        groups = [group for group in groups if group]
         sampled = time.monotonic()
-
-        # A row with no advantage costs nothing, and a step of such rows would say little of a run that learns.
-        if self._draws_per_trained_group() > 1 or not self._count_with_signal(groups):
-            train_every_row = True
+        # The weights are the same, but the samplers take them and empty their caches as in a real step.
         publisher = self.run.publisher
-        update = await publisher.change(publisher.version + 1, partial(self._train, groups, train_every_row))
+        await publisher.change(publisher.version + 1, lambda: None)
         await publisher.publish_if_due()
-        return StepSeconds(sampled - started, update, time.monotonic() - sampled - update)
+        return SampledStep(self._usable(finished), sampled - started, time.monotonic() - sampled)
+
+    def _trial_step(self) -> list[Check]:
+        """Train on a step's worth of groups, and recommend a learning rate from how far that moves the policy."""
+        groups = self._usable(self.groups)
+        across_tasks = self.algorithm.compares_across_tasks
+        with_signal = [group for group in groups if self._count_with_signal(groups if across_tasks else [group])]
+        trained = with_signal[: min(self.tasks_per_step, len(groups) // 2)] if self.algorithm.needs_rewards else []
+        if len(trained) < self.algorithm.mini_batches:
+            self._train(groups[: self.tasks_per_step], train_every_row=True)
+            return []
+        names = {group[0].group for group in trained}
+        others = [group for group in groups if group[0].group not in names]
+        divergence = divergence_after(self.run.learners, others, partial(self._train, trained, train_every_row=False))
+        return check_rate(self.lr, divergence)
+
+    def _usable(self, groups: Groups) -> Groups:
+        return [kept for kept in map(self._trainable, groups) if kept]
 
     def _next_group(self) -> list[PlannedEpisode]:
         task_set = self.run.rollouts.mix.mixture.furthest_behind(self._drawn_by_set)
@@ -204,10 +227,10 @@ class Probe:
         ]
         return [Check(finding.code, True, finding.message) for finding in findings]
 
-    def _check_time(self, times: list[StepSeconds], draws_per_group: float) -> Check:
+    def _check_time(self, steps: list[SampledStep], updates: list[float], draws_per_group: float) -> Check:
         scale = self.algorithm.tasks_per_step / self.tasks_per_step
-        rollouts = median(seconds.rollouts for seconds in times) * scale * draws_per_group
-        learner = median(seconds.update for seconds in times) * scale + median(seconds.publication for seconds in times)
+        rollouts = median(sampled.rollouts for sampled in steps) * scale * draws_per_group
+        learner = median(updates) * scale + median(sampled.publication for sampled in steps)
         # With a lag the two overlap, but on a CPU they share its cores.
         overlap = self.recipe.max_lag > 0 and self._history.start["device"] != "cpu"
         total = max(rollouts, learner) if overlap else rollouts + learner
