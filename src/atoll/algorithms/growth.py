@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from atoll.algorithms.credit import Advantages, Credit, Groups, reward
 from atoll.algorithms.followups import Work
+from atoll.core.explanation import explain
 from atoll.core.records import Episode
 
 
@@ -48,11 +49,13 @@ def with_thinning(groups: Groups, credit: Credit, size: int) -> Advantages:
             continue
         common = [root for root in group if reward(root) == reward(group[0])]
         kept = min(size, len(common))
+        label = f"The group grew, and the last {kept} of its {len(common)} rollouts with this reward stand for them all"
         for place, root in enumerate(reversed(common)):
             factor = len(common) / kept if place < kept else 0.0
             for node in root.tree:
                 if node.id in advantages:
                     advantages[node.id] = _times(advantages[node.id], factor)
+                    explain(node, "*", factor, label)
     return advantages
 
 

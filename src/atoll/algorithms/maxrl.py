@@ -11,6 +11,7 @@ from typing import Literal
 
 from atoll.algorithms.credit import Advantages, Credit, Groups, reward
 from atoll.algorithms.grpo import GroupMethod, group_relative
+from atoll.core.explanation import explain
 
 
 def relative_to_mean(groups: Groups) -> Advantages:
@@ -19,8 +20,12 @@ def relative_to_mean(groups: Groups) -> Advantages:
     for group in groups:
         rewards = [reward(episode) for episode in group]
         mean = fmean(rewards) - min(0.0, *rewards)
+        label = "That mean" if min(rewards) >= 0 else "That mean less the lowest reward"
         for episode in group:
-            advantages[episode.id] = relative[episode.id] / mean if mean > 0 else 0.0
+            advantages[episode.id] = relative[episode.id]
+            if mean > 0:  # otherwise all rewards are equal, and the advantage is 0 already
+                advantages[episode.id] /= mean
+                explain(episode, "/", mean, label)
     return advantages
 
 

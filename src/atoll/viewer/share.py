@@ -3,22 +3,26 @@
 import base64
 import json
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
+from atoll.store.files import LOCK, is_locked
 from atoll.store.folder import ISLANDS, RunFolder, refuse_a_runs_place
-from atoll.viewer.episodes import Row, list_entry, locate, pairs, rows_of
+from atoll.viewer.episodes import groups_of, pairs, shared_entries
+from atoll.viewer.index import Row, load, locate, rows_of
 from atoll.viewer.overview import overview
 from atoll.viewer.page import page
 from atoll.viewer.runs import Json, Run, read_errors, summary
+from atoll.viewer.text_search import passages
 from atoll.viewer.transcript import image, image_hashes, transcript
 
 MAX_EPISODES = 400
 MAX_BYTES = 10 * 2**20  # of episodes and their images
+MAX_OF_A_GROUP = 16  # rollouts
 MAX_MISFITS = 20  # the search for more episodes ends once this many did not fit
 
 
@@ -44,13 +48,23 @@ def _is_a_report(file: Path) -> bool:
 def share(folder: RunFolder) -> str:
     """Return the page with its data embedded."""
     with read_errors(folder.name):
-        run = Run(_run_name(folder), folder)
-        runs = [run, *(Run(f"{run.name}/{ISLANDS}/{_run_name(island)}", island) for island in folder.islands())]
+        name = _run_name(folder)
+        others = {_run_name(island): island for island in folder.islands()}
+        folders = {"0": folder} | others if others and "0" not in others else {}
+        islands = [_as_it_is_now(f"{name}/{ISLANDS}/{number}", island) for number, island in folders.items()]
+        run = _as_it_is_now(name, folder, islands)
+        runs = [run, *islands]
         shared = {
             "runs": [{"name": shown.name, "stamp": ""} | summary(shown) for shown in runs],
-            "run": {shown.name: overview(shown) for shown in runs},
+            "run": {shown.name: overview(shown, whole_paths=False) for shown in runs},
         }
         return page(shared | _sample(run))
+
+
+def _as_it_is_now(name: str, folder: RunFolder, islands: Sequence[Run] = ()) -> Run:
+    """A file cannot say that a run is under way, since it is read later. It can say that one was killed."""
+    is_free = not is_url(folder.name) and is_locked(folder.path / LOCK) is False
+    return Run(name, folder, False if is_free else None, islands)
 
 
 def _run_name(folder: RunFolder) -> str:
@@ -78,7 +92,7 @@ def _sample(run: Run) -> Json:
     latest_first = {file: number for number, file in enumerate(reversed(run.episode_files))}
     rows = sorted((locate(run, at) for at in transcripts), key=lambda row: (latest_first[row.file], row.start))
     return {
-        "rows": [list_entry(run, row) for row in rows],
+        "rows": shared_entries(run, rows),
         "problems": sorted(problems)[:5],
         "episode": transcripts,
         "images": images,
@@ -90,15 +104,16 @@ def _candidates(run: Run, tasks: list[Json], read_rows: Callable[[str], list[Row
     """Yield lists of episode addresses, each of which is to be embedded whole or not at all.
 
     They take turns: all the episodes of a held-out task, a failed episode, and two other episodes. Each kind comes in
-    random order.
+    random order, but a group's rollouts come one after another, so that they can be compared.
     """
     rng = random.Random(0)
     files = [file for file, event in run.episode_files.items() if event["type"] != "eval" or not tasks]
     files_with_failures = [file for file, event in run.episode_files.items() if event.get("failures")][-5:]
     held_out = [_addresses(task) for task in tasks]
     failed = [[row.at] for file in files_with_failures for row in read_rows(file) if row.outcomes[0] == "failed"]
-    others = [[row.at] for file in rng.sample(files, min(len(files), 50)) for row in read_rows(file)]
-    held_out, failed, others = (rng.sample(kind, len(kind)) for kind in (held_out, failed, others))
+    groups = [group for file in rng.sample(files, min(len(files), 50)) for group in groups_of(read_rows(file))]
+    held_out, failed = (rng.sample(kind, len(kind)) for kind in (held_out, failed))
+    others = [[row.at] for group in rng.sample(groups, len(groups)) for row in group[:MAX_OF_A_GROUP]]
     for one_of_each in zip_longest(held_out, failed[:20], others[::2], others[1::2]):
         yield from (addresses for addresses in one_of_each if addresses)
 
@@ -115,7 +130,8 @@ def _take_what_fits(run: Run, candidates: Iterator[list[str]]) -> tuple[Json, di
         for name in image_hashes(new_transcripts) - set(images):
             with suppress(UserError):
                 new_images[name] = f"data:image/png;base64,{base64.b64encode(image(run, name)).decode()}"
-        size = len(json.dumps([new_transcripts, new_images]))
+        searchable = [passages(load(run, locate(run, at))) for at in new_transcripts]
+        size = len(json.dumps([new_transcripts, new_images, searchable]))
         if size <= bytes_left and len(transcripts) + len(new_transcripts) <= MAX_EPISODES:
             transcripts |= new_transcripts
             images |= new_images

@@ -11,7 +11,7 @@ from atoll.core import evidence
 from atoll.core.errors import UserError
 from atoll.core.records import Episode, Turn
 from atoll.store.episodes import image_file
-from atoll.viewer.episodes import load, locate
+from atoll.viewer.index import load, locate
 from atoll.viewer.runs import Json, Run
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def transcript(run: Run, at: str) -> Json:
     row = locate(run, at)
     tree = load(run, row)
     tokenizer = _tokenizer(run)
-    signature = _signature(run, tree[0])
+    signature = _signature(run.island_of(row.file), tree[0])
     for node in tree:
         node["turns"] = [_turn(turn, node["turns"], tokenizer) for turn in node["turns"]]
     return {"at": at, "outcomes": row.outcomes, "tree": tree, "signature": signature}
@@ -47,7 +47,7 @@ def transcript(run: Run, at: str) -> Json:
 def image(run: Run, name: str) -> bytes:
     if not re.fullmatch(r"[0-9a-f]{32}", name):
         raise UserError("that is not the hash of an image")
-    return run.read(image_file(name))
+    return run.read_from_any_island(image_file(name))
 
 
 def image_hashes(value: Json | list[Any]) -> set[str]:
