@@ -15,14 +15,11 @@ from statistics import fmean
 from atoll.model.settings import fetch
 from benchmarks.common import ATOLL, MODEL, ask
 
-PLAIN = "algorithm={tasks_per_step=6, group_size=8, lr=3e-5}"
-MAXRL = [PLAIN, "algorithm.name=maxrl", "algorithm.drop_equal_groups=true"]
-GROWTH = ["algorithm.group_size=4", "algorithm.max_group_size=32"]
 WAYS = {
-    "grpo": [PLAIN],
-    "maxrl": MAXRL,
-    "revisit": [*MAXRL, "algorithm.revisit=true"],
-    "growth": [*MAXRL, "algorithm.revisit=true", *GROWTH],
+    "grpo": ["algorithm.name=grpo"],
+    "maxrl": ["algorithm.revisit=false"],
+    "revisit": [],
+    "growth": ["algorithm.group_size=4", "algorithm.max_group_size=32", "algorithm.tasks_per_step=5"],
 }
 NO_EVALUATION = ["eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0"]
 
@@ -34,7 +31,7 @@ def steps_of(out):
 
 
 def train_for(seconds, out, overrides):
-    """Interrupt the run after the step that ends nearest to `seconds`. It saves its model as it stops."""
+    """Interrupt the run after the step that ends nearest to `seconds`. It saves a checkpoint as it stops."""
     command = [*ATOLL, "train", "quickstart", f"out={out}", "steps=1000", *NO_EVALUATION, *overrides]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:

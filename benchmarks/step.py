@@ -1,11 +1,11 @@
 """A GRPO step beside TRL's GRPOTrainer: the same model, tasks, order, batch, sampling, sandbox and learning rate.
 
-The tasks are the quickstart's that take one command, as GRPOTrainer takes one turn. atoll's time is the mean of all the
-recipe's steps, which get faster as more rollouts agree. TRL pads every row to the same length, so its steps cost alike,
-and each of its settings is timed for one step.
+`python -m benchmarks.step [STEPS]` times the first steps of each, by default 3, with no warm-up on either side. The tasks
+are the quickstart's that take one command, as GRPOTrainer takes one turn. TRL's settings are chosen on its first step.
 """
 
 import asyncio
+import sys
 import tempfile
 from statistics import fmean
 
@@ -19,6 +19,8 @@ from benchmarks.common import conclude, train
 from benchmarks.trl_grpo import best_seconds
 
 TOKENS = 16
+TASKS = 6
+RATE = 3e-5
 CONTINUOUS = {
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"num_blocks": 64, "max_batch_tokens": 1024},
@@ -38,32 +40,23 @@ def reward(completions, row, **_):
     return asyncio.run(grade())
 
 
-def main():
+def main(steps=3):
+    same = ["envs.0.tasks=atoll.recipes.files:one_command", "envs.0.sandbox=virtual", f"sampling.max_tokens={TOKENS}"]
+    same += [f"algorithm={{name='grpo', tasks_per_step={TASKS}, group_size=8, lr={RATE}}}", f"steps={steps}"]
     with tempfile.TemporaryDirectory() as out:
-        same = ["envs.0.tasks=atoll.recipes.files:one_command", "envs.0.sandbox=virtual", "model.device=cpu"]
-        ours = train(
-            "quickstart",
-            out,
-            f"sampling.max_tokens={TOKENS}",
-            "eval=",
-            "envs.0.eval_tasks=",
-            "envs.0.hold_out=0",
-            *same,
-        )
+        ours = train("quickstart", out, *same, "model.device=cpu", "eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0")
     seconds, precision = fmean(step["seconds"] for step in ours.steps), ours.events[0]["precision"]
     flat, tree = (fmean(step[key] for step in ours.steps) for key in ("flat_tokens", "computed_tokens"))
-    early = fmean(step["seconds"] for step in ours.steps[:3])
-    print(f"atoll in {precision}: {seconds:.2f} s a step, and {early:.2f} s over the first three", flush=True)
-    print(f"{flat:.0f} flat tokens become {tree:.0f}")
+    print(f"atoll in {precision}: {seconds:.2f} s a step; {flat:.0f} flat tokens become {tree:.0f}", flush=True)
 
-    recipe, rows = load("quickstart"), one_command()
-    order = Order(len(rows), recipe.seed)
-    drawn = [{"prompt": rows[order[cursor]]["prompt"], "row": order[cursor]} for cursor in range(6)]
-    settings = {"max_completion_length": TOKENS, "learning_rate": recipe.algorithm.lr}
-    theirs = best_seconds(drawn, reward, settings, precision, [8, 48], [CONTINUOUS])
-    print(f"TRL at its best: {theirs:.1f} s a step, {theirs / seconds:.1f} times as long")
-    conclude({"20 times as fast as TRL": theirs / seconds >= 20})
+    rows = one_command()
+    order = Order(len(rows), load("quickstart").seed)
+    drawn = [{"prompt": rows[order[cursor]]["prompt"], "row": order[cursor]} for cursor in range(TASKS * steps)]
+    settings = {"max_completion_length": TOKENS, "learning_rate": RATE}
+    theirs = best_seconds(drawn, reward, settings, precision, [8, 48], [CONTINUOUS], steps=steps)
+    print(f"TRL at its best, over the same {steps} steps: {theirs:.1f} s a step, {theirs / seconds:.1f} times as long")
+    conclude({"25 times as fast as TRL": theirs / seconds >= 25})
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

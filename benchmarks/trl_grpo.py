@@ -20,23 +20,32 @@ def continuous_batching(sequences, length):
     return {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
 
 
-def best_seconds(rows, reward, settings, precision, micro_batches, more=(), grouped=True, model=MODEL, lora=None):
-    """`rows` make one step. Unless `grouped`, each is rolled out once. TRL gets atoll's precision: bf16 is many times
-    faster where atoll chooses it, and many times slower elsewhere. `lora` holds the arguments of peft's config."""
-    size, tried = len(rows) * (8 if grouped else 1), {}
+def best_seconds(
+    rows, reward, settings, precision, micro_batches, more=(), grouped=True, model=MODEL, lora=None, steps=1
+):
+    """Return the mean time of `steps` steps, which take all the `rows`, with the settings whose first step is fastest.
+
+    Unless `grouped`, each row is rolled out once. TRL gets atoll's precision: bf16 is many times faster where atoll
+    chooses it, and many times slower elsewhere. `lora` holds the arguments of peft's config.
+    """
+
+    def mean_seconds(chosen, count):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            times = process.submit(step_times, rows, reward, chosen | {"max_steps": count}, grouped, model, lora).result()
+        return (times[-1] - times[0]) / count
+
+    size, tried = len(rows) // steps * (8 if grouped else 1), []
     candidates = [(micro, attention, {}) for micro in micro_batches for attention in ("sdpa", "eager")]
     for micro, attention, options in candidates + [(micro_batches[0], "sdpa", each) for each in more]:
         name = ", ".join([f"micro-batches of {micro}", attention, *[*options][:1]])
         chosen = (
             settings | options | {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro}
         )
-        chosen["model_init_kwargs"] = {"dtype": DTYPES[precision]}
-        chosen["model_init_kwargs"]["attn_implementation"] = attention
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            start, end = process.submit(step_times, rows, reward, chosen, grouped, model, lora).result()
-        tried[name] = end - start
-        print(f"  TRL in {precision}, {name}: {tried[name]:.1f} s", flush=True)
-    return min(tried.values())
+        chosen["model_init_kwargs"] = {"dtype": DTYPES[precision], "attn_implementation": attention}
+        tried.append((mean_seconds(chosen, 1), chosen))
+        print(f"  TRL in {precision}, {name}: {tried[-1][0]:.1f} s", flush=True)
+    first_step, best = min(tried, key=lambda pair: pair[0])
+    return first_step if steps == 1 else mean_seconds(best, steps)
 
 
 def step_times(rows, reward, settings, grouped=True, model=MODEL, lora=None):
