@@ -90,7 +90,7 @@ async def scripted(renderer):
     told = await converse("told", "ls", "hint: use rm", "ls", stop="turns", advantage=-0.4)
     performed = await converse("performed", "I will perform", stop="turns", advantage=-0.4)
     performed.turns[0].finish = "length"
-    parent = await converse("parent", "handing over", advantage=-0.3)
+    parent = await converse("parent", "handing over", advantage=-0.3, untrained="critic warm-up")
     child = await converse("child", "ls", "x", "rm y", stop="turns", parent="parent", parent_turn=0, depth=1)
     parent.descendants = [child]
     foreign = await converse(
@@ -106,7 +106,7 @@ async def scripted(renderer):
     return [typed, called, told, performed, parent, foreign, compacted]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)  # so that it comes before the browser, which keeps an event loop running
 def trained(root, tmp_path_factory, models):
     """A real run with hints, failures, and a taste judge that fails once. A scripted step follows its own."""
     project = Project(tmp_path_factory.mktemp("listed"), models())
@@ -153,14 +153,14 @@ def test_a_match_says_where_it_is(trained):
     assert match("compacted", "full") == ("observation", 0, False, 0, "disk is ", "full")
 
 
-@given(st.lists(st.lists(st.text("aAßẞsİıσς😀\ud83d_ ", max_size=6), max_size=3), max_size=5), st.data())
+@given(st.lists(st.lists(st.text("aAßẞsİ\u0131σς😀\ud83d_ ", max_size=6), max_size=3), max_size=5), st.data())
 def test_any_part_of_a_passage_is_found_in_any_case_and_no_match_spans_two(texts, data):
     stored = [[Passage("reply", 0, False, text) for text in own] for own in texts]
     wanted = data.draw(st.text("aßsiσ😀 ", min_size=1, max_size=3))
     wanted_search = Search.of(wanted.upper(), "all", whole_words=False)
 
     def plain(text):
-        return text.replace("İ", "i").replace("ı", "i").casefold()
+        return text.replace("İ", "i").replace("\u0131", "i").casefold()
 
     expected = [number for number, own in enumerate(texts) if any(plain(wanted) in plain(text) for text in own)]
     assert Corpus(stored).episodes_with(wanted_search) == expected
@@ -184,7 +184,7 @@ def test_a_search_reads_only_new_files_unless_there_is_no_room_for_their_text(tr
     monkeypatch.setattr(text_search, "MAX_KEPT_BYTES", kept)
     run = opened(path)
     reads.clear()
-    assert [whole(run, text=text)["count"] for text in ("3 files", "3 files", "-r old")] == [2, 2, 2]
+    assert [whole(run, text=text)["count"] for text in ("3 files", "-r old", "3 files")] == [2, 2, 2]
     assert reads.count("episodes/train-00000005.jsonl") == 2 and Corpus.kept_bytes == kept
     del runs
     gc.collect()
@@ -332,10 +332,11 @@ def test_a_search_shows_where_it_matched(page, open_list):
 
     page.locator("[name=text]").fill("3 FILES")
     page.keyboard.press("Enter")
+    expect(page.locator(".row mark")).to_have_text(["3 files"])
     expect(page.locator(".reader")).to_contain_text("3 files left")
     assert marked(page) == ["3 files"]
     open_list(text=MARKUP)
-    expect(page.locator(".row mark")).to_have_text(MARKUP)
+    expect(page.locator(".row mark")).to_have_text([MARKUP])
     page.get_by_role("button", name="Clear all filters").click()
     expect(page.locator(".row mark")).to_have_count(0)
 
@@ -350,7 +351,7 @@ def test_a_groups_rollouts_are_shown_together(page, open_list):
         ["Rm -r old", 'bash rm "new"', "ls", "I will perform", "handing over"]
     )
     expect(rows.locator("td:nth-child(3)")).to_have_text(["1", "1", "0", "0", "0"])
-    expect(rows.locator("td:nth-child(4)")).to_have_text(["+0.60", "+0.60", "−0.40", "−0.40", "−0.30"])
+    expect(rows.locator("td:nth-child(4)")).to_have_text(["+0.60", "+0.60", "−0.40", "−0.40", "−0.30not trained"])
     marks = ["solved", "solved", "unsolvedout of turns", "unsolvedreply cut off", "unsolvedsub-task cut short"]
     expect(rows.locator(".marks")).to_have_text(marks)
     page.get_by_label("Open rollout 3").press("Enter")
@@ -375,6 +376,7 @@ def test_the_list_is_filtered_by_hints_and_judges_and_gives_its_mean(page, open_
     open_list(counted="yes", split="train", first=1, last=1)
     lists(lambda e: e.step == 1 and not e.hint)
     page.get_by_role("button", name="Clear all filters").click()
+    lists(lambda e: True)
     for name, value, keep in [
         ("hinted", "yes", lambda e: e.hint),
         ("judged", "failed", lambda e: "taste" in e.unrevised),
@@ -383,6 +385,7 @@ def test_the_list_is_filtered_by_hints_and_judges_and_gives_its_mean(page, open_
         page.locator(f"[name={name}]").select_option(value)
         lists(keep)
         page.locator(f"[name={name}]").select_option("")
+        lists(lambda e: True)
     open_list(ids='["told","typed"]', about="Examples of ls")
     lists(lambda e: e.id in ("told", "typed"))
     page.locator(".linked p", has_text="Examples of ls").get_by_role("button").click()

@@ -16,7 +16,7 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `ids` | whose own ids are in this JSON list |
 | `group` | of one group |
 | `least`, `most` | whose reward is in this range |
-| `outcome` | with this label, such as "solved", "failed", "grader", "limit" or "child_limit", or that ended at this limit |
+| `outcome` | with this label, such as "solved", "grader", "limit" or "child_limit", or that ended at this limit |
 | `hinted`, `delegated` | that are so ("yes"), or are not ("no") |
 | `judged` | that a judge scored ("yes"), was not asked about ("no"), or gave no score to ("failed") |
 | `text` | with this text in a reply, a tool call or an observation, in any letter case |
@@ -41,7 +41,9 @@ import pydantic
 from pydantic import BaseModel, Field
 
 from atoll.core.errors import UserError
+from atoll.report.comparison import PER_ROW_KEYS
 from atoll.report.pairs import distinct_tasks
+from atoll.viewer.explanation import explanation
 from atoll.viewer.index import Row, is_ready, load, locate, rows_of
 from atoll.viewer.runs import READ_SECONDS, Json, Run
 from atoll.viewer.text_search import Search, Within, passages
@@ -143,23 +145,27 @@ def _is_measured(row: Row) -> bool:
     return not row.hinted and row.outcomes[0] != "aborted"
 
 
-def unseen_groups(run: Run, file: str) -> set[str]:
-    """Return the groups of an evaluation whose tasks the report counts."""
+def unseen_groups(run: Run, file: str, env: str | None = None) -> dict[str, int]:
+    """Return the groups of an evaluation that the report counts, each with a number that copies of a task share."""
     event = run.episode_files[file]
     if event["type"] != "eval":
-        return set()
+        return {}
     alike = [other for other in run.events if other["type"] == "eval" and other["settings"] == event["settings"]]
     groups = groups_of(rows_of(run, file))  # one for each held-out row, in order
-    return {groups[number][0].group for copies in distinct_tasks([event, *alike]) for number in copies}
+    rows = [number for number, group in enumerate(groups) if env in (None, group[0].env)]
+    parts = [{key: [each[key][row] for row in rows] for key in PER_ROW_KEYS if key in each} for each in [event, *alike]]
+    return {groups[rows[copy]][0].group: task for task, copies in enumerate(distinct_tasks(parts)) for copy in copies}
 
 
 def search(run: Run, query: Query) -> Json:
     """Return a page of the matching episodes or groups, the latest first, and the figures of all that match.
 
     If reading takes too long, the answer covers only some files, and `unread` counts the rest. The page asks again.
+    Such an answer has no `means`, since those of the latest steps alone would mislead.
     """
     files, text = query.files(run), query.search
     rows: list[Row] = []
+    unseen: dict[str, dict[str, int]] = {}  # by file
     problems = []
     reading_seconds = 0.0
     unread = len(files)
@@ -172,8 +178,8 @@ def search(run: Run, query: Query) -> Json:
         try:
             found = rows_of(run, file, text)
             if query.unseen:
-                unseen = unseen_groups(run, file)
-                found = [row for row in found if row.group in unseen]
+                unseen[file] = unseen_groups(run, file, query.env)
+                found = [row for row in found if row.group in unseen[file]]
             rows += found
         except UserError as error:
             problems.append(str(error))
@@ -184,7 +190,14 @@ def search(run: Run, query: Query) -> Json:
     matches = query.filter(rows)
     page = slice(query.page * PAGE, (query.page + 1) * PAGE)
     answer = {"count": len(matches), "unread": unread, "files": len(files), "problems": problems[:5]}
-    answer["means"] = _means(matches, by_step=bool(query.counted))
+    if unread:
+        answer["means"] = None
+    elif query.counted:
+        answer["means"] = _means(matches, lambda row: row.file)
+    elif query.unseen:  # the report counts the copies of a task as one
+        answer["means"] = _means(matches, lambda row: (row.file, unseen[row.file][row.group]))
+    else:
+        answer["means"] = _means(matches)
     if not query.by:
         return answer | {"rows": [list_entry(run, row, text) for row in matches[page]]}
     groups = groups_of(matches)
@@ -202,9 +215,9 @@ def _by(key: Callable[[Row], Key], rows: Iterable[Row]) -> dict[Key, list[Row]]:
     return found
 
 
-def _means(rows: list[Row], by_step: bool) -> Json:
-    """Return the mean of each of `AVERAGED`, and the share of episodes that were solved."""
-    parts = [*_by(lambda row: row.file, rows).values()] if by_step else [rows]
+def _means(rows: list[Row], part_of: Callable[[Row], object] | None = None) -> Json:
+    """Return the mean of each of `AVERAGED`, and the share of episodes that were solved. Each part weighs the same."""
+    parts = [*_by(part_of, rows).values()] if part_of else [rows]
     means = {name: _mean([_mean(map(attrgetter(name), part)) for part in parts]) for name in AVERAGED}
     return means | {"solved": _mean([_mean(row.outcomes[0] == "solved" for row in part) for part in parts])}
 
@@ -225,6 +238,7 @@ def list_entry(run: Run, row: Row, text: Search | None = None) -> Json:
         "skipped": max(0, len(typed) - 3),  # the replies between the second and the last
         "turns": len(root["turns"]),
         "advantage": root["advantage"],
+        "not_trained": bool(explanation(run, row.file, root)["not_trained"]),
         "match": text.first_match(texts) if text else None,
     }
 
@@ -269,13 +283,14 @@ def group(run: Run, at: str, query: Query) -> Json:
         list_entry(run, member, query.search) | {"number": number, "matches": member.start in matching}
         for number, member in enumerate(members[first : first + MAX_ROLLOUTS], first + 1)
     ]
-    return {"size": len(members), "means": _means(members, by_step=False), "rollouts": rollouts}
+    return {"size": len(members), "means": _means(members), "rollouts": rollouts}
 
 
 def pairs(run: Run) -> Json:
     """Return each held-out task's episodes under the base policy and under the latest policy that was evaluated.
 
     A task's `moved` is its change in successes. Tasks that gained come first, then those that lost, then the rest.
+    `gained` and `lost` say whether the report counts it so, which it does not for a copy or a task that was trained on.
     """
     settings = run.start.get("evaluation")
     events = run.episode_files.values()
@@ -296,5 +311,9 @@ def pairs(run: Run) -> Json:
             task[side].append({"at": row.at, "outcome": row.outcomes[0]})
             if row.outcomes[0] == "solved":
                 task["moved"] += 1 if side == "after" else -1
+    for change in ("gained", "lost"):
+        counted = {(env, task) for env, figures in run.report.envs.items() for task in figures[change]}
+        for key, task in tasks.items():
+            task[change] = key in counted
     ordered = sorted(tasks.values(), key=lambda task: (not task["moved"], -task["moved"]))
     return {"tasks": ordered, "step": latest["step"]}

@@ -5,13 +5,16 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from pydantic_core import from_json
 
 from atoll.core.errors import UserError
 from atoll.core.limits import cut_short, used_its_tasks_turns
 from atoll.viewer.runs import Json, Run, read_errors
 from atoll.viewer.text_search import Corpus, Search, passages
 
+MAX_SEARCHES = 8  # whose results are remembered
 # Most of a file is these numbers, which the index does not need. The pattern cannot occur inside a JSON string, where
 # its quotes would be escaped.
 TOKENS = re.compile(rb',"new_ids":\[[0-9,]*+\],"completion_ids":\[[0-9,]*+\],"logprobs":\[[-+.,0-9e]*+\]')
@@ -51,7 +54,8 @@ class Row:
 class FileIndex:
     rows: list[Row]
     corpus: Corpus | None  # None if there was no room for it
-    last_search: tuple[Search, list[Row]] | None = None  # the page repeats a search as it pages, and as a run grows
+    # The page repeats a search as it pages and as a run grows, and several pages may be open.
+    found: dict[Search, list[Row]] = field(default_factory=dict)
 
 
 def rows_of(run: Run, file: str, search: Search | None = None) -> list[Row]:
@@ -73,15 +77,17 @@ def rows_of(run: Run, file: str, search: Search | None = None) -> list[Row]:
     if not search:
         return index.rows
 
-    if not index.last_search or index.last_search[0] != search:
+    if search not in index.found:
         corpus = corpus or index.corpus
         if not corpus:
             indexed = _read(run, file)
             if not indexed:
                 raise _damaged(file)
             _, corpus = indexed
-        index.last_search = search, [index.rows[number] for number in corpus.episodes_with(search)]
-    return index.last_search[1]
+        if len(index.found) == MAX_SEARCHES:
+            del index.found[next(iter(index.found))]
+        index.found[search] = [index.rows[number] for number in corpus.episodes_with(search)]
+    return index.found[search]
 
 
 def is_ready(run: Run, file: str, search: Search | None) -> bool:
@@ -90,7 +96,7 @@ def is_ready(run: Run, file: str, search: Search | None) -> bool:
     if key not in run.indexes:
         return False
     index = run.indexes[key]
-    return not index or not search or bool(index.last_search and index.last_search[0] == search)
+    return not index or not search or search in index.found
 
 
 def locate(run: Run, at: str) -> Row:
@@ -137,7 +143,7 @@ def _trees(data: bytes) -> Iterator[tuple[int, int, list[Json]]]:
     tree: list[Json] = []
     start = end = 0
     for line in data.splitlines(keepends=True):
-        node = json.loads(TOKENS.sub(b"", line))
+        node = _parse(TOKENS.sub(b"", line))
         if tree and not node.get("parent"):
             yield start, end - start, tree
             tree, start = [], end
@@ -147,10 +153,21 @@ def _trees(data: bytes) -> Iterator[tuple[int, int, list[Json]]]:
         yield start, end - start, tree
 
 
+def _parse(line: bytes) -> Json:
+    """Pydantic's parser is twice as fast as the standard one, but refuses lone surrogates and very deep nesting."""
+    try:
+        return from_json(line)
+    except ValueError:
+        return json.loads(line)
+
+
 def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
     root = tree[0]
     group, split, env, task, prompt = (sys.intern(root[key]) for key in ("group", "split", "env", "task_id", "prompt"))
-    limits = [*cut_short(root), "task_turns"] if used_its_tasks_turns(root) else cut_short(root)
+    limits = cut_short(root)
+    outcomes = _outcomes(tree, was_cut_short=bool(limits))
+    if used_its_tasks_turns(root):
+        limits.append("task_turns")
     return Row(
         file=file,
         start=start,
@@ -164,7 +181,7 @@ def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
         prompt=prompt,
         reward=root["reward"],
         verified=root["reward"] if root.get("verifier_reward") is None else root["verifier_reward"],
-        outcomes=_outcomes(tree),
+        outcomes=outcomes,
         limits=tuple(map(sys.intern, limits)),
         hinted=root.get("hint") is not None,
         judged=_judged(root),
@@ -174,7 +191,7 @@ def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
     )
 
 
-def _outcomes(tree: list[Json]) -> tuple[str, ...]:
+def _outcomes(tree: list[Json], was_cut_short: bool) -> tuple[str, ...]:
     """Return the labels that the page filters by. The first is the episode's main result."""
     root, *descendants = tree
     if root["status"] != "ok":
@@ -186,7 +203,7 @@ def _outcomes(tree: list[Json]) -> tuple[str, ...]:
     labels = [result, root["failure"], root["dropped"]]
     if root.get("crash"):
         labels.append("crashed")
-    if cut_short(root):
+    if was_cut_short:
         labels.append("limit")
     if any(cut_short(child) for child in descendants):
         labels.append("child_limit")

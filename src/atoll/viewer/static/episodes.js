@@ -5,7 +5,8 @@ const FIELD_FILTERS = "text within words first last split env task least most ou
 // These come with a link from a figure, so each is described in words beside a button that removes it.
 const LINK_FILTERS = {
   counted: () => "Only what the curves count, which leaves out hinted and aborted episodes",
-  unseen: () => "Only held-out tasks that were not trained on",
+  unseen: ({ counted }) =>
+    `Only held-out tasks that were not trained on${counted || SHARED ? "" : ", with copies of a task averaged as one"}`,
   file: ({ file }) => `Only those stored in ${file}`,
   group: ({ group }) => `Only the group ${group}`,
   tasks: ({ about }) => about ?? "Only some chosen tasks",
@@ -56,16 +57,21 @@ function episodesView() {
     click: () => go({ by: "group", at: opened.at, page: null }),
   });
   let opened,
+    shownGroup,
     updates = 0;
 
-  async function open(now, query, at) {
-    const { run, colour, by } = now;
+  function markChosen() {
+    const [rollout] = shownGroup?.rollouts ?? [];
+    const isChosen = ({ at, group }) => (group ? Boolean(rollout) && group === groupKey(rollout) : at === opened.at);
+    for (const row of [...list.children, ...group.querySelectorAll("[data-at]")])
+      row.setAttribute("aria-current", isChosen(row.dataset));
+  }
+
+  async function open({ run, colour, by }, query, at, mine) {
     const rollouts = await group.show(at && by ? ask("group", { run, ...query, at }) : null, (it) => it && groupCard(it));
-    if (opened.at !== at) return;
-    for (const row of group.querySelectorAll("[data-at]")) row.setAttribute("aria-current", row.dataset.at === at);
-    if (rollouts)
-      for (const row of list.children)
-        row.setAttribute("aria-current", row.dataset.group === groupKey(rollouts.rollouts[0]));
+    if (mine !== updates) return;
+    shownGroup = rollouts;
+    markChosen();
     compare.hidden = Boolean(!at || by);
     const draw = (each) => (each ? transcript(run, each, colour) : note("No episode passes these filters."));
     await reader.show(at ? ask("episode", { run, at }) : null, draw, colour);
@@ -89,10 +95,10 @@ function episodesView() {
       // The episode that is being read stays open as newer ones arrive.
       const at = now.at ?? (opened?.asked === asked && opened.at ? opened.at : rows[0]?.at),
         isAnother = at !== opened?.at;
-      if (!now.by) for (const row of list.children) row.setAttribute("aria-current", row.dataset.at === at);
       if (isAnother || asked !== opened?.asked) finder.search(at ? query : {});
       opened = { at, asked };
-      if (isAnother || first) await open(now, query, at);
+      markChosen();
+      if (isAnother || first) await open(now, query, at, mine);
       if (!answer.unread || mine !== updates) return;
     }
   }
@@ -192,6 +198,7 @@ function showTally(tally, { count: total, groups, means, unread, files, problems
       SHARED && " in this file's sample",
       page > 0 && `, page ${page + 1}`,
       total > 0 &&
+        means &&
         h("span.means", describeMeans(means), now.counted && now.first !== now.last && ", with every step weighted equally"),
     ),
     h(".choices", mode("Episodes"), mode("Groups", "group")),
