@@ -1,7 +1,8 @@
 """A GRPO step beside TRL's GRPOTrainer: the same model, tasks, order, batch, sampling, sandbox and learning rate.
 
-`python -m benchmarks.step [STEPS]` times the first steps of each, by default 3, with no warm-up on either side. The tasks
-are the quickstart's that take one command, as GRPOTrainer takes one turn. TRL's settings are chosen on its first step.
+`python -m benchmarks.step [STEPS]` times the first steps of each, by default 3, with no warm-up on either side. The
+tasks are the quickstart's that take one command, as GRPOTrainer takes one turn. TRL's settings are chosen on its first
+step.
 """
 
 import asyncio

@@ -31,7 +31,9 @@ def best_seconds(
 
     def mean_seconds(chosen, count):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            times = process.submit(step_times, rows, reward, chosen | {"max_steps": count}, grouped, model, lora).result()
+            times = process.submit(
+                step_times, rows, reward, chosen | {"max_steps": count}, grouped, model, lora
+            ).result()
         return (times[-1] - times[0]) / count
 
     size, tried = len(rows) // steps * (8 if grouped else 1), []

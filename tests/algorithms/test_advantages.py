@@ -125,7 +125,13 @@ def test_a_critic_sees_a_turns_reward_on_its_last_token():
 
 @pytest.mark.parametrize(
     ("rewards", "expected"),
-    [([1, 0, 0, 0], [3, -1, -1, -1]), ([0, 0], [0, 0]), ([2, 2], [0, 0]), ([0, -1, -1, -1], [3, -1, -1, -1]), ([1], [0])],
+    [
+        ([1, 0, 0, 0], [3, -1, -1, -1]),
+        ([0, 0], [0, 0]),
+        ([2, 2], [0, 0]),
+        ([0, -1, -1, -1], [3, -1, -1, -1]),
+        ([1], [0]),
+    ],
 )
 def test_maxrl_divides_by_the_mean(rewards, expected):
     assert [*relative_to_mean([group("a", rewards)]).values()] == pytest.approx(expected)

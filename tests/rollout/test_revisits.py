@@ -30,7 +30,9 @@ async def steps_of(successes, steps, size=2, drop_equal=False, restart=False):
     def make(state):
         revisits = Revisits(order, state and state["revisits"])
         review = Grpo(drop_equal_groups=drop_equal).build_review()
-        return Scheduler(plan, Pool(64), size=size, max_lag=0, steps=steps, review=review, revisits=revisits, state=state)
+        return Scheduler(
+            plan, Pool(64), size=size, max_lag=0, steps=steps, review=review, revisits=revisits, state=state
+        )
 
     scheduler, found = make(None), []
     for version in range(steps):

@@ -8,7 +8,7 @@ import tempfile
 import pytest
 
 from atoll.cli.commands import app
-from atoll.cli.doctor import probe
+from atoll.cli.doctor import learning_rate, probe
 from atoll.core.errors import UserError
 from atoll.learn.learner import Learner
 
@@ -87,3 +87,20 @@ def test_there_must_be_something_to_probe(project):
     for words in ([], [str(project.path), "envs.0.tasks="]):
         with pytest.raises(UserError, match="--probe needs a recipe with tasks"):
             app(["doctor", *words, "--probe"])
+
+
+@pytest.mark.slow
+def test_the_recommended_rate_does_not_depend_on_the_trial(doctor, monkeypatch):
+    """And a step at that rate moves the policy about as far as intended."""
+    monkeypatch.setattr(learning_rate, "TARGET_KL", 1e-3)
+
+    def trial(lr):
+        line = doctor(f"algorithm.lr={lr}", "repeatable=true")[1]["learning rate"]
+        rate, divergence = map(float, re.search(r"step at (\S+) .* KL of (\S+)", line).groups())
+        return line, divergence, rate * (1e-3 / divergence) ** 0.5
+
+    line, _, recommended = trial(1e-7)
+    assert "step at 1e-05" in line and "may learn slowly" in line
+    line, divergence, _ = trial(recommended)
+    assert "is near the recommended" in line and divergence == pytest.approx(1e-3, rel=0.5)
+    assert "may collapse" in trial(recommended * 10)[0]

@@ -15,7 +15,7 @@ from atoll.algorithms.trees import nodes
 from atoll.core.records import Check
 from atoll.run.learners import Learners
 
-# In nats for each sampled token. `docs/benchmarks.md` has the runs from which this was set.
+# In nats for each sampled token. `docs/benchmarks.md` compares its advice with rates that were found by training.
 TARGET_KL = 0.05
 # Weights in bf16 round most of a smaller update away.
 LOWEST_TRIAL_RATE = 1e-5
