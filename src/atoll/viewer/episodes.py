@@ -14,6 +14,8 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `task` | of the task with this id, or with these words in its prompt |
 | `tasks` | of the tasks whose ids are in this JSON list, such as `["a","b"]` |
 | `ids` | whose own ids are in this JSON list |
+| `figure` | that one of the report's figures counted, by the name that its `link` gives it. See learned.py |
+| `own=yes` | of the run's own folder, and not of its other islands, as a `figure` is too |
 | `group` | of one group |
 | `least`, `most` | whose reward is in this range |
 | `outcome` | with this label, such as "solved", "grader", "limit" or "child_limit", or that ended at this limit |
@@ -45,6 +47,7 @@ from atoll.report.comparison import PER_ROW_KEYS
 from atoll.report.pairs import distinct_tasks
 from atoll.viewer.explanation import explanation
 from atoll.viewer.index import Row, is_ready, load, locate, rows_of
+from atoll.viewer.learned import episodes_of
 from atoll.viewer.runs import READ_SECONDS, Json, Run
 from atoll.viewer.text_search import Search, Within, passages
 
@@ -75,6 +78,8 @@ class Query(BaseModel):
     task: str | None = None
     tasks: Names | None = None
     ids: Names | None = None
+    figure: str | None = None
+    own: Literal["yes"] | None = None
     group: str | None = None
     least: float | None = None
     most: float | None = None
@@ -103,10 +108,12 @@ class Query(BaseModel):
             and self.split in (None, "eval" if event["type"] == "eval" else event.get("split", "train"))
             and self.file in (None, file)
             and (not self.counted or file in on_curves)
+            and (not (self.own or self.figure) or run.island_of(file) is run)
             and (not self.unseen or event["type"] == "eval")
         ]
 
-    def filter(self, rows: list[Row]) -> list[Row]:
+    def filter(self, run: Run, rows: list[Row]) -> list[Row]:
+        in_figure = episodes_of(run, self.figure) if self.figure else ()
         words = (self.task or "").lower()
         tests: list[tuple[object, Callable[[Row], bool]]] = [
             (self.env, lambda row: row.env == self.env),
@@ -114,6 +121,7 @@ class Query(BaseModel):
             (self.task, lambda row: row.task == self.task or words in row.prompt.lower()),
             (self.tasks, lambda row: row.task in (self.tasks or ())),
             (self.ids, lambda row: row.id in (self.ids or ())),
+            (self.figure, lambda row: row.id in in_figure),
             (self.group, lambda row: row.group == self.group),
             (self.least, lambda row: row.reward is not None and row.reward >= (self.least or 0)),
             (self.most, lambda row: row.reward is not None and row.reward <= (self.most or 0)),
@@ -187,7 +195,7 @@ def search(run: Run, query: Query) -> Json:
         if not was_ready:
             reading_seconds += time.monotonic() - started
 
-    matches = query.filter(rows)
+    matches = query.filter(run, rows)
     page = slice(query.page * PAGE, (query.page + 1) * PAGE)
     answer = {"count": len(matches), "unread": unread, "files": len(files), "problems": problems[:5]}
     if unread:
@@ -277,7 +285,7 @@ def group(run: Run, at: str, query: Query) -> Json:
     """Return the rollouts of an episode's group. A large group is cut to the part that has this episode."""
     row = locate(run, at)
     members = _members(run, row)
-    matching = {each.start for each in query.filter(rows_of(run, row.file, query.search))}
+    matching = {each.start for each in query.filter(run, rows_of(run, row.file, query.search))}
     first = members.index(row) // MAX_ROLLOUTS * MAX_ROLLOUTS
     rollouts = [
         list_entry(run, member, query.search) | {"number": number, "matches": member.start in matching}

@@ -29,6 +29,10 @@ function fromFile(what, query) {
   if (what === "runs") return SHARED.runs;
   if (what === "pairs") return own || query.run === SHARED.runs[0].islands[0] ? SHARED.pairs : { tasks: [] };
   if (what === "episodes") return { ...listFromFile(rowsInFile(query.run), query), problems: SHARED.problems };
+  if (own && (what === "changes" || what === "unsolved")) return SHARED[what];
+  if (own && what === "breakdown")
+    return SHARED.breakdowns.find(({ breakdown }) => breakdown?.column === query.column) ?? SHARED.breakdowns[0];
+  if (["changes", "unsolved", "breakdown"].includes(what)) throw new Error("This file has this only for the whole run.");
   if (what === "group") return groupFromFile(SHARED.rows, query);
   const found = SHARED[what][what === "run" ? query.run : query.at];
   if (!found) throw new Error(`That ${what} is not in this file.`);
