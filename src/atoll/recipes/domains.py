@@ -57,7 +57,8 @@ def _math() -> Rows:
 
 
 def _choice() -> Rows:
-    example = f"Which of these is a drink?\n\nA) chair\nB) tea\nC) cloud\n\n{choice.INSTRUCTION}", "Answer: B"
+    # The grader also takes an option's text. A model this small cannot tell which letter goes with an option.
+    example = f"Which of these is a drink?\n\nA) chair\nB) tea\nC) cloud\n\n{choice.INSTRUCTION}", "Answer: tea"
     rows = []
     for kind, words in _KINDS.items():
         others = [word for other in _KINDS.values() if other != words for word in other.split()]

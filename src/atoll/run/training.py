@@ -23,6 +23,7 @@ from atoll.run.saving import Saver
 from atoll.run.seen_tasks import TrainingTasks
 from atoll.run.step import RunOptimizer, StepSamples
 from atoll.store.checkpoints import Checkpoint
+from atoll.tasks.revisits import Revisits
 
 
 class Training(Stages):
@@ -144,6 +145,10 @@ async def run_training(run: Run, resume: Checkpoint | None) -> None:
 
 def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -> Scheduler:
     recipe = run.plan.recipe
+    state = resume.state["tasks"] if resume else None
+    revisits = None
+    if recipe.algorithm.revisits_tasks:
+        revisits = Revisits(run.rollouts.mix.order, state["revisits"] if state else None)
     return Scheduler(
         run.rollouts.training_group,
         run.pools["train"],
@@ -156,5 +161,6 @@ def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -
         repeatable=recipe.repeatable,
         mixture=run.rollouts.mix.mixture,
         child_weight=recipe.algorithm.weight_of_children,
-        state=resume.state["tasks"] if resume else None,
+        revisits=revisits,
+        state=state,
     )
