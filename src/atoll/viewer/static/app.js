@@ -73,8 +73,9 @@ function drawPage(place, tab) {
     ],
     name + tab,
   );
-  if (view.name !== name || view.tab !== tab) {
-    view = { name, tab, ...TABS[tab][1]() };
+  const error = tab === "compare" ? undefined : run.error; // other runs can still be compared
+  if (view.name !== name || view.tab !== tab || view.error !== error) {
+    view = { name, tab, error, ...(error ? { node: problem(error), update() {} } : TABS[tab][1]()) };
     fill(body, view.node);
   }
   return view.update(place, runs);
