@@ -16,6 +16,8 @@ function matches(row, query) {
     task: (task) => row.task === task || row.prompt.toLowerCase().includes(task.toLowerCase()),
     tasks: (list) => JSON.parse(list).includes(row.task),
     ids: (list) => JSON.parse(list).includes(row.id),
+    own: () => !row.file.startsWith("islands/"),
+    figure: (name) => tests.own() && SHARED.figures[name]?.includes(row.id),
     group: (group) => row.group === group,
     outcome: (outcome) => [...row.outcomes, ...row.limits].includes(outcome),
     hinted: (wanted) => answer(row.hinted) === wanted,

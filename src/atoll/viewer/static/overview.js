@@ -4,7 +4,7 @@ function overviewView() {
   const node = pane(".stack");
   const draw = (run) => [
     verdictCard(run),
-    findingsCard(run),
+    withEpisodeFindings(run, findingsCard),
     islandsCard(run),
     environmentsCard(run),
     curvesSection(run),
@@ -68,7 +68,7 @@ function findingsCard({ name, report, state, before_failure: last }) {
       "Findings",
       h(
         "ul.findings",
-        findings.map(({ code, message }) => h("li", badge("finding", words(code)), h("span", text(message)))),
+        findings.map((finding) => findingItem(name, finding)),
       ),
       last && note(linked(link({ run: name, tab: "episodes", file: last.file }), `Read the ${count(last.count, "episode")} before the failure`)),
     )
