@@ -1,0 +1,42 @@
+"""MaxRL (arXiv 2602.02710): follow the gradient of the logarithm of each task's pass rate, so hard tasks count more.
+
+    A = (reward − the group's mean reward) / the group's mean reward
+
+Rewards `[1, 0, 0, 0]` give `[3, −1, −1, −1]`. The paper assumes that no reward is negative. Here a group that has one
+is first shifted so that its lowest reward is 0. The preset also replaces groups of equal rewards, and draws tasks by
+their pass rate, which the paper does not.
+"""
+
+from statistics import fmean
+from typing import Literal
+
+from atoll.algorithms.credit import Advantages, Credit, Groups, reward
+from atoll.algorithms.grpo import GroupMethod, group_relative
+from atoll.core.explanation import explain
+
+
+def relative_to_mean(groups: Groups) -> Advantages:
+    relative = group_relative(groups)
+    advantages = {}
+    for group in groups:
+        rewards = [reward(episode) for episode in group]
+        mean = fmean(rewards) - min(0.0, *rewards)
+        label = "That mean" if min(rewards) >= 0 else "That mean less the lowest reward"
+        for episode in group:
+            advantages[episode.id] = relative[episode.id]
+            if mean > 0:  # otherwise all rewards are equal, and the advantage is 0 already
+                advantages[episode.id] /= mean
+                explain(episode, "/", mean, label)
+    return advantages
+
+
+class MaxRl(GroupMethod):
+    name: Literal["maxrl"] = "maxrl"
+    """The preset."""
+    drop_equal_groups: bool = True
+    """Draw another task in place of one whose rewards are all equal."""
+    revisit: bool | None = True
+    """Draw tasks by their pass rate: soon again after a rare success, later after none, and seldom once mastered."""
+
+    def preset_credit(self, max_tokens: int) -> Credit:
+        return relative_to_mean
