@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from atoll.report import curves as report_curves
+from atoll.report.verdict import report_on
 from atoll.store.events import EventLog
 from atoll.store.files import LOCK, is_locked
 from atoll.store.folder import RunFolder
@@ -162,10 +163,15 @@ def test_the_parts_of_the_time_add_up_to_the_time_for_which_the_run_ran(tmp_path
 
 
 def test_a_run_without_an_ending_is_running_only_while_its_folder_is_locked(copy):
+    def messages():
+        return [finding.message for finding in report_on(RunFolder.open(path)).findings]
+
     runs = Runs(path := copy("open", "more/scripted"))
     with RunFolder.claim(path):
         assert [run["state"] for run in runs.listing()] == ["running"]
+        assert "The run has not finished: it is running." in messages()
     assert [run["state"] for run in runs.listing()] == ["killed"]
+    assert any("no process is writing to its folder" in message for message in messages())
     (path / LOCK).unlink(missing_ok=True)
     assert is_locked(path / LOCK) is False and not (path / LOCK).exists()
 

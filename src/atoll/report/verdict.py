@@ -12,6 +12,7 @@ from atoll.report.changes import Changes, Learned, what_changed
 from atoll.report.comparison import compare, compare_by_environment
 from atoll.report.curves import Points, curves, grader_figures
 from atoll.report.findings import Finding, diagnose
+from atoll.report.findings.ending import with_state_of_lock
 from atoll.report.findings.history import History
 from atoll.report.never_solved import NeverSolved, never_solved
 from atoll.report.notebook import report_html
@@ -86,7 +87,7 @@ def report_on(folder: RunFolder, by: Sequence[str] = ()) -> Report:
     if held_out.problem:
         learned.problems.append(held_out.problem)
     unsolved = never_solved(folder, run, held_out, learned.problems)
-    findings = with_learned(report.findings, learned)
+    findings = with_state_of_lock(with_learned(report.findings, learned), folder.in_use)
     return replace(report, findings=findings, changes=learned.changes, by=breakdowns, never_solved=unsolved)
 
 

@@ -15,10 +15,11 @@ from atoll.core import evidence
 from atoll.core.errors import UserError
 from atoll.core.images import Image
 from atoll.core.records import Episode, Event
+from atoll.core.settings import is_url
 from atoll.store.checkpoints import Checkpoint, latest
 from atoll.store.episodes import image_file, json_default, restore_episode
 from atoll.store.events import EVENT_LOG, SECRET, EventLog, last_event, secret
-from atoll.store.files import LOCK, PARTIAL, take_lock, write_file
+from atoll.store.files import LOCK, PARTIAL, is_locked, take_lock, write_file
 
 FORMAT = 1
 IN_USE = "{} is in use by another run: wait for it, or choose another `out`"
@@ -89,6 +90,11 @@ class RunFolder:
     def must_stop(self) -> bool:
         """Whether the run must stop because its results can no longer be stored. Only a run at a URL ever must."""
         return False
+
+    @property
+    def in_use(self) -> bool | None:
+        """Whether some process has claimed the run, or None if that cannot be known, as for a run at a URL."""
+        return None if is_url(self.name) else is_locked(self.path / LOCK)
 
     @property
     def step(self) -> int:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from atoll.core.errors import UserError
 from atoll.core.settings import is_url
-from atoll.store.files import LOCK, is_locked
 from atoll.store.folder import ISLANDS, RunFolder, refuse_a_runs_place
 from atoll.viewer import learned
 from atoll.viewer.episodes import groups_of, pairs, shared_entries
@@ -64,8 +63,7 @@ def share(folder: RunFolder) -> str:
 
 def _as_it_is_now(name: str, folder: RunFolder, islands: Sequence[Run] = ()) -> Run:
     """A file cannot say that a run is under way, since it is read later. It can say that one was killed."""
-    is_free = not is_url(folder.name) and is_locked(folder.path / LOCK) is False
-    return Run(name, folder, False if is_free else None, islands)
+    return Run(name, folder, None if folder.in_use else folder.in_use, islands)
 
 
 def _run_name(folder: RunFolder) -> str:

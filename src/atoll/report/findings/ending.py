@@ -1,11 +1,14 @@
 """Findings about a run that did not simply take all of its steps."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from atoll.core.records import Event
 from atoll.core.settings import REFERENCE
 from atoll.report.findings.history import Finding, History
 from atoll.store.events import has_finished, last_event
+
+NO_ENDING = "it is running, or was killed"
 
 
 def how_it_ended(run: History) -> Iterator[Finding]:
@@ -52,7 +55,18 @@ def was_replayed(events: Sequence[Event]) -> bool:
     return any(exchange["outcome"] == "replayed" for sync in syncs for exchange in sync.get("landed", ()))
 
 
+def with_state_of_lock(findings: Sequence[Finding], in_use: bool | None) -> list[Finding]:
+    """An event log cannot tell a run that is going on from one that was killed. The lock of its folder can."""
+    if in_use is None:
+        return list(findings)
+    why = "it is running" if in_use else "no process is writing to its folder, so it was killed or this is a copy"
+    return [
+        replace(finding, message=finding.message.replace(NO_ENDING, why)) if finding.code == "unfinished" else finding
+        for finding in findings
+    ]
+
+
 def _why_unfinished(last: Event) -> str:
     if last.get("error"):
         return last["error"]
-    return "it was interrupted" if last["type"] == "stop" else "it is running, or was killed"
+    return "it was interrupted" if last["type"] == "stop" else NO_ENDING
