@@ -12,17 +12,16 @@ from tests.support.viewing import expect, illegible, settled, show
 @pytest.mark.slow
 @pytest.mark.parametrize("run", ["real", "more/scripted"])
 def test_every_tab_can_be_read(page, url, run):
-    show(page, url, f"run={run}&colour=advantage")
+    show(page, url, f"run={run}")
     settled(page)
     tabs = page.locator(".tabs a").evaluate_all("links => links.map(link => link.hash)")
-    assert len(tabs) >= 4
-    for tab in tabs:
-        for colour in ["advantage", "probability"] if "episodes" in tab else [""]:
-            page.goto(f"{url}{tab}&colour={colour}")
-            settled(page)
-            while (closed := page.locator("details:not([open]) > summary:visible")).count():
-                closed.first.click()
-            assert illegible(page) == [], tab
+    assert len(tabs) >= 6
+    for tab in [*tabs, *(f"{tab}&colour=advantage&by=group&text=e" for tab in tabs if tab.endswith("=episodes"))]:
+        page.goto(f"{url}{tab}")
+        settled(page)
+        while (closed := page.locator("details:not([open]) > summary:visible")).count():
+            closed.first.click()
+        assert illegible(page) == [], tab
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from atoll.store.folder import RunFolder
 from atoll.viewer.episodes import Query, search
 from atoll.viewer.runs import Run
 from tests.support import holes
-from tests.support.viewing import expect
+from tests.support.viewing import expect, illegible
 
 pytestmark = pytest.mark.slow
 PUNCTUATION = "[.,:;!?\"'()]*"
@@ -118,6 +118,7 @@ def test_the_page_leads_from_a_finding_and_from_each_figure_to_its_episodes(trai
 
     visit("planted/gaming_question", "Overview")
     expect(page.locator(".findings")).to_contain_text(finding.message)
+    assert illegible(page) == []
     opens(page.get_by_role("link", name=f"Open the {finding.evidence.episodes} episodes"), finding.evidence.episodes)
     expect(page.locator(".linked")).to_contain_text("Only where an episode repeats the question")
 
@@ -127,11 +128,14 @@ def test_the_page_leads_from_a_finding_and_from_each_figure_to_its_episodes(trai
     row = (
         page.get_by_role("row").filter(has_text=f"{rose.after.episodes} of {rose.after.of}").filter(has_text=rose.label)
     )
+    expect(row).to_be_visible()
+    assert illegible(page) == []
     opens(row.get_by_role("link").last, rose.after.episodes)
 
     page.get_by_role("link", name="What still fails").click()
     parts = result.by["place"].parts
     expect(page.locator(".breakdown td:first-child")).to_have_text([part.value for part in parts])
+    assert illegible(page) == []
     opens(page.locator(".breakdown tbody tr").first.get_by_role("link").last, 3 * parts[0].tasks)
     if is_served:
         expect(page.locator(".tally .means")).to_contain_text(f"{round(100 * parts[0].success['after'], 1):g}% solved")
