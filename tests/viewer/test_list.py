@@ -168,6 +168,14 @@ def test_any_part_of_a_passage_is_found_in_any_case_and_no_match_spans_two(texts
         assert plain(wanted) in plain(wanted_search.first_match(stored[number])["found"])
 
 
+@pytest.mark.parametrize(
+    ("wanted", "text", "position"),
+    [("rm", "form rmdir _rm rm.", 15), ("-r", "rm-rf rm-r", 8), ("rm ", "form rm x", 5), ("कम", "कमी कम", 4)],
+)
+def test_a_whole_word_has_no_letter_joined_to_it(wanted, text, position):
+    assert Search.of(wanted, "all", whole_words=True).find(text_search.fold(text)) == position
+
+
 def test_a_search_reads_only_new_files_unless_there_is_no_room_for_their_text(trained, copy, monkeypatch):
     reads, read = [], Run.read
     monkeypatch.setattr(Run, "read", lambda run, name, *part: (part or reads.append(name), read(run, name, *part))[1])

@@ -176,11 +176,14 @@ def search(run: Run, query: Query) -> Json:
     unseen: dict[str, dict[str, int]] = {}  # by file
     problems = []
     reading_seconds = 0.0
+    # The first answer comes soon. Later ones read for longer, so that less of the time goes to answering.
+    has_answered = bool(files) and is_ready(run, files[0], text)
+    allowed_seconds = READ_SECONDS * (4 if has_answered else 1)
     unread = len(files)
     for file in files:
         # Files that are ready cost no time, so that each request gets further than the last.
         was_ready = is_ready(run, file, text)
-        if not was_ready and reading_seconds > READ_SECONDS:
+        if not was_ready and reading_seconds > allowed_seconds:
             break
         started = time.monotonic()
         try:

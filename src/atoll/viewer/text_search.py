@@ -4,12 +4,14 @@ In a shared file, which has no server, static/search.js does the same with the p
 """
 
 import json
+import re
 import unicodedata
 import weakref
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -114,13 +116,21 @@ class Search:
         wanted = fold(unicodedata.normalize("NFC", text)).replace(SEPARATOR, "")
         return cls(wanted, KINDS[within], whole_words) if wanted else None
 
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        """This rules out most parts of words quickly. It starts with the text itself, which `re` then seeks fast."""
+        pattern = re.escape(self.wanted)
+        if self.whole_words:
+            pattern += rf"(?<!\w(?=\w){pattern})(?!(?<=\w)\w)"
+        return re.compile(pattern)
+
     def find(self, folded: str, start: int = 0) -> int:
         """Return the position of the next match, or -1."""
-        while (found := folded.find(self.wanted, start)) >= 0:
-            end = found + len(self.wanted)
-            if not self.whole_words or not (_inside_a_word(folded, found) or _inside_a_word(folded, end)):
-                return found
-            start = found + 1
+        while match := self._pattern.search(folded, start):
+            # To `re`, an accent or a vowel sign is no part of a word.
+            if not self.whole_words or not any(_inside_a_word(folded, edge) for edge in match.span()):
+                return match.start()
+            start = match.start() + 1
         return -1
 
     def first_match(self, among: list[Passage]) -> Json | None:
