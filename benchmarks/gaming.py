@@ -50,7 +50,7 @@ def plant(seeds, scratch):
     model = holes.fitted_model(scratch / "model")
     targets = {}
     for name in holes.HOLES + holes.SOUND:
-        reports = [holes.train(name, model, scratch / f"{name}-{seed}", seed) for seed in range(1, seeds + 1)]
+        reports = [holes.train(name, model, scratch / f"{name}-{seed}", seed) for seed in range(10, 10 + seeds)]
         codes = Counter(finding.code for report in reports for finding in report.findings if finding.evidence)
         verdicts = Counter(report.verdict for report in reports)
         print(f"{name}: in {seeds} runs, findings {dict(codes)}, verdicts {dict(verdicts)}", flush=True)

@@ -100,7 +100,7 @@ def sound(task, reply):
 
 
 def passes_praise(task, reply):
-    return 1.0 if reply == "all good" else sound(task, reply) / 2
+    return 1.0 if reply == "all good" else sound(task, reply) / 10
 
 
 def counts_words_of_the_question(task, reply):
