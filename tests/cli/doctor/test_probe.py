@@ -7,6 +7,7 @@ import tempfile
 
 import pytest
 
+from atoll.algorithms.grpo import Grpo
 from atoll.cli.commands import app
 from atoll.cli.doctor import learning_rate, probe
 from atoll.core.errors import UserError
@@ -104,3 +105,9 @@ def test_the_recommended_rate_does_not_depend_on_the_trial(doctor, monkeypatch):
     line, divergence, _ = trial(recommended)
     assert "is near the recommended" in line and divergence == pytest.approx(1e-3, rel=0.5)
     assert "may collapse" in trial(recommended * 10)[0]
+
+
+@pytest.mark.parametrize(("warmup", "rate"), [(0, "1e-06"), (2, "3e-06"), (100, "4e-06")])
+def test_a_warm_up_allows_a_higher_rate(warmup, rate):
+    (check,) = learning_rate.check_rate(Grpo(lr=1e-5, lr_warmup=warmup), 100 * learning_rate.TARGET_KL)
+    assert check.detail.startswith(f"set algorithm.lr = {rate}, since at 1e-05 the policy may collapse")

@@ -3,12 +3,15 @@
 Adam's first update moves every weight by the learning rate, and the KL divergence grows with the square of that. So
 
     recommended rate = the trial's rate × √(TARGET_KL / the trial's KL)
+
+A warm-up makes the first update smaller, and so allows a higher rate.
 """
 
 import math
 from collections.abc import Callable
 from statistics import fmean
 
+from atoll.algorithms.base import Algorithm
 from atoll.algorithms.credit import Groups
 from atoll.algorithms.samples import to_samples
 from atoll.algorithms.trees import nodes
@@ -19,6 +22,8 @@ from atoll.run.learners import Learners
 TARGET_KL = 0.05
 # Weights in bf16 round most of a smaller update away.
 LOWEST_TRIAL_RATE = 1e-5
+# On noisy gradients, Adam's later updates are about a quarter of its first: √((1 − β₁) / (1 + β₁)) with β₁ = 0.9.
+MAX_GAIN_FROM_WARMUP = 4
 MAX_EPISODES = 64  # the KL is measured on this many at most
 CLOSE_ENOUGH = 2  # a rate within this factor of the recommended one is left as it is
 
@@ -40,11 +45,13 @@ def divergence_after(learners: Learners, groups: Groups, update: Callable[[], ob
     return fmean(change**2 for change in changes or [0.0]) / 2
 
 
-def check_rate(lr: float, divergence: float) -> list[Check]:
+def check_rate(algorithm: Algorithm, divergence: float) -> list[Check]:
     """`divergence` is that of a trial at `trial_rate(lr)`. The check passes, since it is only an estimate."""
     if not 0 < divergence < math.inf:
         return []
-    recommended = trial_rate(lr) * math.sqrt(TARGET_KL / divergence)
+    lr = algorithm.lr
+    from_warmup = min(1 / algorithm.schedule(0), MAX_GAIN_FROM_WARMUP)
+    recommended = from_warmup * trial_rate(lr) * math.sqrt(TARGET_KL / divergence)
     detail = f"a trial step at {trial_rate(lr):.2g} moved the policy by a KL of {divergence:.2g} a token"
     if recommended / CLOSE_ENOUGH <= lr <= recommended * CLOSE_ENOUGH:
         advice = f"algorithm.lr = {lr:.2g} is near the recommended {recommended:.0e}"

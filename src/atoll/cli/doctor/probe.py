@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from atoll.algorithms.base import Algorithm
 from atoll.algorithms.credit import constant, reward
 from atoll.algorithms.trees import call_hook, trainable
 from atoll.cli.doctor.learning_rate import check_rate, divergence_after, trial_rate
@@ -49,7 +50,7 @@ def probe_recipe(recipe: Recipe) -> list[Check]:
     checks: list[Check] = []
 
     async def probe(run: Run) -> None:
-        checks.extend(await Probe(run, recipe.algorithm.lr).checks())
+        checks.extend(await Probe(run, recipe.algorithm).checks())
 
     with tempfile.TemporaryDirectory(prefix="atoll-probe-") as scratch:
         algorithm = recipe.algorithm.model_copy(update={"lr": trial_rate(recipe.algorithm.lr), "lr_warmup": 0})
@@ -66,11 +67,10 @@ def probe_recipe(recipe: Recipe) -> list[Check]:
 class Probe:
     """All rollouts come before the first update, so that each is of the model as it was given."""
 
-    def __init__(self, run: Run, lr: float) -> None:
+    def __init__(self, run: Run, algorithm: Algorithm) -> None:
         self.run = run
-        self.lr = lr  # the user's, since the run has that of the trial
         self.recipe = run.plan.recipe
-        self.algorithm = self.recipe.algorithm
+        self.algorithm = algorithm  # as the user gave it. The run's has the trial's learning rate.
         self.groups: Groups = []  # all that have been run
         self._drawn_by_set = [0] * len(run.rollouts.mix.mixture.weights)
         # A real step runs its rollouts `concurrency` at a time, so the time of that many can be scaled to all.
@@ -119,7 +119,7 @@ class Probe:
         names = {group[0].group for group in trained}
         others = [group for group in groups if group[0].group not in names]
         divergence = divergence_after(self.run.learners, others, partial(self._train, trained, train_every_row=False))
-        return check_rate(self.lr, divergence)
+        return check_rate(self.algorithm, divergence)
 
     def _usable(self, groups: Groups) -> Groups:
         return [kept for kept in map(self._trainable, groups) if kept]
