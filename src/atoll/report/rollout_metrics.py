@@ -19,8 +19,9 @@ from atoll.report.usage import JudgeMetrics, judge_metrics
 class RolloutMetrics(TypedDict):
     """The names of the fields are their keys in the event.
 
-    Aborted episodes are left out. So are hinted ones, except from `taught`, `hints` and `taste`. A failed episode has
-    no reward and is not a success. An episode that crashed has the worst reward, and that reward counts.
+    Aborted episodes are left out. So are hinted ones, except from `taught`, `hints` and `taste`. Those that a group
+    added as it grew are left out of `reward` and `success`. A failed episode has no reward and is not a success. An
+    episode that crashed has the worst reward, and that reward counts.
     """
 
     episodes: int  # root episodes

@@ -150,7 +150,7 @@ def files_on_curves(run: Run) -> set[str]:
 
 
 def _is_measured(row: Row) -> bool:
-    return not row.hinted and row.outcomes[0] != "aborted"
+    return not (row.hinted or row.extra) and row.outcomes[0] != "aborted"
 
 
 def unseen_groups(run: Run, file: str, env: str | None = None) -> dict[str, int]:

@@ -4,7 +4,7 @@
 const FIELD_FILTERS = "text within words first last split env task least most outcome hinted judged delegated".split(" ");
 // These come with a link from a figure, so each is described in words beside a button that removes it.
 const LINK_FILTERS = {
-  counted: () => "Only what the curves count, which leaves out hinted and aborted episodes",
+  counted: () => "Only what the curves count, which leaves out hinted and aborted episodes, and those that a group added as it grew",
   unseen: ({ counted }) =>
     `Only held-out tasks that were not trained on${counted || SHARED ? "" : ", with copies of a task averaged as one"}`,
   file: ({ file }) => `Only those stored in ${file}`,
