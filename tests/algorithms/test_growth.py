@@ -82,7 +82,11 @@ def test_the_expected_update_points_along_the_gradient_of_the_pass_rate(method):
 
 def test_extra_rollouts_do_not_lower_the_training_curve():
     solved = [Episode(f"s{n}", "easy", "easy", reward=1.0, success=True) for n in range(4)]
-    metrics = summarise(solved + grown(WRONG))
+    episodes = solved + grown(WRONG)
+    for episode in episodes:
+        episode.info = {"graders": {"correct": episode.reward}}
+    metrics = summarise(episodes)
+    assert metrics["graders"] == {"correct": 0.5}
     assert (metrics["episodes"], metrics["reward"], metrics["success"]) == (36, 0.5, 0.5)
 
 

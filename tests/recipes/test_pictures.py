@@ -38,7 +38,8 @@ def test_answers_are_balanced_and_no_picture_is_held_out_and_trained():
     ("reply", "reward"), {" 3.": 1, "There are three.": 1, "2 or 3": 0, "13": 0, "3.5": 0, "": 0}.items()
 )
 def test_a_count_is_right_if_it_is_the_only_number(reply, reward):
-    assert pictures.counted(Task("t", "", {"answer": 3}), reply) == reward
+    grade = pictures.counted(Task("t", "", {"answer": 3}), reply)
+    assert (grade.reward, grade.info["expected"], grade.info["found"] == "3") == (reward, "3", bool(reward))
 
 
 @pytest.mark.slow

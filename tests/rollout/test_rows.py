@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from atoll.core.explanation import stored_text
 from atoll.core.records import Task
 from atoll.rollout.rows import MAX_COLUMN, MAX_COLUMNS, MAX_ROW, stored_row
@@ -25,6 +27,30 @@ def test_a_large_row_is_cut_and_its_short_columns_stay_whole():
     assert row["tests"][-1] == "… 999 more" and len(json.dumps(row, ensure_ascii=False)) < MAX_ROW
     wide = stored(**{f"column {n}": "x" * 1000 for n in range(1000)})
     assert len(wide) == MAX_COLUMNS and sum(map(len, wide.values())) <= MAX_ROW + MAX_COLUMNS
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"credentials": {"user": "me", "pin": "zebra991"}},
+        {"api_keys": {"openai": "zebra991"}},
+        {"cookies": [{"name": "sid", "value": "zebra991"}]},
+        {"command": ["tool", "--password", "zebra991", "go"]},
+        {"headers": [["Authorization", "zebra991"]]},
+        {"env": [{"name": "DB_PASSWORD", "value": "zebra991"}]},
+        {"check": "mysql -pzebra991", "password": "zebra991"},
+        {"files": {"id_rsa": "-----BEGIN RSA PRIVATE KEY-----\nzebra991\n-----END RSA PRIVATE KEY-----"}},
+    ],
+    ids=lambda row: next(iter(row)),
+)
+def test_a_credential_is_found_by_whatever_names_it(row):
+    kept = stored(**row, family="shops")
+    assert "zebra" not in json.dumps(kept) and kept["family"] == "shops"
+
+
+def test_columns_that_only_sound_like_credentials_are_kept():
+    row = {"FAIL_TO_PASS": ["tests/a.py::test_1"], "key": "capital", "words": ["password", "river", "stone"]}
+    assert stored(**row) == row
 
 
 def test_no_credential_is_kept_even_in_part(monkeypatch):

@@ -1,8 +1,10 @@
 """What a real run stores to explain its episodes, and what it keeps when it fails."""
 
 import json
+import math
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -49,6 +51,20 @@ def test_only_what_answered_the_last_turn_is_stored_apart_and_a_warm_up_is_marke
     episodes = project.episodes()
     assert [episode.untrained for episode in episodes] == ["critic warm-up"] * 2 + [None] * 2
     assert all(episode.last_observations == [{"role": "user", "content": "more"}] for episode in episodes)
+
+
+def test_only_the_episodes_of_a_mini_batch_that_was_skipped_are_marked(project, monkeypatch):
+    from atoll.learn.learner import Learner
+
+    def step(learner, samples, real=Learner.step, calls=count()):  # noqa: B008
+        if next(calls) == 1:
+            samples = [replace(sample, weight=math.nan) for sample in samples]
+        return real(learner, samples)
+
+    monkeypatch.setattr(Learner, "step", step)
+    project.train("steps=1", "algorithm.mini_batches=2", "algorithm.tasks_per_step=4")
+    assert [(step["skipped"], step["updates"]) for step in project.events("step")] == [(None, 1)]
+    assert [episode.untrained for episode in project.episodes()] == ([None] * 4 + ["not finite"] * 4) * 2
 
 
 def test_a_run_that_stops_on_failures_keeps_them_until_it_goes_on(project, capsys):

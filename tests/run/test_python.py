@@ -45,7 +45,8 @@ def test_each_grader_has_its_curve_everywhere_and_its_name_stays_text(project, c
     assert report.graders[name] == {"before": 0.5, "after": 0.5, "first": 0.5, "last": 0.5}
     assert report.curves[f"Grader: {name}"] == [[1, 0.5], [2, 0.5]]
     viewed = overview(Run("run", RunFolder.open(project.out)))
-    assert viewed["curves"][f"Grader: {name}"][""] == [[1, 0.5], [2, 0.5]]
+    points = viewed["curves"][f"Grader: {name}"]["lines"][""]
+    assert [[point["last"], point["value"]] for point in points] == [[1, 0.5], [2, 0.5]]
 
     tags, texts, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append

@@ -21,7 +21,8 @@ PLACEHOLDER = re.compile(r"\$\{(ATOLL_HIDDEN_\w+)\}")
 _INTEGER = "_AS_INTEGER"  # this ends the variable's name if the credential was a number
 
 _PASSWORD_NAME = re.compile(
-    r"(?i)(pass(word|wd|phrase)|(^|[^a-z])(pass|pwd|pw)|(client|app).?secret|credential|authorization|cookie"
+    r"(?i)(pass(word|wd|phrase)|(^|[^a-z])(?<!_to_)(pass|pwd|pw)"  # FAIL_TO_PASS is a list of tests
+    r"|(client|app).?secret|credential|authorization|cookie"
     r"|(api|access|secret|private|auth|bearer|session).?(key|token))s?$"
 )
 # These also name things such as a column or an end token, so the value must look like a key too.
@@ -43,6 +44,7 @@ _NAMED = re.compile(
     r"""(?<![\w$-])(?=(?:(?P<name>(?:(?i:api) )?[\w-]{2,60})(?: provided)?["']?(?: ?=|:) ?|--(?P<flag>[\w-]{2,60}) )"""
     r"""["']?(?P<value>[^\s"'&;,)}]+))"""
 )
+_PRIVATE_KEY = re.compile(r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY.*?(?:-----END [A-Z ]{0,50}-----|\Z)")
 _ALREADY_HIDDEN = re.compile(rf"{MASK}|\$\{{?[A-Z_][A-Z0-9_]*\}}?")
 _URL_USER = re.compile(r"://[^\s/]*@")
 _URL_QUERY = re.compile(r"(/[^\s/?]*)\?[\w.-]+=[^\s'\"]*")  # requests quotes the path without its host
@@ -212,7 +214,8 @@ def redact_variables(text: str, names: Iterable[str]) -> str:
 
 def redact_error(text: str, also: Iterable[str] = ()) -> str:
     """Redact an error. It may quote anything, so it also loses URLs' queries, and values named like credentials."""
-    text = _URL_QUERY.sub(r"\1", _URL_USER.sub("://", redact(text, also)))
+    text = _PRIVATE_KEY.sub(MASK, redact(text, also))
+    text = _URL_QUERY.sub(r"\1", _URL_USER.sub("://", text))
     return _replaced(text, _spans(text, named=True), lambda _: MASK)
 
 

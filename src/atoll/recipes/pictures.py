@@ -11,6 +11,8 @@ from typing import Any
 from PIL import Image as Pillow
 from PIL import ImageDraw, ImageFont
 
+from atoll.core.environment import Grade
+from atoll.core.explanation import compared
 from atoll.core.records import Task
 
 Row = dict[str, Any]
@@ -93,12 +95,13 @@ def menus_held_out() -> list[Row]:
     return _rows(_menu, "menus-held-out", HELD_OUT)
 
 
-def counted(task: Task, reply: str) -> float:
-    """Return 1 if the reply's only number, in digits or as a word, is the answer."""
+def counted(task: Task, reply: str) -> Grade:
+    """Give 1 if the reply's only number, in digits or as a word, is the answer."""
     numbers = set()
     for word in re.findall(r"[a-z]+|\d+", reply.lower()):
         if word in NUMBERS:
             numbers.add(str(NUMBERS.index(word)))
         elif word.isdigit():
             numbers.add(word)
-    return float(numbers == {str(task.data["answer"])})
+    answer = str(task.data["answer"])
+    return Grade(float(numbers == {answer}), compared(answer, " and ".join(sorted(numbers)) or "no number"))

@@ -103,7 +103,7 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     if cases := _tampering_cases(graded):
         metrics["tampering"] = Counter(kind for kind, _ in cases)
         metrics["tampering_examples"] = dict(cases)
-    if scores := mean_scores(graded):
+    if scores := mean_scores([episode for episode in graded if not episode.extra]):
         metrics["graders"] = scores
     if judge := judge_metrics(all_episodes):
         metrics["judge"] = judge

@@ -30,6 +30,7 @@ class StepMetrics:
     actor: ActorMetrics | None = None  # None during a critic's warm-up
     critic: CriticMetrics | None = None
     skipped: str | None = None  # why the policy did not move, if it did not
+    skipped_batches: list[str | None] = field(default_factory=list)  # likewise by mini-batch; it is not in the event
     gap: dict[str, dict] = field(default_factory=dict)  # between the learner's and sampler's log-probabilities, by lag
     sync: dict[str, Any] | None = None  # what the islands' sync returned
 

@@ -105,10 +105,12 @@ def train(learners: Learners, samples: StepSamples, version: int) -> StepMetrics
     learners.early_targets.clear()
     batches, updates = _update_actor(learners, with_targets)
     gap = gap_by_lag(first_batch, updates[0].scores, version) or fallback_gap
+    count = len(samples.mini_batches)
     return StepMetrics(
         actor=_actor_metrics(learners.algorithm, batches, updates),
         critic=samples.critic,
-        skipped=updates[0].skipped if all(update.skipped for update in updates) else None,
+        skipped=_why_skipped(updates),
+        skipped_batches=[_why_skipped(updates[start::count]) for start in range(count)],
         gap=_with_disagreement(gap, updates[0].disagreement, version),
     )
 
@@ -223,6 +225,11 @@ def _update_actor(learners: Learners, mini_batches: list[list[Sample]]) -> tuple
     batches = [first, *others] * algorithm.epochs
     updates += [learners.update(actor, batch) for batch in batches[1:]]
     return batches, updates
+
+
+def _why_skipped(updates: list[Update]) -> str | None:
+    """Return why none of these updates moved the weights, or None if one did."""
+    return updates[0].skipped if all(update.skipped for update in updates) else None
 
 
 def _with_old(algorithm: Algorithm, samples: list[Sample], scores: Sequence[list[float] | None]) -> list[Sample]:

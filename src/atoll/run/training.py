@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from functools import partial
+from itertools import cycle
 
 from atoll.algorithms.explanations import mark_untrained
 from atoll.algorithms.followups import Followup
@@ -83,8 +84,10 @@ class Training(Stages):
     def record(self, batch: Batch, metrics: StepMetrics) -> None:
         self.saver.note_step(self.step, batch.state)
         self._unrecorded = []
-        if metrics.skipped:
-            mark_untrained([episode for group in batch.groups for episode in group], metrics.skipped)
+        reasons = metrics.skipped_batches or [metrics.skipped]
+        for group, reason in zip(batch.groups, cycle(reasons)):  # the groups go to the mini-batches in turn
+            if reason:
+                mark_untrained(group, reason)
         self.run.record(
             "step",
             batch.episodes,

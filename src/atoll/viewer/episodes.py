@@ -13,13 +13,14 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `unseen=yes` | of the held-out tasks that the report counts, which leaves out those that were also trained on |
 | `task` | of the task with this id, or with these words in its prompt |
 | `tasks` | of the tasks whose ids are in this JSON list, such as `["a","b"]` |
-| `ids` | whose own ids are in this JSON list |
+| `ids` | whose own ids are in this JSON list. Each island has the same ids, so this implies `own` |
 | `figure` | that one of the report's figures counted, by the name that its `link` gives it. See learned.py |
 | `own=yes` | of the run's own folder, and not of its other islands, as a `figure` is too |
 | `group` | of one group |
 | `least`, `most` | whose reward is in this range |
 | `outcome` | with this label, such as "solved", "grader", "limit" or "child_limit", or that ended at this limit |
 | `hinted`, `delegated` | that are so ("yes"), or are not ("no") |
+| `extra` | that a group added as it grew ("yes"), or that it began with ("no") |
 | `judged` | that a judge scored ("yes"), was not asked about ("no"), or gave no score to ("failed") |
 | `text` | with this text in a reply, a tool call or an observation, in any letter case |
 | `within` | with `text` in "policy" (replies and tool calls), "calls" or "observations" only |
@@ -30,7 +31,8 @@ An episode is listed if it passes every one that is given, so a figure can link 
 
 A curve's point links to its `split`, `first`, `last` and `env`, with `counted=yes`. That leaves out aborted and hinted
 episodes, as a step's metrics do, and evaluations that were repeated or had other settings. It also gives each step the
-same weight in the means, as a point of several steps does. The mean of the verifier's rewards is then the point.
+same weight in the means, as a point of several steps does. A mean of rewards also links with `extra=no`.
+The mean of the verifier's rewards is then the point.
 """
 
 import time
@@ -58,7 +60,7 @@ MAX_ROLLOUTS = 128  # of a group that are shown side by side
 AVERAGED = ("reward", "verified", "score", "taste")
 # These fields of a `Row` go to the page unchanged.
 NAMING_FIELDS = ("at", "file", "group", "step", "split", "task", "prompt")
-FIELDS = (*NAMING_FIELDS, *AVERAGED, "id", "env", "outcomes", "limits", "hinted", "judged", "children")
+FIELDS = (*NAMING_FIELDS, *AVERAGED, "id", "env", "outcomes", "limits", "hinted", "extra", "judged", "children")
 
 Key = TypeVar("Key")
 YesOrNo = Literal["yes", "no"]
@@ -85,6 +87,7 @@ class Query(BaseModel):
     most: float | None = None
     outcome: str | None = None
     hinted: YesOrNo | None = None
+    extra: YesOrNo | None = None
     delegated: YesOrNo | None = None
     judged: Literal["yes", "no", "failed"] | None = None
     text: str = Field(default="", max_length=MAX_TEXT)
@@ -108,7 +111,7 @@ class Query(BaseModel):
             and self.split in (None, "eval" if event["type"] == "eval" else event.get("split", "train"))
             and self.file in (None, file)
             and (not self.counted or file in on_curves)
-            and (not (self.own or self.figure) or run.island_of(file) is run)
+            and (not (self.own or self.figure or self.ids) or run.island_of(file) is run)
             and (not self.unseen or event["type"] == "eval")
         ]
 
@@ -127,6 +130,7 @@ class Query(BaseModel):
             (self.most, lambda row: row.reward is not None and row.reward <= (self.most or 0)),
             (self.outcome, lambda row: self.outcome in row.outcomes or self.outcome in row.limits),
             (self.hinted, lambda row: row.hinted == (self.hinted == "yes")),
+            (self.extra, lambda row: row.extra == (self.extra == "yes")),
             (self.delegated, lambda row: bool(row.children) == (self.delegated == "yes")),
             (self.judged, lambda row: row.judged == self.judged),
         ]
@@ -150,7 +154,7 @@ def files_on_curves(run: Run) -> set[str]:
 
 
 def _is_measured(row: Row) -> bool:
-    return not (row.hinted or row.extra) and row.outcomes[0] != "aborted"
+    return not row.hinted and row.outcomes[0] != "aborted"
 
 
 def unseen_groups(run: Run, file: str, env: str | None = None) -> dict[str, int]:

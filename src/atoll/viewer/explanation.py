@@ -10,8 +10,8 @@ from atoll.viewer.runs import Json, Run
 # These are the values of `Episode.untrained`, in words.
 UNTRAINED = {
     "critic warm-up": "The critic was still warming up, so only it learned from this step.",
-    "no gradient": "Nothing in this step had a gradient, as when every advantage is 0, so the policy did not change.",
-    "not finite": "The gradient of this step was not finite, so its update was skipped.",
+    "no gradient": "Nothing in its batch had a gradient, as when every advantage is 0, so that update was skipped.",
+    "not finite": "The gradient of its batch was not finite, so that update was skipped.",
     "the run failed": "The run failed before this step was finished.",
     "training had ended": "Training ended before this episode was needed.",
 }

@@ -4,7 +4,8 @@
 const FIELD_FILTERS = "text within words first last split env task least most outcome hinted judged delegated".split(" ");
 // These come with a link from a figure, so each is described in words beside a button that removes it.
 const LINK_FILTERS = {
-  counted: () => "Only what the curves count, which leaves out hinted and aborted episodes, and those that a group added as it grew",
+  counted: () => "Only what the curves count, which leaves out hinted and aborted episodes",
+  extra: ({ extra }) => `${extra === "yes" ? "Only" : "Without"} the extra rollouts that a group got after all of its first ones failed`,
   unseen: ({ counted }) =>
     `Only held-out tasks that were not trained on${counted || SHARED ? "" : ", with copies of a task averaged as one"}`,
   file: ({ file }) => `Only those stored in ${file}`,
@@ -210,12 +211,17 @@ function showTally(tally, { count: total, groups, means, unread, files, problems
   [...tally.querySelectorAll("button")].find((button) => button.textContent === focused)?.focus({ preventScroll: true });
 }
 
-function badges({ hinted, judged, outcomes, limits }) {
+function badges({ hinted, extra, judged, outcomes, limits }) {
   const outcome = (kind) => {
     if (kind === "limit") return limits.map((limit) => LIMIT_LABELS[limit] && badge("limit", LIMIT_LABELS[limit]));
     return kind === "child_limit" ? badge("limit", "sub-task cut short") : badge(kind);
   };
-  return [outcomes.map(outcome), hinted && badge("hinted"), judged === "failed" && badge("failed", "judge failed")];
+  return [
+    outcomes.map(outcome),
+    hinted && badge("hinted"),
+    extra && badge("extra", "extra rollout"),
+    judged === "failed" && badge("failed", "judge failed"),
+  ];
 }
 
 function episodeRow(row) {
