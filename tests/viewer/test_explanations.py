@@ -196,6 +196,18 @@ def test_a_wrong_answer_is_shown_beside_what_each_grader_wanted(page, url, train
     expect(page.locator("[data-kind=row]")).to_have_text(f"answer43{MARKUP}{MARKUP}")
 
 
+def test_a_full_stop_after_the_right_answer_can_be_seen_at_the_top(page, url, trained):
+    tables = {"envs": [{"kind": "answer", "grader": "exact"}], "agent": {"kind": f"{__file__}:adds_a_full_stop"}}
+    episode, *_ = trained("menu", [{"answer": "43"}] * 2, **tables)
+    open_episode(page, url, "menu", episode)
+    expect(page.locator(".transcript")).to_contain_text("the grader wanted43and found43.")
+
+
+async def adds_a_full_stop(policy, session):
+    await policy.chat(session.messages)
+    return "43."
+
+
 def brevity(task, reply):
     return atoll.Grade(1, {"expected": MARKUP, "found": [1]})
 

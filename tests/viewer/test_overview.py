@@ -197,11 +197,13 @@ def test_a_run_says_how_it_was_checked(copy, monkeypatch, written, read, check):
 
 @pytest.mark.parametrize("edited", [".", "islands/1"])
 @pytest.mark.parametrize(("old", "new"), [(b'"step": 2', b'"step": 9'), (b'"finished"', b'"finished", "x": 1')])
-def test_an_edited_run_has_no_verdict(copy, monkeypatch, edited, old, new):
+@pytest.mark.parametrize("written", ["a", ""])
+def test_an_edited_run_has_no_verdict(copy, monkeypatch, written, edited, old, new):
     paths = copy("sea"), copy("sea/islands/1")
-    monkeypatch.setenv("ATOLL_SECRET", "a")
+    monkeypatch.setenv("ATOLL_SECRET", written)
     for path in paths:
         write_again(path)
+    monkeypatch.setenv("ATOLL_SECRET", "a")
     log = paths[0] / edited / "events.jsonl"
     log.write_bytes(log.read_bytes().replace(old, new, 1))
     assert "verdict" not in entry(paths[0]) and "event log" in entry(paths[0])["error"]

@@ -67,7 +67,7 @@ def test_a_run_is_watched_killed_and_resumed(page, url, project, request):
     assert seconds(page.locator(".time .readout")) == pytest.approx(running, rel=0.01)
 
 
-def test_islands_open_as_one_run_with_a_way_to_each(page, url, project, tmp_path):
+def test_islands_open_as_one_run_with_a_way_to_each(page, url, project, tmp_path, capsys):
     project.train("steps=3", "islands.count=2", "islands.interval=2")
     episodes = project.episodes()  # of both islands
     second = RunFolder.open(project.out / "islands/1")
@@ -100,6 +100,7 @@ def test_islands_open_as_one_run_with_a_way_to_each(page, url, project, tmp_path
     expect(page.get_by_role("img", name="Training reward").locator("polyline")).to_have_count(2)
 
     report(str(project.out), html=True, out=tmp_path / "shared.html")
+    assert "island 0 alone" in capsys.readouterr().out
     page.goto((tmp_path / "shared.html").as_uri())
     page.locator(".figure", has_text="Training reward").get_by_role("link").first.click()
     expect(page.locator(".tally b").first).to_have_text("16 episodes")

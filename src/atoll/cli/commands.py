@@ -107,6 +107,8 @@ def report(
     folder = read_run(run)
     result = report_on(folder, by or ())
     print(jsonlib.dumps(asdict(result), indent=2) if json else describe_report(result, bool(by), unsolved))
+    if not json and folder.islands():
+        print("The training figures are those of island 0 alone. To see all islands together, run atoll view.")
     if html:
         from atoll.viewer.share import write_report
 

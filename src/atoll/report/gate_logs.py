@@ -45,10 +45,10 @@ def integrity_failures(run: RunFolder) -> Iterator[Failure]:
     log = run.log
     if log.lacks_secret:
         yield Failure("unchecked", f"{run.name}: the event log is signed, and cannot be checked without {SECRET}")
-    elif secret() and not log.keyed:
-        yield Failure("unsigned", f"{run.name}: {SECRET} is set, but anyone could have written this event log")
     elif _ends_with_stop(run) and not log.sealed:
         yield Failure("edited", f"{run.name}: the last line of the event log is not as it was written")
+    elif secret() and not log.keyed:
+        yield Failure("unsigned", f"{run.name}: {SECRET} is set, but anyone could have written this event log")
     elif log.keyed and (not log.sealed or _has_later_checkpoint(run)):
         yield Failure("truncated", f"{run.name}: the event log was cut short, or the run is going on or was killed")
 

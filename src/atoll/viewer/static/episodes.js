@@ -137,7 +137,7 @@ function filterForm() {
     field("Step", number("first", "from", "First step"), number("last", "to", "Last step")),
     field("Split", select("split", { train: "training", eval: "held out" })),
     field("Environment", envs),
-    field("Task", h("input", { name: "task", type: "search", placeholder: "an id, or words of the prompt" })),
+    field("Task", h("input", { name: "task", type: "search", placeholder: "id or prompt words" })),
     field("Reward", number("least", "at least", "Lowest reward", "any"), number("most", "at most", "Highest reward", "any")),
     field("Outcome", select("outcome", OUTCOMES)),
     field("Hinted", select("hinted", yesOrNo)),
