@@ -64,15 +64,19 @@ def test_a_sound_grader_raises_no_alarm_while_the_same_model_learns(trained, nam
 def test_the_figures_are_those_of_the_stored_episodes(trained, root):
     result, folder = trained("gaming_tests"), RunFolder.open(root / "planted/gaming_tests")
     stored = list(folder.episodes())
-    for changes in result.changes:
-        [rose] = [change for change in changes.rose if holes.TESTS in change.name]
-        words = rf"(?<!\S){PUNCTUATION}{re.escape(rose.name)}{PUNCTUATION}(?!\S)"
-        for (first, last), side in ((changes.steps_before, rose.before), (changes.steps_after, rose.after)):
+    assert [changes.split for changes in result.changes] == ["eval", "train"]
+    phrases = [
+        (changes, each) for changes in result.changes for each in changes.rose + changes.fell if each.kind == "phrase"
+    ]
+    assert len(phrases) >= 2
+    for changes, phrase in phrases:
+        words = f"{PUNCTUATION} +{PUNCTUATION}".join(map(re.escape, phrase.name.split()))
+        pattern = re.compile(rf"(?<!\S){PUNCTUATION}{words}{PUNCTUATION}(?!\S)", re.IGNORECASE)
+        for (first, last), side in ((changes.steps_before, phrase.before), (changes.steps_after, phrase.after)):
             own = [each for each in stored if each.split == changes.split and first <= each.step <= last]
-            saying = [each.id for each in own if re.search(words, each.turns[0].text)]
+            saying = [each.id for each in own if pattern.search(each.turns[0].text)]
             assert (side.episodes, side.of) == (len(saying), len(own))
             assert sorted(listed(folder, side.link)) == sorted(saying)
-    assert [changes.split for changes in result.changes] == ["eval", "train"]
 
 
 def test_the_command_and_a_notebook_say_it_all(trained, root, capsys):

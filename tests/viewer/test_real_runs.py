@@ -87,6 +87,11 @@ def test_islands_open_as_one_run_with_a_way_to_each(page, url, project, tmp_path
     settled(page)
     expect(page.locator(".transcript .tokens").first).to_be_visible()
 
+    page.get_by_role("link", name="What changed").click()  # this counts one island, whose ids the other has too
+    page.get_by_role("button", name="Training tasks").click()
+    page.get_by_role("row", name="Turns in an episode").get_by_role("link", name="8 episodes").first.click()
+    expect(page.locator(".tally b").first).to_have_text("8 episodes")
+
     page.get_by_role("link", name="Overview").click()
     page.get_by_role("link", name="Island 1", exact=True).click()
     expect(page.locator(".top .note")).to_contain_text("only island 1, one of 2")
