@@ -21,7 +21,7 @@ PRESETS = {
     "dapo": GROUPS | {"algorithm.tasks_per_step": 4},  # it draws more tasks than it trains
     "dr_grpo": GROUPS,
     "rloo": GROUPS,
-    "maxrl": GROUPS | {"algorithm.tasks_per_step": 4},  # likewise
+    "maxrl": GROUPS,
     "reinforce_pp": GROUPS,
     "gspo": GROUPS,
     "cispo": GROUPS,

@@ -15,11 +15,13 @@ from statistics import fmean
 from atoll.model.settings import fetch
 from benchmarks.common import ATOLL, MODEL, ask
 
+MAXRL = ["algorithm.name=maxrl", "algorithm.drop_equal_groups=true"]
+GROWING = ["algorithm.group_size=4", "algorithm.max_group_size=32", "algorithm.tasks_per_step=5"]
 WAYS = {
-    "grpo": ["algorithm.name=grpo"],
-    "maxrl": ["algorithm.revisit=false"],
-    "revisit": [],
-    "growth": ["algorithm.group_size=4", "algorithm.max_group_size=32", "algorithm.tasks_per_step=5"],
+    "grpo": [],
+    "maxrl": MAXRL,
+    "revisit": [*MAXRL, "algorithm.revisit=true"],
+    "growth": [*MAXRL, "algorithm.revisit=true", *GROWING],
 }
 NO_EVALUATION = ["eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0"]
 

@@ -3,8 +3,7 @@
     A = (reward − the group's mean reward) / the group's mean reward
 
 Rewards `[1, 0, 0, 0]` give `[3, −1, −1, −1]`. The paper assumes that no reward is negative. Here a group that has one
-is first shifted so that its lowest reward is 0. The preset also replaces groups of equal rewards, and draws tasks by
-their pass rate, which the paper does not.
+is first shifted so that its lowest reward is 0.
 """
 
 from statistics import fmean
@@ -33,10 +32,6 @@ def relative_to_mean(groups: Groups) -> Advantages:
 class MaxRl(GroupMethod):
     name: Literal["maxrl"] = "maxrl"
     """The preset."""
-    drop_equal_groups: bool = True
-    """Draw another task in place of one whose rewards are all equal."""
-    revisit: bool | None = True
-    """Draw tasks by their pass rate: soon again after a rare success, later after none, and seldom once mastered."""
 
     def preset_credit(self, max_tokens: int) -> Credit:
         return relative_to_mean
