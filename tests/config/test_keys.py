@@ -19,6 +19,8 @@ CHANGES = {
         algorithm.entropy=0.5 algorithm.epochs=2 algorithm.mini_batches=2
         algorithm.weight_decay=0.5 algorithm.adam_betas=[0.5,0.5] algorithm.adam_epsilon=0.1
         eval.samples=2 eval.temperature=0 eval.top_p=0.5 eval.top_k=2 eval.max_tokens=2 eval.episode_tokens=5""",
+    "envs.0.threshold=2": "algorithm.max_group_size=8",
+    "steps=4": "algorithm.revisit=true",
     "checkpoint.every=1": "checkpoint.keep=1",
     "eval.every=1": "checkpoint.best=false",
     SAO: """algorithm.name=ppo algorithm.gae_lambda=0.1 algorithm.gamma=0.5 algorithm.critic.lr=0.1

@@ -210,7 +210,7 @@ def dying(_):
 
 async def test_a_worker_that_is_killed_is_a_failure_and_not_a_zero():
     with pytest.raises(EpisodeFailure, match="status -9"):
-        await workers.grade(dying, None, "4", 60)
+        await workers.grade(dying, None, "4", 60, "4")
 
 
 @pytest.mark.parametrize(
