@@ -39,9 +39,9 @@ def may_yet_differ(group: Sequence[Episode]) -> bool:
 
 
 def with_thinning(groups: Groups, credit: Credit, size: int) -> Advantages:
-    """Give a grown group's credit for its common reward to only `size` of those rollouts, since the rest cost as much.
+    """Train on only `size` of a grown group's failures, with their advantages scaled up to stand for all of them.
 
-    The last ones are kept. Unlike the earlier ones, they had no part in the decision to go on.
+    This saves the learner's time. The last ones are kept, since they had no part in the decision to grow.
     """
     advantages = dict(credit(groups))
     for group in groups:

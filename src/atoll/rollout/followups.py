@@ -6,7 +6,6 @@ from pathlib import Path
 
 from atoll.algorithms.followups import Followup
 from atoll.algorithms.growth import Growth
-from atoll.algorithms.grpo import GroupMethod
 from atoll.algorithms.hints import Hints, as_hint
 from atoll.algorithms.taste import Taste, read_score
 from atoll.core.endpoints import Models, http_client
@@ -19,8 +18,8 @@ async def open_followups(rollouts: Rollouts, folder: Path) -> AsyncIterator[list
     hints, taste = rollouts.plan.recipe.hints, rollouts.plan.recipe.taste
     followups: list[Followup] = [rollouts.judges.followup] if rollouts.judges.any_ranks else []
     algorithm = rollouts.plan.recipe.algorithm
-    if isinstance(algorithm, GroupMethod) and algorithm.max_group_size:
-        followups.append(Growth(algorithm.max_group_size, rollouts.extra_episodes))
+    if algorithm.largest_group > algorithm.group_size:
+        followups.append(Growth(algorithm.largest_group, rollouts.extra_episodes))
     if not (hints or taste):
         yield followups
         return

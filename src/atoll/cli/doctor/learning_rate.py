@@ -41,12 +41,12 @@ def divergence_after(learners: Learners, groups: Groups, update: Callable[[], ob
     update()
     after = learners.actor.score(samples)
     changes = [new - old for rows in zip(before, after, strict=True) for old, new in zip(*rows, strict=True)]
-    # To second order the KL is half the mean squared change. Unlike exp(d) − d − 1, no one token can dominate that.
+    # To second order the KL is half the mean squared change. It is less swayed by outliers than exp(d) − d − 1.
     return fmean(change**2 for change in changes or [0.0]) / 2
 
 
 def check_rate(algorithm: Algorithm, divergence: float) -> list[Check]:
-    """`divergence` is that of a trial at `trial_rate(lr)`. The check passes, since it is only an estimate."""
+    """Recommend a learning rate, given the KL of a step at `trial_rate(lr)`. As advice, the check never fails."""
     if not 0 < divergence < math.inf:
         return []
     lr = algorithm.lr
