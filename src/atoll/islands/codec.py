@@ -3,7 +3,7 @@
 This uses NumPy, which keeps to one core beside the training thread, and lets the syncer run without torch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import xxhash
@@ -25,9 +25,19 @@ def layout(transport: Transport, size: int) -> dict[str, tuple[str, int]]:
     return {"values": ("float32" if transport == "fp32" else "uint16", size)}
 
 
+def empty(transport: Transport, size: int) -> Arrays:
+    return {name: np.empty(length, kind) for name, (kind, length) in layout(transport, size).items()}
+
+
+def view(arrays: Arrays, size: int, span: slice) -> Arrays:
+    """Return the part of a vector's message that encodes the values in `span`, which must be whole blocks."""
+    blocks = slice(span.start // BLOCK, span.stop // BLOCK)
+    return {name: array.reshape(size // BLOCK, -1)[blocks].reshape(-1) for name, array in arrays.items()}
+
+
 def encode(vector: np.ndarray, transport: Transport) -> Arrays:
     """Encode `vector`, and subtract the encoded values from it in place. What is left in it is the rounding error."""
-    arrays = {name: np.empty(length, kind) for name, (kind, length) in layout(transport, vector.size).items()}
+    arrays = empty(transport, vector.size)
     for rows, part in _chunks(vector, arrays):
         if transport == "int4":
             scales = _to_bf16(np.abs(rows).max(1, keepdims=True) / LEVELS)
@@ -61,8 +71,12 @@ def is_finite(vector: np.ndarray) -> bool:
     return bool(vector.min() > -LARGEST and vector.max() < LARGEST)
 
 
-def digest(vector: np.ndarray) -> str:
-    return xxhash.xxh3_128_hexdigest(vector.data)
+def digest(pieces: Iterable[np.ndarray]) -> str:
+    """Return the hash of a vector, which does not depend on how it is cut into pieces."""
+    hashed = xxhash.xxh3_128()
+    for piece in pieces:
+        hashed.update(piece.data)
+    return hashed.hexdigest()
 
 
 def _chunks(vector: np.ndarray, arrays: Arrays) -> Iterator[tuple[np.ndarray, Arrays]]:

@@ -10,12 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from atoll.core.errors import RunError, UserError
 from atoll.core.threads import in_thread
-from atoll.islands import codec
 from atoll.islands.codec import Arrays
 from atoll.islands.fragments import Exchange, Fragment, split
 from atoll.islands.settings import shared_secret
@@ -32,10 +30,11 @@ class GaveUp(RunError):
 
 
 class DiLoCo(Sync):
-    """The built-in `Sync`. The run sets the four attributes below."""
+    """The built-in `Sync`. The run sets the attributes below."""
 
     secret = b""  # if empty, the secret is read from the environment
     folder_id = ""  # distinguishes this run folder from that of another run with the same recipe
+    folder: Path | None = None  # where its vectors are kept; by default, the folder for temporary files
     has_trained = False  # the run folder has taken a step
     longest_update = 0.0  # in seconds; the syncer learns from it how long a healthy island can go without progress
 
@@ -54,7 +53,7 @@ class DiLoCo(Sync):
 
         identity = self.identity | settings.agreed()
         for fragment in self.fragments:
-            identity[f"the hash of the initial {fragment.name}"] = codec.digest(fragment.initial)
+            identity[f"the hash of the initial {fragment.name}"] = fragment.initial.digest()
         sizes = {fragment.name: fragment.size for fragment in self.fragments}
         reply = self._wait_for(in_thread(self._ask_to_join, identity, sizes))
         self._counted_at_join: dict[str, int] = reply["counted"]
@@ -69,7 +68,8 @@ class DiLoCo(Sync):
             parts = split(model.shapes(), interval)
             for number, shapes in enumerate(parts):
                 phase = number * interval // len(parts)
-                fragments.append(Fragment(f"{name}-{number}", model, shapes, phase, self.settings.transport))
+                fragment = Fragment(f"{name}-{number}", model, shapes, phase, self.settings.transport, self.folder)
+                fragments.append(fragment)
         return fragments
 
     def _ask_to_join(self, identity: Json, sizes: dict[str, int]) -> Json:
@@ -90,16 +90,24 @@ class DiLoCo(Sync):
 
     def start(self, step: int, saved: Path | None) -> None:
         states = json.loads((saved / "fragments.json").read_bytes()) if saved else {}
-        errors = load_file(saved / "errors.safetensors") if saved else {}
+        if saved:
+            self._load_errors(saved)
         for fragment in self.fragments:
             state = states.get(fragment.name, {"round": 0, "sent": 0, "tokens": 0, "flight": None})
-            fragment.error = errors.get(fragment.name)
             self._wait_for(in_thread(self._pull, fragment))
             if fragment.round < state["round"]:
                 raise UserError(f"the syncer has lost rounds of {fragment.name}: start it on the --folder that it had")
             self._resume(fragment, step, state, self._counted_at_join[fragment.name])
         self._exchange_due_fragments(step)
         self._seconds_waited = 0.0
+
+    def _load_errors(self, saved: Path) -> None:
+        """Restore the rounding errors. A file may have those of several fragments."""
+        by_name = {fragment.name: fragment for fragment in self.fragments}
+        for path in saved.glob("errors*.safetensors"):
+            for name, error in load_file(path).items():
+                by_name[name].unsent[:] = error
+                by_name[name].has_error = True
 
     def _resume(self, fragment: Fragment, step: int, state: Json, counted: int) -> None:
         """Reconcile a checkpoint with the last step that the syncer has `counted`, so that no step counts twice."""
@@ -164,20 +172,18 @@ class DiLoCo(Sync):
         return self._metrics(completed) | {"rounds": rounds, "finished": reply["final"]}
 
     def _start_exchange(self, fragment: Fragment, step: int, due: int) -> None:
+        fragment.measure()
         exchange = Exchange(due, fragment.round, fragment.tokens)
         fragment.exchange = exchange
         weight = fragment.tokens**2 / (step - fragment.sent_step)  # its tokens, times its tokens a step
         fragment.sent_step = step
         fragment.tokens = 0
-        exchange.outcome = in_thread(self._run_exchange, fragment, exchange, [fragment.read()], weight)
+        exchange.outcome = in_thread(self._run_exchange, fragment, exchange, weight)
 
-    def _run_exchange(self, fragment: Fragment, exchange: Exchange, snapshot: list[np.ndarray], weight: float) -> str:
-        """Send a contribution, and wait for its round. Return "counted" or "refused".
-
-        The copy of the weights comes in a list, so that it can be freed as soon as it is encoded.
-        """
+    def _run_exchange(self, fragment: Fragment, exchange: Exchange, weight: float) -> str:
+        """Send a contribution, and wait for its round. Return "counted" or "refused"."""
         try:
-            delta = fragment.encode(snapshot.pop())
+            delta = fragment.encode()
         finally:
             exchange.encoded.set()
         contribution: Json = {"fragment": fragment.name, "step": fragment.sent_step, "round": fragment.round}
@@ -212,7 +218,7 @@ class DiLoCo(Sync):
             self._blocked_on = None
             fragment.exchange = None
             if outcome == "refused":
-                fragment.error = None
+                fragment.has_error = False
             # An island that missed a round keeps none of its own weights, which would pull Θ back to where it was.
             missed_no_round = outcome == "counted" and exchange.round == fragment.round - 1
             fragment.mix(self.settings.mix if missed_no_round and keep_own else 0)
@@ -321,10 +327,11 @@ class DiLoCo(Sync):
                     state["round"] = exchange.round  # the next round may have arrived, but it is not mixed in yet
                     exchange.encoded.wait()  # encoding sets the error that is saved below
             states[fragment.name] = state
-        errors = {fragment.name: fragment.error for fragment in self.fragments if fragment.error is not None}
         folder.mkdir()
         (folder / "fragments.json").write_text(json.dumps(states))
-        save_file(errors, folder / "errors.safetensors")
+        for fragment in self.fragments:
+            if fragment.has_error:  # each has its own file, so that only one is in memory at a time
+                save_file({fragment.name: fragment.unsent[:]}, folder / f"errors-{fragment.name}.safetensors")
 
     def close(self) -> None:
         if not hasattr(self, "_closed"):  # it never joined

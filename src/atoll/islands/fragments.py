@@ -2,9 +2,10 @@
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,11 +13,14 @@ import torch
 from atoll.core.errors import RunError
 from atoll.islands import codec
 from atoll.islands.codec import Arrays
+from atoll.islands.disk import DiskVector, pieces
 from atoll.islands.settings import Transport
 from atoll.islands.wire import Json
 from atoll.learn.protocol import LearnerProtocol
+from atoll.model.weights import Part
 
 Shapes = Mapping[str, tuple[int, ...]]
+BATCH_VALUES = 2**23  # tensors are read from the model and written to it in batches of up to this size, or alone
 
 
 def split(shapes: Shapes, count: int) -> list[Shapes]:
@@ -43,45 +47,64 @@ class Exchange:
 
 
 class Fragment:
-    def __init__(self, name: str, model: LearnerProtocol, shapes: Shapes, phase: int, transport: Transport) -> None:
+    """Its vectors are kept on disk in `folder`, and it never holds a copy of all its weights in memory."""
+
+    def __init__(
+        self, name: str, model: LearnerProtocol, shapes: Shapes, phase: int, transport: Transport, folder: Path | None
+    ) -> None:
         self.name = name
         self.model = model
         self.shapes = shapes
         self.phase = phase  # it is sent at the steps where step % interval == phase
         self.transport = transport
-        self.lengths = [math.prod(shape) for shape in shapes.values()]
-        self.size = math.ceil(sum(self.lengths) / codec.BLOCK) * codec.BLOCK
+        self.starts: dict[str, int] = {}  # where each tensor is in the vectors
+        length = 0
+        for tensor, shape in shapes.items():
+            self.starts[tensor] = length
+            length += math.prod(shape)
+        self.size = math.ceil(length / codec.BLOCK) * codec.BLOCK
         # The global weights as of `round` are Θ = initial − offset.
-        self.initial = self.read()
-        self.offset = np.zeros_like(self.initial)
+        self.initial = DiskVector(self.size, folder)
+        self.offset = DiskVector(self.size, folder)
         self.round = 0
-        self.error: np.ndarray | None = None  # what rounding has left unsent
+        self.unsent = DiskVector(self.size, folder)  # a contribution until it is encoded, and then its rounding error
+        self.has_error = False  # whether `unsent` has an error that the next contribution must make up for
         self.sent_step = 0  # the step of the last contribution
         self.tokens = 0  # the tokens trained on since then
         self.exchange: Exchange | None = None
+        for names in self._batches():
+            for span, own in self._pieces_of(model.read(names)):
+                self.initial[span] = own
 
     def restart_from(self, step: int, tokens: int = 0) -> None:
         """Make the next contribution cover the steps after `step`, and forget any rounding error."""
         self.sent_step = step
         self.tokens = tokens
-        self.error = None
+        self.has_error = False
 
-    def read(self) -> np.ndarray:
-        """Return the island's own weights θ."""
-        part = self.model.read(list(self.shapes))
-        padding = np.zeros(self.size - sum(self.lengths), np.float32)
-        return np.concatenate([*(part[name].detach().reshape(-1).numpy() for name in self.shapes), padding])
+    def measure(self) -> None:
+        """Store the contribution Δ = Θ − θ, plus the rounding error of the last one. θ is the island's own weights."""
+        had_error, self.has_error = self.has_error, False
+        for names in self._batches():
+            for span, own in self._pieces_of(self.model.read(names)):
+                delta = self._global(span)
+                delta -= own
+                if had_error:
+                    delta += self.unsent[span]
+                self.unsent[span] = delta
 
-    def encode(self, weights: np.ndarray) -> Arrays:
-        """Encode the contribution Δ = Θ − θ, plus the rounding error of the last one."""
-        delta = self.initial - self.offset
-        delta -= weights
-        if not codec.is_finite(delta):
-            raise RunError(f"the weights of {self.name} are not finite, so they are not sent to the other islands")
-        if self.error is not None:
-            delta += self.error
-        message = codec.encode(delta, self.transport)
-        self.error = None if self.transport == "fp32" else delta
+    def encode(self) -> Arrays:
+        """Return the stored contribution as a message. This does not use the model, so training may go on."""
+        message = codec.empty(self.transport, self.size)
+        for span in pieces(self.size):
+            delta = self.unsent[span]
+            if not codec.is_finite(delta):
+                raise RunError(f"the weights of {self.name} are not finite, so they are not sent to the other islands")
+            encoded = codec.encode(delta, self.transport)
+            for name, array in codec.view(message, self.size, span).items():
+                array[:] = encoded[name]
+            self.unsent[span] = delta
+        self.has_error = self.transport != "fp32"
         return message
 
     def receive(self, reply: Json, arrays: Arrays) -> None:
@@ -91,23 +114,50 @@ class Fragment:
         try:
             if "offset" in arrays:
                 codec.check({"values": arrays["offset"]}, "fp32", self.size)
-                self.offset = arrays["offset"].copy()
+                self.offset[:] = arrays["offset"]
             else:
+                parts = codec.layout(self.transport, self.size)
                 for number in range(self.round + 1, reply["round"] + 1):
-                    update = {name: arrays[f"{number}/{name}"] for name in codec.layout(self.transport, self.size)}
-                    codec.check(update, self.transport, self.size)
-                    codec.add(self.offset, update)
-            if codec.digest(self.offset) != reply["hash"]:
+                    self._add_to_offset({name: arrays[f"{number}/{name}"] for name in parts})
+            if self.offset.digest() != reply["hash"]:
                 raise ValueError("it does not lead to the syncer's hash")
         except (KeyError, ValueError) as error:
             raise RunError(f"round {reply['round']} of {self.name} cannot be used: {error}") from None
         self.round = reply["round"]
 
+    def _add_to_offset(self, update: Arrays) -> None:
+        codec.check(update, self.transport, self.size)
+        for span in pieces(self.size):
+            offset = self.offset[span]
+            codec.add(offset, codec.view(update, self.size, span))
+            self.offset[span] = offset
+
     def mix(self, alpha: float) -> None:
         """Set θ = α · θ + (1 − α) · Θ. It is computed in a form that changes no bit where θ = Θ."""
-        weights = self.initial - self.offset
-        if alpha:
-            own = self.read()
-            weights -= np.multiply(np.subtract(weights, own, out=own), alpha, out=own)
-        pieces = torch.from_numpy(weights[: sum(self.lengths)]).split(self.lengths)
-        self.model.write({name: piece.view(self.shapes[name]) for name, piece in zip(self.shapes, pieces, strict=True)})
+        for names in self._batches():
+            part = self.model.read(names) if alpha else {name: torch.empty(self.shapes[name]) for name in names}
+            part = {name: tensor.contiguous() for name, tensor in part.items()}
+            for span, own in self._pieces_of(part):
+                weights = self._global(span)
+                own[:] = weights - (weights - own) * alpha if alpha else weights
+            self.model.write(part)
+
+    def _global(self, span: slice) -> np.ndarray:
+        return self.initial[span] - self.offset[span]
+
+    def _batches(self) -> Iterator[list[str]]:
+        batch: list[str] = []
+        for name, shape in self.shapes.items():
+            if batch and self.starts[name] + math.prod(shape) - self.starts[batch[0]] > BATCH_VALUES:
+                yield batch
+                batch = []
+            batch.append(name)
+        yield batch
+
+    def _pieces_of(self, part: Part) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield views of pieces of these tensors, each with its place in the vectors."""
+        for name, tensor in part.items():
+            values = tensor.detach().reshape(-1).numpy()
+            start = self.starts[name]
+            for piece in pieces(len(values)):
+                yield slice(start + piece.start, start + piece.stop), values[piece]

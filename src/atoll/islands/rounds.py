@@ -74,7 +74,7 @@ class Rounds:
         expired = f"{number - KEPT_UPDATES}/"
         tensors = {name: array for name, array in tensors.items() if not name.startswith(expired)}
         steps = self.info.steps | {str(island): contribution.step for island, contribution in contributions.items()}
-        info = RoundsInfo(number, codec.digest(tensors["offset"]), steps)
+        info = RoundsInfo(number, codec.digest([tensors["offset"]]), steps)
         partial_file = self.path.with_suffix(".partial")
         save_file(tensors, partial_file, {_INFO_KEY: json.dumps(asdict(info))})
         replace(partial_file, self.path)
@@ -128,7 +128,7 @@ class Rounds:
             return {}
         with safe_open(self.path, "np") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
-        if codec.digest(tensors["offset"]) != self.info.hash:
+        if codec.digest([tensors["offset"]]) != self.info.hash:
             raise OSError(f"{self.path} is damaged")
         return tensors
 

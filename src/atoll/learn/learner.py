@@ -61,6 +61,8 @@ class Learner(ABC):
     A subclass turns hidden states into outputs, and outputs into a loss.
     """
 
+    frees_gradients = False  # after each update. Otherwise they can be inspected until the next.
+
     def __init__(
         self,
         network: Network,
@@ -152,6 +154,9 @@ class Learner(ABC):
         )
         self._early_samples, self._early_totals = [], _Totals()
         grad_norm = self.optimizer.step(scale)
+        # In the host's memory there is room for them, and allocating them again is slow.
+        if self.frees_gradients and not self.settings.offload_optimizer:
+            self.optimizer.adam.zero_grad()
         if not math.isfinite(grad_norm):
             return replace(update, skipped="not finite")
         loss = totals.loss if math.isfinite(totals.loss) else None

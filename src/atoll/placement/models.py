@@ -37,6 +37,7 @@ def make_actor(recipe: Recipe, folder: Path, hardware: Hardware, trains: bool = 
         raise UserError(
             f"sampling.routing_replay: the routers of {kind} cannot be given their experts, so leave it out"
         )
+    actor.frees_gradients = True
     if actor.optimizer:
         actor.optimizer.configure(algorithm.adam)
     return actor
@@ -53,6 +54,7 @@ def make_critic(recipe: Recipe, folder: Path, hardware: Hardware) -> Critic:
     network = _network(recipe.model_copy(update={"vision": vision}), folder, hardware)
     settings = recipe.critic_method.critic
     critic = Critic(network, _learner_settings(recipe), settings, recipe.algorithm.max_grad_norm)
+    critic.frees_gradients = True
     assert critic.optimizer
     critic.optimizer.configure(settings.adam(recipe.algorithm.adam))
     return critic

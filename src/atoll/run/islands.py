@@ -103,6 +103,7 @@ class DiLoCoOptimizer(SyncedOptimizer):
         super().__init__(run, sync)
         events = run.folder.log.events
         sync.folder_id = str(events[0]["time"])
+        sync.folder = run.folder.path
         sync.has_trained = run.folder.has_trained
         for event in events:
             if event["type"] == "step" and "waited" in (event.get("sync") or {}):
