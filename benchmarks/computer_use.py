@@ -1,26 +1,46 @@
-"""The `computer-use` recipe, a scripted agent on its tasks, and what guessing scores. `rules` skips the training."""
+"""`pointing` and then `computer-use`, with checks that the model reads the screen. `rules` skips the training.
+
+The trained model is compared with policies that guess, and with itself when it is shown another task's first screenshot.
+"""
 
 import asyncio
 import sys
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from statistics import fmean, mode
+from unittest.mock import patch
 
+import atoll
 from atoll.config.load import load
 from atoll.envs.base import Context
-from atoll.model.settings import fetch
+from atoll.envs.browser.session import BrowserSession
 from atoll.recipes.shop import catalogue
 from benchmarks.common import conclude, train
 from tests.support.shoppers import in_browser
 
 
 async def scripted(settings, tasks):
+    """Return a scripted agent's mean reward, and each task's first screenshot."""
+    rewards, screenshots = [], []
     async with settings.start(Context(1)) as browsing:
-        rewards = []
         for task in tasks:
             async with browsing.open(task) as session:
+                screenshots.append((await session.window.observe()).images)
                 rewards.append(await in_browser(session, task))
-    return fmean(rewards)
+    return fmean(rewards), screenshots
+
+
+def with_swapped_screenshots(run, out, tasks, screenshots):
+    """Return a run's held-out success when each task starts with the screenshot of the task before it."""
+    swapped = {task.id: screenshots[number - 1] for number, task in enumerate(tasks)}
+    start = BrowserSession.__init__
+
+    def start_swapped(session, environment, task, window, first_view):
+        start(session, environment, task, window, replace(first_view, images=swapped[task.id]))
+
+    with patch.object(BrowserSession, "__init__", start_swapped):
+        return atoll.evaluate("computer-use", {"model.name": run, "out": out}).before
 
 
 def asked(task):
@@ -45,17 +65,23 @@ def main():
     recipe = load("computer-use")
     (settings,) = recipe.envs
     held_out = settings.read(settings.eval_tasks, "eval")
-    for policy, score in guessing(settings.read(settings.tasks, "train"), held_out).items():
+    guesses = guessing(settings.read(settings.tasks, "train"), held_out)
+    for policy, score in guesses.items():
         print(f"a policy that {policy}: {score:.3f}")
-    score = asyncio.run(scripted(settings, held_out))
+    score, screenshots = asyncio.run(scripted(settings, held_out))
     print(f"a scripted agent, by coordinates, on {len(held_out)} tasks: {score:.3f}", flush=True)
     targets = {"a scripted agent scores 1": score == 1}
     if sys.argv[1:] != ["rules"]:
-        fetch(recipe.model.name)
         with tempfile.TemporaryDirectory() as out:
-            run = train("computer-use", out, *sys.argv[1:])
-        print(run)
-        targets["it trains end to end"] = len(run.steps) == recipe.steps and run.report["policy_changed"]
+            warm = train("pointing", f"{out}/pointing", model=load("pointing").model.name)
+            print(f"pointing: {warm.seconds:.0f} s, {warm.gigabytes:.1f} GB", flush=True)
+            start = f"{out}/pointing"
+            run = train("computer-use", f"{out}/trained", f"model.name={start}", *sys.argv[1:], model=start)
+            print(f"computer-use: {run}", flush=True)
+            swapped = with_swapped_screenshots(f"{out}/trained", f"{out}/swapped", held_out, screenshots)
+        print(f"with swapped screenshots: {swapped:.3f}")
+        targets["it beats every guess"] = run.report["after"] > max(guesses.values())
+        targets["it falls by 0.2 with swapped screenshots"] = swapped <= run.report["after"] - 0.2
     conclude(targets)
 
 
