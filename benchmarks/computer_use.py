@@ -1,6 +1,6 @@
 """`pointing` and then `computer-use`, with checks that the model reads the screen. `rules` skips the training.
 
-The trained model is compared with policies that guess, and with itself when it is shown another task's first screenshot.
+The trained model is compared with policies that guess, and with itself when shown another task's first screenshot.
 """
 
 import asyncio
@@ -72,11 +72,11 @@ def main():
     print(f"a scripted agent, by coordinates, on {len(held_out)} tasks: {score:.3f}", flush=True)
     targets = {"a scripted agent scores 1": score == 1}
     if sys.argv[1:] != ["rules"]:
+        base = load("pointing").model.name
         with tempfile.TemporaryDirectory() as out:
-            warm = train("pointing", f"{out}/pointing", model=load("pointing").model.name)
+            warm = train("pointing", f"{out}/pointing", model=base)
             print(f"pointing: {warm.seconds:.0f} s, {warm.gigabytes:.1f} GB", flush=True)
-            start = f"{out}/pointing"
-            run = train("computer-use", f"{out}/trained", f"model.name={start}", *sys.argv[1:], model=start)
+            run = train("computer-use", f"{out}/trained", f"model.name={out}/pointing", *sys.argv[1:], model=base)
             print(f"computer-use: {run}", flush=True)
             swapped = with_swapped_screenshots(f"{out}/trained", f"{out}/swapped", held_out, screenshots)
         print(f"with swapped screenshots: {swapped:.3f}")

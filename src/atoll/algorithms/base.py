@@ -73,6 +73,12 @@ class Algorithm(Settings):
     """The weight of a penalty on the KL to the starting model."""
     entropy: float = Field(default=0.0, ge=0)
     """The weight of a bonus for the policy's entropy."""
+    curriculum: bool | None = None
+    """Draw a task less often the more its `family`, or else the task itself, has been solved."""
+    replay: int | None = Field(default=None, ge=1)
+    """Train up to this many rare successes of the last three steps again in each step. By default, none."""
+    observation_loss: float | None = Field(default=None, gt=0)
+    """The weight of a cross-entropy loss on the observations, such as 0.1. By default there is none."""
     train_summaries: bool = True
     """Whether the summaries written for a compaction are trained like other tokens."""
     credit: Reference | None = None
@@ -91,6 +97,8 @@ class Algorithm(Settings):
             raise ValueError("bounds are ratios on either side of 1, such as [0.8, 1.2]")
         if bool(self.lr_decay) != bool(self.lr_decay_updates):
             raise ValueError("lr_decay and lr_decay_updates go together, since a resume may change steps")
+        if self.observation_loss and (self.kl or self.entropy):
+            raise ValueError("observation_loss cannot go with kl or entropy, which would apply to the observations too")
         if self.mini_batches > self.tasks_per_step:
             raise ValueError(f"mini_batches is more than the {self.tasks_per_step} tasks of a step")
         return self
@@ -102,7 +110,11 @@ class Algorithm(Settings):
             unused["lr_half_life"] = "with lr_decay"
         if self.epochs * self.mini_batches == 1 and not self.ratio_is_to_sampler:
             unused["bounds"] = "with one update a step, in which the ratio is 1: raise epochs or mini_batches"
-        return unused | self.loss_keys("bounds")
+        if self.largest_group == 1:
+            unused["replay"] = "with groups of 1, in which no success is rare"
+        if not self.needs_rewards:
+            unused |= dict.fromkeys(("curriculum", "replay", "observation_loss"), "without rewards")
+        return unused | self.loss_keys("bounds", "observation_loss")
 
     def credit_keys(self, *keys: str) -> dict[str, str]:
         """Mark these keys of the preset's credit function as unused, if the user has replaced it."""
@@ -178,11 +190,6 @@ class Algorithm(Settings):
     @property
     def largest_group(self) -> int:
         return self.group_size
-
-    @property
-    def revisits_tasks(self) -> bool:
-        """True if tasks are drawn by their pass rate."""
-        return False
 
     @property
     def replaces_equal_groups(self) -> bool:

@@ -50,8 +50,6 @@ class GroupMethod(Algorithm):
     """Draw another task in place of one whose rewards are all equal."""
     max_group_size: int | None = Field(default=None, ge=2, le=4096)
     """A group whose rollouts all fail is doubled until a reward differs, up to this size. By default it stays."""
-    revisit: bool | None = None
-    """Draw tasks by their pass rate: soon again after a rare success, later after none, and seldom once mastered."""
 
     @model_validator(mode="after")
     def _check_group_size(self) -> Self:
@@ -68,10 +66,6 @@ class GroupMethod(Algorithm):
     @property
     def largest_group(self) -> int:
         return self.max_group_size or self.group_size
-
-    @property
-    def revisits_tasks(self) -> bool:
-        return bool(self.revisit)
 
     @property
     def replaces_equal_groups(self) -> bool:

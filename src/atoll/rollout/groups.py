@@ -16,6 +16,7 @@ from atoll.rollout.judging import Judges
 from atoll.rollout.pool import JobFunction, Lockstep
 from atoll.rollout.scheduler import Draw
 from atoll.rollout.worker import RolloutWorker
+from atoll.tasks.curriculum import family_of
 
 # An episode fails once this many samplers or workers have died while running it, since it may be the cause.
 MAX_DEATHS_PER_EPISODE = 3
@@ -58,13 +59,9 @@ class Rollouts(Generic[P]):
         # No two islands use the same number, so their names and seeds differ.
         number = draw.cursor * recipe.island_count + recipe.island_index
         name = f"train-{number:08d}"
-        seed_parts = [number, draw.attempt]
-        if draw.visit:
-            name += f"-v{draw.visit}"
-            seed_parts.append(draw.visit)
         if draw.attempt:
             name += f"-{draw.attempt}"
-        return self.group("train", self.mix.order[draw.cursor], name, recipe.algorithm.group_size, *seed_parts)
+        return self.group("train", self.mix.order[draw.cursor], name, recipe.algorithm.group_size, number, draw.attempt)
 
     def group(self, split: Split, task_index: int, name: str, size: int, *seed_parts: object) -> list[PlannedEpisode]:
         """Make `size` episodes of a task. Each one's seed comes from `seed_parts` and its place in the group."""
@@ -106,6 +103,9 @@ class Rollouts(Generic[P]):
     def task_of(self, episode: Episode) -> Task:
         _, task = self._training_tasks[episode.env, episode.task_id]
         return task
+
+    def family_of(self, episode: Episode) -> str:
+        return family_of(*self._training_tasks[episode.env, episode.task_id])
 
     @cached_property
     def _training_tasks(self) -> dict[tuple[str, str], tuple[int, Task]]:

@@ -24,8 +24,8 @@ from atoll.core.records import Episode
 from atoll.rollout.crashes import Crashes
 from atoll.rollout.pool import Job, Pool
 from atoll.rollout.stalls import StallDetector
+from atoll.tasks.curriculum import Curriculum
 from atoll.tasks.draw import Mixture
-from atoll.tasks.revisits import Revisits
 
 Meanwhile = Callable[[list[list[Episode]]], Awaitable[None]]
 
@@ -35,7 +35,6 @@ class Draw(NamedTuple):
 
     cursor: int  # its place in the order of tasks: see `tasks/draw.py`
     attempt: int = 0  # how often it went stale before
-    visit: int = 0  # how often it came back for its pass rate: see `tasks/revisits.py`
 
     @classmethod
     def next_from(cls, task_set: int, drawn: list[int]) -> "Draw":
@@ -119,7 +118,7 @@ class Scheduler:
         repeatable: bool = False,
         mixture: Mixture | None = None,
         child_weight: float = 0.0,
-        revisits: Revisits | None = None,
+        curriculum: Curriculum | None = None,
         state: dict[str, Any] | None = None,
     ) -> None:
         self.make_group = make_group
@@ -140,9 +139,8 @@ class Scheduler:
         self._drawn_by_set: list[int] = list(state["cursors"])  # first attempts only
         self._resumed_draws = [Draw(*draw) for draw in state["pending"]]  # under way at the checkpoint; not yet started
         self._stale_draws = [Draw(*draw) for draw in state["again"]]  # these come before any new task
-        self._revisits = revisits
-        self._revisited = 0  # how many tasks have come back since the last batch
-        self._pass_rates: list[tuple[Draw, float]] = []  # of the groups that were filtered out since then
+        self._curriculum = curriculum
+        self._pass_rates: list[tuple[Draw, float]] = []  # of the groups that were filtered out since the last batch
         self._crashes = Crashes(state.get("lowest"), child_weight)
 
         self._version = 0  # of the policy that the next step starts from
@@ -216,14 +214,9 @@ class Scheduler:
             if not needed_sets or self.mixture.set_of(draw.cursor) in needed_sets:
                 self._stale_draws.remove(draw)
                 return draw
-        if self._revisits and not needed_sets and self._revisited < max(1, self.size // 2):
-            revisit = self._revisits.take(self._version)
-            if revisit:
-                self._revisited += 1
-                return Draw(revisit.cursor, visit=revisit.visit)
         task_set = needed_sets[0] if needed_sets else self.mixture.furthest_behind(self._drawn_by_set)
         draw = Draw.next_from(task_set, self._drawn_by_set)
-        while self._revisits and self._revisits.skips(draw.cursor):
+        while self._curriculum and self._curriculum.skips(draw.cursor):
             draw = Draw.next_from(task_set, self._drawn_by_set)
         return draw
 
@@ -296,10 +289,10 @@ class Scheduler:
         self._groups = [group for group in self._groups if group not in taken]
         self._in_training = len(chosen)
         self.account.trained += len(chosen)
-        if self._revisits:
+        if self._curriculum:
             for draw, pass_rate in sorted(self._pass_rates + [(group.draw, group.pass_rate) for group in chosen]):
-                self._revisits.note(draw.cursor, draw.visit, pass_rate, self._version)
-        self._pass_rates, self._revisited = [], 0
+                self._curriculum.note(draw.cursor, pass_rate)
+        self._pass_rates = []
 
         graded = [group.graded for group in chosen]
         episodes = [episode for group in chosen for episode in group.episodes] + self._take_dropped()
@@ -313,7 +306,7 @@ class Scheduler:
             "pending": [group.draw for group in self._groups] + self._resumed_draws,
             "again": list(self._stale_draws),
             "lowest": self._crashes.lowest,
-            "revisits": self._revisits and self._revisits.state(),
+            "curriculum": self._curriculum and self._curriculum.state(),
         }
 
     # Dropping groups, and giving up

@@ -29,6 +29,7 @@ class ActorMetrics:
 class StepMetrics:
     actor: ActorMetrics | None = None  # None during a critic's warm-up
     critic: CriticMetrics | None = None
+    replayed: int | None = None  # how many earlier episodes were trained again, with `algorithm.replay`
     skipped: str | None = None  # why the policy did not move, if it did not
     skipped_batches: list[str | None] = field(default_factory=list)  # likewise by mini-batch; it is not in the event
     gap: dict[str, dict] = field(default_factory=dict)  # between the learner's and sampler's log-probabilities, by lag
@@ -40,6 +41,8 @@ class StepMetrics:
             event |= asdict(self.actor)
         if self.critic:
             event["critic"] = asdict(self.critic)
+        if self.replayed is not None:
+            event["replayed"] = self.replayed
         if self.sync is not None:
             event["sync"] = self.sync
         return event

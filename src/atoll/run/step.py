@@ -13,6 +13,7 @@ from atoll.algorithms.base import Algorithm
 from atoll.algorithms.credit import Advantages, Credit, Groups
 from atoll.algorithms.explanations import attach_explanation, mean_advantage
 from atoll.algorithms.hints import as_trained, unhinted, with_hinted
+from atoll.algorithms.observations import with_observations
 from atoll.algorithms.samples import (
     attach_advantages,
     attach_values,
@@ -44,14 +45,17 @@ class StepSamples:
 
     mini_batches: list[list[Sample]] = field(default_factory=list)
     critic: CriticMetrics | None = None  # the critic is fitted first, since its values give the advantages
-    has_hints: bool = False
+    replayed: int | None = None  # how many earlier episodes are trained again, with `algorithm.replay`
     sampled_tokens: int = 0
     seconds: float = 0.0  # the time that credit assignment took
 
 
 @as_run_error()
-def assign_credit(learners: Learners, groups: Groups, credit: Credit) -> StepSamples:
-    """Compute advantages, and build the mini-batches. Advantages and values are also stored on the episodes."""
+def assign_credit(learners: Learners, groups: Groups, credit: Credit, replayed: Sequence[Episode] = ()) -> StepSamples:
+    """Compute advantages, and build the mini-batches. Advantages and values are also stored on the episodes.
+
+    The `replayed` episodes are from earlier steps, and keep the advantages that they had.
+    """
     started = time.monotonic()
     algorithm = learners.algorithm
     trained = [[_trained_part(algorithm, root) for root in group] for group in groups]
@@ -63,11 +67,21 @@ def assign_credit(learners: Learners, groups: Groups, credit: Credit) -> StepSam
         attach_advantages(episode, part, samples_of[part.id])
         attach_explanation(episode, part, explained.get(part.id, ()), mean_advantage(advantages[part.id]))
 
-    count = algorithm.mini_batches
+    again = [[_trained_part(algorithm, episode)] for episode in replayed]
+    for episode in nodes(again):
+        samples_of[episode.id] = without_gain_for_bad_calls(episode, to_samples(episode, episode.advantage or 0.0))
+
+    mini_batches = []
+    for start in range(algorithm.mini_batches):
+        share = slice(start, None, algorithm.mini_batches)
+        samples = _mini_batch(learners, trained[share] + again[share], samples_of)
+        if algorithm.observation_loss:
+            samples = with_observations(samples, nodes(trained[share]), algorithm.observation_loss)
+        mini_batches.append(samples)
     return StepSamples(
-        mini_batches=[_mini_batch(learners, trained[start::count], samples_of) for start in range(count)],
+        mini_batches=mini_batches,
         critic=critic,
-        has_hints=any(episode.hint is not None for episode in nodes(groups)),
+        replayed=len(replayed) if algorithm.replay else None,
         sampled_tokens=sum(len(turn.completion_ids) for episode in nodes(groups) for turn in episode.turns),
         seconds=time.monotonic() - started,
     )
@@ -98,8 +112,10 @@ def train(learners: Learners, samples: StepSamples, version: int) -> StepMetrics
     if version < learners.warmup_steps:
         gap = _gap_of_first_row(learners, first_batch, version)
         return StepMetrics(critic=samples.critic, skipped="critic warm-up", gap=gap)
-    # An update scores only the rows that have a gradient. If those are all hinted, they say nothing of the sampler.
-    fallback_gap = _gap_of_first_row(learners, first_batch, version) if samples.has_hints else {}
+    # An update scores only the rows that have a gradient. Hinted or replayed ones say nothing of the sampler.
+    with_gradient = [sample for sample in first_batch if any(sample.targets)]
+    misses_sampler = with_gradient and first_batch[0].versions and not any(row.versions for row in with_gradient)
+    fallback_gap = _gap_of_first_row(learners, first_batch, version) if misses_sampler else {}
 
     with_targets = [_with_targets(learners, batch) for batch in samples.mini_batches]
     learners.early_targets.clear()
@@ -109,6 +125,7 @@ def train(learners: Learners, samples: StepSamples, version: int) -> StepMetrics
     return StepMetrics(
         actor=_actor_metrics(learners.algorithm, batches, updates),
         critic=samples.critic,
+        replayed=samples.replayed,
         skipped=_why_skipped(updates),
         skipped_batches=[_why_skipped(updates[start::count]) for start in range(count)],
         gap=_with_disagreement(gap, updates[0].disagreement, version),
@@ -233,7 +250,7 @@ def _why_skipped(updates: list[Update]) -> str | None:
 
 
 def _with_old(algorithm: Algorithm, samples: list[Sample], scores: Sequence[list[float] | None]) -> list[Sample]:
-    """Add the old log-probabilities. A hinted row gets none, so that its ratio stays 1."""
+    """Add the old log-probabilities. A hinted or replayed row gets none, so that its ratio stays 1."""
     pairs = zip(samples, scores, strict=True)
     return [replace(sample, old=old) if sample.logprobs or algorithm.offline else sample for sample, old in pairs]
 

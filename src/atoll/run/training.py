@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import partial
 from itertools import cycle
 
+from atoll.algorithms import replay
 from atoll.algorithms.explanations import mark_untrained
 from atoll.algorithms.followups import Followup
 from atoll.core.records import Episode
@@ -24,7 +25,7 @@ from atoll.run.saving import Saver
 from atoll.run.seen_tasks import TrainingTasks
 from atoll.run.step import RunOptimizer, StepSamples
 from atoll.store.checkpoints import Checkpoint
-from atoll.tasks.revisits import Revisits
+from atoll.tasks.curriculum import Curriculum, family_of
 
 
 class Training(Stages):
@@ -45,6 +46,7 @@ class Training(Stages):
         self.best = best
         self.tasks = TrainingTasks(run.plan)
         self.step = saver.step  # the number of steps done, which is the version of the learner's weights
+        self.replay = _restored_replay(run, self.step)
         self._started = 0.0  # when the current step began
         self._collected = 0.0  # when its batch was complete
         self._unrecorded: list[Episode] = []  # the episodes of that batch, until they are stored
@@ -68,8 +70,9 @@ class Training(Stages):
         return batch
 
     async def assign_credit(self, batch: Batch) -> StepSamples:
+        replayed = self.replay.choose(batch.episodes) if self.replay else []
         # The publisher holds the lock on the weights, and runs `step.assign_credit` on the learner's thread.
-        work = partial(step.assign_credit, self.run.learners, batch.groups, self.run.learners.credit)
+        work = partial(step.assign_credit, self.run.learners, batch.groups, self.run.learners.credit, replayed)
         return await self.run.publisher.begin_step(work)
 
     async def train(self, samples: StepSamples) -> StepMetrics:
@@ -84,6 +87,8 @@ class Training(Stages):
     def record(self, batch: Batch, metrics: StepMetrics) -> None:
         self.saver.note_step(self.step, batch.state)
         self._unrecorded = []
+        if self.replay:
+            self.replay.note(self.step, batch.episodes)
         reasons = metrics.skipped_batches or [metrics.skipped]
         for group, reason in zip(batch.groups, cycle(reasons)):  # the groups go to the mini-batches in turn
             if reason:
@@ -146,12 +151,24 @@ async def run_training(run: Run, resume: Checkpoint | None) -> None:
         saver.write_cards(finished=True)
 
 
+def _restored_replay(run: Run, last_step: int) -> replay.Replay | None:
+    limit = run.plan.recipe.algorithm.replay
+    if not limit:
+        return None
+    restored = replay.Replay(limit, run.rollouts.family_of)
+    for event in run.folder.log.live():
+        if event["type"] == "step" and last_step - replay.STEPS < event["step"] <= last_step:
+            restored.note(event["step"], run.folder.read(event["file"], event["sha256"]))
+    return restored
+
+
 def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -> Scheduler:
     recipe = run.plan.recipe
     state = resume.state["tasks"] if resume else None
-    revisits = None
-    if recipe.algorithm.revisits_tasks:
-        revisits = Revisits(run.rollouts.mix.order, state["revisits"] if state else None)
+    curriculum = None
+    if recipe.algorithm.curriculum:
+        families = [family_of(env, task) for env, task in run.plan.tasks["train"]]
+        curriculum = Curriculum(run.rollouts.mix.order, families, state["curriculum"] if state else None)
     return Scheduler(
         run.rollouts.training_group,
         run.pools["train"],
@@ -164,6 +181,6 @@ def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -
         repeatable=recipe.repeatable,
         mixture=run.rollouts.mix.mixture,
         child_weight=recipe.algorithm.weight_of_children,
-        revisits=revisits,
+        curriculum=curriculum,
         state=state,
     )

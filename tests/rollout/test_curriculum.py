@@ -5,13 +5,13 @@ from collections import Counter
 from functools import partial
 
 import pytest
+from atoll.tasks.revisits import Revisits
 
 from atoll.algorithms.grpo import Grpo
 from atoll.core.records import Episode
 from atoll.rollout.pool import Pool
 from atoll.rollout.scheduler import Scheduler
 from atoll.tasks.draw import MixedOrder
-from atoll.tasks.revisits import Revisits
 
 
 async def steps_of(successes, steps, size=2, drop_equal=False, restart=False):
