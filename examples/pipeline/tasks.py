@@ -8,9 +8,12 @@ JOBS = {
     "file": ("create the empty file {name}.txt", "touch {name}.txt", "[ -f {name}.txt ]"),
     "folder": ("make a folder called {name}", "mkdir {name}", "[ -d {name} ]"),
     "word": ('write "{name}" to word.txt', "echo {name} >word.txt", "grep -qx {name} word.txt"),
-    "link": ("make {name} a symbolic link to /tmp", "ln -s /tmp {name}", "[ -L {name} ]"),
+    "copy": ("copy /etc/passwd to {name}.txt", "cp /etc/passwd {name}.txt", "cmp -s /etc/passwd {name}.txt"),
 }
-NAMES = {"train": "apple river stone cloud tiger lemon piano maple", "held-out": "candle forest window"}
+NAMES = {
+    "train": "apple river stone cloud tiger lemon piano maple ocean bread silver rocket garden planet coffee mirror",
+    "held-out": "candle forest window castle dragon engine flower guitar",
+}
 CONFIG = """[environment]
 docker_image = "debian:bookworm-slim"
 workdir = "/srv"

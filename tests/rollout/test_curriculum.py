@@ -5,39 +5,37 @@ from collections import Counter
 from functools import partial
 
 import pytest
-from atoll.tasks.revisits import Revisits
 
 from atoll.algorithms.grpo import Grpo
-from atoll.core.records import Episode
+from atoll.core.records import Episode, Task
 from atoll.rollout.pool import Pool
 from atoll.rollout.scheduler import Scheduler
+from atoll.tasks.curriculum import Curriculum, family_of
 from atoll.tasks.draw import MixedOrder
 
 
-async def steps_of(successes, steps, size=2, drop_equal=False, restart=False):
-    """Return the groups' draws in each step. Task `n` has `successes[n]` in a group of 4."""
+async def steps_of(successes, steps, families=None, size=2, drop_equal=False, restart=False):
+    """Return the tasks that each step drew. Task `n` has `successes[n]` in a group of 4."""
     order = MixedOrder([range(len(successes))], seed=0)
-    draws = {}
+    families = families or [str(task) for task in range(len(successes))]
 
     async def run(episode, success):
         episode.reward, episode.success = float(success), success
 
     def plan(draw):
-        draws[str(draw)] = (order[draw.cursor], draw.visit)
-        episodes = [Episode(f"{draw}{n}", "task", str(draw)) for n in range(4)]
+        episodes = [Episode(f"{draw}{n}", "task", str(draw.cursor)) for n in range(4)]
         return [(e, partial(run, e, n < successes[order[draw.cursor]])) for n, e in enumerate(episodes)]
 
     def make(state):
-        revisits = Revisits(order, state and state["revisits"])
+        curriculum = Curriculum(order, families, state and state["curriculum"])
         review = Grpo(drop_equal_groups=drop_equal).build_review()
-        return Scheduler(
-            plan, Pool(64), size=size, max_lag=0, steps=steps, review=review, revisits=revisits, state=state
-        )
+        options = {"size": size, "max_lag": 0, "steps": steps, "review": review}
+        return Scheduler(plan, Pool(64), curriculum=curriculum, state=state, **options)
 
     scheduler, found = make(None), []
     for version in range(steps):
         batch = await scheduler.take(version)
-        found.append(sorted(draws[group] for group in {episode.group for episode in batch.episodes}))
+        found.append(sorted(order[int(group)] for group in {episode.group for episode in batch.episodes}))
         account = batch.account
         assert account["drawn"] == account["trained"] + account["filtered"] == sum(map(len, found))
         if restart:
@@ -45,21 +43,33 @@ async def steps_of(successes, steps, size=2, drop_equal=False, restart=False):
     return found
 
 
-@pytest.mark.parametrize(("successes", "expected"), [(1, [0, 1, 2, 3]), (0, [0, 4, 12, 28]), (3, [0])])
-async def test_a_task_comes_back_by_its_pass_rate(successes, expected):
-    first = MixedOrder([range(100)], seed=0)[0]
-    found = await steps_of([successes if task == first else 3 for task in range(100)], 32)
-    assert [step for step, draws in enumerate(found) if first in dict(draws)] == expected
+async def test_a_task_is_drawn_in_the_share_of_epochs_that_its_pass_rate_gives():
+    counts = Counter(task for draws in await steps_of([0, 1, 2, 3, 4], 105) for task in draws)
+    assert [counts[task] for task in range(5)] == pytest.approx([50, 75, 50, 25, 10], abs=1.5)
 
 
-async def test_half_of_each_step_is_new_tasks():
-    found = await steps_of([1] * 100, 8, size=6)
-    assert [sum(visit == 0 for _, visit in draws) for draws in found] == [6] + [3] * 7
+async def test_what_was_measured_on_a_family_holds_for_its_untried_tasks():
+    found = await steps_of([4] * 500 + [1] * 500, 85, ["easy"] * 500 + ["hard"] * 500)
+    tasks = [task for draws in found for task in draws]
+    assert len(set(tasks)) == 170 and sum(task < 500 for task in tasks) == pytest.approx(20, abs=4)
 
 
-async def test_a_mastered_task_is_drawn_in_one_epoch_of_three():
-    counts = Counter(task for draws in await steps_of([4, 3, 3, 3], 50) for task, _ in draws)
-    assert counts == {0: 10, 1: 30, 2: 30, 3: 30}
+def test_a_family_that_is_forgotten_is_drawn_more_again():
+    curriculum = Curriculum(MixedOrder([range(100)], seed=0), ["one"] * 100)
+    taken = []
+    for pass_rate in (1, 0, 0):
+        curriculum.note(0, pass_rate)
+        taken.append(sum(not curriculum.skips(cursor) for cursor in range(100)))
+    assert taken == pytest.approx([10, 50, 75], abs=1)
+
+
+def test_a_family_is_a_value_of_that_column_in_one_environment():
+    def key(env, name, **row):
+        return family_of(env, Task(name, "", row))
+
+    assert key(0, "a", family="x") == key(0, "b", Family="x") != key(1, "a", family="x")
+    assert key(0, "a", family=0) == key(0, "b", family="0")  # as a CSV file has it
+    assert len({key(0, "a"), key(0, "b"), key(0, "c", family=""), key(0, "d", family=""), key(0, "e", family="a")}) == 5
 
 
 async def test_drawing_goes_on_when_every_task_is_mastered():
@@ -73,16 +83,17 @@ async def test_a_restart_at_every_step_changes_no_draw(drop_equal):
 
 
 @pytest.mark.slow
-def test_a_run_with_growth_and_revisits_resumes_exactly(project):
-    project.tasks([{}, {}, {"reward": 0}] * 4)
-    words = ["repeatable=true", "algorithm.name=maxrl", "algorithm.revisit=true", "algorithm.max_group_size=8"]
-    words += ["algorithm.tasks_per_step=4", "algorithm.drop_equal_groups=true"]
-    project.train(*words, "steps=6", f"out={project.folder / 'unbroken'}")
-    for steps in (3, 6):
+def test_a_run_with_every_way_to_spend_rollouts_resumes_exactly(project):
+    project.tasks([{"family": "a"}, {}, {}, {}, {"reward": 0}, {"reward": 1, "family": "b"}] * 3)
+    words = ["repeatable=true", "algorithm.name=maxrl", "algorithm.curriculum=true", "algorithm.max_group_size=8"]
+    words += ["algorithm.tasks_per_step=4", "algorithm.drop_equal_groups=true", "algorithm.replay=2"]
+    words += ["algorithm.observation_loss=0.1", "algorithm.lr=1e-3"]
+    project.train(*words, "steps=7", f"out={project.folder / 'unbroken'}")
+    for steps in (2, 4, 7):
         project.train(*words, f"steps={steps}")
     assert project.state() == project.state(project.folder / "unbroken")
 
-    episodes = project.episodes()
+    episodes, steps = project.episodes(), project.events("step")
     assert len({episode.id for episode in episodes}) == len({episode.seed for episode in episodes}) == len(episodes)
-    assert any(episode.extra for episode in episodes) and any("-v" in episode.group for episode in episodes)
-    assert project.events("step")[-1]["account"]["drawn"] == len({episode.group for episode in episodes})
+    assert any(episode.extra for episode in episodes) and steps[2]["replayed"] and steps[4]["replayed"]
+    assert steps[-1]["account"]["drawn"] == len({episode.group for episode in episodes})

@@ -13,7 +13,7 @@ from atoll.core import evidence
 from atoll.core.credentials import redact
 from atoll.core.environment import Grade, Observation
 from atoll.core.errors import EpisodeFailure, RunError
-from atoll.core.records import Episode, Task
+from atoll.core.records import Episode, Message, Task
 from atoll.core.sandbox import Result
 from atoll.envs.actions import tool_names
 from atoll.envs.base import Context
@@ -32,8 +32,19 @@ if TYPE_CHECKING:
 
 
 class HarborEnvironment:
-    def __init__(self, make: Callable[[MachineSpec], Machine], where: str, rules: Rules, context: Context) -> None:
-        """`make` creates a sandbox, and `where` names the engine or the provider that it uses."""
+    def __init__(
+        self,
+        make: Callable[[MachineSpec], Machine],
+        where: str,
+        rules: Rules,
+        context: Context,
+        opening: Callable[[Task, str | None], list[Message]],
+    ) -> None:
+        """`make` creates a sandbox, and `where` names the engine or the provider that it uses.
+
+        `opening` returns a task's first messages, given the default system prompt.
+        """
+        self.opening = opening
         self.rules = rules
         self.key = context.key
         self.agent_is_inside = context.needs.processes
@@ -134,7 +145,8 @@ class HarborSession(TerminalSession):
             servers = [_describe(server) for server in self.mcp_servers]
             prompt = "\n".join([prompt, "The task has these MCP servers:", *servers])
         # An agent inside the sandbox has its own way to run commands, which our system prompt would contradict.
-        self.messages = replace(self.task, prompt=prompt).messages(None if self.environment.agent_is_inside else system)
+        default_system = None if self.environment.agent_is_inside else system
+        self.messages = self.environment.opening(replace(self.task, prompt=prompt), default_system)
         self.timeout = self.step.agent.timeout_sec
 
 

@@ -12,11 +12,12 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from atoll.core import credentials, extras
 from atoll.core.errors import RunError, UserError
-from atoll.core.records import Check, Split, Task
+from atoll.core.records import Check, Message, Split, Task
 from atoll.core.settings import Free, Input, Location, Unscored, Variable
 from atoll.core.threads import run_async
-from atoll.envs.base import Context, EnvSettings
+from atoll.envs.base import Context
 from atoll.envs.harbor.sets import TaskFilter, read_set
+from atoll.envs.prompted import PromptedSettings
 from atoll.store.download import local
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 MAX_SHOWN = 3  # A message lists the problems of at most this many tasks.
 
 
-class HarborSettings(EnvSettings):
+class HarborSettings(PromptedSettings):
     path_column: ClassVar[str | None] = "path"
     limits_its_time: ClassVar[bool] = True
     signed: ClassVar[bool] = True
@@ -45,6 +46,8 @@ class HarborSettings(EnvSettings):
     """Which of `eval_tasks` to evaluate on. By default all."""
     secrets: Free[list[Variable] | None] = None
     """Names of environment variables that a task may read as `${NAME}`. Their values are hidden in what is stored."""
+    system: str | None = None
+    """The system prompt. By default it explains the terminal, unless the agent runs in the sandbox. Empty for none."""
     reward_key: str | None = None
     """The key of `reward.json` that is the reward. By default `reward`, or else the mean of its keys."""
     engine: str | None = None
@@ -113,6 +116,14 @@ class HarborSettings(EnvSettings):
     def content(self, task: Task) -> str:
         return str(task.data["hash"])
 
+    @property
+    def keys_in_content(self) -> tuple[str, ...]:
+        return ()  # a task's content is its folder alone
+
+    def _opening(self, task: Task, default_system: str | None) -> list[Message]:
+        system = default_system if self.system is None else self.system
+        return self.model_copy(update={"system": system}).opening(task)
+
     def grader_of(self, task: Task) -> str:
         return "the task's tests"
 
@@ -176,12 +187,13 @@ class HarborSettings(EnvSettings):
             async with connect(self.engine) as engine, contextlib.aclosing(Images(engine)) as images:
                 make = partial(Container, images, mounts=context.needs.mounts)
                 where = " ".join(str(engine.info.get(key)) for key in ("Name", "ServerVersion", "Driver"))
-                async with contextlib.aclosing(HarborEnvironment(make, where, rules, context)) as environment:
+                environment = HarborEnvironment(make, where, rules, context, self._opening)
+                async with contextlib.aclosing(environment):
                     yield environment
             return
         provider = self._provider(context)
         try:
-            hosted = HarborEnvironment(partial(HostedMachine, provider), self.provider, rules, context)
+            hosted = HarborEnvironment(partial(HostedMachine, provider), self.provider, rules, context, self._opening)
             async with contextlib.aclosing(hosted):
                 yield hosted
         finally:
