@@ -16,8 +16,8 @@ from atoll.tasks.draw import MixedOrder
 
 async def steps_of(successes, steps, families=None, size=2, drop_equal=False, restart=False):
     """Return the tasks that each step drew. Task `n` has `successes[n]` in a group of 4."""
-    order = MixedOrder([range(len(successes))], seed=0)
     families = families or [str(task) for task in range(len(successes))]
+    order = MixedOrder([range(len(successes))], seed=0, families=families)
 
     async def run(episode, success):
         episode.reward, episode.success = float(success), success
@@ -27,7 +27,7 @@ async def steps_of(successes, steps, families=None, size=2, drop_equal=False, re
         return [(e, partial(run, e, n < successes[order[draw.cursor]])) for n, e in enumerate(episodes)]
 
     def make(state):
-        curriculum = Curriculum(order, families, state and state["curriculum"])
+        curriculum = Curriculum(order, state and state["curriculum"])
         review = Grpo(drop_equal_groups=drop_equal).build_review()
         options = {"size": size, "max_lag": 0, "steps": steps, "review": review}
         return Scheduler(plan, Pool(64), curriculum=curriculum, state=state, **options)
@@ -44,8 +44,8 @@ async def steps_of(successes, steps, families=None, size=2, drop_equal=False, re
 
 
 async def test_a_task_is_drawn_in_the_share_of_epochs_that_its_pass_rate_gives():
-    counts = Counter(task for draws in await steps_of([0, 1, 2, 3, 4], 105) for task in draws)
-    assert [counts[task] for task in range(5)] == pytest.approx([50, 75, 50, 25, 10], abs=1.5)
+    counts = Counter(task for draws in await steps_of([0, 1, 2, 3, 4], 130) for task in draws)
+    assert [counts[task] for task in range(5)] == pytest.approx([100, 75, 50, 25, 10], abs=1.5)
 
 
 async def test_what_was_measured_on_a_family_holds_for_its_untried_tasks():
@@ -54,8 +54,16 @@ async def test_what_was_measured_on_a_family_holds_for_its_untried_tasks():
     assert len(set(tasks)) == 170 and sum(task < 500 for task in tasks) == pytest.approx(20, abs=4)
 
 
+def test_each_stretch_of_an_epoch_has_every_family_by_its_size():
+    families = ["a"] * 10 + ["b"] * 20 + ["c"] * 10
+    order = MixedOrder([range(40)], seed=0, families=families)
+    epochs = [[order[cursor] for cursor in range(start, start + 40)] for start in (0, 40)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == [*range(40)] and epochs[0] != epochs[1]
+    assert {"".join(sorted(families[order[cursor + n]] for n in range(4))) for cursor in range(0, 80, 4)} == {"abbc"}
+
+
 def test_a_family_that_is_forgotten_is_drawn_more_again():
-    curriculum = Curriculum(MixedOrder([range(100)], seed=0), ["one"] * 100)
+    curriculum = Curriculum(MixedOrder([range(100)], seed=0, families=["one"] * 100))
     taken = []
     for pass_rate in (1, 0, 0):
         curriculum.note(0, pass_rate)

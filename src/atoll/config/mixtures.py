@@ -13,11 +13,11 @@ class TrainingMix(NamedTuple):
     order: MixedOrder  # which task each draw gets
 
 
-def training_mix(recipe: Recipe, env_of_task: list[int]) -> TrainingMix:
-    """`env_of_task` has the index of each training task's environment."""
+def training_mix(recipe: Recipe, env_of_task: list[int], families: Sequence[str] = ()) -> TrainingMix:
+    """`env_of_task` has the index of each training task's environment. `families` is for `Order`."""
     size = recipe.algorithm.tasks_per_step
     if not any(env.weight or env.minimum for env in recipe.envs) or not env_of_task:
-        return TrainingMix(Mixture(size), _order(recipe, [range(len(env_of_task))]))
+        return TrainingMix(Mixture(size), _order(recipe, [range(len(env_of_task))], families))
 
     tasks_of_env: dict[int, list[int]] = {}
     for task, env_index in enumerate(env_of_task):
@@ -31,8 +31,8 @@ def training_mix(recipe: Recipe, env_of_task: list[int]) -> TrainingMix:
         env = recipe.envs[index]
         minimums.append(env.minimum or 0)
         weights.append((env.weight or 1) if has_weights else len(tasks))
-    return TrainingMix(Mixture(size, minimums, weights), _order(recipe, list(tasks_of_env.values())))
+    return TrainingMix(Mixture(size, minimums, weights), _order(recipe, list(tasks_of_env.values()), families))
 
 
-def _order(recipe: Recipe, task_sets: Sequence[Sequence[int]]) -> MixedOrder:
-    return MixedOrder(task_sets, recipe.seed, recipe.island_index, recipe.island_count)
+def _order(recipe: Recipe, task_sets: Sequence[Sequence[int]], families: Sequence[str]) -> MixedOrder:
+    return MixedOrder(task_sets, recipe.seed, recipe.island_index, recipe.island_count, families)

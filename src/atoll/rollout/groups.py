@@ -51,7 +51,9 @@ class Rollouts(Generic[P]):
 
     @cached_property
     def mix(self) -> TrainingMix:
-        return training_mix(self.plan.recipe, [env for env, _ in self.plan.tasks["train"]])
+        recipe, tasks = self.plan.recipe, self.plan.tasks["train"]
+        families = [family_of(env, task) for env, task in tasks] if recipe.algorithm.curriculum else []
+        return training_mix(recipe, [env for env, _ in tasks], families)
 
     def training_group(self, draw: Draw) -> list[PlannedEpisode]:
         """Make the group for a task that the scheduler has drawn."""

@@ -25,7 +25,7 @@ from atoll.run.saving import Saver
 from atoll.run.seen_tasks import TrainingTasks
 from atoll.run.step import RunOptimizer, StepSamples
 from atoll.store.checkpoints import Checkpoint
-from atoll.tasks.curriculum import Curriculum, family_of
+from atoll.tasks.curriculum import Curriculum
 
 
 class Training(Stages):
@@ -167,8 +167,7 @@ def _scheduler(run: Run, followups: list[Followup], resume: Checkpoint | None) -
     state = resume.state["tasks"] if resume else None
     curriculum = None
     if recipe.algorithm.curriculum:
-        families = [family_of(env, task) for env, task in run.plan.tasks["train"]]
-        curriculum = Curriculum(run.rollouts.mix.order, families, state["curriculum"] if state else None)
+        curriculum = Curriculum(run.rollouts.mix.order, state["curriculum"] if state else None)
     return Scheduler(
         run.rollouts.training_group,
         run.pools["train"],

@@ -1,6 +1,6 @@
 """Draw tasks by their measured pass rate, after DOTS (arXiv 2506.05316).
 
-Tasks still come in the order of the epochs, but only a share of each family's are taken:
+Each epoch spreads a family's tasks evenly over its order, and only a share of them are taken:
 
     share = 1 − the family's pass rate
 
@@ -9,7 +9,6 @@ have not been tried. A task with no such value is a family by itself.
 """
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from atoll.core.records import Task
@@ -17,7 +16,6 @@ from atoll.tasks.columns import find
 from atoll.tasks.draw import MixedOrder
 
 LEAST_SHARE = 0.1  # a mastered family is still measured, since it may be forgotten
-UNSOLVED_SHARE = 0.5  # for a family with no success yet, which may be too hard for now
 
 
 def family_of(env: int, task: Task) -> str:
@@ -28,26 +26,24 @@ def family_of(env: int, task: Task) -> str:
 
 
 class Curriculum:
-    """`families` has the key of each task's family. `state` is what `state()` returned before a resume."""
+    """`order` must have the tasks' families. `state` is what `state()` returned before a resume."""
 
-    def __init__(self, order: MixedOrder, families: Sequence[str], state: dict[str, Any] | None = None) -> None:
+    def __init__(self, order: MixedOrder, state: dict[str, Any] | None = None) -> None:
         self._order = order
-        self._families = families
         self._pass_rates: dict[str, float] = dict(state["pass_rates"]) if state else {}
         self._owed: dict[str, float] = dict(state["owed"]) if state else {}  # the shares that add up to no draw yet
 
     def note(self, cursor: int, pass_rate: float) -> None:
         """Take in a group's result. It counts as much as all the family's earlier ones, since the policy changes."""
-        family = self._families[self._order[cursor]]
+        family = self._order.families[self._order[cursor]]
         self._pass_rates[family] = (self._pass_rates.get(family, pass_rate) + pass_rate) / 2
 
     def skips(self, cursor: int) -> bool:
         """Return whether this epoch leaves the task out. Ask once for each cursor."""
-        family = self._families[self._order[cursor]]
+        family = self._order.families[self._order[cursor]]
         if family not in self._pass_rates:
             return False
-        pass_rate = self._pass_rates[family]
-        share = max(LEAST_SHARE, 1 - pass_rate) if pass_rate else UNSOLVED_SHARE
+        share = max(LEAST_SHARE, 1 - self._pass_rates[family])
         draws, self._owed[family] = divmod(self._owed.get(family, 0.0) + share, 1)
         return not draws
 

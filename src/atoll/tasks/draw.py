@@ -17,11 +17,13 @@ class Order:
     """An endless sequence of shuffled epochs over the numbers below `size`.
 
     It depends on the seed alone, so a checkpoint needs to keep only its position. With several islands, the tasks are
-    split among them once, and the sequence covers this island's shard.
+    split among them once, and the sequence covers this island's shard. If `families` has a key for each number,
+    the numbers with one key are spread evenly over each epoch.
     """
 
-    def __init__(self, size: int, seed: int, island: int = 0, islands: int = 1) -> None:
+    def __init__(self, size: int, seed: int, island: int = 0, islands: int = 1, families: Sequence[str] = ()) -> None:
         self.seed = seed
+        self._families = families
         # The text in a seed is fixed: another would change the order of stored runs.
         shuffled = random.Random(derive_seed(seed, "deal")).sample(range(size), size)
         self._shard = sorted(shuffled[island::islands])
@@ -31,19 +33,41 @@ class Order:
         epoch, offset = divmod(position, len(self._shard))
         if epoch not in self._epochs:
             self._epochs.pop(epoch - 2, None)
-            self._epochs[epoch] = random.Random(derive_seed(self.seed, epoch)).sample(self._shard, len(self._shard))
+            rng = random.Random(derive_seed(self.seed, epoch))
+            shuffled = rng.sample(self._shard, len(self._shard))
+            self._epochs[epoch] = self._spread(shuffled, rng) if self._families else shuffled
         return self._epochs[epoch][offset]
+
+    def _spread(self, numbers: list[int], rng: random.Random) -> list[int]:
+        """Put the i-th of a family's n numbers at a random place in the i-th n-th of the epoch."""
+        sizes = Counter(self._families[number] for number in numbers)
+        placed = Counter[str]()
+        places = {}
+        for number in numbers:
+            family = self._families[number]
+            places[number] = (placed[family] + rng.random()) / sizes[family]
+            placed[family] += 1
+        return sorted(numbers, key=places.__getitem__)
 
 
 class MixedOrder:
     """Maps a cursor to the index of a task. Each task set is shuffled separately."""
 
-    def __init__(self, task_sets: Sequence[Sequence[int]], seed: int, island: int = 0, islands: int = 1) -> None:
+    def __init__(
+        self,
+        task_sets: Sequence[Sequence[int]],
+        seed: int,
+        island: int = 0,
+        islands: int = 1,
+        families: Sequence[str] = (),
+    ) -> None:
+        self.families = families  # a key for each task, or none: see `Order`
         self._task_sets = task_sets
         self._orders: list[Order] = []
         for number, tasks in enumerate(task_sets):
             set_seed = derive_seed(seed, "pile", number) if number else seed
-            self._orders.append(Order(len(tasks), set_seed, island, islands))
+            families_in_set = [families[task] for task in tasks] if families else ()
+            self._orders.append(Order(len(tasks), set_seed, island, islands, families_in_set))
 
     def __getitem__(self, cursor: int) -> int:
         position, task_set = divmod(cursor, len(self._task_sets))
