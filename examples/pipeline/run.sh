@@ -5,20 +5,20 @@ set -euo pipefail
 here=$(dirname "$0") work=${1:?give a folder to work in}
 [[ -d $work/tasks ]] || python "$here/tasks.py" "$work/tasks"
 recipe=("$here/recipe.toml" "envs.0.tasks=$work/tasks/train" "${@:2}")
-held_out=("envs.0.eval_tasks=$work/tasks/held-out")
 
 echo "== 1. Baseline rollouts, signed"
-atoll train "${recipe[@]}" "out=$work/baseline" algorithm.lr=0 eval=
+atoll train "${recipe[@]}" "out=$work/baseline" algorithm.lr=0 steps=4 eval= envs.0.hold_out=0
 
 echo "== 2. Pretrain the critic on them"
-[[ -d $work/critic ]] || atoll critic pretrain "${recipe[@]}" eval= --episodes "$work/baseline" --out "$work/critic"
+[[ -d $work/critic ]] || atoll critic pretrain "${recipe[@]}" eval= envs.0.hold_out=0 \
+  --episodes "$work/baseline" --out "$work/critic"
 
 echo "== 3. SAO with compaction, on two islands"
-atoll train "${recipe[@]}" "${held_out[@]}" "out=$work/trained" "algorithm.critic.pretrained=$work/critic" \
-  islands.count=2 islands.interval=4 islands.transport=int4
+atoll train "${recipe[@]}" "envs.0.eval_tasks=$work/tasks/held-out" "out=$work/trained" \
+  "algorithm.critic.pretrained=$work/critic" islands.count=2 islands.interval=4 islands.transport=int4
 
 echo "== 4. The gate"
 atoll gate "$work/trained"
 
-echo "== 5. Matched held-out pass@1 to pass@4"
-atoll eval "${recipe[@]}" "${held_out[@]}" "out=$work/trained" --checkpoint "$work/trained"
+echo "== 5. The verdict, with matched held-out pass@1 to pass@4"
+atoll report "$work/trained"

@@ -11,8 +11,8 @@ JOBS = {
     "copy": ("copy /etc/passwd to {name}.txt", "cp /etc/passwd {name}.txt", "cmp -s /etc/passwd {name}.txt"),
 }
 NAMES = {
-    "train": "apple river stone cloud tiger lemon piano maple ocean bread silver rocket garden planet coffee mirror",
-    "held-out": "candle forest window castle dragon engine flower guitar",
+    "train": "apple river stone cloud tiger lemon piano maple",
+    "held-out": "candle forest window castle dragon engine",
 }
 CONFIG = """[environment]
 docker_image = "debian:bookworm-slim"
