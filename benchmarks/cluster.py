@@ -10,7 +10,7 @@ from pathlib import Path
 
 from atoll.model.settings import fetch
 from atoll.store.folder import RunFolder
-from benchmarks.common import ATOLL, MODEL, ask, change, conclude
+from benchmarks.common import ATOLL, MODEL, PLAIN_GRPO, ask, change, conclude
 from tests.support.cluster import ADDRESS, namespace
 
 PLACEMENT = [f"cluster.address={ADDRESS}", "cluster.learner_ranks=2", "cluster.rollout_workers=2", "sampler.replicas=2"]
@@ -24,7 +24,7 @@ def main():
     with tempfile.TemporaryDirectory() as out, namespace() as space:
         space.start_nodes(hidden=[out, fetch(MODEL).parents[1]])
         start = time.monotonic()
-        command = space.command(*ATOLL, "train", "quickstart", f"out={out}", *PLACEMENT, *sys.argv[1:])
+        command = space.command(*ATOLL, "train", "quickstart", f"out={out}", *PLAIN_GRPO, *PLACEMENT, *sys.argv[1:])
         with subprocess.Popen(command, env=space.env) as process:
             while process.poll() is None and len(events(out, "step")) < 3:
                 time.sleep(0.2)

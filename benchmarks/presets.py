@@ -11,7 +11,8 @@ from atoll.config.load import load
 from atoll.store.folder import RunFolder
 from benchmarks.common import conclude
 
-COMMON = {"sampling.temperature": 0.8, "eval.samples": 1, "repeatable": True, "checkpoint.every": 100}
+COMMON = {"algorithm": {"tasks_per_step": 6, "group_size": 8, "lr": 3e-5}, "concurrency": None}
+COMMON |= {"sampling.temperature": 0.8, "eval.samples": 1, "repeatable": True, "checkpoint.every": 100}
 # Two updates a step, of 24 episodes each: with only one, no ratio leaves 1, and several losses are the same.
 GROUPS = {"steps": 8, "algorithm.mini_batches": 2}
 SINGLE = {"algorithm.group_size": 1, "algorithm.tasks_per_step": 24, "algorithm.lr_warmup": 5, "steps": 16}

@@ -1,11 +1,14 @@
-"""The quickstart on seeds 0, 1 and 2: its gain, time and memory; the sampler's gap; and the time of `--help`."""
+"""The quickstart on seeds 0, 1 and 2: its gain, its memory, and its time beside that of plain GRPO on seed 0.
+
+It also measures the sampler's gap, and the time of `--help`.
+"""
 
 import statistics
 import subprocess
 import tempfile
 import time
 
-from benchmarks.common import ATOLL, conclude, train
+from benchmarks.common import ATOLL, PLAIN_GRPO, conclude, train
 
 
 def run(*overrides):
@@ -22,6 +25,8 @@ def help_seconds():
 def main():
     helping = statistics.median(help_seconds() for _ in range(9))
     print(f"atoll --help: {helping:.2f} s", flush=True)
+    plain = run(*PLAIN_GRPO)
+    print(f"plain GRPO, seed 0: {plain}", flush=True)
     runs = []
     for seed in range(3):
         runs.append(run(f"seed={seed}"))
@@ -33,7 +38,8 @@ def main():
     print(f"largest gap in fp32, over {sum(each['tokens'] for each in gaps)} tokens: {gap:.1e}")
     conclude(
         {
-            "a gain of 0.35 on each seed": all(each.report["gain"] >= 0.35 for each in runs),
+            "0.90 on each seed": all(each.report["after"] >= 0.9 for each in runs),
+            "within 1.5 times plain GRPO's time": all(each.seconds <= 1.5 * plain.seconds for each in runs),
             "each interval clear of zero": all(each.report["gain_ci95"][0] > 0 for each in runs),
             "within 5 minutes": all(each.seconds <= 300 for each in runs),
             "under 6 GB": all(each.gigabytes < 6 for each in runs),

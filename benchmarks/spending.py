@@ -1,6 +1,7 @@
 """Ways to spend rollouts, at equal wall time on the quickstart's tasks: `python -m benchmarks.spending [SECONDS]`.
 
-Each trains until its steps have taken that long, and then its model is evaluated on the held-out tasks.
+Each is the quickstart with one change. It trains until its steps have taken that long,
+and then its model is evaluated on the held-out tasks.
 """
 
 import argparse
@@ -13,15 +14,16 @@ from pathlib import Path
 from statistics import fmean
 
 from atoll.model.settings import fetch
-from benchmarks.common import ATOLL, MODEL, ask
+from benchmarks.common import ATOLL, MODEL, PLAIN_GRPO, ask
 
-MAXRL = ["algorithm.name=maxrl", "algorithm.drop_equal_groups=true"]
-GROWING = ["algorithm.group_size=4", "algorithm.max_group_size=32", "algorithm.tasks_per_step=5"]
 WAYS = {
-    "grpo": [],
-    "maxrl": MAXRL,
-    "revisit": [*MAXRL, "algorithm.revisit=true"],
-    "growth": [*MAXRL, "algorithm.revisit=true", *GROWING],
+    "quickstart": [],
+    "grpo": PLAIN_GRPO,
+    "no-replay": ["algorithm.replay="],
+    "no-curriculum": ["algorithm.curriculum="],
+    "no-maxrl": ["algorithm.name=grpo"],
+    "observations": ["algorithm.observation_loss=0.1"],
+    "growth": ["algorithm.group_size=8", "algorithm.max_group_size=32"],
 }
 NO_EVALUATION = ["eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0"]
 
@@ -34,7 +36,7 @@ def steps_of(out):
 
 def train_for(seconds, out, overrides):
     """Interrupt the run after the step that ends nearest to `seconds`. It saves a checkpoint as it stops."""
-    command = [*ATOLL, "train", "quickstart", f"out={out}", "steps=1000", *NO_EVALUATION, *overrides]
+    command = [*ATOLL, "train", "quickstart", f"out={out}", *NO_EVALUATION, *overrides, "steps=1000"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             taken = [step["seconds"] for step in steps_of(out)]

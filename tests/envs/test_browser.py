@@ -216,6 +216,19 @@ async def test_a_scripted_agent_scores_1_in_the_shop(browsing):
             assert await in_browser(session, task) == 1
 
 
+async def test_the_warm_starts_replies_click_the_real_pages_buttons(browsing):
+    (settings,) = load("computer-use").envs
+    task = settings.read(settings.tasks, "train")[0]
+    async with settings.environment_in(browsing.chromium).open(task) as session:
+        page = session.window.page
+        labels = (await page.locator("main button").all_inner_texts())[:5]
+        options = dict(zip(labels, clicks.COLOUR_PLACES + clicks.SIZE_PLACES, strict=True))
+        for label in labels:
+            await session.act(clicks._reply(options, label))
+            assert label in await page.locator("[aria-pressed]").all_inner_texts()
+        assert (await session.act(clicks.OTHER_BUTTONS["Buy"].click)).done
+
+
 @pytest.mark.parametrize("victim", ["browser", "driver"])
 async def test_a_browser_that_dies_is_started_again(browsing, visit, tmp_path, victim):
     (tmp_path / "index.html").write_text("Hello")

@@ -164,3 +164,14 @@ def test_hosted_sandboxes_in_harbors_environment(dockerd):
     command = [TOOLS / "harbor/bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/sandbox/hosted.py"]
     env = os.environ | {"PYTHONPATH": "src", "ATOLL_TEST_ENGINE": dockerd, "DOCKER_BUILDKIT": "0"}
     subprocess.run([*support.ISOLATED[:2], *command], cwd=REPOSITORY, env=env, check=True)
+
+
+@pytest.mark.parametrize(("system", "roles"), [(None, "suau"), ("Be brief.", "suau"), ("", "uau")])
+async def test_the_recipes_system_prompt_and_examples_come_before_the_instruction(dockerd, tmp_path, system, roles):
+    settings = HarborSettings(system=system, examples=[("List it.", "ls")])
+    (task,) = settings.read(str(write_task(tmp_path)), "eval")
+    async with settings.start(Context(1, key=KEY)) as environment, environment.open(task) as session:
+        assert "".join(message["role"][0] for message in session.messages) == roles
+        *_, request, reply, instruction = (message["content"] for message in session.messages)
+        assert (request, reply, instruction.strip()) == ("List it.", "ls", "Make /app/done.")
+        assert (system if system is not None else "Linux terminal") in session.messages[0]["content"]

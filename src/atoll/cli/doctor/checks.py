@@ -221,9 +221,15 @@ def _check_sampler_memory(recipe: Recipe, machine: _Machine, memory: "Memory") -
 def _check_disk(recipe: Recipe, memory: "Memory", work_folder: Path) -> Check:
     # A new checkpoint is written before the oldest is deleted.
     needed = memory.checkpoint * (recipe.checkpoint.keep + 1) + memory.export
+    what = "checkpoints"
+    if islands := recipe.islands:
+        # An island's three vectors are as large as a checkpoint, and one of them is in each checkpoint too.
+        needed += memory.checkpoint * (1 + (recipe.checkpoint.keep + 1) / 3)
+        needed *= islands.count if islands.index is None else 1
+        what = "checkpoints and the islands' vectors"
     nearest = next(path for path in (work_folder, *work_folder.parents) if path.exists())
     free = shutil.disk_usage(nearest).free
-    detail = f"checkpoints take up to {needed / GB:.1f} GB (checkpoint.keep); {free / GB:.0f} GB free"
+    detail = f"{what} take up to {needed / GB:.1f} GB (checkpoint.keep); {free / GB:.0f} GB free"
     return Check("disk", needed < free, detail)
 
 
