@@ -22,6 +22,7 @@ from atoll.envs.base import Context
 from atoll.envs.browser.actions import ASK
 from atoll.envs.browser.chromium import PROGRAMS
 from atoll.envs.browser.window import OFF_SITE
+from atoll.recipes import clicks
 from atoll.recipes.shop.browser import BrowserWithShopSettings
 from tests.support.parts import require
 from tests.support.shoppers import EPISODE, click, in_browser

@@ -1,9 +1,12 @@
 """`doctor`'s estimates of memory, against what the learner keeps and against sums worked out from a model's sizes."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import AutoConfig
 
+from atoll.cli.doctor.checks import _check_disk
 from atoll.cli.doctor.memory import estimate, layer_activations
 from atoll.config.load import load
 from atoll.config.overrides import parse_overrides
@@ -87,3 +90,10 @@ def test_a_hybrids_sampler_keeps_keys_only_for_its_attention_layers(project):
     memory = estimated(project, "qwen3_5_text", sizes)
     keys_and_values, states = 2 * 2 * 256 * 2 * 4096, 3 * 32 * 128 * 128 * 4
     assert memory.sampler - 2 * memory.parameters == keys_and_values + states
+
+
+@pytest.mark.parametrize(("words", "gigabytes"), [("", 37), ("islands.count=2", 122)])
+def test_the_disk_check_counts_each_local_islands_vectors(project, words, gigabytes):
+    recipe = load(project.path, parse_overrides(["checkpoint.keep=2", *words.split()]))
+    check = _check_disk(recipe, SimpleNamespace(checkpoint=12e9, export=1e9), project.folder)
+    assert f"up to {gigabytes}.0 GB" in check.detail
