@@ -5,9 +5,9 @@ from pathlib import Path
 
 # What to do, how to do it, and how to tell.
 JOBS = {
-    "file": ("create the empty file {name}.txt", "touch {name}.txt", "[ -f {name}.txt ]"),
+    "file": ("create the empty file {name}.txt", "touch {name}.txt", "[ -f {name}.txt ] && [ ! -s {name}.txt ]"),
     "folder": ("make a folder called {name}", "mkdir {name}", "[ -d {name} ]"),
-    "word": ('write "{name}" to word.txt', "echo {name} >word.txt", "grep -qx {name} word.txt"),
+    "word": ('write "{name}" to word.txt', "echo {name} >word.txt", '[ "$(cat word.txt)" = {name} ]'),
     "copy": ("copy /etc/passwd to {name}.txt", "cp /etc/passwd {name}.txt", "cmp -s /etc/passwd {name}.txt"),
 }
 NAMES = {

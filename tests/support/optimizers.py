@@ -10,6 +10,7 @@ def build(recipe, folder, hardware):
 
 def updates(recipe, folder, hardware):
     learner = build(recipe, folder, hardware)
+    learner.frees_gradients = False
     masters = learner.optimizer.masters
 
     def copies(part):
