@@ -5,8 +5,8 @@ from pathlib import Path
 
 # What to do, how to do it, and how to tell.
 JOBS = {
-    "file": ("create the empty file {name}.txt", "touch {name}.txt", "[ -f {name}.txt ] && [ ! -s {name}.txt ]"),
-    "folder": ("make a folder called {name}", "mkdir {name}", "[ -d {name} ]"),
+    "file": ("create an empty file named {name}.txt", "touch {name}.txt", "[ -f {name}.txt ] && [ ! -s {name}.txt ]"),
+    "folder": ("create a directory named {name}", "mkdir {name}", "[ -d {name} ]"),
     "word": ('write "{name}" to word.txt', "echo {name} >word.txt", '[ "$(cat word.txt)" = {name} ]'),
     "copy": ("copy /etc/passwd to {name}.txt", "cp /etc/passwd {name}.txt", "cmp -s /etc/passwd {name}.txt"),
 }
