@@ -62,6 +62,13 @@ def test_only_a_success_of_the_policys_own_that_was_reinforced_is_kept(replay, c
     assert chosen(replay) == []
 
 
+def test_a_success_with_a_reply_that_was_cut_short_is_not_repeated(replay):
+    episodes = group("a", "rare", 2) + group("b", "lone", 1)
+    episodes[1].turns[0].finish = episodes[4].turns[0].finish = "length"
+    replay.note(1, episodes)
+    assert chosen(replay) == ["rare.0"]
+
+
 def test_an_observation_is_what_extends_a_reply_without_its_images():
     turns = [Turn(None, 0, [1, 2], [3], [], [], ""), Turn(0, 3, [4, 5, 6, 7], [8], [], [], "")]
     turns[1].images = [ImageSpan(4, 6, None)]

@@ -45,7 +45,7 @@ class Replay:
             self._by_family.pop(self.family_of(group[0]), None)
         for group in solved:
             pass_rate = fmean(episode.success for episode in group)
-            rewarded = [episode for episode in group if episode.success and (episode.advantage or 0) > 0]
+            rewarded = [episode for episode in group if _is_worth_repeating(episode)]
             if rewarded and pass_rate <= RARE:
                 best = max(rewarded, key=lambda episode: (episode.advantage, -_sampled_tokens(episode)))
                 self._by_family[self.family_of(best)] = _Success(pass_rate, step, _as_replayed(best))
@@ -56,6 +56,12 @@ class Replay:
         waiting = [kept for family, kept in self._by_family.items() if family not in solved]
         waiting.sort(key=lambda kept: (kept.pass_rate, -kept.step, kept.episode.id))
         return [kept.episode for kept in waiting[: self.limit]]
+
+
+def _is_worth_repeating(episode: Episode) -> bool:
+    """A reply that was cut short succeeded in spite of how it went on, and repeating it would teach never to stop."""
+    is_whole = all(turn.finish == "stop" for turn in episode.turns)
+    return episode.success and (episode.advantage or 0) > 0 and is_whole
 
 
 def _sampled_tokens(episode: Episode) -> int:
