@@ -77,6 +77,8 @@ class Algorithm(Settings):
     """Draw a task less often the more its `family`, or else the task itself, has been solved."""
     replay: int | None = Field(default=None, ge=1)
     """Train up to this many rare successes of the last three steps again in each step. By default, none."""
+    cap_truncated: bool | None = None
+    """Cap at zero the advantage of a reply that was cut short, so that a lucky one cannot teach never to stop."""
     observation_loss: float | None = Field(default=None, gt=0)
     """The weight of a cross-entropy loss on the observations, such as 0.1. By default there is none."""
     train_summaries: bool = True
@@ -113,7 +115,7 @@ class Algorithm(Settings):
         if self.largest_group == 1:
             unused["replay"] = "with groups of 1, in which no success is rare"
         if not self.needs_rewards:
-            unused |= dict.fromkeys(("curriculum", "replay", "observation_loss"), "without rewards")
+            unused |= dict.fromkeys(("curriculum", "replay", "cap_truncated", "observation_loss"), "without rewards")
         return unused | self.loss_keys("bounds", "observation_loss")
 
     def credit_keys(self, *keys: str) -> dict[str, str]:

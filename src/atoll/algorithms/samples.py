@@ -135,16 +135,17 @@ def without_summaries(episode: Episode) -> Episode:
     return replace(episode, turns=turns, descendants=[without_summaries(child) for child in episode.descendants])
 
 
-def without_gain_for_bad_calls(episode: Episode, samples: list[Sample]) -> list[Sample]:
-    """Cap at zero the advantage of each reply with a tool call that could not be run.
+def without_gain_for_bad_calls(episode: Episode, samples: list[Sample], cut_short_too: bool = False) -> list[Sample]:
+    """Cap at zero the advantage of each reply with a tool call that could not be run, and perhaps of each cut short.
 
-    It is answered with an error and the episode goes on, so it would otherwise share the credit for a later success.
+    The episode goes on after such a reply, so it would otherwise share the credit for a later success.
     """
-    if not any(turn.bad_call for turn in episode.turns):
+    bad_turns = [turn.bad_call or (cut_short_too and turn.finish == "length") for turn in episode.turns]
+    if not any(bad_turns):
         return samples
     capped = []
     for branch, sample in zip(branches(episode), samples, strict=True):
-        is_bad = [episode.turns[index].bad_call for index in branch for _ in episode.turns[index].completion_ids]
+        is_bad = [bad_turns[index] for index in branch for _ in episode.turns[index].completion_ids]
         targets = [min(target, 0.0) if bad else target for target, bad in zip(sample.targets, is_bad, strict=True)]
         capped.append(replace(sample, targets=targets))
     return capped

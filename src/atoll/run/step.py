@@ -173,9 +173,9 @@ def _samples_by_episode(
         advantages = with_inherited(with_hinted(trained, credit), trained)
         for episode in nodes(trained):
             samples = to_samples(episode, advantages[episode.id])
-            samples_of[episode.id] = (
-                without_gain_for_bad_calls(episode, samples) if algorithm.needs_rewards else samples
-            )
+            if algorithm.needs_rewards:
+                samples = without_gain_for_bad_calls(episode, samples, bool(algorithm.cap_truncated))
+            samples_of[episode.id] = samples
     except Exception as error:
         raise RunError(f"the credit function failed: {describe(error)}") from error
     return advantages, samples_of
