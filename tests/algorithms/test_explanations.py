@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import atoll
-from atoll.algorithms.explanations import BAD_CALL, NOT_ACCOUNTED_FOR, UNEXPLAINED
+from atoll.algorithms.explanations import BAD_CALL, CUT_SHORT, NOT_ACCOUNTED_FOR, UNEXPLAINED
 from atoll.algorithms.grpo import Grpo, group_relative
 from atoll.algorithms.presets import PRESETS
 from atoll.algorithms.rao import Rao
@@ -107,6 +107,15 @@ def test_turns_that_are_not_trained_are_listed_and_a_capped_one_is_explained():
     assert (first.untrained_turns, second.untrained_turns) == ([1, 3], [])
     assert way(first) == [("=", 1), ("-", 0.5), ("=", fmean([0] * 3 + [0.5] * 4))]
     assert first.advantage_from[-1]["label"] == BAD_CALL
+
+
+@pytest.mark.parametrize(("cap", "advantage"), [(None, 0.5), (True, 0.2)])
+def test_a_reply_that_was_cut_short_may_lose_its_gain_but_not_its_loss(cap, advantage):
+    first, second = episode("a", 1.0), episode("b", 0.0)
+    first.turns[0].finish = second.turns[0].finish = "length"
+    assigned(Grpo(cap_truncated=cap), [[first, second]])
+    assert (first.advantage, second.advantage) == pytest.approx((advantage, -0.5))
+    assert (first.advantage_from[-1]["label"] == CUT_SHORT) == bool(cap)
 
 
 def test_a_group_hooks_change_is_recorded_and_one_that_is_refused_is_undone():

@@ -100,7 +100,8 @@ def gradient_norm(model, loss):
 
 
 @pytest.mark.parametrize("name", ["grpo", "cispo"])
-def test_a_replayed_episode_adds_the_gradient_that_it_had(project, models, name):
+def test_a_replayed_episode_adds_the_gradient_that_it_had(project, models, monkeypatch, name):
+    monkeypatch.setattr("atoll.algorithms.replay._was_cut_short", lambda _: False)  # a random model never stops
     project.train("algorithm.replay=1", "algorithm.lr=0", "algorithm.group_size=8", f"algorithm.name={name}")
     first, second = ([episode for episode in project.episodes() if episode.step == step] for step in (1, 2))
     kept = Replay(1, lambda episode: episode.task_id)

@@ -20,7 +20,7 @@ CHANGES = {
         algorithm.weight_decay=0.5 algorithm.adam_betas=[0.5,0.5] algorithm.adam_epsilon=0.1
         eval.samples=2 eval.temperature=0 eval.top_p=0.5 eval.top_k=2 eval.max_tokens=2 eval.episode_tokens=5""",
     "envs.0.threshold=2": "algorithm.max_group_size=8",
-    "steps=4": "algorithm.curriculum=true algorithm.replay=2",
+    "steps=4": "algorithm.curriculum=true algorithm.cap_truncated=true",
     "checkpoint.every=1": "checkpoint.keep=1",
     "eval.every=1": "checkpoint.best=false",
     SAO: """algorithm.name=ppo algorithm.gae_lambda=0.1 algorithm.gamma=0.5 algorithm.critic.lr=0.1
@@ -39,7 +39,7 @@ ELSEWHERE = re.compile(
     r"|algorithm\.(credit|loss|bounds|critic\.pretrained)|agent\.(kind|timeout|tools)|(chat|gateway|envs)\..*"
     r"|algorithm\.(lr_decay.*|length_margin|beta|label_smoothing|ipo|teacher.*|on_policy|divergence|top_k)"
     r"|algorithm\.(temperature|cross_entropy)"
-    r"|algorithm\.(group_hook|child_weight)|agent\.delegation\..*"
+    r"|algorithm\.(group_hook|child_weight|replay)|agent\.delegation\..*"
     r"|publish_every|secrets|model\.(allowed_)?attention|learner\.(offload_.*|.*_parallel)"
     r"|(track|hosted|hints|taste|lora|vision|sampler|eval\.sampler|cluster|cloud|storage|tinker|islands)(\..*)?"
 )

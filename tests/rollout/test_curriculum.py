@@ -91,7 +91,8 @@ async def test_a_restart_at_every_step_changes_no_draw(drop_equal):
 
 
 @pytest.mark.slow
-def test_a_run_with_every_way_to_spend_rollouts_resumes_exactly(project):
+def test_a_run_with_every_way_to_spend_rollouts_resumes_exactly(project, monkeypatch):
+    monkeypatch.setattr("atoll.algorithms.replay._was_cut_short", lambda _: False)  # a random model never stops
     project.tasks([{"family": "a"}, {}, {}, {}, {"reward": 0}, {"reward": 1, "family": "b"}] * 3)
     words = ["repeatable=true", "algorithm.name=maxrl", "algorithm.curriculum=true", "algorithm.max_group_size=8"]
     words += ["algorithm.tasks_per_step=4", "algorithm.drop_equal_groups=true", "algorithm.replay=2"]

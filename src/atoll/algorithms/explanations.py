@@ -14,6 +14,7 @@ from atoll.core.records import Episode, Operation
 UNEXPLAINED = "What the credit function returned"
 NOT_ACCOUNTED_FOR = "What the credit function returned, which the lines above do not lead to"
 BAD_CALL = "A reply with a tool call that could not be run gets no positive advantage"
+CUT_SHORT = "A reply that was cut short, or had a tool call that could not be run, gets no positive advantage"
 
 
 def mean_advantage(advantage: float | Sequence[float]) -> float:
@@ -23,7 +24,9 @@ def mean_advantage(advantage: float | Sequence[float]) -> float:
     return fmean([float(each) for each in advantage] or [0.0])
 
 
-def attach_explanation(episode: Episode, trained: Episode, explained: Sequence[Operation], returned: float) -> None:
+def attach_explanation(
+    episode: Episode, trained: Episode, explained: Sequence[Operation], returned: float, caps_truncated: bool = False
+) -> None:
     """Set `advantage_from` and `untrained_turns` on an episode that has its `advantage`.
 
     `trained` is the view of it that the credit function saw, and `returned` is the mean of what that gave it.
@@ -36,7 +39,7 @@ def attach_explanation(episode: Episode, trained: Episode, explained: Sequence[O
     if not _leads_to(way, returned):
         way.append(operation("=", returned, NOT_ACCOUNTED_FOR if explained else UNEXPLAINED))
     if not _leads_to(way, episode.advantage):
-        way.append(operation("=", episode.advantage, BAD_CALL))
+        way.append(operation("=", episode.advantage, CUT_SHORT if caps_truncated else BAD_CALL))
     episode.advantage_from = way
 
 

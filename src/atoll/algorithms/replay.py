@@ -59,9 +59,12 @@ class Replay:
 
 
 def _is_worth_repeating(episode: Episode) -> bool:
-    """A reply that was cut short succeeded in spite of how it went on, and repeating it would teach never to stop."""
-    is_whole = all(turn.finish == "stop" for turn in episode.turns)
-    return episode.success and (episode.advantage or 0) > 0 and is_whole
+    return episode.success and (episode.advantage or 0) > 0 and not _was_cut_short(episode)
+
+
+def _was_cut_short(episode: Episode) -> bool:
+    """Such a reply succeeded in spite of how it went on, and repeating it would teach never to stop."""
+    return any(turn.finish == "length" for turn in episode.turns)
 
 
 def _sampled_tokens(episode: Episode) -> int:

@@ -65,7 +65,8 @@ def assign_credit(learners: Learners, groups: Groups, credit: Credit, replayed: 
         advantages, samples_of = _samples_by_episode(algorithm, trained, credit)
     for episode, part in zip(nodes(groups), nodes(trained), strict=True):
         attach_advantages(episode, part, samples_of[part.id])
-        attach_explanation(episode, part, explained.get(part.id, ()), mean_advantage(advantages[part.id]))
+        returned = mean_advantage(advantages[part.id])
+        attach_explanation(episode, part, explained.get(part.id, ()), returned, bool(algorithm.cap_truncated))
 
     again = [[_trained_part(algorithm, episode)] for episode in replayed]
     for episode in nodes(again):
