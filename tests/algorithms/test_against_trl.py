@@ -38,7 +38,9 @@ def learners(project, words):
     plan = Plan.make(load(project.path, parse_overrides(words)), ())
     place = Placement(plan, None, None, plan.recipe.model, True, None)
     place.hardware = Hardware("cpu", "fp32")
-    return Learners(plan.recipe, place)
+    ours = Learners(plan.recipe, place)
+    ours.actor.frees_gradients = False
+    return ours
 
 
 def train(ours, groups, version):
