@@ -28,6 +28,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 # These need a server, a service, a second machine or a value of the reader's. Their own parts' tests run their like.
 ELSEWHERE = re.compile(
     r"RECIPE|HOST|MODEL|RUN\d|://|path/to|terminal-bench|islands|gsm8k --|atoll (serve|view|gate|data check)"
+    r"|report trained"  # the pipeline's run
     r"|tinker|hosted|taskgen|pointing|computer-use"  # services; a model that can write a task, or see
 )
 
