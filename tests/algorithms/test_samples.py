@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.algorithms.samples import attach_advantages, to_samples, without_gain_for_bad_calls, without_summaries
+from atoll.algorithms.samples import attach_advantages, to_samples, with_capped_advantages, without_summaries
 from atoll.core.records import Episode, Turn
 
 
@@ -61,5 +61,5 @@ def test_a_credit_function_must_give_one_advantage_for_each_token():
 def test_a_bad_call_shares_the_blame_and_not_the_credit(advantage, targets):
     bad = Turn(None, 0, [1], [2, 3], [-1, -1], [(0, 2)], "", bad_call=True)
     episode = Episode("e", "t", "g", turns=[bad, Turn(0, 3, [4], [5], [-1], [(0, 1)], "")])
-    (sample,) = without_gain_for_bad_calls(episode, to_samples(episode, advantage))
+    (sample,) = with_capped_advantages(episode, to_samples(episode, advantage))
     assert sample.targets == targets

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from atoll.islands import codec, disk, fragments
+from atoll.islands import codec, fragments
 from atoll.islands.fragments import Fragment
 from tests.support.islands import Toy
 
@@ -19,7 +19,7 @@ def flat(model, size):
 
 @pytest.mark.parametrize("transport", ["fp32", "bf16", "int4"])
 def test_rounds_in_pieces_equal_those_on_whole_vectors(tmp_path, monkeypatch, transport):
-    monkeypatch.setattr(disk, "PIECE", 2 * codec.BLOCK)
+    monkeypatch.setattr(codec, "CHUNK", 2)
     monkeypatch.setattr(fragments, "BATCH_VALUES", 300)
     torch.manual_seed(0)
     model = Toy(**{name: torch.randn(shape) for name, shape in SHAPES.items()})

@@ -135,10 +135,11 @@ def without_summaries(episode: Episode) -> Episode:
     return replace(episode, turns=turns, descendants=[without_summaries(child) for child in episode.descendants])
 
 
-def without_gain_for_bad_calls(episode: Episode, samples: list[Sample], cut_short_too: bool = False) -> list[Sample]:
-    """Cap at zero the advantage of each reply with a tool call that could not be run, and perhaps of each cut short.
+def with_capped_advantages(episode: Episode, samples: list[Sample], cut_short_too: bool = False) -> list[Sample]:
+    """Cap at zero the advantage of each reply with a tool call that could not be run.
 
     The episode goes on after such a reply, so it would otherwise share the credit for a later success.
+    With `cut_short_too`, a reply that reached the token limit is capped as well.
     """
     bad_turns = [turn.bad_call or (cut_short_too and turn.finish == "length") for turn in episode.turns]
     if not any(bad_turns):

@@ -25,6 +25,13 @@ def layout(transport: Transport, size: int) -> dict[str, tuple[str, int]]:
     return {"values": ("float32" if transport == "fp32" else "uint16", size)}
 
 
+def pieces(length: int) -> Iterator[slice]:
+    """Cut a vector into spans of `CHUNK` blocks."""
+    size = BLOCK * CHUNK
+    for start in range(0, length, size):
+        yield slice(start, min(start + size, length))
+
+
 def empty(transport: Transport, size: int) -> Arrays:
     return {name: np.empty(length, kind) for name, (kind, length) in layout(transport, size).items()}
 
@@ -81,10 +88,9 @@ def digest(pieces: Iterable[np.ndarray]) -> str:
 
 def _chunks(vector: np.ndarray, arrays: Arrays) -> Iterator[tuple[np.ndarray, Arrays]]:
     """Yield matching views of the vector and of its message, with one row for each block."""
-    rows = vector.reshape(-1, BLOCK)
-    for start in range(0, len(rows), CHUNK):
-        span = slice(start, start + CHUNK)
-        yield rows[span], {name: array.reshape(len(rows), -1)[span] for name, array in arrays.items()}
+    for span in pieces(vector.size):
+        rows = vector[span].reshape(-1, BLOCK)
+        yield rows, {name: array.reshape(len(rows), -1) for name, array in view(arrays, vector.size, span).items()}
 
 
 def _decode(part: Arrays) -> np.ndarray:

@@ -2,20 +2,13 @@
 
 import tempfile
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from atoll.islands import codec
 
-PIECE = codec.BLOCK * codec.CHUNK  # this many values are in memory at once
 _VALUE_BYTES = 4
-
-
-def pieces(length: int) -> Iterator[slice]:
-    for start in range(0, length, PIECE):
-        yield slice(start, min(start + PIECE, length))
 
 
 class DiskVector:
@@ -45,4 +38,4 @@ class DiskVector:
         self._file.write(values.data)
 
     def digest(self) -> str:
-        return codec.digest(self[span] for span in pieces(self.size))
+        return codec.digest(self[span] for span in codec.pieces(self.size))

@@ -13,7 +13,7 @@ import torch
 from atoll.core.errors import RunError
 from atoll.islands import codec
 from atoll.islands.codec import Arrays
-from atoll.islands.disk import DiskVector, pieces
+from atoll.islands.disk import DiskVector
 from atoll.islands.settings import Transport
 from atoll.islands.wire import Json
 from atoll.learn.protocol import LearnerProtocol
@@ -96,7 +96,7 @@ class Fragment:
     def encode(self) -> Arrays:
         """Return the stored contribution as a message. This does not use the model, so training may go on."""
         message = codec.empty(self.transport, self.size)
-        for span in pieces(self.size):
+        for span in codec.pieces(self.size):
             delta = self.unsent[span]
             if not codec.is_finite(delta):
                 raise RunError(f"the weights of {self.name} are not finite, so they are not sent to the other islands")
@@ -127,7 +127,7 @@ class Fragment:
 
     def _add_to_offset(self, update: Arrays) -> None:
         codec.check(update, self.transport, self.size)
-        for span in pieces(self.size):
+        for span in codec.pieces(self.size):
             offset = self.offset[span]
             codec.add(offset, codec.view(update, self.size, span))
             self.offset[span] = offset
@@ -159,5 +159,5 @@ class Fragment:
         for name, tensor in part.items():
             values = tensor.detach().reshape(-1).numpy()
             start = self.starts[name]
-            for piece in pieces(len(values)):
+            for piece in codec.pieces(len(values)):
                 yield slice(start + piece.start, start + piece.stop), values[piece]

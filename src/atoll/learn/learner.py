@@ -61,7 +61,8 @@ class Learner(ABC):
     A subclass turns hidden states into outputs, and outputs into a loss.
     """
 
-    frees_gradients = False  # after each update. Otherwise they can be inspected until the next.
+    # A run sets this, to free the gradients after each update. Otherwise they can be inspected until the next.
+    frees_gradients = False
 
     def __init__(
         self,
@@ -154,7 +155,7 @@ class Learner(ABC):
         )
         self._early_samples, self._early_totals = [], _Totals()
         grad_norm = self.optimizer.step(scale)
-        # In the host's memory there is room for them, and allocating them again is slow.
+        # Offloaded gradients are kept, since the host has room for them and allocating them again is slow.
         if self.frees_gradients and not self.settings.offload_optimizer:
             self.optimizer.adam.zero_grad()
         if not math.isfinite(grad_norm):

@@ -20,9 +20,9 @@ from atoll.algorithms.samples import (
     to_samples,
     value_samples,
     weigh_by_episode,
+    with_capped_advantages,
     with_field,
     without_experts,
-    without_gain_for_bad_calls,
     without_summaries,
 )
 from atoll.algorithms.trees import nodes, with_inherited
@@ -70,7 +70,7 @@ def assign_credit(learners: Learners, groups: Groups, credit: Credit, replayed: 
 
     again = [[_trained_part(algorithm, episode)] for episode in replayed]
     for episode in nodes(again):
-        samples_of[episode.id] = without_gain_for_bad_calls(episode, to_samples(episode, episode.advantage or 0.0))
+        samples_of[episode.id] = with_capped_advantages(episode, to_samples(episode, episode.advantage or 0.0))
 
     mini_batches = []
     for start in range(algorithm.mini_batches):
@@ -175,7 +175,7 @@ def _samples_by_episode(
         for episode in nodes(trained):
             samples = to_samples(episode, advantages[episode.id])
             if algorithm.needs_rewards:
-                samples = without_gain_for_bad_calls(episode, samples, bool(algorithm.cap_truncated))
+                samples = with_capped_advantages(episode, samples, bool(algorithm.cap_truncated))
             samples_of[episode.id] = samples
     except Exception as error:
         raise RunError(f"the credit function failed: {describe(error)}") from error

@@ -31,7 +31,7 @@ class Curriculum:
     def __init__(self, order: MixedOrder, state: dict[str, Any] | None = None) -> None:
         self._order = order
         self._pass_rates: dict[str, float] = dict(state["pass_rates"]) if state else {}
-        self._owed: dict[str, float] = dict(state["owed"]) if state else {}  # the shares that add up to no draw yet
+        self._owed: dict[str, float] = dict(state["owed"]) if state else {}  # each family's fraction of a draw so far
 
     def note(self, cursor: int, pass_rate: float) -> None:
         """Take in a group's result. It counts as much as all the family's earlier ones, since the policy changes."""

@@ -39,7 +39,7 @@ class Order:
         return self._epochs[epoch][offset]
 
     def _spread(self, numbers: list[int], rng: random.Random) -> list[int]:
-        """Put the i-th of a family's n numbers at a random place in the i-th n-th of the epoch."""
+        """For a family of n numbers, cut the epoch into n equal parts, and put one at a random place in each."""
         sizes = Counter(self._families[number] for number in numbers)
         placed = Counter[str]()
         places = {}
