@@ -11,7 +11,7 @@ COMPACTING = "agent.compaction={prompt='Sum.'} sampling.context=210 agent.max_tu
 # What is set on both sides, and the changes to try under it.
 CHANGES = {
     "": """steps=3 seed=1 model.precision=bf16 sampling.temperature=0.5 sampling.max_tokens=3 sampling.episode_tokens=5
-        sampling.context=32 agent.max_turns=1 algorithm.lr_half_life=1
+        sampling.context=32 agent.max_turns=1 algorithm.lr_half_life=1 model.frozen_share=0.5
         agent.show_context=true agent.context_warning=99999 algorithm.name=sao
         algorithm.tasks_per_step=3 algorithm.group_size=3 algorithm.lr=0.1 algorithm.max_grad_norm=1e-9
         algorithm.lr_warmup=3 algorithm.divide_by_std=true algorithm.drop_equal_groups=true

@@ -98,6 +98,12 @@ def test_four_ranks_give_the_single_process_gradient(four, model, name, settings
 
 
 @slow
+@pytest.mark.parametrize("settings", [PP4 | SMALL, PP2 | EP2 | RECOMPUTE, TP | CP], ids=str)
+def test_so_does_a_model_whose_lower_layers_are_frozen(four, model, settings):
+    same_as_alone(four, Case(model("mixture"), settings=settings, frozen_share=0.5), forest())
+
+
+@slow
 @pytest.mark.parametrize("settings", [EP4, EP4 | TP, PP2 | EP2], ids=str)
 def test_so_does_one_token_which_leaves_ranks_with_no_pack_and_experts_with_no_token(four, model, settings):
     same_as_alone(four, Case(model("mixture"), settings=settings), [sample([5, 6], [1])])

@@ -96,7 +96,7 @@ def test_a_checkpoint_goes_from_two_ranks_to_one_and_back(two, models, tmp_path,
     saved = merged(tmp_path / "a")
     torch.testing.assert_close(train(case.alone, [], saved, tmp_path / "b"), first, atol=0, rtol=0)
     if not critic:  # as `atoll serve` reads it
-        rebuild.from_checkpoint(case.folder, saved, lora, None, tmp_path / "rebuilt")
+        rebuild.from_checkpoint(case.folder, saved, lora, None, None, tmp_path / "rebuilt")
         alone = case.alone.build(trains=False)
         alone.load(saved, weights_only=True)
         alone.export(tmp_path / "exported", merged=True)

@@ -73,13 +73,22 @@ class Case:
     device: str = DEVICE
     options: dict = field(default_factory=dict)  # the actor's
     vision: VisionSettings | None = None
+    frozen_share: float | None = None
 
     @property
     def alone(self):
         return replace(self, settings={}, kernel="auto")
 
     def build(self, **options):
-        network = skeleton(self.folder, self.precision, self.lora, self.kernel, self.device, self.vision)
+        network = skeleton(
+            self.folder,
+            self.precision,
+            self.lora,
+            self.kernel,
+            self.device,
+            self.vision,
+            frozen_share=self.frozen_share,
+        )
         settings = LearnerSettings(**self.settings)
         if self.critic:
             critic = CriticSettings(lr=1e-3, train_attention=True, sees_logprobs=True)

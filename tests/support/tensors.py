@@ -19,9 +19,9 @@ def network(folder, precision="fp32", lora=None):
     return Network.for_sampling(folder, Hardware("cpu", precision), lora and partial(Adapter, settings=lora))
 
 
-def skeleton(folder, precision="fp32", lora=None, kernel="auto", device="cpu", vision=None, context=None):
+def skeleton(folder, precision="fp32", lora=None, kernel="auto", device="cpu", vision=None, **options):
     adapt = lora and partial(Adapter, settings=lora, base=str(folder))
-    return Network(folder, Hardware(device, precision), kernel, adapt, vision, context=context)
+    return Network(folder, Hardware(device, precision), kernel, adapt, vision, **options)
 
 
 def actor(

@@ -93,7 +93,8 @@ def _from_checkpoint(source: RunWeights, needed_by: tuple[str, ...]) -> Path:
         renderer = _trained_renderer(run, base, checkpoint.state.get("chat_template"))
         adapter = start["made_for"]["adapter"]
         lora = LoraSettings(**adapter) if adapter else None
-        rebuild.from_checkpoint(base, checkpoint.path / "actor", lora, renderer.vision, folder)
+        frozen_share = start["identity"]["model"].get("frozen_share")
+        rebuild.from_checkpoint(base, checkpoint.path / "actor", lora, renderer.vision, frozen_share, folder)
         write_chat_format(folder, renderer)
 
     return _cached([start["made_for"], checkpoint.state["files"]], write)

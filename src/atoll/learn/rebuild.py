@@ -24,10 +24,16 @@ CPU = Hardware("cpu", "fp32")
 
 
 def from_checkpoint(
-    base: Path, actor: Path, lora: LoraSettings | None, vision: VisionSettings | None, folder: Path
+    base: Path,
+    actor: Path,
+    lora: LoraSettings | None,
+    vision: VisionSettings | None,
+    frozen_share: float | None,
+    folder: Path,
 ) -> None:
     """`actor` is the actor's folder in a checkpoint, which any number of ranks may have written."""
-    network = Network(base, CPU, adapt=partial(Adapter, settings=lora) if lora else None, vision=vision)
+    adapt = partial(Adapter, settings=lora) if lora else None
+    network = Network(base, CPU, adapt=adapt, vision=vision, frozen_share=frozen_share)
     shapes = {name: tuple(weight.shape) for name, weight in network.trainable_parameters().items()}
     checkpoint.verified_keys(actor, shapes)
 

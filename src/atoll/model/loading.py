@@ -46,6 +46,28 @@ def empty_model(folder: Path, vision: VisionSettings | None = None) -> Any:
     return model.eval()
 
 
+def layer_numbers(model: Any) -> dict[str, int]:
+    """Return the number of the layer that each weight is in, for those in the layers of the language model."""
+    in_language_model = {id(weight) for weight in model.get_decoder().parameters()}
+    numbers = {}
+    for name, weight in model.named_parameters():
+        number = re.search(r"\.(\d+)\.", name)
+        if number and id(weight) in in_language_model:
+            numbers[name] = int(number[1])
+    return numbers
+
+
+def freeze_lower_layers(model: Any, share: float) -> None:
+    """Make the embeddings and this share of the layers require no gradient, so that backward stops above them."""
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.Embedding):
+            module.requires_grad_(False)
+    count = int(share * model.config.get_text_config().num_hidden_layers)
+    for name, number in layer_numbers(model).items():
+        if number < count:
+            model.get_parameter(name).requires_grad_(False)
+
+
 def _initialise_buffers(model: Any) -> None:
     """Have the model's own initialiser compute the buffers that no file holds, such as rotary frequencies."""
     for module in model.modules():

@@ -129,7 +129,7 @@ def _targets(model: Any, requested: list[str] | None) -> tuple[list[str], list[s
     """
     linears = _trainable_linear_layers(model)
     experts = [name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name]
-    candidates = linears + experts
+    candidates = linears + [name for name in experts if model.get_parameter(name).requires_grad]
 
     def suffixes(name: str) -> list[str]:
         words = name.split(".")
@@ -159,7 +159,7 @@ def _targets(model: Any, requested: list[str] | None) -> tuple[list[str], list[s
 
 
 def _trainable_linear_layers(model: Any) -> list[str]:
-    """Return the names of the linear layers, except for the output layer and those of a frozen vision tower."""
+    """Return the names of the linear layers, except for the output layer and those that are frozen."""
     head = model.get_output_embeddings()
     return [
         name

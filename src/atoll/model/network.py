@@ -27,6 +27,7 @@ class Network(Transformer):
     `kernel` is the recipe's `model.attention`, until a learner on a GPU replaces `auto` with its choice.
     `adapt` adds a LoRA adapter to the transformers model.
     `context` is the recipe's `sampling.context`, from which rotary frequencies that depend on length are chosen.
+    `frozen_share` is the recipe's `model.frozen_share`.
     """
 
     def __init__(
@@ -37,8 +38,14 @@ class Network(Transformer):
         adapt: Callable[[Any], Adapter] | None = None,
         vision: VisionSettings | None = None,
         context: int | None = None,
+        frozen_share: float | None = None,
     ) -> None:
         super().__init__(folder, hardware, vision)
+        if frozen_share is not None:
+            loading.freeze_lower_layers(self.model, frozen_share)
+        self.frozen: set[str] = set()  # the names of the parameters that the recipe freezes
+        if self.tower or frozen_share is not None:
+            self.frozen = {name for name, weight in self.parameters().items() if not weight.requires_grad}
         self.kernel = kernel
         self.packed = PackedWeights()
         self.native: Library | None = None  # the CPU kernels, if `load` finds that they can be used
@@ -51,7 +58,7 @@ class Network(Transformer):
         if hardware.device == "cuda":
             gpu.speed_up(self.body)
         self.adapter = adapt(self.model) if adapt else None
-        if self.adapter and self.tower and not self.frozen:
+        if self.adapter and self.tower and vision and not vision.frozen:
             adapted_in_body = sum(".lora_" in name for name, _ in self.body.named_parameters())
             if adapted_in_body == len(self.adapter.shapes):
                 raise UserError("vision.frozen = false has no effect: lora.targets names no layer of the vision tower")
@@ -64,8 +71,9 @@ class Network(Transformer):
         adapt: Callable[[Any], Adapter] | None = None,
         vision: VisionSettings | None = None,
         context: int | None = None,
+        frozen_share: float | None = None,
     ) -> Self:
-        network = cls(folder, hardware, adapt=adapt, vision=vision, context=context)
+        network = cls(folder, hardware, adapt=adapt, vision=vision, context=context, frozen_share=frozen_share)
         network.load()
         return network
 
@@ -80,7 +88,7 @@ class Network(Transformer):
         return {name: buffer for name, buffer in self.model.named_buffers() if name in saved}
 
     def trainable_parameters(self) -> dict[str, Tensor]:
-        """Return the adapter's parameters if there is one, or else all but those of a frozen vision tower."""
+        """Return the adapter's parameters if there is one, or else all that are not frozen."""
         parameters = self.parameters()
         names = self.adapter.shapes if self.adapter else parameters.keys() - self.frozen
         return {name: parameter for name, parameter in parameters.items() if name in names}

@@ -1,13 +1,12 @@
 """Count a model's parameters without loading its weights."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from atoll.core.vision import VisionSettings
-from atoll.model.loading import empty_model
+from atoll.model.loading import empty_model, freeze_lower_layers, layer_numbers
 from atoll.model.lora import Adapter
 from atoll.model.settings import LoraSettings
 
@@ -21,20 +20,23 @@ class Weight(NamedTuple):
     is_head: bool  # tied embeddings are both
 
 
-def list_weights(folder: Path, lora: LoraSettings | None, vision: VisionSettings | None = None) -> list[Weight]:
+def list_weights(
+    folder: Path, lora: LoraSettings | None, vision: VisionSettings | None = None, frozen_share: float | None = None
+) -> list[Weight]:
     """Describe all parameters, including an adapter's."""
     model = empty_model(folder, vision)
+    if frozen_share is not None:
+        freeze_lower_layers(model, frozen_share)
     if lora:
         Adapter(model, lora)
-    in_language_model = {id(weight) for weight in model.get_decoder().parameters()}
+    layers = layer_numbers(model)
     weights = []
     for name, weight in model.named_parameters():
-        number = re.search(r"\.(\d+)\.", name) if id(weight) in in_language_model else None
         weights.append(
             Weight(
                 weight.shape,
                 trains=".lora_" in name if lora else weight.requires_grad,
-                layer=int(number[1]) if number else None,
+                layer=layers.get(name),
                 is_expert=".experts." in name and ".lora_" not in name,
                 is_embedding=weight is model.get_input_embeddings().weight,
                 is_head=weight is model.get_output_embeddings().weight,
@@ -43,8 +45,10 @@ def list_weights(folder: Path, lora: LoraSettings | None, vision: VisionSettings
     return weights
 
 
-def count(folder: Path, lora: LoraSettings | None, vision: VisionSettings | None = None) -> tuple[int, int]:
+def count(
+    folder: Path, lora: LoraSettings | None, vision: VisionSettings | None = None, frozen_share: float | None = None
+) -> tuple[int, int]:
     """Return the number of all parameters, including an adapter's, and the number of those that train."""
-    weights = list_weights(folder, lora, vision)
+    weights = list_weights(folder, lora, vision, frozen_share)
     total = sum(weight.shape.numel() for weight in weights)
     return total, sum(weight.shape.numel() for weight in weights if weight.trains)

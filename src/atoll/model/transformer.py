@@ -41,13 +41,11 @@ class Transformer:
         if is_hybrid(folder):
             fla.hide_unless_cuda(hardware.device)
         self.model = empty_model(folder, vision)
-        self.frozen: set[str] = set()  # the names of a frozen vision tower's parameters
         self.tower: VisionTower | None = None
         if layout := Layout.of(folder, vision):
             self.body = self.model.get_decoder()
             self.config = self.body.config
-            self.frozen = {name for name, weight in self.parameters().items() if not weight.requires_grad}
-            self.tower = VisionTower(self.model, folder, layout, hardware, frozen=bool(self.frozen))
+            self.tower = VisionTower(self.model, folder, layout, hardware, (vision or VisionSettings()).frozen)
         else:
             self.body = self.model.base_model
             self.config = self.model.config.get_text_config()

@@ -49,9 +49,10 @@ def make_teacher(recipe: Recipe, folder: Path, hardware: Hardware) -> Actor:
 
 def make_critic(recipe: Recipe, folder: Path, hardware: Hardware) -> Critic:
     assert recipe.critic_method
-    # A critic never trains its vision tower.
+    # A critic never trains its vision tower. It may keep only the lowest layers, so it freezes none of them.
     vision = recipe.vision.model_copy(update={"frozen": True}) if recipe.vision else None
-    network = _network(recipe.model_copy(update={"vision": vision}), folder, hardware)
+    model = recipe.model.model_copy(update={"frozen_share": None})
+    network = _network(recipe.model_copy(update={"vision": vision, "model": model}), folder, hardware)
     settings = recipe.critic_method.critic
     critic = Critic(network, _learner_settings(recipe), settings, recipe.algorithm.max_grad_norm)
     critic.frees_gradients = True
@@ -62,13 +63,13 @@ def make_critic(recipe: Recipe, folder: Path, hardware: Hardware) -> Critic:
 
 def make_sampling_network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:
     """Load a copy of the model for an embedded sampler that does not share the actor's."""
-    return Network.for_sampling(folder, hardware, _adapter_factory(recipe), recipe.vision, recipe.sampling.context)
+    adapt, context = _adapter_factory(recipe), recipe.sampling.context
+    return Network.for_sampling(folder, hardware, adapt, recipe.vision, context, recipe.model.frozen_share)
 
 
 def _network(recipe: Recipe, folder: Path, hardware: Hardware) -> Network:
-    network = Network(
-        folder, hardware, recipe.model.attention, _adapter_factory(recipe), recipe.vision, recipe.sampling.context
-    )
+    model, adapt, context = recipe.model, _adapter_factory(recipe), recipe.sampling.context
+    network = Network(folder, hardware, model.attention, adapt, recipe.vision, context, model.frozen_share)
     if network.kernel != "auto" and hardware.device != "cuda":  # there, the learner tests whichever it uses
         kernels.verify(network)
     return network

@@ -146,7 +146,7 @@ def _machine_obstacle(plan: Plan, gpus: Gpus) -> str | None:
         return "the servers' kernels are made for bf16, which this GPU lacks"
     if needed > gpus.number:
         return f"with a server the run would need {needed} GPUs, and this machine has {gpus.number}"
-    parameters, trained = count(plan.model, recipe.lora, recipe.vision)
+    parameters, trained = count(plan.model, recipe.lora, recipe.vision, recipe.model.frozen_share)
     if 2 * (parameters + _cache_values_per_token(plan) * plan.context) > GPU_SHARE * gpus.memory:
         return f"a server needs memory for a context of {plan.context} tokens at its start: lower sampling.context"
     if recipe.sampler.shares_gpu:

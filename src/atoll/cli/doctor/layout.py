@@ -24,7 +24,9 @@ def check_layout(plan: Plan, hardware: Hardware) -> Check:
         return Check("sharding", True, f"not tried, since that takes {needed / 1e9:.0f} GB of this machine's memory")
     ranks = Ranks.of(recipe.learner, hardware.device, recipe.learner_ranks)
     adapt = partial(Adapter, settings=recipe.lora) if recipe.lora else None
-    divide(Network(plan.model, hardware, adapt=adapt, vision=recipe.vision), ranks)
+    divide(
+        Network(plan.model, hardware, adapt=adapt, vision=recipe.vision, frozen_share=recipe.model.frozen_share), ranks
+    )
     if plan.teacher:
         divide(Network(plan.teacher.folder, hardware, vision=recipe.vision), ranks)
     return Check("sharding", True, f"the model can be divided among {ranks.size} ranks")

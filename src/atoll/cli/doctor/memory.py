@@ -54,7 +54,8 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
     config = AutoConfig.from_pretrained(plan.model).get_text_config()
     itemsize = hardware.dtype.itemsize
     ranks = recipe.cluster.learner_ranks if recipe.cluster else 1
-    actor = list_weights(plan.model, recipe.lora, recipe.vision)
+    actor = list_weights(plan.model, recipe.lora, recipe.vision, recipe.model.frozen_share)
+    unfrozen = list_weights(plan.model, recipe.lora, recipe.vision) if recipe.critic_method else []  # as in a critic
     teacher = list_weights(plan.teacher.folder, None) if plan.teacher else []
     parameters = _values(actor)
     trainable = _values([weight for weight in actor if weight.trains])
@@ -66,7 +67,7 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
     if trains:
         critic = _critic_size(recipe, config.num_hidden_layers)
         copies += critic + (1 if has_reference else 0)
-        trained = trainable * (1 + critic)
+        trained = trainable + critic * _values([weight for weight in unfrozen if weight.trains])
     optimizer = OPTIMIZER_BYTES * trained
     weights = itemsize * (parameters * copies + _values(teacher))
     if ranks > 1 or itemsize == 4:
@@ -76,7 +77,7 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
     state = weights + optimizer - offloaded
     if ranks > 1:
         models = [actor if trains else _frozen(actor), _frozen(actor if has_reference else []), _frozen(teacher)]
-        models.append(_critic_weights(recipe, actor) if trains else [])
+        models.append(_critic_weights(recipe, unfrozen) if trains else [])
         state = _fullest_rank(recipe, models, itemsize, offloads)
         offloaded = weights + optimizer if offloads else 0  # frozen shards are offloaded too
 
@@ -91,7 +92,7 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
     if hardware.device == "cuda":
         activations[-1] += _gpu_logit_bytes(plan, config.vocab_size)
 
-    exported = trainable + parameters if recipe.lora and recipe.lora.merge else trainable
+    exported = trainable + parameters * recipe.lora.merge if recipe.lora else parameters
     return Memory(
         parameters=parameters,
         state=state,
