@@ -32,7 +32,7 @@ soak: .venv/dev
 	$(BIN)/python -m benchmarks.soak --seed $(or $(SEED),0) --faults $(or $(FAULTS),100)
 
 # Each runs even if one before it missed a target. `make bench BENCH=gateway` runs one.
-BENCH ?= quickstart spending probe multi_domain step sharing turns hybrid hybrid_sampler decode_host routing hardware sao compaction rao taskgen hints presets dpo distill lora vlm images shop computer_use cluster islands outer asynchronous scale gateway harnesses sandbox prepare viewer
+BENCH ?= quickstart spending probe multi_domain step time_to_success sharing turns hybrid hybrid_sampler decode_host routing hardware sao compaction rao taskgen hints presets dpo distill lora vlm images shop computer_use cluster islands outer asynchronous scale gateway harnesses sandbox prepare viewer
 bench: .venv/dev
 	@status=0; for name in $(BENCH); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 

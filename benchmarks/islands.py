@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import resource
 import secrets
 import subprocess
 import sys
@@ -89,6 +90,8 @@ def gain(folder, options):
     with Fleet(folder, options.recipe, options.both + options.overrides) as fleet:
         fleet.start("syncer", *fleet.indices)
         proof = fleet.finish()
+    gigabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+    print(f"the largest process peaked at {gigabytes:.1f} GB")
     recipe, report = fleet.recipe, fleet.ask("report", fleet.outs[0])
     gradients = 4 * trained_parameters(fleet.outs[0]) * recipe.steps  # in each direction
     waits, savings, episodes = [], [], 0
@@ -109,11 +112,14 @@ def gain(folder, options):
 
     size = recipe.algorithm.tasks_per_step * recipe.islands.count
     same = [f"steps={recipe.steps}", f"seed={recipe.seed}", f"algorithm.tasks_per_step={size}"]
+    same += [f"model.frozen_share={recipe.model.frozen_share or ''}"]
+    same += [f"algorithm.{key}={getattr(recipe.algorithm, key) or ''}" for key in ("lr", "lr_half_life")]
     single = train(options.single, options.single_out or folder / "single", *options.both, *same)
     print(f"one learner: {single}, {sum(step['episodes'] for step in single.steps)} episodes")
     return {
         "90% of one learner's gain": report["gain"] >= 0.9 * single.report["gain"] > 0,
         "on the same number of episodes": episodes == sum(step["episodes"] for step in single.steps),
+        "4 GB for each island": gigabytes <= 4,
         "five rounds": rounds >= 5,
         "waiting under 10% of the time": max(waits) < 0.1,
         "30 times fewer bytes, each way": min(savings) >= 30,

@@ -1,6 +1,6 @@
-"""Ways to spend rollouts, at equal wall time on the quickstart's tasks: `python -m benchmarks.spending [SECONDS]`.
+"""Ways to spend rollouts, at equal wall time: `python -m benchmarks.spending SECONDS [--spider FOLDER]`.
 
-Each is the quickstart with one change. It trains until its steps have taken that long,
+Each way is the quickstart, or examples/sql on Spider, with one change. It trains until its steps have taken that long,
 and then its model is evaluated on the held-out tasks.
 """
 
@@ -13,19 +13,33 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+from atoll.config.load import load
 from atoll.model.settings import fetch
-from benchmarks.common import ATOLL, MODEL, PLAIN_GRPO, ask
+from benchmarks import spider
+from benchmarks.common import ATOLL, NO_EVALUATION, PLAIN_GRPO, ask
 
-WAYS = {
-    "quickstart": [],
+OBSERVATIONS = ["algorithm.observation_loss=0.1"]
+GROWTH = ["algorithm.group_size=8", "algorithm.max_group_size=32"]
+QUICKSTART_WAYS = {
+    "recipe": [],
     "grpo": PLAIN_GRPO,
     "no-replay": ["algorithm.replay="],
     "no-curriculum": ["algorithm.curriculum="],
     "no-maxrl": ["algorithm.name=grpo"],
-    "observations": ["algorithm.observation_loss=0.1"],
-    "growth": ["algorithm.group_size=8", "algorithm.max_group_size=32"],
+    "observations": OBSERVATIONS,
+    "growth": GROWTH,
 }
-NO_EVALUATION = ["eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0"]
+# A curriculum is left out, since Spider's questions have no families, and a run sees each only once.
+SPIDER_WAYS = {
+    "recipe": [],
+    "as-quickstart": [
+        "model.frozen_share=0.5",
+        "algorithm={name='maxrl', tasks_per_step=16, replay=4, cap_truncated=true, lr=1e-4, lr_warmup=2}",
+        "algorithm.adam_betas=[0.5, 0.99]",
+    ],
+    "observations": OBSERVATIONS,
+    "growth": GROWTH,
+}
 
 
 def steps_of(out):
@@ -34,9 +48,9 @@ def steps_of(out):
     return [event for event in map(json.loads, whole_lines) if event["type"] == "step"]
 
 
-def train_for(seconds, out, overrides):
+def train_for(seconds, recipe, out, overrides):
     """Interrupt the run after the step that ends nearest to `seconds`. It saves a checkpoint as it stops."""
-    command = [*ATOLL, "train", "quickstart", f"out={out}", *NO_EVALUATION, *overrides, "steps=1000"]
+    command = [*ATOLL, "train", recipe, f"out={out}", *NO_EVALUATION, *overrides, "steps=1000"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             taken = [step["seconds"] for step in steps_of(out)]
@@ -49,16 +63,24 @@ def train_for(seconds, out, overrides):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seconds", type=float, nargs="?", default=220)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=[*WAYS])
+    parser.add_argument("seconds", type=float, nargs="?", default=60)
+    parser.add_argument("--spider", type=Path, help="a folder as for benchmarks.spider")
+    parser.add_argument("--ways", nargs="+")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     arguments = parser.parse_args()
-    fetch(MODEL)
+    recipe, ways = "quickstart", QUICKSTART_WAYS
+    if arguments.spider:
+        spider.use(arguments.spider)
+        recipe, ways = spider.RECIPE, SPIDER_WAYS
+    if not ways.keys() >= set(arguments.ways or ()):
+        parser.error(f"the ways are {', '.join(ways)}")
+    fetch(load(recipe).model.name)
     for seed in arguments.seeds:
-        for way in arguments.ways:
+        for way in arguments.ways or ways:
             with tempfile.TemporaryDirectory() as folder:
-                steps = train_for(arguments.seconds, f"{folder}/train", [f"seed={seed}", *WAYS[way]])
-                report = ask("eval", "quickstart", f"model.name={folder}/train", f"out={folder}/eval", f"seed={seed}")
+                steps = train_for(arguments.seconds, recipe, f"{folder}/train", [f"seed={seed}", *ways[way]])
+                trained = [f"model.name={folder}/train", "lora=", f"seed={seed}", "eval.samples=2"]
+                report = ask("eval", recipe, *trained, f"out={folder}/eval")
             seconds, episodes = (sum(step[key] for step in steps) for key in ("seconds", "episodes"))
             spent = f"{len(steps)} steps, {episodes} episodes, {seconds:.0f} s"
             print(f"{way}, seed {seed}: {report['before']:.3f} after {spent}", flush=True)

@@ -1,8 +1,8 @@
 """A GRPO step beside TRL's GRPOTrainer: the same model, tasks, order, batch, sampling, sandbox and learning rate.
 
-`python -m benchmarks.step [STEPS]` times the first steps of each, by default 3, with no warm-up on either side. The
-tasks are the quickstart's that take one command, as GRPOTrainer takes one turn. TRL's settings are chosen on its first
-step.
+`python -m benchmarks.step [STEPS] [PRECISION]` times the first steps of each, by default 3 in fp32, with no warm-up on
+either side. All weights are trained. The tasks are the quickstart's that take one command, as GRPOTrainer takes one
+turn. TRL's settings are chosen on its first step.
 """
 
 import asyncio
@@ -16,12 +16,13 @@ from atoll.envs.base import Context
 from atoll.envs.shell import ShellSettings
 from atoll.recipes.files import one_command
 from atoll.tasks.draw import Order
-from benchmarks.common import conclude, train
+from benchmarks.common import NO_EVALUATION, PLAIN_GRPO, conclude, train
 from benchmarks.trl_grpo import best_seconds
 
 TOKENS = 16
 TASKS = 6
-RATE = 3e-5
+RATE = 3e-5  # these two are those of PLAIN_GRPO
+ONE_COMMAND = ["envs.0.tasks=atoll.recipes.files:one_command", "envs.0.sandbox=virtual", "model.device=cpu"]
 CONTINUOUS = {
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"num_blocks": 64, "max_batch_tokens": 1024},
@@ -41,18 +42,24 @@ def reward(completions, row, **_):
     return asyncio.run(grade())
 
 
-def main(steps=3):
-    same = ["envs.0.tasks=atoll.recipes.files:one_command", "envs.0.sandbox=virtual", f"sampling.max_tokens={TOKENS}"]
-    same += [f"algorithm={{name='grpo', tasks_per_step={TASKS}, group_size=8, lr={RATE}}}", f"steps={steps}"]
+def drawn_rows(count, seed):
+    """Return the tasks in the order in which atoll draws them, as TRL takes them."""
+    rows = one_command()
+    order = Order(len(rows), seed)
+    return [{"prompt": rows[order[cursor]]["prompt"], "row": order[cursor]} for cursor in range(count)]
+
+
+def main(steps=3, precision="fp32"):
+    steps = int(steps)
+    same = [*ONE_COMMAND, *PLAIN_GRPO, f"sampling.max_tokens={TOKENS}"]
+    same += [f"steps={steps}", f"model.precision={precision}"]
     with tempfile.TemporaryDirectory() as out:
-        ours = train("quickstart", out, *same, "model.device=cpu", "eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0")
-    seconds, precision = fmean(step["seconds"] for step in ours.steps), ours.events[0]["precision"]
+        ours = train("quickstart", out, *same, *NO_EVALUATION)
+    seconds = fmean(step["seconds"] for step in ours.steps)
     flat, tree = (fmean(step[key] for step in ours.steps) for key in ("flat_tokens", "computed_tokens"))
     print(f"atoll in {precision}: {seconds:.2f} s a step; {flat:.0f} flat tokens become {tree:.0f}", flush=True)
 
-    rows = one_command()
-    order = Order(len(rows), load("quickstart").seed)
-    drawn = [{"prompt": rows[order[cursor]]["prompt"], "row": order[cursor]} for cursor in range(TASKS * steps)]
+    drawn = drawn_rows(TASKS * steps, load("quickstart").seed)
     settings = {"max_completion_length": TOKENS, "learning_rate": RATE}
     theirs = best_seconds(drawn, reward, settings, precision, [8, 48], [CONTINUOUS], steps=steps)
     print(f"TRL at its best, over the same {steps} steps: {theirs:.1f} s a step, {theirs / seconds:.1f} times as long")
@@ -60,4 +67,4 @@ def main(steps=3):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

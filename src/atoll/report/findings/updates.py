@@ -33,7 +33,9 @@ def unchanged(run: History) -> Iterator[Finding]:
     # While the run trains, its first updates may not have been published yet.
     unpublished = 2 * (run.setting("publish_every") or 1) if run.in_progress else 0
     evidence = f"The sampler's weights never changed in {len(run.steps)} steps"
-    if updates > unpublished:
+    if run.setting("algorithm.lr") == 0:
+        yield Finding("unchanged", f"{evidence}, since algorithm.lr is 0.", "algorithm.lr")
+    elif updates > unpublished:
         yield Finding("unchanged", f"{evidence}: algorithm.lr is too low to move them.", "algorithm.lr")
     elif run.in_progress:
         return
