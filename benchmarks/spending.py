@@ -50,7 +50,7 @@ def steps_of(out):
 
 def train_for(seconds, recipe, out, overrides):
     """Interrupt the run after the step that ends nearest to `seconds`. It saves a checkpoint as it stops."""
-    command = [*ATOLL, "train", recipe, f"out={out}", *NO_EVALUATION, *overrides, "steps=1000"]
+    command = [*ATOLL, "train", recipe, f"out={out}", *overrides, *NO_EVALUATION, "steps=1000"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             taken = [step["seconds"] for step in steps_of(out)]
@@ -79,7 +79,7 @@ def main():
         for way in arguments.ways or ways:
             with tempfile.TemporaryDirectory() as folder:
                 steps = train_for(arguments.seconds, recipe, f"{folder}/train", [f"seed={seed}", *ways[way]])
-                trained = [f"model.name={folder}/train", "lora=", f"seed={seed}", "eval.samples=2"]
+                trained = [f"model.name={folder}/train", f"seed={seed}", "eval.samples=2"]
                 report = ask("eval", recipe, *trained, f"out={folder}/eval")
             seconds, episodes = (sum(step[key] for step in steps) for key in ("seconds", "episodes"))
             spent = f"{len(steps)} steps, {episodes} episodes, {seconds:.0f} s"
