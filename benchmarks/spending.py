@@ -6,6 +6,7 @@ and then its model is evaluated on the held-out tasks.
 
 import argparse
 import json
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -14,9 +15,8 @@ from pathlib import Path
 from statistics import fmean
 
 from atoll.config.load import load
-from atoll.model.settings import fetch
 from benchmarks import spider
-from benchmarks.common import ATOLL, NO_EVALUATION, PLAIN_GRPO, ask
+from benchmarks.common import ATOLL, PLAIN_GRPO, change, train
 
 OBSERVATIONS = ["algorithm.observation_loss=0.1"]
 GROWTH = ["algorithm.group_size=8", "algorithm.max_group_size=32"]
@@ -50,7 +50,7 @@ def steps_of(out):
 
 def train_for(seconds, recipe, out, overrides):
     """Interrupt the run after the step that ends nearest to `seconds`. It saves a checkpoint as it stops."""
-    command = [*ATOLL, "train", recipe, f"out={out}", *overrides, *NO_EVALUATION, "steps=1000"]
+    command = [*ATOLL, "train", recipe, f"out={out}", *overrides, "steps=1000"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             taken = [step["seconds"] for step in steps_of(out)]
@@ -61,9 +61,23 @@ def train_for(seconds, recipe, out, overrides):
     return steps_of(out)
 
 
+def compare(recipe, ways, seed, seconds):
+    both, model = [f"seed={seed}", "eval.samples=2"], load(recipe).model.name
+    with tempfile.TemporaryDirectory() as folder:
+        train(recipe, f"{folder}/base", *both, "steps=0", model=model)
+        for way, changes in ways.items():
+            out = shutil.copytree(f"{folder}/base", f"{folder}/{way}")  # so that the base model is evaluated once
+            steps = train_for(seconds, recipe, out, [*both, *changes])
+            report = train(recipe, out, *both, *changes, f"steps={len(steps)}", model=model).report
+            taken, episodes = (sum(step[key] for step in steps) for key in ("seconds", "episodes"))
+            spent = f"{len(steps)} steps, {episodes} episodes, {taken:.0f} s"
+            print(f"{way}, seed {seed}: {change(report)} after {spent}", flush=True)
+            shutil.rmtree(out)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seconds", type=float, nargs="?", default=60)
+    parser.add_argument("seconds", type=float, nargs="?", default=90)
     parser.add_argument("--spider", type=Path, help="a folder as for benchmarks.spider")
     parser.add_argument("--ways", nargs="+")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
@@ -74,16 +88,8 @@ def main():
         recipe, ways = spider.RECIPE, SPIDER_WAYS
     if not ways.keys() >= set(arguments.ways or ()):
         parser.error(f"the ways are {', '.join(ways)}")
-    fetch(load(recipe).model.name)
     for seed in arguments.seeds:
-        for way in arguments.ways or ways:
-            with tempfile.TemporaryDirectory() as folder:
-                steps = train_for(arguments.seconds, recipe, f"{folder}/train", [f"seed={seed}", *ways[way]])
-                trained = [f"model.name={folder}/train", f"seed={seed}", "eval.samples=2"]
-                report = ask("eval", recipe, *trained, f"out={folder}/eval")
-            seconds, episodes = (sum(step[key] for step in steps) for key in ("seconds", "episodes"))
-            spent = f"{len(steps)} steps, {episodes} episodes, {seconds:.0f} s"
-            print(f"{way}, seed {seed}: {report['before']:.3f} after {spent}", flush=True)
+        compare(recipe, {way: ways[way] for way in arguments.ways or ways}, seed, arguments.seconds)
 
 
 if __name__ == "__main__":
