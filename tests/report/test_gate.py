@@ -14,8 +14,9 @@ def kinds(out):
 
 
 def test_a_learning_rate_of_zero_changes_nothing(project):
-    project.train("algorithm.lr=0")
+    report = project.train("algorithm.lr=0")
     assert kinds(project.out) == ["unchanged"]
+    assert any("since algorithm.lr is 0" in finding.message for finding in report.findings)
 
 
 def test_a_sampler_that_ignores_an_update(project, monkeypatch):

@@ -11,6 +11,7 @@ from atoll.core.records import Event
 from atoll.report.findings.history import Finding, History, tally, tasks_are_learned, total
 
 MIN_EPISODES = 64  # before a limit is reported in a run that is in progress
+STEPS_TO_STOP = 10  # with `cap_truncated`, the steps in which a policy may still learn to end its replies
 
 
 class Limit(NamedTuple):
@@ -179,7 +180,7 @@ def limits(run: History, stage: str, events: Sequence[Event]) -> Iterator[Findin
                 is_problem = _costs_rewards(limit, counts) and _lacks_rewards(run, metrics, events[0])
             else:
                 is_problem = counts.reached > _tolerated(run, limit, episodes)
-            if is_problem:
+            if is_problem and not (limit == "reply" and _learns_to_stop(run, metrics, counts)):
                 advice, setting = _advice_to_raise(run, limit, env, in_evaluation=events[0]["type"] == "eval")
                 message = f"In {stage}, {_describe_limit(limit, env, counts)}. {advice}"
                 yield Finding("limit", message, setting, about=f"{limit} in {env}" if env else limit)
@@ -200,6 +201,15 @@ def _costs_rewards(limit: str, counts: _LimitCounts) -> bool:
     if most_reach_it and counts.reached_rewarded <= max(counts.reached / 50, expected / 4):
         return True
     return limit == "reply" and counts.reached > counts.episodes / 4 and expected >= 30 * (counts.reached_rewarded + 1)
+
+
+def _learns_to_stop(run: History, metrics: Sequence[Event], counts: _LimitCounts) -> bool:
+    """Return whether the run trains against replies that are cut short, and that has worked or still may."""
+    if not run.setting("algorithm.cap_truncated") or not counts.others_rewarded:
+        return False
+    if run.in_progress and len(run.steps) < STEPS_TO_STOP:
+        return True
+    return tally(metrics[-3:], "limits")["reply"] <= total(metrics[-3:], "episodes") / 4
 
 
 def _lacks_rewards(run: History, metrics: Sequence[Event], first_event: Event) -> bool:
