@@ -1,7 +1,7 @@
 """Ways to spend rollouts, at equal wall time: `python -m benchmarks.spending SECONDS [--spider FOLDER]`.
 
-Each way is the quickstart, or examples/sql on Spider, with one change. It trains until its steps have taken that long,
-and then its model is evaluated on the held-out tasks.
+Each way is the quickstart, or examples/sql on Spider, with some keys changed. It trains until its steps have taken that
+long, and then its model is evaluated on the held-out tasks.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -58,6 +59,8 @@ def train_for(seconds, recipe, out, overrides):
                 process.send_signal(signal.SIGTERM)
                 break
             time.sleep(0.25)
+        else:
+            sys.exit(f"the run in {out} ended by itself")
     return steps_of(out)
 
 

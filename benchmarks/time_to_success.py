@@ -1,18 +1,20 @@
 """The training time until held-out success first reaches 0.60, beside TRL's.
 
 `python -m benchmarks.time_to_success [SEEDS]` uses the quickstart's tasks that take one command, as GRPOTrainer takes
-one turn. atoll has the quickstart's settings. TRL has those that it can take: the learning rate, Adam's betas, the
-temperature and the frozen layers. It keeps groups of 8, since its time grows with the number of rollouts. atoll
-evaluates both sides after each step, and that is not timed.
+one turn. atoll has the quickstart's settings. TRL has the same frozen layers and learning rate, and groups of 8, since
+its time grows with the number of rollouts. It tries the quickstart's temperature and betas, and its own, and the better
+time counts. atoll evaluates both sides after each step, and that is not timed.
 """
 
+import math
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 from atoll.config.load import load
-from benchmarks.common import NO_EVALUATION, ask, conclude, train
+from benchmarks.common import ask, conclude, train
 from benchmarks.step import CONTINUOUS, ONE_COMMAND, TASKS, drawn_rows, reward
 from benchmarks.trl_grpo import candidates, fastest, in_new_process
 
@@ -26,58 +28,69 @@ def run_atoll(seed, steps, *overrides):
         return train("quickstart", out, *BOTH, f"seed={seed}", f"steps={steps}", *overrides)
 
 
-def atoll_steps(seed):
-    """Return the number of steps that atoll needs. A short run is tried first, to save evaluations."""
-    for steps in (8, MAX_STEPS):
-        for event in run_atoll(seed, steps, "eval.every=1", "checkpoint.best=false").events:
-            if event["type"] == "eval" and fmean(event["solved"]) / event["samples"] >= TARGET:
-                return event["step"]
-    sys.exit(f"atoll did not reach {TARGET} in {MAX_STEPS} steps")
+def reaching_steps(run):
+    evaluations = [event for event in run.events if event["type"] == "eval"]
+    return [event["step"] for event in evaluations if fmean(event["solved"]) / event["samples"] >= TARGET]
 
 
 def atoll_seconds(seed):
-    """Return the time, and the precision. The steps are run again, since an evaluation could hide their rollouts."""
-    run = run_atoll(seed, atoll_steps(seed), *NO_EVALUATION)
-    seconds = sum(step["seconds"] for step in run.steps)
-    print(f"atoll, seed {seed}: {seconds:.1f} s, {len(run.steps)} steps", flush=True)
-    return seconds, run.events[0]["precision"]
+    """Return the time, and the precision. It is timed in a second run, since evaluations could hide its rollouts."""
+    watched = run_atoll(seed, MAX_STEPS // 2, "eval.every=1", "checkpoint.best=false")
+    for steps in range(min(reaching_steps(watched), default=MAX_STEPS // 2 + 1), MAX_STEPS + 1):
+        run = run_atoll(seed, steps)
+        if reaching_steps(run):
+            seconds = sum(step["seconds"] for step in run.steps)
+            print(f"atoll, seed {seed}: {seconds:.1f} s, {steps} steps", flush=True)
+            return seconds, run.events[0]["precision"]
+    sys.exit(f"atoll did not reach {TARGET} in {MAX_STEPS} steps")
 
 
-def has_reached(seed, trainer):
+def has_reached(seed, marker, trainer):
+    """This runs in TRL's process, and creates the file `marker` to tell the benchmark."""
     with tempfile.TemporaryDirectory() as folder:
         trainer.save_model(f"{folder}/model")
         success = ask("eval", "quickstart", *BOTH, f"seed={seed}", f"model.name={folder}/model", f"out={folder}/eval")
     print(f"  TRL after step {trainer.state.global_step}: {success['before']:.3f}", flush=True)
-    return success["before"] >= TARGET
+    if success["before"] >= TARGET:
+        marker.touch()
+    return marker.exists()
 
 
 def trl_settings(recipe, precision):
     """Return TRL's fastest settings. Its weights stay in fp32, since bf16 would round updates this small away."""
-    algorithm = recipe.algorithm
     settings = {
         "max_completion_length": recipe.sampling.max_tokens,
-        "temperature": recipe.sampling.temperature,
-        "learning_rate": algorithm.lr,
-        "adam_beta1": algorithm.adam.betas[0],
-        "adam_beta2": algorithm.adam.betas[1],
+        "learning_rate": recipe.algorithm.lr,
         "scale_rewards": "group",
         "bf16": precision == "bf16",
     }
-    tried = candidates(TASKS * 8, "fp32", [8, 48], [CONTINUOUS])
+    more = [] if settings["bf16"] else [CONTINUOUS]  # with bf16, it would cast the weights for good
+    tried = candidates(TASKS * 8, "fp32", [8, 48], more)
     return fastest(drawn_rows(TASKS, 0), reward, settings, tried, frozen_share=recipe.model.frozen_share)[1]
 
 
 def trl_seconds(recipe, settings, seed):
-    """If TRL does not reach the target, this is the time of all its steps, which is in its favour."""
-    times = in_new_process(
-        drawn_rows(TASKS * MAX_STEPS, seed),
-        reward,
-        settings | {"max_steps": MAX_STEPS, "seed": seed},
-        frozen_share=recipe.model.frozen_share,
-        is_done=partial(has_reached, seed),
-    )
-    print(f"TRL, seed {seed}: {times[-1] - times[0]:.1f} s, {len(times) - 1} steps", flush=True)
-    return times[-1] - times[0]
+    """If TRL does not reach the target, the time of all its steps counts. A second try gets fewer steps."""
+    beta1, beta2 = recipe.algorithm.adam.betas
+    tries = [{}, {"temperature": recipe.sampling.temperature, "adam_beta1": beta1, "adam_beta2": beta2}]
+    limit, best = MAX_STEPS, math.inf
+    for changes in tries:
+        with tempfile.TemporaryDirectory() as folder:
+            reached = Path(folder, "reached")
+            times = in_new_process(
+                drawn_rows(TASKS * MAX_STEPS, seed),
+                reward,
+                settings | changes | {"max_steps": limit, "seed": seed},
+                frozen_share=recipe.model.frozen_share,
+                is_done=partial(has_reached, seed, reached),
+            )
+            seconds, steps = times[-1] - times[0], len(times) - 1
+            print(
+                f"TRL, seed {seed}, {changes}: {seconds:.1f} s, {steps} steps, reached: {reached.exists()}", flush=True
+            )
+            if reached.exists() or steps == MAX_STEPS:
+                limit, best = max(1, steps - 1), min(best, seconds)
+    return best
 
 
 def main(seeds=3):

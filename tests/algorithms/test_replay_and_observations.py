@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from atoll.algorithms.observations import with_observations
 from atoll.algorithms.replay import Replay
+from atoll.algorithms.samples import attach_advantages, attached_advantages, to_samples
 from atoll.config.load import load
 from atoll.config.overrides import parse_overrides
 from atoll.core.errors import UserError
@@ -67,6 +68,16 @@ def test_a_success_with_a_reply_that_was_cut_short_is_not_repeated(replay):
     episodes[1].turns[0].finish = episodes[4].turns[0].finish = "length"
     replay.note(1, episodes)
     assert chosen(replay) == ["rare.0"]
+
+
+def test_a_replayed_episode_keeps_the_advantage_of_each_turn():
+    turns = [Turn(None, 0, [1], [2], [-1.0], [], ""), Turn(0, 2, [3], [4, 5], [-1.0, -1.0], [], "")]
+    episode = Episode("e", "t", "g", turns=turns)
+    for targets in ([-0.5, 2.0, 2.0], 3.0):
+        for turn in turns:
+            turn.advantages = None
+        attach_advantages(episode, episode, to_samples(episode, targets))
+        assert attached_advantages(episode) == targets
 
 
 def test_an_observation_is_what_extends_a_reply_without_its_images():

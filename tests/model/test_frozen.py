@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import BloomConfig
 
+import atoll
 from atoll.cli.save import save_model
+from atoll.model.loading import empty_model, freeze_lower_layers
 from atoll.model.settings import LoraSettings
 from atoll.model.size import count
 from tests.support.models import tiny_model
@@ -50,3 +53,29 @@ def test_a_resumed_run_and_its_checkpoint_give_the_same_whole_model(project, wor
     torch.testing.assert_close(load_file(project.folder / "saved/model.safetensors"), exported)
     changed = [name for name in base if not torch.equal(base[name], exported[name])]
     assert layers_of(changed) == {1} and "model.embed_tokens.weight" not in changed
+
+
+def test_whatever_feeds_the_lowest_layer_is_frozen_too(tmp_path):
+    config = BloomConfig(vocab_size=64, hidden_size=16, n_layer=2, n_head=2)  # it normalises its embeddings
+    config.save_pretrained(tmp_path)
+    model = empty_model(tmp_path)
+    freeze_lower_layers(model, 0.5)
+    trained = {name.split(".")[1] for name, weight in model.named_parameters() if weight.requires_grad}
+    assert trained == {"h", "ln_f"}
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_an_export_from_bf16_has_the_frozen_weights_of_the_files(tmp_path, kind):
+    folder = tiny_model(tmp_path / "base", kind)
+    Case(folder, precision="bf16", frozen_share=0.5).build().export(tmp_path / "out")
+    base, exported = (load_file(each / "model.safetensors") for each in (folder, tmp_path / "out"))
+    torch.testing.assert_close(exported, base, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("trained", "given"), [(0.5, None), (None, 0.5)])
+def test_a_checkpoint_is_evaluated_whatever_share_the_recipe_has(project, trained, given):
+    project.hold_out(2)
+    project.train(*[f"model.frozen_share={trained}"] * bool(trained))
+    overrides = {"model.frozen_share": given} if given else {}
+    assert atoll.evaluate(project.path, overrides, checkpoint=project.out).after is not None

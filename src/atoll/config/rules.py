@@ -11,6 +11,7 @@ from atoll.envs.base import Surroundings
 
 # Keys, and whole tables, that must keep their defaults with `[tinker]`.
 NOT_ON_TINKER = {
+    r"model\.frozen_share": "the service adapts every layer",
     r"cluster|islands|repeatable|learner|sampler|eval\.sampler|sampling\.cache_mb|model\.(?!name)\w+": (
         "the service decides where and how the model runs"
     ),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -123,7 +124,9 @@ class Actor(Learner):
         network, adapter = self.network, self.network.adapter
         adapter_only = adapter is not None and not merged
         names = self.weights.shapes if adapter_only else [*self.weights.parameters, *network.saved_buffers()]
-        with self._gather_layers(names, master=True) as layers:
+        # Frozen weights come from the model's files, since in memory they may have been rounded to bf16.
+        frozen = set() if adapter else network.frozen
+        with self._gather_layers([name for name in names if name not in frozen], master=True) as layers:
             if self.ranks.rank != 0:
                 return
             if adapter_only:
@@ -131,7 +134,7 @@ class Actor(Learner):
             elif adapter:
                 saving.write_model(network, (adapter.merged(layer) for layer in layers), folder)
             else:
-                saving.write_model(network, layers, folder)
+                saving.write_model(network, chain(layers, network.stored_weights(frozen)), folder)
 
     @contextmanager
     def _gather_layers(self, names: Iterable[str], master: bool) -> Iterator[Iterator[Part]]:

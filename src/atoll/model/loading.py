@@ -20,6 +20,14 @@ from atoll.core.errors import UserError, describe
 from atoll.core.vision import Layout, VisionSettings
 
 SCALES_SUFFIX = "_scale_inv"  # an FP8 weight's scales are stored under its name with this suffix
+LAST_NORMS = {
+    "norm",
+    "ln_f",
+    "norm_f",
+    "final_norm",
+    "final_layernorm",
+    "final_layer_norm",
+}  # transformers' names for it
 
 
 def empty_model(folder: Path, vision: VisionSettings | None = None) -> Any:
@@ -59,13 +67,14 @@ def layer_numbers(model: Any) -> dict[str, int]:
 
 def freeze_lower_layers(model: Any, share: float) -> None:
     """Make the embeddings and this share of the layers require no gradient, so that backward stops above them."""
-    for module in model.get_decoder().modules():
-        if isinstance(module, nn.Embedding):
-            module.requires_grad_(False)
     count = int(share * model.config.get_text_config().num_hidden_layers)
-    for name, number in layer_numbers(model).items():
-        if number < count:
-            model.get_parameter(name).requires_grad_(False)
+    numbers = layer_numbers(model)
+    in_language_model = {id(weight) for weight in model.get_decoder().parameters()}
+    for name, weight in model.named_parameters():
+        # Of the weights outside the layers, only the last norm is above them. The others make the embeddings.
+        is_below = numbers[name] < count if name in numbers else LAST_NORMS.isdisjoint(name.split("."))
+        if is_below and id(weight) in in_language_model:
+            weight.requires_grad_(False)
 
 
 def _initialise_buffers(model: Any) -> None:

@@ -127,6 +127,14 @@ class Network(Transformer):
             else:
                 yield {name: torch.zeros(parameters[name].shape)}
 
+    def stored_weights(self, names: Collection[str]) -> Iterator[Part]:
+        """Yield these weights in fp32 as the model's files have them, about a layer at a time."""
+        if not names:
+            return
+        others = self.parameters().keys() - names
+        for layer in loading.read_layers(self.folder, [], self.vision, skipped=others):
+            yield {name: tensor for name, tensor in layer.items() if name in names}
+
     def _require_finite(self, part: Part) -> None:
         for name, tensor in part.items():
             if not tensor.sum().isfinite():

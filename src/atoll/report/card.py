@@ -136,7 +136,7 @@ def _figures(figures: dict[str, Any]) -> str:
 
 def _method(recipe: dict[str, Any]) -> list[tuple[str, str]]:
     """Only numbers and switches are listed, since any text might be a path or a secret."""
-    tables = {name: recipe.get(name, {}) for name in ("algorithm", "lora", "sampling")}
+    tables = {name: recipe.get(name, {}) for name in ("algorithm", "model", "lora", "sampling", "eval")}
     tables["chat.options"] = recipe["chat"]["options"]
     rows = [("`seed`", str(recipe["seed"]))]
     for name, table in tables.items():

@@ -94,8 +94,15 @@ def evaluate(
             return _evaluate_hosted(HostedPlan.of(loaded), watcher)
         weights = None if checkpoint is None else open_weights(checkpoint)
         if weights:
-            loaded = with_hold_out_of(loaded, weights.run)
+            loaded = _with_frozen_share_of(with_hold_out_of(loaded, weights.run), weights)
         return _evaluate(Plan.make(loaded, ("eval",)), weights, watcher)
+
+
+def _with_frozen_share_of(recipe: Recipe, weights: RunWeights) -> Recipe:
+    """A checkpoint has only the weights that its run trained, so the model must be frozen as it was there."""
+    stored = (weights.run.last("start") or {}).get("identity", {}).get("model", {})
+    model = recipe.model.model_copy(update={"frozen_share": stored.get("frozen_share")})
+    return recipe.model_copy(update={"model": model})
 
 
 def _evaluate(plan: Plan, weights: RunWeights | None, watcher: "Watcher") -> Report:

@@ -17,6 +17,7 @@ from atoll.algorithms.observations import with_observations
 from atoll.algorithms.samples import (
     attach_advantages,
     attach_values,
+    attached_advantages,
     to_samples,
     value_samples,
     weigh_by_episode,
@@ -70,7 +71,7 @@ def assign_credit(learners: Learners, groups: Groups, credit: Credit, replayed: 
 
     again = [[_trained_part(algorithm, episode)] for episode in replayed]
     for episode in nodes(again):
-        samples_of[episode.id] = with_capped_advantages(episode, to_samples(episode, episode.advantage or 0.0))
+        samples_of[episode.id] = with_capped_advantages(episode, to_samples(episode, attached_advantages(episode)))
 
     mini_batches = []
     for start in range(algorithm.mini_batches):

@@ -81,7 +81,10 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
         state = _fullest_rank(recipe, models, itemsize, offloads)
         offloaded = weights + optimizer if offloads else 0  # frozen shards are offloaded too
 
-    by_stage = _activations_per_token(config, itemsize, native, recipe.learner.pipeline_parallel or 1)
+    # A critic has no frozen layers, and a trained vision tower needs the gradient of all of them.
+    needs_all = recipe.critic_method or (recipe.vision and not recipe.vision.frozen)
+    frozen = 0 if needs_all else int((recipe.model.frozen_share or 0) * config.num_hidden_layers)
+    by_stage = _activations_per_token(config, itemsize, native, recipe.learner.pipeline_parallel or 1, frozen)
     peak = None
     if hardware.device == "cpu" and not recipe.cluster and not recipe.sampler.is_server:
         peak = PROCESS_BYTES + weights + optimizer + _cpu_sampler_bytes(recipe, itemsize * parameters, trains, native)
@@ -138,8 +141,14 @@ def _critic_size(recipe: Recipe, layers: int) -> float:
     return (recipe.critic_method.critic.layers or layers) / layers
 
 
-def _activations_per_token(config: Any, itemsize: int, native: bool, stages: int) -> list[_ActivationsPerToken]:
-    by_layer = [layer_activations(config, layer, itemsize, native) for layer in range(config.num_hidden_layers)]
+def _activations_per_token(
+    config: Any, itemsize: int, native: bool, stages: int, frozen: int
+) -> list[_ActivationsPerToken]:
+    """The lowest `frozen` layers keep nothing."""
+    by_layer = [0] * frozen
+    by_layer += [
+        layer_activations(config, layer, itemsize, native) for layer in range(frozen, config.num_hidden_layers)
+    ]
     by_stage = []
     for stage, layers in enumerate(layers_by_stage(len(by_layer), stages)):
         own = [by_layer[layer] for layer in layers]
@@ -229,5 +238,6 @@ def _cpu_pass_bytes(recipe: Recipe, config: Any, per_token: _ActivationsPerToken
     activations = tokens * (per_token.checkpointed if recipe.learner.gradient_checkpointing else per_token.stored)
     logit_chunks = 1 + KEPT_CHUNKS if native else 1
     logits = itemsize * min(tokens * config.vocab_size, LOGIT_CHUNK * logit_chunks)
-    embedding_gradients = 0 if recipe.lora else 2 * itemsize * config.vocab_size * config.hidden_size
+    trains_embeddings = not recipe.lora and recipe.model.frozen_share is None
+    embedding_gradients = 2 * itemsize * config.vocab_size * config.hidden_size if trains_embeddings else 0
     return activations + logits + embedding_gradients
