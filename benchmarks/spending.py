@@ -19,27 +19,17 @@ from atoll.config.load import load
 from benchmarks import spider
 from benchmarks.common import ATOLL, PLAIN_GRPO, change, train
 
-OBSERVATIONS = ["algorithm.observation_loss=0.1"]
-GROWTH = ["algorithm.group_size=8", "algorithm.max_group_size=32"]
 QUICKSTART_WAYS = {
     "recipe": [],
     "grpo": PLAIN_GRPO,
     "no-replay": ["algorithm.replay="],
     "no-curriculum": ["algorithm.curriculum="],
     "no-maxrl": ["algorithm.name=grpo"],
-    "observations": OBSERVATIONS,
-    "growth": GROWTH,
 }
 # A curriculum is left out, since Spider's questions have no families, and a run sees each only once.
 SPIDER_WAYS = {
     "recipe": [],
-    "as-quickstart": [
-        "model.frozen_share=0.5",
-        "algorithm={name='maxrl', tasks_per_step=16, replay=4, cap_truncated=true, lr=1e-4, lr_warmup=2}",
-        "algorithm.adam_betas=[0.5, 0.99]",
-    ],
-    "observations": OBSERVATIONS,
-    "growth": GROWTH,
+    "grpo": ["model.frozen_share=", "algorithm={tasks_per_step=16, lr=6e-5, lr_warmup=2, divide_by_std=true}"],
 }
 
 

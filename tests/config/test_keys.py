@@ -16,10 +16,9 @@ CHANGES = {
         algorithm.tasks_per_step=3 algorithm.group_size=3 algorithm.lr=0.1 algorithm.max_grad_norm=1e-9
         algorithm.lr_warmup=3 algorithm.divide_by_std=true algorithm.drop_equal_groups=true
         learner.micro_batch_tokens=20 checkpoint.every=1 algorithm.kl=0.5 eval.every=1
-        algorithm.observation_loss=0.1 algorithm.entropy=0.5 algorithm.epochs=2 algorithm.mini_batches=2
+        algorithm.entropy=0.5 algorithm.epochs=2 algorithm.mini_batches=2
         algorithm.weight_decay=0.5 algorithm.adam_betas=[0.5,0.5] algorithm.adam_epsilon=0.1
         eval.samples=2 eval.temperature=0 eval.top_p=0.5 eval.top_k=2 eval.max_tokens=2 eval.episode_tokens=5""",
-    "envs.0.threshold=2": "algorithm.max_group_size=8",
     "steps=4": "algorithm.curriculum=true algorithm.cap_truncated=true",
     "checkpoint.every=1": "checkpoint.keep=1",
     "eval.every=1": "checkpoint.best=false",

@@ -169,7 +169,7 @@ def test_simulated_runs_have_few_false_alarms_and_few_misses():
         assert sum([finding.code for finding in run.findings] == [code] for run in runs) >= 2, code
 
 
-def test_a_long_run_is_read_only_at_its_ends_and_hinted_and_extra_episodes_are_not_compared(project, monkeypatch):
+def test_a_long_run_is_read_only_at_its_ends_and_hinted_episodes_are_not_compared(project, monkeypatch):
     project.train()
     with RunFolder.claim(project.out) as folder:
         template = next(folder.episodes())
@@ -181,7 +181,7 @@ def test_a_long_run_is_read_only_at_its_ends_and_hinted_and_extra_episodes_are_n
             for episode in episodes:
                 episode.success, episode.row = episode.task_id != "t0" and step == 9, {"note": "", "hint": "a column"}
             hinted = replace(episodes[0], id=f"{step}.hinted", hint="try", success=True)
-            add_step(folder, [*episodes, hinted, replace(episodes[1], id=f"{step}.extra", extra=True)])
+            add_step(folder, [*episodes, hinted])
     result = report_on(RunFolder.open(project.out))
     [changes] = result.changes
     assert (changes.steps_before, changes.steps_after, changes.signs[0].after.of) == ((1, 6), (27, 30), 160)

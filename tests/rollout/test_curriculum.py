@@ -94,9 +94,8 @@ async def test_a_restart_at_every_step_changes_no_draw(drop_equal):
 def test_a_run_with_every_way_to_spend_rollouts_resumes_exactly(project, monkeypatch):
     monkeypatch.setattr("atoll.algorithms.replay._was_cut_short", lambda _: False)  # a random model never stops
     project.tasks([{"family": "a"}, {}, {}, {}, {"reward": 0}, {"reward": 1, "family": "b"}] * 3)
-    words = ["repeatable=true", "algorithm.name=maxrl", "algorithm.curriculum=true", "algorithm.max_group_size=8"]
+    words = ["repeatable=true", "algorithm.name=maxrl", "algorithm.curriculum=true", "algorithm.lr=1e-3"]
     words += ["algorithm.tasks_per_step=4", "algorithm.drop_equal_groups=true", "algorithm.replay=2"]
-    words += ["algorithm.observation_loss=0.1", "algorithm.lr=1e-3"]
     project.train(*words, "steps=7", f"out={project.folder / 'unbroken'}")
     for steps in (2, 4, 7):
         project.train(*words, f"steps={steps}")
@@ -104,5 +103,5 @@ def test_a_run_with_every_way_to_spend_rollouts_resumes_exactly(project, monkeyp
 
     episodes, steps = project.episodes(), project.events("step")
     assert len({episode.id for episode in episodes}) == len({episode.seed for episode in episodes}) == len(episodes)
-    assert any(episode.extra for episode in episodes) and steps[2]["replayed"] and steps[4]["replayed"]
+    assert steps[2]["replayed"] and steps[4]["replayed"]
     assert steps[-1]["account"]["drawn"] == len({episode.group for episode in episodes})

@@ -8,6 +8,7 @@ import pytest
 import atoll
 from atoll.cli.export import export
 from atoll.core.images import Image, images_of
+from atoll.store.episodes import restore_episode
 from atoll.store.places import open_run
 from tests.support.pictures import noise
 from tests.support.runs import Letters
@@ -42,3 +43,9 @@ def test_images_are_stored_once_and_exported_by_path(project, capsys, monkeypatc
         wanted = [images[0], images[1 + (row["split"] == "eval")]]
         assert row["images"] == [f"{scheme}{project.out}/images/{image.hash}.png" for image in wanted]
         assert row["image_count"] == 2
+
+
+def test_an_episode_that_was_stored_with_the_field_extra_opens(project):
+    project.train("steps=1")
+    first_line = next(project.out.glob("episodes/train-*")).read_text().splitlines()[0]
+    assert restore_episode(json.loads(first_line) | {"extra": False}, "", bytes) == project.episodes()[0]

@@ -306,7 +306,6 @@ def marked(page, name="found"):
 def test_the_page_answers_as_the_server_does(page, open_list, trained):
     run = opened(trained)
     others = [{"hinted": "yes"}, {"judged": "yes"}, {"judged": "failed"}, {"counted": "yes"}, {"unseen": "yes"}]
-    others.append({"extra": "yes"})
     open_list()
     for filters in [{"first": SCRIPTED} | filters for filters, _ in SEARCHES] + others:
         for by in ({}, {"by": "group"}):

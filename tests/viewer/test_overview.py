@@ -44,15 +44,14 @@ def entry(path):
 
 
 def add_hinted_and_tasted_steps(path, count):
-    """The steps differ in size. Each has a hinted, an extra and an aborted episode, and rewards lowered by taste."""
+    """The steps differ in size. Each has a hinted and an aborted episode, and rewards lowered by taste."""
     with RunFolder.claim(path) as folder:
         base = next(episode for episode in folder.episodes() if episode.split == "train" and episode.status == "ok")
         for step in range(count):
             scores = [(step * 3 + number) % 5 / 4 for number in range(1 + step % 3)]
             plain = [replace(base, reward=x / 2, verifier_reward=x, taste=0.5, success=x > 0.6) for x in scores]
             hinted = replace(base, hint="look", reward=1.0, success=True)
-            extra = replace(base, extra=True, reward=0.0, success=False)
-            add_step(folder, [*plain, hinted, extra, replace(base, status="aborted", reward=None, success=False)])
+            add_step(folder, [*plain, hinted, replace(base, status="aborted", reward=None, success=False)])
 
 
 @pytest.mark.parametrize("most_points", [300, 4])
@@ -70,10 +69,9 @@ def test_each_point_is_the_mean_of_the_episodes_that_it_opens(copy, monkeypatch,
                 for point in points:
                     found = listed(run, **chart["episodes"], first=point["first"], last=point["last"], env=env or None)
                     assert found["means"][mean] == pytest.approx(point["value"], abs=1e-4), (name, title, env, point)
-        if name == "sea/islands/1":  # this curve counts the extra rollouts too
+        if name == "sea/islands/1":
             counted = listed(run, **shown["curves"]["Entropy"]["episodes"])["count"]
             assert counted == sum(event["episodes"] for event in run.events if event["type"] == "step")
-            assert counted > listed(run, **shown["curves"]["Training reward"]["episodes"])["count"]
         for end in shown["reward"]:
             found = listed(run, **end["episodes"], first=end["first"], last=end["last"])
             assert found["means"]["verified"] == pytest.approx(end["value"], abs=1e-4)

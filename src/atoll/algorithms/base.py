@@ -79,8 +79,6 @@ class Algorithm(Settings):
     """Train up to this many rare successes of the last three steps again in each step. By default, none."""
     cap_truncated: bool | None = None
     """Cap at zero the advantage of a reply that was cut short, so that a lucky one cannot teach never to stop."""
-    observation_loss: float | None = Field(default=None, gt=0)
-    """The weight of a cross-entropy loss on the observations, such as 0.1. By default there is none."""
     train_summaries: bool = True
     """Whether the summaries written for a compaction are trained like other tokens."""
     credit: Reference | None = None
@@ -99,8 +97,6 @@ class Algorithm(Settings):
             raise ValueError("bounds are ratios on either side of 1, such as [0.8, 1.2]")
         if bool(self.lr_decay) != bool(self.lr_decay_updates):
             raise ValueError("lr_decay and lr_decay_updates go together, since a resume may change steps")
-        if self.observation_loss and (self.kl or self.entropy):
-            raise ValueError("observation_loss cannot go with kl or entropy, which would apply to the observations too")
         if self.mini_batches > self.tasks_per_step:
             raise ValueError(f"mini_batches is more than the {self.tasks_per_step} tasks of a step")
         return self
@@ -112,11 +108,11 @@ class Algorithm(Settings):
             unused["lr_half_life"] = "with lr_decay"
         if self.epochs * self.mini_batches == 1 and not self.ratio_is_to_sampler:
             unused["bounds"] = "with one update a step, in which the ratio is 1: raise epochs or mini_batches"
-        if self.largest_group == 1:
+        if self.group_size == 1:
             unused["replay"] = "with groups of 1, in which no success is rare"
         if not self.needs_rewards:
-            unused |= dict.fromkeys(("curriculum", "replay", "cap_truncated", "observation_loss"), "without rewards")
-        return unused | self.loss_keys("bounds", "observation_loss")
+            unused |= dict.fromkeys(("curriculum", "replay", "cap_truncated"), "without rewards")
+        return unused | self.loss_keys("bounds")
 
     def credit_keys(self, *keys: str) -> dict[str, str]:
         """Mark these keys of the preset's credit function as unused, if the user has replaced it."""
@@ -188,10 +184,6 @@ class Algorithm(Settings):
     def skips_zero_advantage_rows(self) -> bool:
         """True if a sample whose advantages are all zero is known to have no gradient, so that it can be skipped."""
         return not (self.loss or self.kl or self.entropy)
-
-    @property
-    def largest_group(self) -> int:
-        return self.group_size
 
     @property
     def replaces_equal_groups(self) -> bool:

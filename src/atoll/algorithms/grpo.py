@@ -13,7 +13,6 @@ from pydantic import Field, model_validator
 
 from atoll.algorithms.base import Algorithm
 from atoll.algorithms.credit import EQUAL, Credit, Groups, mean_and_scale, reward
-from atoll.algorithms.growth import with_thinning
 from atoll.core.explanation import explain
 from atoll.core.records import Episode
 
@@ -48,24 +47,12 @@ class GroupMethod(Algorithm):
     """Rollouts of each task."""
     drop_equal_groups: bool = False
     """Draw another task in place of one whose rewards are all equal."""
-    max_group_size: int | None = Field(default=None, ge=2, le=4096)
-    """A group whose rollouts all fail is doubled until a reward differs, up to this size. By default it stays."""
 
     @model_validator(mode="after")
     def _check_group_size(self) -> Self:
         if self.group_size == 1 and self.drop_equal_groups:
             raise ValueError("drop_equal_groups would drop every group of 1: raise group_size")
-        if self.max_group_size and self.max_group_size <= self.group_size:
-            raise ValueError(f"max_group_size has no effect unless it is above group_size = {self.group_size}")
         return self
-
-    def build_credit(self, max_tokens: int) -> Credit:
-        credit = super().build_credit(max_tokens)
-        return partial(with_thinning, credit=credit, size=self.group_size) if self.max_group_size else credit
-
-    @property
-    def largest_group(self) -> int:
-        return self.max_group_size or self.group_size
 
     @property
     def replaces_equal_groups(self) -> bool:

@@ -103,7 +103,7 @@ class Plan:
         recipe = self.recipe
         episodes = len(self.tasks["eval"]) * recipe.eval.samples
         if self.tasks["train"]:
-            per_step = recipe.algorithm.tasks_per_step * recipe.algorithm.largest_group
+            per_step = recipe.algorithm.tasks_per_step * recipe.algorithm.group_size
             episodes = max(episodes, per_step * (recipe.max_lag + 1))
         at_once = min(recipe.concurrency, episodes) * len(recipe.samplers)
         return Context(at_once, recipe.agent.needs(), key)

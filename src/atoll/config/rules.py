@@ -235,9 +235,9 @@ def _check_judges(recipe: Recipe) -> None:
                 raise ValueError(f"{why}: choose a preset that compares groups, such as grpo, with group_size above 1")
             if recipe.hints:
                 raise ValueError(f'{why}, so they cannot say which groups need [hints]: set mode = "score"')
-            if algorithm.largest_group > algorithm.group_size or algorithm.curriculum or algorithm.replay:
-                keys = "max_group_size, curriculum and replay"
-                raise ValueError(f'{why}, so they give {keys} no pass rate: remove those, or set mode = "score"')
+            if algorithm.curriculum or algorithm.replay:
+                advice = 'remove those, or set mode = "score"'
+                raise ValueError(f"{why}, so they give curriculum and replay no pass rate: {advice}")
 
 
 def _check_repeatable(recipe: Recipe) -> None:

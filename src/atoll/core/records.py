@@ -138,7 +138,6 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)  # what the grader kept; see `Grade.info`
     metadata: dict[str, Any] = field(default_factory=dict)  # what the agent attached
-    extra: bool = False  # added after its group's first rollouts all failed; a step's mean reward leaves it out
     hint: str | None = None  # the sampler saw it; `turns` have the prompts without it, which are trained on
     taste: float | None = None  # the judge's score, from 0 to 1
     verifier_reward: float | None = None  # the original reward, once the judge's score has changed `reward`

@@ -19,9 +19,8 @@ from atoll.report.usage import JudgeMetrics, judge_metrics
 class RolloutMetrics(TypedDict):
     """The names of the fields are their keys in the event.
 
-    Aborted episodes are left out. So are hinted ones, except from `taught`, `hints` and `taste`. Those that a group
-    added as it grew are left out of `reward` and `success`. A failed episode has no reward and is not a success. An
-    episode that crashed has the worst reward, and that reward counts.
+    Aborted episodes are left out. So are hinted ones, except from `taught`, `hints` and `taste`. A failed episode
+    has no reward and is not a success. An episode that crashed has the worst reward, and that reward counts.
     """
 
     episodes: int  # root episodes
@@ -70,9 +69,7 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     failed = [episode for episode in episodes if episode.failure]
     rewarded = [episode for episode in graded if episode.success or (episode.reward or 0) > 0]
 
-    # A group grows only where the policy fails, so its extra rollouts would pull the means down.
-    first_round = [episode for episode in episodes if not episode.extra]
-    rewards = [episode.verified for episode in first_round if episode.verified is not None]
+    rewards = [episode.verified for episode in episodes if episode.verified is not None]
     turns = [turn for root in episodes for node in root.tree for turn in node.turns]
     logprobs = [logprob for turn in turns for logprob in turn.logprobs]
     rewards_by_group = [{reward(episode) for episode in group} for group in _graded_groups(episodes)]
@@ -81,7 +78,7 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     metrics = RolloutMetrics(
         episodes=len(episodes),
         reward=fmean(rewards) if rewards else None,
-        success=fmean(episode.success for episode in first_round) if first_round else None,
+        success=fmean(episode.success for episode in episodes) if episodes else None,
         failures=Counter(episode.failure for episode in episodes if episode.failure),
         failure_example=failed[0].detail if failed else None,
         crashes=Counter(episode.crash for episode in episodes if episode.crash),
@@ -103,7 +100,7 @@ def _measure(all_episodes: Sequence[Episode], budget: Budget | None) -> RolloutM
     if cases := _tampering_cases(graded):
         metrics["tampering"] = Counter(kind for kind, _ in cases)
         metrics["tampering_examples"] = dict(cases)
-    if scores := mean_scores([episode for episode in graded if not episode.extra]):
+    if scores := mean_scores(graded):
         metrics["graders"] = scores
     if judge := judge_metrics(all_episodes):
         metrics["judge"] = judge

@@ -34,11 +34,6 @@ class Stored:
         return b',"hint":"' in self.lines[0] and self.tree()[0].get("hint") is not None
 
     @property
-    def is_extra(self) -> bool:
-        """True if its group grew to include it."""
-        return b',"extra":true' in self.lines[0] and self.tree()[0].get("extra", False)
-
-    @property
     def is_graded(self) -> bool:
         return self.head["status"] == "ok" and self.head["reward"] is not None
 

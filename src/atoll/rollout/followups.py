@@ -1,11 +1,10 @@
-"""Build the follow-ups that a recipe asks for: a judge's ranking, larger groups, hints, and the taste judge."""
+"""Build the follow-ups that a recipe asks for: a judge's ranking, hints, and the taste judge."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from atoll.algorithms.followups import Followup
-from atoll.algorithms.growth import Growth
 from atoll.algorithms.hints import Hints, as_hint
 from atoll.algorithms.taste import Taste, read_score
 from atoll.core.endpoints import Models, http_client
@@ -17,9 +16,6 @@ async def open_followups(rollouts: Rollouts, folder: Path) -> AsyncIterator[list
     """Yield the follow-ups in order. Hints come before taste, so that the taste judge scores hinted rollouts too."""
     hints, taste = rollouts.plan.recipe.hints, rollouts.plan.recipe.taste
     followups: list[Followup] = [rollouts.judges.followup] if rollouts.judges.any_ranks else []
-    algorithm = rollouts.plan.recipe.algorithm
-    if algorithm.largest_group > algorithm.group_size:
-        followups.append(Growth(algorithm.largest_group, rollouts.extra_episodes))
     if not (hints or taste):
         yield followups
         return

@@ -84,19 +84,13 @@ class Rollouts(Generic[P]):
                 group.append(PlannedEpisode(episode, partial(self._run, env, task, episode)))
         return group
 
-    def extra_episodes(self, group: list[Episode], count: int) -> list[PlannedEpisode]:
-        """Make `count` more episodes of a training group."""
-        return [self._later_member(group[0], member, extra=True) for member in range(len(group), len(group) + count)]
-
     def hinted_episodes(self, group: list[Episode], hints: list[str]) -> list[PlannedEpisode]:
         """Make one more episode of a training group for each hint."""
-        return [self._later_member(group[0], member, hint=hint) for member, hint in enumerate(hints, len(group))]
+        return [self._hinted(group[0], member, hint) for member, hint in enumerate(hints, len(group))]
 
-    def _later_member(
-        self, first: Episode, member: int, extra: bool = False, hint: str | None = None
-    ) -> PlannedEpisode:
+    def _hinted(self, first: Episode, member: int, hint: str) -> PlannedEpisode:
         env, task = self._training_tasks[first.env, first.task_id]
-        episode = Episode(f"{first.group}.{member}", task.id, first.group, first.env, extra=extra, hint=hint)
+        episode = Episode(f"{first.group}.{member}", task.id, first.group, first.env, hint=hint)
         episode.seed = derive_seed(first.seed, member)
         episode.prompt = first.prompt
         episode.task_hash = first.task_hash

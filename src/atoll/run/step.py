@@ -13,7 +13,6 @@ from atoll.algorithms.base import Algorithm
 from atoll.algorithms.credit import Advantages, Credit, Groups
 from atoll.algorithms.explanations import attach_explanation, mean_advantage
 from atoll.algorithms.hints import as_trained, unhinted, with_hinted
-from atoll.algorithms.observations import with_observations
 from atoll.algorithms.samples import (
     attach_advantages,
     attach_values,
@@ -76,10 +75,7 @@ def assign_credit(learners: Learners, groups: Groups, credit: Credit, replayed: 
     mini_batches = []
     for start in range(algorithm.mini_batches):
         share = slice(start, None, algorithm.mini_batches)
-        samples = _mini_batch(learners, trained[share] + again[share], samples_of)
-        if algorithm.observation_loss:
-            samples = with_observations(samples, nodes(trained[share]), algorithm.observation_loss)
-        mini_batches.append(samples)
+        mini_batches.append(_mini_batch(learners, trained[share] + again[share], samples_of))
     return StepSamples(
         mini_batches=mini_batches,
         critic=critic,

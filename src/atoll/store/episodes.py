@@ -70,7 +70,8 @@ def restore_episode(row: dict[str, Any], folder: str, read: Callable[[str], byte
             turn.grammar = turns[stored["grammar"]].grammar
         turn.images = [ImageSpan(**entry | {"image": restore_image(entry["image"])}) for entry in stored["images"]]
         turns.append(turn)
-    episode = replace(Episode(**row), turns=turns)
+    known = {key: value for key, value in row.items() if key != "extra"}  # some stored runs have this unused field
+    episode = replace(Episode(**known), turns=turns)
     for block in _image_blocks(episode):
         block["image"] = restore_image(block["image"])
     return episode

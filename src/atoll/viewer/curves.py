@@ -14,7 +14,6 @@ ALL = ""  # the name of the line for all environments together
 # These are parameters of the episode list. A point adds its own steps and environment to them.
 HELD_OUT = {"split": "eval", "counted": "yes"}
 TRAINING = {"split": "train", "counted": "yes"}
-FIRST_ROLLOUTS = TRAINING | {"extra": "no"}  # a mean of rewards leaves out what a group added as it grew
 JUDGED = {"split": "train", "judged": "yes"}
 WHOLE_STEP = {"split": "train"}
 
@@ -63,12 +62,12 @@ HELD_OUT_SUCCESS = Curve(
     "Held-out success", "The share of held-out episodes solved. Unlike the verdict, it counts any repeated task.",
     HELD_OUT, _metric("success"))
 TRAINING_REWARD = Curve(
-    "Training reward", "The grader's mean reward, without hints, extra rollouts or a taste score.",
-    FIRST_ROLLOUTS, _metric("reward"))
+    "Training reward", "The grader's mean reward, without hints or a taste score.",
+    TRAINING, _metric("reward"))
 OF_A_STEP = (
     TRAINING_REWARD,
-    Curve("Training success", "The share of episodes that were solved, without hints or extra rollouts.",
-          FIRST_ROLLOUTS, _success_if_rewarded),
+    Curve("Training success", "The share of episodes that were solved, without hints.",
+          TRAINING, _success_if_rewarded),
     Curve("Judge's score", "The mean score that the judge gave, from 0 to 1.", JUDGED, _metric("judge", "score")),
     Curve("Taste score", "The taste judge's mean score of how the tasks were solved.", JUDGED,
           _metric("taste", "mean")),
@@ -153,7 +152,7 @@ def _curves_of(event: Event) -> Iterator[Curve]:
         yield from OF_A_STEP
         for name in event.get("graders", {}):
             about = "This grader's mean score in training, before its weight."
-            yield Curve(grader_title(name), about, FIRST_ROLLOUTS, _metric("graders", name))
+            yield Curve(grader_title(name), about, TRAINING, _metric("graders", name))
     elif event["type"] == "eval":
         yield HELD_OUT_SUCCESS
         for name in event.get("graders", {}):

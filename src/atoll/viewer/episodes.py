@@ -20,7 +20,6 @@ An episode is listed if it passes every one that is given, so a figure can link 
 | `least`, `most` | whose reward is in this range |
 | `outcome` | with this label, such as "solved", "grader", "limit" or "child_limit", or that ended at this limit |
 | `hinted`, `delegated` | that are so ("yes"), or are not ("no") |
-| `extra` | that a group added as it grew ("yes"), or that it began with ("no") |
 | `judged` | that a judge scored ("yes"), was not asked about ("no"), or gave no score to ("failed") |
 | `text` | with this text in a reply, a tool call or an observation, in any letter case |
 | `within` | with `text` in "policy" (replies and tool calls), "calls" or "observations" only |
@@ -31,7 +30,7 @@ An episode is listed if it passes every one that is given, so a figure can link 
 
 A curve's point links to its `split`, `first`, `last` and `env`, with `counted=yes`. That leaves out aborted and hinted
 episodes, as a step's metrics do, and evaluations that were repeated or had other settings. It also gives each step the
-same weight in the means, as a point of several steps does. A mean of rewards also links with `extra=no`.
+same weight in the means, as a point of several steps does.
 The mean of the verifier's rewards is then the point.
 """
 
@@ -60,7 +59,7 @@ MAX_ROLLOUTS = 128  # of a group that are shown side by side
 AVERAGED = ("reward", "verified", "score", "taste")
 # These fields of a `Row` go to the page unchanged.
 NAMING_FIELDS = ("at", "file", "group", "step", "split", "task", "prompt")
-FIELDS = (*NAMING_FIELDS, *AVERAGED, "id", "env", "outcomes", "limits", "hinted", "extra", "judged", "children")
+FIELDS = (*NAMING_FIELDS, *AVERAGED, "id", "env", "outcomes", "limits", "hinted", "judged", "children")
 
 Key = TypeVar("Key")
 YesOrNo = Literal["yes", "no"]
@@ -87,7 +86,6 @@ class Query(BaseModel):
     most: float | None = None
     outcome: str | None = None
     hinted: YesOrNo | None = None
-    extra: YesOrNo | None = None
     delegated: YesOrNo | None = None
     judged: Literal["yes", "no", "failed"] | None = None
     text: str = Field(default="", max_length=MAX_TEXT)
@@ -130,7 +128,6 @@ class Query(BaseModel):
             (self.most, lambda row: row.reward is not None and row.reward <= (self.most or 0)),
             (self.outcome, lambda row: self.outcome in row.outcomes or self.outcome in row.limits),
             (self.hinted, lambda row: row.hinted == (self.hinted == "yes")),
-            (self.extra, lambda row: row.extra == (self.extra == "yes")),
             (self.delegated, lambda row: bool(row.children) == (self.delegated == "yes")),
             (self.judged, lambda row: row.judged == self.judged),
         ]

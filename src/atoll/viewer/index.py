@@ -39,7 +39,6 @@ class Row:
     outcomes: tuple[str, ...]
     limits: tuple[str, ...]  # those that cut it short, and "task_turns" if it used all that its task allows
     hinted: bool
-    extra: bool  # its group grew to include it
     judged: str  # "yes", "no", or "failed" if a judge was asked and gave no score
     score: float | None  # from an environment's judge
     taste: float | None
@@ -185,7 +184,6 @@ def _row(file: str, start: int, size: int, step: int, tree: list[Json]) -> Row:
         outcomes=outcomes,
         limits=tuple(map(sys.intern, limits)),
         hinted=root.get("hint") is not None,
-        extra=root.get("extra", False),
         judged=_judged(root),
         score=root.get("judgement", {}).get("score"),
         taste=root.get("taste"),

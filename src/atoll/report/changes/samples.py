@@ -140,7 +140,6 @@ def read_samples(folder: RunFolder, run: History, span: Span, problems: list[str
                 zlib.crc32(task.encode(errors="replace")) % one_in[env] == 0
                 and stored.is_graded
                 and not stored.is_hinted
-                and not stored.is_extra  # these would give the failing tasks more weight
             ):
                 attempt = attempt_of(stored.tree(), in_shell[env])
                 if attempt:

@@ -5,7 +5,6 @@ const FIELD_FILTERS = "text within words first last split env task least most ou
 // These come with a link from a figure, so each is described in words beside a button that removes it.
 const LINK_FILTERS = {
   counted: () => "Only what the curves count, which leaves out hinted and aborted episodes",
-  extra: ({ extra }) => `${extra === "yes" ? "Only" : "Without"} the extra rollouts that a group got after all of its first ones failed`,
   unseen: ({ counted }) =>
     `Only held-out tasks that were not trained on${counted || SHARED ? "" : ", with copies of a task averaged as one"}`,
   file: ({ file }) => `Only those stored in ${file}`,
@@ -211,7 +210,7 @@ function showTally(tally, { count: total, groups, means, unread, files, problems
   [...tally.querySelectorAll("button")].find((button) => button.textContent === focused)?.focus({ preventScroll: true });
 }
 
-function badges({ hinted, extra, judged, outcomes, limits }) {
+function badges({ hinted, judged, outcomes, limits }) {
   const outcome = (kind) => {
     if (kind === "limit") return limits.map((limit) => LIMIT_LABELS[limit] && badge("limit", LIMIT_LABELS[limit]));
     return kind === "child_limit" ? badge("limit", "sub-task cut short") : badge(kind);
@@ -219,7 +218,6 @@ function badges({ hinted, extra, judged, outcomes, limits }) {
   return [
     outcomes.map(outcome),
     hinted && badge("hinted"),
-    extra && badge("extra", "extra rollout"),
     judged === "failed" && badge("failed", "judge failed"),
   ];
 }

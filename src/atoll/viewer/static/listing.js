@@ -21,7 +21,6 @@ function matches(row, query) {
     group: (group) => row.group === group,
     outcome: (outcome) => [...row.outcomes, ...row.limits].includes(outcome),
     hinted: (wanted) => answer(row.hinted) === wanted,
-    extra: (wanted) => answer(row.extra) === wanted,
     delegated: (wanted) => answer(row.children) === wanted,
     judged: (wanted) => row.judged === wanted,
     text: () => row.match,

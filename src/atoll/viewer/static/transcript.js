@@ -20,7 +20,7 @@ function transcript(run, { tree: nodes, outcomes, judged, signature }, asked) {
     h(
       "header",
       h("h2", text(root.task_id)),
-      badges({ outcomes, judged, limits: root.limits, hinted: root.hint != null, extra: root.extra }),
+      badges({ outcomes, judged, limits: root.limits, hinted: root.hint != null }),
       h("span.id", text(root.id)),
     ),
     mainFacts(root, why),

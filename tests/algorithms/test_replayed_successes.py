@@ -1,4 +1,4 @@
-"""Which successes are trained again, and the gradient that they and the observations add."""
+"""Which successes are trained again, and the gradient that they add."""
 
 from dataclasses import replace
 
@@ -6,14 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from atoll.algorithms.observations import with_observations
 from atoll.algorithms.replay import Replay
 from atoll.algorithms.samples import attach_advantages, attached_advantages, to_samples
 from atoll.config.load import load
 from atoll.config.overrides import parse_overrides
 from atoll.core.errors import UserError
-from atoll.core.images import ImageSpan
-from atoll.core.records import Episode, Sample, Turn
+from atoll.core.records import Episode, Turn
 
 
 def group(family, name, successes, size=4):
@@ -80,16 +78,6 @@ def test_a_replayed_episode_keeps_the_advantage_of_each_turn():
         assert attached_advantages(episode) == targets
 
 
-def test_an_observation_is_what_extends_a_reply_without_its_images():
-    turns = [Turn(None, 0, [1, 2], [3], [], [], ""), Turn(0, 3, [4, 5, 6, 7], [8], [], [], "")]
-    turns[1].images = [ImageSpan(4, 6, None)]
-    turns += [Turn(1, 2, [9], [3], [], [], ""), Turn(1, 8, [9], [3], [], [], "", kind="summary")]
-    policy = Sample([1, 2, 3], [2], [-1.0], [1.0], [0])
-    kept, observed = with_observations([policy], [Episode("e", "t", "g", turns=turns)], 0.1)
-    assert (observed.ids, observed.positions, observed.targets) == ([1, 2, 3, 4, 5, 6, 7], [3, 6], [0.1, 0.1])
-    assert (kept.weight, observed.weight) == (3, 1.5)
-
-
 def logprobs(model, ids, count):
     """Those of the last `count` ids."""
     ids = torch.tensor(ids)
@@ -124,26 +112,6 @@ def test_a_replayed_episode_adds_the_gradient_that_it_had(project, models, monke
     assert [(step["replayed"], step["episodes"]) for step in steps] == [(0, 16), (1, 16)]
 
 
-@pytest.mark.parametrize("row", [{}, {"reward": 0}])
-def test_the_loss_on_observations_adds_their_mean_cross_entropy(project, models, row):
-    project.tasks([row] * 4)
-    project.train("algorithm.observation_loss=0.3", "steps=1")
-    episodes = project.episodes()
-    model = AutoModelForCausalLM.from_pretrained(models(), dtype=torch.float32)
-    observed = [logprobs(model, episode.prompt_ids(1), len(episode.turns[1].new_ids)) for episode in episodes]
-    loss = policy_loss(model, episodes) - 0.3 * torch.cat(observed).mean()
-    (step,) = project.events("step")
-    assert step["grad_norm"] == pytest.approx(gradient_norm(model, loss), rel=1e-4)
-    assert step["gap"]["0"]["max"] < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ("algorithm.replay=2 algorithm.group_size=1", "replay has no effect with groups of 1"),
-        ("algorithm.observation_loss=0.1 algorithm.kl=0.1", "cannot go with kl"),
-    ],
-)
-def test_keys_that_cannot_work_are_refused(project, words, message):
-    with pytest.raises(UserError, match=message):
-        load(project.path, parse_overrides(words.split()))
+def test_replay_is_refused_with_groups_of_one(project):
+    with pytest.raises(UserError, match="replay has no effect with groups of 1"):
+        load(project.path, parse_overrides(["algorithm.replay=2", "algorithm.group_size=1"]))
