@@ -81,10 +81,8 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
         state = _fullest_rank(recipe, models, itemsize, offloads)
         offloaded = weights + optimizer if offloads else 0  # frozen shards are offloaded too
 
-    # A critic has no frozen layers, and a trained vision tower needs the gradient of all of them.
-    needs_all = recipe.critic_method or (recipe.vision and not recipe.vision.frozen)
-    frozen = 0 if needs_all else int((recipe.model.frozen_share or 0) * config.num_hidden_layers)
-    by_stage = _activations_per_token(config, itemsize, native, recipe.learner.pipeline_parallel or 1, frozen)
+    # Frozen layers keep no activations, but are counted: without them, a measured peak was a third above the estimate.
+    by_stage = _activations_per_token(config, itemsize, native, recipe.learner.pipeline_parallel or 1)
     peak = None
     if hardware.device == "cpu" and not recipe.cluster and not recipe.sampler.is_server:
         peak = PROCESS_BYTES + weights + optimizer + _cpu_sampler_bytes(recipe, itemsize * parameters, trains, native)
@@ -141,14 +139,8 @@ def _critic_size(recipe: Recipe, layers: int) -> float:
     return (recipe.critic_method.critic.layers or layers) / layers
 
 
-def _activations_per_token(
-    config: Any, itemsize: int, native: bool, stages: int, frozen: int
-) -> list[_ActivationsPerToken]:
-    """The lowest `frozen` layers keep nothing."""
-    by_layer = [0] * frozen
-    by_layer += [
-        layer_activations(config, layer, itemsize, native) for layer in range(frozen, config.num_hidden_layers)
-    ]
+def _activations_per_token(config: Any, itemsize: int, native: bool, stages: int) -> list[_ActivationsPerToken]:
+    by_layer = [layer_activations(config, layer, itemsize, native) for layer in range(config.num_hidden_layers)]
     by_stage = []
     for stage, layers in enumerate(layers_by_stage(len(by_layer), stages)):
         own = [by_layer[layer] for layer in layers]
