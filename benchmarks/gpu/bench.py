@@ -108,7 +108,8 @@ class Bench:
     def overrides(self):
         """What turns the quickstart into a recipe for this model, with the embedded sampler."""
         model = {"name": str(self.folder), "device": self.scale.device, "precision": self.scale.precision}
-        return {"model": model, "seed": self.seed, "sampler.kind": "embedded", **self.shape.overrides}
+        plain = {"sampler.kind": "embedded", "sampling.temperature": 1.0}
+        return {"model": model, "seed": self.seed, **plain, **self.shape.overrides}
 
     @cached_property
     def actor(self):
