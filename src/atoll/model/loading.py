@@ -20,14 +20,8 @@ from atoll.core.errors import UserError, describe
 from atoll.core.vision import Layout, VisionSettings
 
 SCALES_SUFFIX = "_scale_inv"  # an FP8 weight's scales are stored under its name with this suffix
-LAST_NORMS = {
-    "norm",
-    "ln_f",
-    "norm_f",
-    "final_norm",
-    "final_layernorm",
-    "final_layer_norm",
-}  # transformers' names for it
+# These are the names that transformers gives to the norm after a model's last layer.
+LAST_NORMS = {"norm", "ln_f", "norm_f", "final_norm", "final_layernorm", "final_layer_norm"}
 
 
 def empty_model(folder: Path, vision: VisionSettings | None = None) -> Any:

@@ -30,7 +30,7 @@ class ModelSettings(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The precision of the computation. Master weights are always fp32. `auto` uses bf16 only where it is faster."""
     frozen_share: float | None = Field(default=None, ge=0, lt=1)
-    """Do not train the embeddings, nor this share of the layers, counted from the input. By default, all train."""
+    """Freeze the embeddings and this share of the layers, starting from the lowest. By default, nothing is frozen."""
     attention: Free[Kernel] = "auto"
     """The learner's attention kernel. On a GPU, `auto` prefers `flex_attention`. A named kernel is never replaced."""
     allowed_attention: list[Kernel] | None = Field(default=None, min_length=1)

@@ -93,7 +93,9 @@ def estimate(plan: Plan, hardware: Hardware, trains: bool, native: bool) -> Memo
     if hardware.device == "cuda":
         activations[-1] += _gpu_logit_bytes(plan, config.vocab_size)
 
-    exported = trainable + parameters * recipe.lora.merge if recipe.lora else parameters
+    exported = trainable if recipe.lora else parameters
+    if recipe.lora and recipe.lora.merge:
+        exported += parameters
     return Memory(
         parameters=parameters,
         state=state,
