@@ -9,7 +9,7 @@ from transformers import BloomConfig
 
 import atoll
 from atoll.cli.save import save_model
-from atoll.model.loading import empty_model, freeze_lower_layers
+from atoll.model.loading import empty_model
 from atoll.model.settings import LoraSettings
 from atoll.model.size import count
 from tests.support.models import tiny_model
@@ -58,8 +58,7 @@ def test_a_resumed_run_and_its_checkpoint_give_the_same_whole_model(project, wor
 def test_whatever_feeds_the_lowest_layer_is_frozen_too(tmp_path):
     config = BloomConfig(vocab_size=64, hidden_size=16, n_layer=2, n_head=2)  # it normalises its embeddings
     config.save_pretrained(tmp_path)
-    model = empty_model(tmp_path)
-    freeze_lower_layers(model, 0.5)
+    model = empty_model(tmp_path, frozen_share=0.5)
     trained = {name.split(".")[1] for name, weight in model.named_parameters() if weight.requires_grad}
     assert trained == {"h", "ln_f"}
 

@@ -93,8 +93,7 @@ def _from_checkpoint(source: RunWeights, needed_by: tuple[str, ...]) -> Path:
         renderer = _trained_renderer(run, base, checkpoint.state.get("chat_template"))
         adapter = start["made_for"]["adapter"]
         lora = LoraSettings(**adapter) if adapter else None
-        frozen_share = start["identity"]["model"].get("frozen_share")
-        rebuild.from_checkpoint(base, checkpoint.path / "actor", lora, renderer.vision, frozen_share, folder)
+        rebuild.from_checkpoint(base, checkpoint.path / "actor", lora, renderer.vision, source.frozen_share, folder)
         write_chat_format(folder, renderer)
 
     return _cached([start["made_for"], checkpoint.state["files"]], write)

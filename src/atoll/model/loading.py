@@ -24,10 +24,10 @@ SCALES_SUFFIX = "_scale_inv"  # an FP8 weight's scales are stored under its name
 LAST_NORMS = {"norm", "ln_f", "norm_f", "final_norm", "final_layernorm", "final_layer_norm"}
 
 
-def empty_model(folder: Path, vision: VisionSettings | None = None) -> Any:
+def empty_model(folder: Path, vision: VisionSettings | None = None, frozen_share: float | None = None) -> Any:
     """Build the model from its config.json alone, with fp32 parameters on the meta device.
 
-    The parameters of a frozen vision tower require no gradient.
+    The parameters of a frozen vision tower require no gradient, and neither do those that `frozen_share` covers.
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -44,6 +44,8 @@ def empty_model(folder: Path, vision: VisionSettings | None = None) -> Any:
             model.base_model.requires_grad_(False)
             model.get_decoder().requires_grad_(True)
         _initialise_buffers(model)
+    if frozen_share is not None:
+        _freeze_lower_layers(model, frozen_share)
     # The model is never in training mode. With dropout, the learner would not score the policy that sampled.
     return model.eval()
 
@@ -59,7 +61,7 @@ def layer_numbers(model: Any) -> dict[str, int]:
     return numbers
 
 
-def freeze_lower_layers(model: Any, share: float) -> None:
+def _freeze_lower_layers(model: Any, share: float) -> None:
     """Make the embeddings and this share of the layers require no gradient, so that backward stops above them."""
     count = int(share * model.config.get_text_config().num_hidden_layers)
     numbers = layer_numbers(model)

@@ -40,9 +40,7 @@ class Network(Transformer):
         context: int | None = None,
         frozen_share: float | None = None,
     ) -> None:
-        super().__init__(folder, hardware, vision)
-        if frozen_share is not None:
-            loading.freeze_lower_layers(self.model, frozen_share)
+        super().__init__(folder, hardware, vision, frozen_share)
         self.frozen: set[str] = set()  # the names of the parameters that the recipe freezes
         if self.tower or frozen_share is not None:
             self.frozen = {name for name, weight in self.parameters().items() if not weight.requires_grad}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from atoll.core.vision import VisionSettings
-from atoll.model.loading import empty_model, freeze_lower_layers, layer_numbers
+from atoll.model.loading import empty_model, layer_numbers
 from atoll.model.lora import Adapter
 from atoll.model.settings import LoraSettings
 
@@ -24,9 +24,7 @@ def list_weights(
     folder: Path, lora: LoraSettings | None, vision: VisionSettings | None = None, frozen_share: float | None = None
 ) -> list[Weight]:
     """Describe all parameters, including an adapter's."""
-    model = empty_model(folder, vision)
-    if frozen_share is not None:
-        freeze_lower_layers(model, frozen_share)
+    model = empty_model(folder, vision, frozen_share)
     if lora:
         Adapter(model, lora)
     layers = layer_numbers(model)

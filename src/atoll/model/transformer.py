@@ -33,14 +33,16 @@ class Transformer:
     configuration of that. In a vision-language model, `tower` encodes images for the body.
     """
 
-    def __init__(self, folder: Path, hardware: Hardware, vision: VisionSettings | None) -> None:
+    def __init__(
+        self, folder: Path, hardware: Hardware, vision: VisionSettings | None, frozen_share: float | None = None
+    ) -> None:
         self.folder = folder
         self.hardware = hardware
         self.device = torch.device(hardware.device)
         self.vision = vision
         if is_hybrid(folder):
             fla.hide_unless_cuda(hardware.device)
-        self.model = empty_model(folder, vision)
+        self.model = empty_model(folder, vision, frozen_share)
         self.tower: VisionTower | None = None
         if layout := Layout.of(folder, vision):
             self.body = self.model.get_decoder()

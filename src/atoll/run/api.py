@@ -100,8 +100,7 @@ def evaluate(
 
 def _with_frozen_share_of(recipe: Recipe, weights: RunWeights) -> Recipe:
     """A checkpoint has only the weights that its run trained, so the model must be frozen as it was there."""
-    stored = (weights.run.last("start") or {}).get("identity", {}).get("model", {})
-    model = recipe.model.model_copy(update={"frozen_share": stored.get("frozen_share")})
+    model = recipe.model.model_copy(update={"frozen_share": weights.frozen_share})
     return recipe.model_copy(update={"model": model})
 
 

@@ -40,6 +40,12 @@ class RunWeights:
         return None if self.part else self.run.model
 
     @property
+    def frozen_share(self) -> float | None:
+        """The run's `model.frozen_share`. Its checkpoints have only the weights that this left to train."""
+        identity = (self.run.last("start") or {}).get("identity", {})
+        return identity.get("model", {}).get("frozen_share")
+
+    @property
     def step(self) -> int:
         """The number of steps that these weights were trained for."""
         if self.export:
