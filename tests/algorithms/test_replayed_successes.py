@@ -1,13 +1,12 @@
 """Which successes are trained again, and the gradient that they add."""
 
-from dataclasses import replace
+from collections import Counter
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from atoll.algorithms.replay import Replay
-from atoll.algorithms.samples import attach_advantages, attached_advantages, to_samples
+from atoll.algorithms.replay import CHOICES, STEPS, Replay
 from atoll.config.load import load
 from atoll.config.overrides import parse_overrides
 from atoll.core.errors import UserError
@@ -15,14 +14,16 @@ from atoll.core.records import Episode, Turn
 
 
 def group(family, name, successes, size=4):
-    """The first successes have the longest replies."""
-    turns = [[Turn(None, 0, [1], [2] * (size - n), [-1.0] * (size - n), [(0, size - n)], "")] for n in range(size)]
-    episodes = [Episode(f"{name}.{n}", family, name, success=n < successes, turns=turns[n]) for n in range(size)]
-    return [replace(episode, advantage=1 if episode.success else -1) for episode in episodes]
+    """The later an episode, the likelier its reply."""
+    turns = [[Turn(None, 0, [1], [2], [n - size], [(0, 1)], "")] for n in range(size)]
+    return [
+        Episode(f"{name}.{n}", family, name, reward=float(n < successes), success=n < successes, turns=turns[n])
+        for n in range(size)
+    ]
 
 
-def chosen(replay, fresh=()):
-    return [episode.id for episode in replay.choose(fresh)]
+def chosen(replay):
+    return sorted(episode.id for episode in replay.choose())
 
 
 @pytest.fixture
@@ -30,31 +31,43 @@ def replay():
     return Replay(2, lambda episode: episode.task_id)
 
 
-def test_the_shortest_of_a_rare_groups_best_is_trained_for_three_steps_with_a_ratio_of_1(replay):
-    replay.note(1, group("a", "rare", 2) + group("b", "common", 3) + group("c", "none", 0))
-    (episode,) = replay.choose([])
-    assert (episode.advantage, episode.turns[0].logprobs, episode.turns[0].versions) == (1, [], [])
+def test_the_likeliest_success_of_a_group_is_trained_with_a_ratio_of_1(replay):
+    replay.note(1, group("a", "some", 2) + group("b", "all", 4) + group("c", "none", 0))
+    assert chosen(replay) == ["all.3", "some.1"]
+    assert all(episode.turns[0].logprobs == episode.turns[0].versions == [] for episode in replay.choose())
+
+
+def test_a_higher_reward_counts_before_likelihood(replay):
+    episodes = group("a", "all", 4)
+    episodes[1].turns[0].reward = 0.1
+    replay.note(1, episodes)
+    assert chosen(replay) == ["all.1"]
+
+
+def test_a_family_that_was_forgotten_is_replayed_in_every_step_until_its_success_is_too_old(replay):
+    replay.note(1, group("a", "solved", 4))
     found = []
-    for step in range(2, 6):
+    for step in range(2, STEPS + 2):
+        others = [episode for family in "bcdef" for episode in group(family, f"{family}{step}", 4)]
+        replay.note(step, group("a", f"a{step}", 0) + others)
         found.append(chosen(replay))
-        replay.note(step, group("a", "later", 0))
-    assert found == [["rare.1"]] * 3 + [[]]
+    assert ["solved.3" in ids for ids in found] == [True] * (STEPS - 1) + [False]
+    assert all(len(ids) == 2 for ids in found)
 
 
-def test_a_newer_success_of_the_family_takes_its_place(replay):
-    replay.note(1, group("a", "old", 1) + group("b", "other", 1))
-    assert chosen(replay, group("a", "new", 3)) == ["other.0"]
-    replay.note(2, group("a", "new", 3) + group("b", "newer", 2))
-    assert chosen(replay) == ["newer.1"]
+def test_solved_families_take_turns_each_with_one_of_its_latest_successes(replay):
+    counts = Counter()
+    for step in range(100, 400):
+        replay.note(step, [episode for family in "abc" for episode in group(family, f"{family}{step}", 4)])
+        ids = chosen(replay)
+        assert len({each[0] for each in ids}) == 2
+        counts.update((each[0], step - int(each[1:4])) for each in ids)
+    assert set(counts) == {(family, age) for family in "abc" for age in range(CHOICES)}
+    assert min(counts.values()) > 25  # each is expected 50 times
 
 
-def test_the_rarest_come_first_up_to_the_limit(replay):
-    replay.note(1, group("a", "half", 2) + group("b", "eighth", 1, size=8) + group("c", "quarter", 1))
-    assert chosen(replay) == ["eighth.0", "quarter.0"]
-
-
-@pytest.mark.parametrize("change", [{"hint": "so"}, {"advantage": None}, {"advantage": -0.1}, {"parent": "x"}])
-def test_only_a_success_of_the_policys_own_that_was_reinforced_is_kept(replay, change):
+@pytest.mark.parametrize("change", [{"hint": "so"}, {"dropped": "filtered"}, {"dropped": "stale"}, {"parent": "x"}])
+def test_only_a_success_of_the_policys_own_that_was_trained_is_kept(replay, change):
     episodes = group("a", "rare", 1)
     vars(episodes[0]).update(change)
     replay.note(1, episodes)
@@ -68,50 +81,47 @@ def test_a_success_with_a_reply_that_was_cut_short_is_not_repeated(replay):
     assert chosen(replay) == ["rare.0"]
 
 
-def test_a_replayed_episode_keeps_the_advantage_of_each_turn():
-    turns = [Turn(None, 0, [1], [2], [-1.0], [], ""), Turn(0, 2, [3], [4, 5], [-1.0, -1.0], [], "")]
-    episode = Episode("e", "t", "g", turns=turns)
-    for targets in ([-0.5, 2.0, 2.0], 3.0):
-        for turn in turns:
-            turn.advantages = None
-        attach_advantages(episode, episode, to_samples(episode, targets))
-        assert attached_advantages(episode) == targets
+def logprobs(model, episode, temperature):
+    """Those of all its sampled tokens."""
+    found = []
+    for index, turn in enumerate(episode.turns):
+        ids = torch.tensor(episode.prompt_ids(index) + turn.completion_ids)
+        table = (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1)
+        found.append(table.gather(1, ids[1:, None])[-len(turn.completion_ids) :, 0])
+    return torch.cat(found)
 
 
-def logprobs(model, ids, count):
-    """Those of the last `count` ids."""
-    ids = torch.tensor(ids)
-    return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[-count:, 0]
-
-
-def policy_loss(model, episodes):
-    turns = [(episode, index, turn) for episode in episodes for index, turn in enumerate(episode.turns)]
-    total = sum(
-        -episode.advantage * logprobs(model, episode.prompt_ids(index) + turn.completion_ids, len(turn.logprobs)).sum()
-        for episode, index, turn in turns
-    )
-    return total / sum(len(turn.logprobs) for _, _, turn in turns)
-
-
-def gradient_norm(model, loss):
-    loss.backward()
-    return torch.cat([each.grad.flatten() for each in model.parameters()]).norm().item()
-
-
-@pytest.mark.parametrize("name", ["grpo", "cispo"])
-def test_a_replayed_episode_adds_the_gradient_that_it_had(project, models, monkeypatch, name):
+@pytest.mark.parametrize(("name", "temperature"), [("grpo", None), ("maxrl", 2), ("cispo", 0.5)])
+def test_a_replayed_success_adds_its_gradient_at_its_own_temperature(project, models, monkeypatch, name, temperature):
     monkeypatch.setattr("atoll.algorithms.replay._was_cut_short", lambda _: False)  # a random model never stops
-    project.train("algorithm.replay=1", "algorithm.lr=0", "algorithm.group_size=8", f"algorithm.name={name}")
-    first, second = ([episode for episode in project.episodes() if episode.step == step] for step in (1, 2))
-    kept = Replay(1, lambda episode: episode.task_id)
-    kept.note(1, first)
-    (again,) = [episode for episode in first if episode.id in chosen(kept)]
+    words = ["algorithm.replay=3", "algorithm.lr=0", "algorithm.group_size=8", "sampling.temperature=0.9"]
+    words += [f"algorithm.replay_temperature={temperature}"] if temperature else []
+    project.train(*words, f"algorithm.name={name}")
+    kept = Replay(3, lambda episode: episode.task_id)
+    for step in (1, 2):
+        fresh = [episode for episode in project.episodes() if episode.step == step]
+        kept.note(step, fresh)
+    again = kept.choose()
+    assert len(again) < 4 and {episode.step for episode in again} == {1, 2}
+
     model = AutoModelForCausalLM.from_pretrained(models(), dtype=torch.float32)
-    steps = project.events("step")
-    assert steps[1]["grad_norm"] == pytest.approx(gradient_norm(model, policy_loss(model, [*second, again])), rel=1e-4)
-    assert [(step["replayed"], step["episodes"]) for step in steps] == [(0, 16), (1, 16)]
+    terms = [episode.advantage * logprobs(model, episode, 0.9) for episode in fresh]
+    terms += [8 * logprobs(model, episode, temperature or 0.9) for episode in again]
+    (-torch.cat(terms).mean()).backward()
+    norm = torch.cat([each.grad.flatten() for each in model.parameters()]).norm().item()
+    second = project.events("step")[1]
+    assert second["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert (second["replayed"], second["episodes"]) == (len(again), 16)
+    assert second["gap"]["0"]["max"] < 1e-3
 
 
-def test_replay_is_refused_with_groups_of_one(project):
-    with pytest.raises(UserError, match="replay has no effect with groups of 1"):
-        load(project.path, parse_overrides(["algorithm.replay=2", "algorithm.group_size=1"]))
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        (["algorithm.replay=2", "algorithm.group_size=1"], "replay has no effect with groups of 1"),
+        (["algorithm.replay_temperature=2"], "replay_temperature has no effect without replay"),
+    ],
+)
+def test_keys_that_would_have_no_effect_are_refused(project, words, told):
+    with pytest.raises(UserError, match=told):
+        load(project.path, parse_overrides(words))

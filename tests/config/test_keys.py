@@ -38,7 +38,7 @@ ELSEWHERE = re.compile(
     r"|algorithm\.(credit|loss|bounds|critic\.pretrained)|agent\.(kind|timeout|tools)|(chat|gateway|envs)\..*"
     r"|algorithm\.(lr_decay.*|length_margin|beta|label_smoothing|ipo|teacher.*|on_policy|divergence|top_k)"
     r"|algorithm\.(temperature|cross_entropy)"
-    r"|algorithm\.(group_hook|child_weight|replay)|agent\.delegation\..*"
+    r"|algorithm\.(group_hook|child_weight|replay.*)|agent\.delegation\..*"
     r"|publish_every|secrets|model\.(allowed_)?attention|learner\.(offload_.*|.*_parallel)"
     r"|(track|hosted|hints|taste|lora|vision|sampler|eval\.sampler|cluster|cloud|storage|tinker|islands)(\..*)?"
 )

@@ -17,14 +17,14 @@ def test_a_gpus_chunks_grow_with_its_memory(monkeypatch, gigabytes, vocabulary, 
     assert chunk_rows(torch.device("cuda"), vocabulary) == rows
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 2))), st.integers(1, 5))
-def test_each_token_reads_one_row_with_its_node_and_its_mask(tokens, size):
-    nodes, masks = np.array(tokens, dtype=int).reshape(-1, 2).T
-    row_nodes, chunks = plan_chunks(nodes, masks, size)
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 2), st.integers(1, 2))), st.integers(1, 5))
+def test_each_token_reads_one_row_with_its_node_mask_and_temperature(tokens, size):
+    chunks = plan_chunks(*np.array(tokens, dtype=int).reshape(-1, 3).T, size)
     found = [
-        (token, (row_nodes[number * size + row], chunk.masks[row]))
-        for number, chunk in enumerate(chunks)
+        (token, (chunk.nodes[row], chunk.masks[row], chunk.temperature))
+        for chunk in chunks
         for token, row in zip(chunk.tokens, chunk.rows, strict=True)
     ]
     assert sorted(found) == list(enumerate(tokens))
-    assert chunks and len(row_nodes) == len(set(tokens))
+    rows = [len(chunk.nodes) for chunk in chunks]
+    assert max(rows) <= size and sum(rows) == len(set(tokens))

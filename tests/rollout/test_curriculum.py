@@ -96,6 +96,7 @@ def test_a_run_with_every_way_to_spend_rollouts_resumes_exactly(project, monkeyp
     project.tasks([{"family": "a"}, {}, {}, {}, {"reward": 0}, {"reward": 1, "family": "b"}] * 3)
     words = ["repeatable=true", "algorithm.name=maxrl", "algorithm.curriculum=true", "algorithm.lr=1e-3"]
     words += ["algorithm.tasks_per_step=4", "algorithm.drop_equal_groups=true", "algorithm.replay=2"]
+    words.append("algorithm.replay_temperature=2")
     project.train(*words, "steps=7", f"out={project.folder / 'unbroken'}")
     for steps in (2, 4, 7):
         project.train(*words, f"steps={steps}")

@@ -76,7 +76,9 @@ class Algorithm(Settings):
     curriculum: bool | None = None
     """Draw a task less often the more its `family`, or else the task itself, has been solved."""
     replay: int | None = Field(default=None, ge=1)
-    """Train up to this many rare successes of the last three steps again in each step. By default, none."""
+    """In each step, also train a recent success of up to this many families of tasks. By default, none."""
+    replay_temperature: float | None = Field(default=None, ge=0.01, le=100)
+    """The temperature at which replayed successes are trained. By default, `sampling.temperature`."""
     cap_truncated: bool | None = None
     """Cap at zero the advantage of a reply that was cut short, so that a lucky one cannot teach never to stop."""
     train_summaries: bool = True
@@ -109,7 +111,9 @@ class Algorithm(Settings):
         if self.epochs * self.mini_batches == 1 and not self.ratio_is_to_sampler:
             unused["bounds"] = "with one update a step, in which the ratio is 1: raise epochs or mini_batches"
         if self.group_size == 1:
-            unused["replay"] = "with groups of 1, in which no success is rare"
+            unused["replay"] = "with groups of 1, which give no pass rate"
+        if not self.replay:
+            unused["replay_temperature"] = "without replay"
         if not self.needs_rewards:
             unused |= dict.fromkeys(("curriculum", "replay", "cap_truncated"), "without rewards")
         return unused | self.loss_keys("bounds")

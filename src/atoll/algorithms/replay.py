@@ -1,8 +1,8 @@
-"""Train a rare success again in the next steps, as in self-imitation learning (Oh et al. 2018).
+"""Train recent successes again, as in self-imitation learning (Oh et al. 2018).
 
-One update seldom makes a rare success common, and meanwhile the updates for easier tasks make it rarer, until it is
-never sampled again. So the best episode of a group in which at most half succeeded is trained in each of the next
-`STEPS` steps, with the advantage that it had. That ends sooner if its family of tasks has a newer success.
+A step draws only a few families of tasks. Its update can make the right answer to another family so rare that it is
+never sampled again, and groups that always fail cannot bring it back. So each step also trains one recent success of
+each of several families, those that the policy now fails at first.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,20 +10,24 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+from atoll.algorithms.credit import reward
 from atoll.core.records import Episode
+from atoll.core.sampling import derive_seed
 
-STEPS = 3
-RARE = 0.5  # the highest pass rate of a group whose success is kept
+STEPS = 16  # a success is kept for this many steps
+CHOICES = 4  # of a family's successes, only the latest few are replayed
+FAILING = 0.5  # a family comes first if the pass rate of its latest group is at most this
 
 
-class _Success(NamedTuple):
-    pass_rate: float  # of its group
+class _Group(NamedTuple):
     step: int
-    episode: Episode
+    family: str
+    pass_rate: float
+    best: Episode | None  # None if it has no success that is worth repeating
 
 
 class Replay:
-    """Keeps the rare successes, of which a step gets at most `limit`.
+    """Keeps the best success of each recent group. A step gets at most `limit` of them.
 
     It reads only what a run stores of an episode, so a resume restores it by noting the last `STEPS` steps again.
     """
@@ -31,47 +35,47 @@ class Replay:
     def __init__(self, limit: int, family_of: Callable[[Episode], str]) -> None:
         self.limit = limit
         self.family_of = family_of
-        self._by_family: dict[str, _Success] = {}
+        self._step = 0
+        self._groups: list[_Group] = []  # oldest first
 
     def note(self, step: int, episodes: Iterable[Episode]) -> None:
-        """Take in a step's episodes, once they have their advantages."""
-        self._by_family = {family: kept for family, kept in self._by_family.items() if kept.step > step - STEPS}
-        groups: dict[str, list[Episode]] = {}
+        """Take in a step's episodes."""
+        self._step = step
+        self._groups = [group for group in self._groups if group.step > step - STEPS]
+        by_group: dict[str, list[Episode]] = {}
         for episode in sorted(episodes, key=lambda episode: episode.id):
-            if episode.status == "ok" and episode.parent is None and episode.hint is None:
-                groups.setdefault(episode.group, []).append(episode)
-        solved = [group for group in groups.values() if any(episode.success for episode in group)]
-        for group in solved:
-            self._by_family.pop(self.family_of(group[0]), None)
-        for group in solved:
+            if episode.status == "ok" and not episode.dropped and episode.parent is None and episode.hint is None:
+                by_group.setdefault(episode.group, []).append(episode)
+        for group in by_group.values():
             pass_rate = fmean(episode.success for episode in group)
-            rewarded = [episode for episode in group if _is_worth_repeating(episode)]
-            if rewarded and pass_rate <= RARE:
-                best = max(rewarded, key=lambda episode: (episode.advantage, -_sampled_tokens(episode)))
-                self._by_family[self.family_of(best)] = _Success(pass_rate, step, _as_replayed(best))
+            self._groups.append(_Group(step, self.family_of(group[0]), pass_rate, _best_success(group)))
 
-    def choose(self, fresh: Iterable[Episode]) -> list[Episode]:
-        """Return the episodes to train beside a step's `fresh` ones, the rarest first."""
-        solved = {self.family_of(episode) for episode in fresh if episode.success and episode.hint is None}
-        waiting = [kept for family, kept in self._by_family.items() if family not in solved]
-        waiting.sort(key=lambda kept: (kept.pass_rate, -kept.step, kept.episode.id))
-        return [kept.episode for kept in waiting[: self.limit]]
+    def choose(self) -> list[Episode]:
+        """Return the episodes to train in the step that was noted last. Ties are broken at random."""
+        latest_rate = {group.family: group.pass_rate for group in self._groups}
+        successes: dict[str, list[Episode]] = {}
+        for group in self._groups:
+            if group.best:
+                successes.setdefault(group.family, []).append(group.best)
+        families = sorted(successes, key=lambda family: (latest_rate[family] > FAILING, self._draw(family)))
+        choices = [successes[family][-CHOICES:] for family in families[: self.limit]]
+        return [min(episodes, key=lambda episode: self._draw(episode.id)) for episodes in choices]
+
+    def _draw(self, name: str) -> int:
+        return derive_seed(self._step, name)
 
 
-def _is_worth_repeating(episode: Episode) -> bool:
-    return episode.success and (episode.advantage or 0) > 0 and not _was_cut_short(episode)
+def _best_success(group: list[Episode]) -> Episode | None:
+    """Return the likeliest of the successes with the highest reward, in the form in which it is replayed."""
+    successes = [episode for episode in group if episode.success and not _was_cut_short(episode)]
+    if not successes:
+        return None
+    best = max(successes, key=lambda episode: (reward(episode), sum(sum(turn.logprobs) for turn in episode.turns)))
+    # Without the old policy's log-probabilities the ratio is 1, so clipping never masks it.
+    turns = [replace(turn, logprobs=[], versions=[], experts=None) for turn in best.turns]
+    return replace(best, turns=turns, descendants=[])
 
 
 def _was_cut_short(episode: Episode) -> bool:
     """Such a reply succeeded in spite of how it went on, and repeating it would teach never to stop."""
     return any(turn.finish == "length" for turn in episode.turns)
-
-
-def _sampled_tokens(episode: Episode) -> int:
-    return sum(turn.completion_tokens for turn in episode.turns)
-
-
-def _as_replayed(episode: Episode) -> Episode:
-    """Drop what the old policy computed, and any children. The ratio is then 1, so that clipping never masks it."""
-    turns = [replace(turn, logprobs=[], versions=[], experts=None) for turn in episode.turns]
-    return replace(episode, turns=turns, descendants=[])

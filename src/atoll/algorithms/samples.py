@@ -202,9 +202,3 @@ def attach_advantages(episode: Episode, trained: Episode, samples: Sequence[Samp
         for index in branch:
             turn = episode.turns[index]
             turn.advantages = [float(f"{next(remaining):.4g}") for _ in turn.completion_ids]
-
-
-def attached_advantages(episode: Episode) -> float | list[float]:
-    """Return what `attach_advantages` stored, as `to_samples` takes it."""
-    by_token = [advantage for turn in episode.turns if turn.used for advantage in turn.advantages or ()]
-    return by_token or episode.advantage or 0.0

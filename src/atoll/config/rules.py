@@ -16,7 +16,7 @@ NOT_ON_TINKER = {
         "the service decides where and how the model runs"
     ),
     r"sampling\.routing_replay": "the service does not say which experts it chose",
-    r"sampling\.temperature": "the service's learner has no temperature",
+    r"sampling\.temperature|algorithm\.replay_temperature": "the service's learner has no temperature",
     r"algorithm\.entropy": "the service's learner scores only the tokens of a sequence",
     r"algorithm\.teacher": "distillation needs a teacher on this machine or its cluster",
     r"lora\.merge": "the model's own weights are never downloaded",

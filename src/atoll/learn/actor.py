@@ -113,12 +113,7 @@ class Actor(Learner):
         return publication.publish(self.weights, self.ranks, version, receivers, self._score_probe)
 
     def _score_probe(self) -> list[float]:
-        temperature = self.temperature
-        self.temperature = 1.0
-        try:
-            return self.score([probe_sample()])[0]
-        finally:
-            self.temperature = temperature
+        return self.score([replace(probe_sample(), temperature=1.0)])[0]
 
     def export(self, folder: Path, merged: bool = False) -> None:
         network, adapter = self.network, self.network.adapter
@@ -164,13 +159,17 @@ class Actor(Learner):
         ids = _ids_to_score(samples)[selected]
         mask_numbers, distinct_masks = self._grammar_masks(samples)
         size = chunk_rows(device, self.network.config.vocab_size)
-        row_nodes, chunks = plan_chunks(nodes, mask_numbers[selected], size)
-        hidden = hidden.index_select(0, to_device(row_nodes, device))
+        lengths = [len(sample.positions) for sample in samples]
+        temperatures = np.repeat([sample.temperature or self.temperature for sample in samples], lengths)
+        chunks = plan_chunks(nodes, mask_numbers[selected], temperatures[selected], size)
+        hidden = hidden.index_select(0, to_device(np.concatenate([chunk.nodes for chunk in chunks]), device))
+        hidden_by_chunk = hidden.split([len(chunk.nodes) for chunk in chunks])
 
         outputs = []
-        for number, (chunk, chunk_hidden) in enumerate(zip(chunks, hidden.split(size), strict=True)):
+        for number, (chunk, chunk_hidden) in enumerate(zip(chunks, hidden_by_chunk, strict=True)):
             masks = [distinct_masks[mask] for mask in chunk.masks.tolist()]
-            arguments = (chunk_hidden, masks, to_device(chunk.rows, device), to_device(ids[chunk.tokens], device))
+            rows = to_device(chunk.rows, device)
+            arguments = (chunk_hidden, masks, rows, to_device(ids[chunk.tokens], device), chunk.temperature)
             # The backward pass starts with the last chunk, so to keep that one takes no more memory.
             if chunk is chunks[-1] or (self.network.native and number < KEPT_CHUNKS):
                 outputs.append(self._chunk_outputs(*arguments))
@@ -192,7 +191,9 @@ class Actor(Learner):
             numbers += [number_at.get(position, 0) for position in sample.positions]
         return np.array(numbers), list(number_of_mask)
 
-    def _chunk_outputs(self, hidden: Tensor, masks: list[Mask | None], rows: Tensor, ids: Tensor) -> Tensor:
+    def _chunk_outputs(
+        self, hidden: Tensor, masks: list[Mask | None], rows: Tensor, ids: Tensor, temperature: float
+    ) -> Tensor:
         """Return [tokens, columns]: the log-probability of each of a token's `ids`, and then its entropy if wanted.
 
         During `score_top`, the columns are instead `k` ids and then their log-probabilities.
@@ -203,8 +204,8 @@ class Actor(Learner):
         if network.native and not (self._top_query or self.entropy or has_top_ids):
             logits = network.model.get_output_embeddings()(hidden)
             apply_masks(logits, masks)
-            temperature = self.temperature / network.logit_scale
-            return Logprobs.apply(network.native, logits, rows[:, None] * logits.shape[1] + ids, temperature)
+            indices = rows[:, None] * logits.shape[1] + ids
+            return Logprobs.apply(network.native, logits, indices, temperature / network.logit_scale)
 
         logits = network.logits(hidden)  # [rows, vocabulary]
         apply_masks(logits, masks)
@@ -214,8 +215,8 @@ class Actor(Learner):
             top_logprobs = _pick(_log_softmax(logits, self.top_temperature), rows, top_ids)
             return torch.cat([top_ids.float(), top_logprobs], dim=1)
 
-        logprobs = _log_softmax(logits, self.temperature)
-        if has_top_ids and self.top_temperature != self.temperature:
+        logprobs = _log_softmax(logits, temperature)
+        if has_top_ids and self.top_temperature != temperature:
             columns = [_pick(logprobs, rows, ids[:, :1])]
             columns.append(_pick(_log_softmax(logits, self.top_temperature), rows, ids[:, 1:]))
         else:

@@ -50,4 +50,5 @@ def key_of(sample: Sample) -> Hashable:
         sample.old,
         sample.teacher,
     )
-    return (*(tuple(values or ()) for values in lists), repr(sample.top), sample.pair, sample.images, sample.grammars)
+    others = (repr(sample.top), sample.pair, sample.temperature, sample.images, sample.grammars)
+    return (*(tuple(values or ()) for values in lists), *others)

@@ -16,8 +16,10 @@ TILE = 128  # a GPU multiplies this many rows at a time
 
 
 class Chunk(NamedTuple):
-    """Some consecutive rows of logits, and the tokens that read them."""
+    """Some rows of logits that have one temperature, and the tokens that read them."""
 
+    temperature: float
+    nodes: np.ndarray  # for each row, its node in the pack
     masks: np.ndarray  # for each row, the number of its grammar mask
     tokens: np.ndarray  # indices of the tokens
     rows: np.ndarray  # for each of those tokens, its row within the chunk
@@ -34,15 +36,18 @@ def gpu_chunk_rows(total_memory: float, vocabulary: int) -> int:
     return TILE * max(1, int(GPU_SHARE * total_memory / (BYTES_PER_LOGIT * vocabulary * TILE)))
 
 
-def plan_chunks(nodes: np.ndarray, masks: np.ndarray, size: int) -> tuple[np.ndarray, list[Chunk]]:
-    """Return the node of each row of logits, and the chunks of `size` rows. There is always at least one chunk.
+def plan_chunks(nodes: np.ndarray, masks: np.ndarray, temperatures: np.ndarray, size: int) -> list[Chunk]:
+    """Return chunks of at most `size` rows. There is always at least one.
 
-    `nodes` and `masks` have an entry for each token. Tokens share a row if they have the same node and the same mask.
+    The arrays have an entry for each token. Tokens share a row if they have the same entry in all three.
     """
     mask_count = masks.max(initial=0) + 1
-    row_keys, rows = np.unique(nodes * mask_count + masks, return_inverse=True)
     chunks = []
-    for start in range(0, max(1, len(row_keys)), size):
-        tokens = np.flatnonzero((start <= rows) & (rows < start + size))
-        chunks.append(Chunk(row_keys[start : start + size] % mask_count, tokens, rows[tokens] - start))
-    return row_keys // mask_count, chunks
+    for temperature in np.unique(temperatures).tolist() or [1.0]:
+        tokens = np.flatnonzero(temperatures == temperature)
+        row_keys, rows = np.unique(nodes[tokens] * mask_count + masks[tokens], return_inverse=True)
+        for start in range(0, max(1, len(row_keys)), size):
+            row_nodes, row_masks = np.divmod(row_keys[start : start + size], mask_count)
+            is_inside = (start <= rows) & (rows < start + size)
+            chunks.append(Chunk(temperature, row_nodes, row_masks, tokens[is_inside], rows[is_inside] - start))
+    return chunks

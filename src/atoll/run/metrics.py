@@ -29,7 +29,7 @@ class ActorMetrics:
 class StepMetrics:
     actor: ActorMetrics | None = None  # None during a critic's warm-up
     critic: CriticMetrics | None = None
-    replayed: int | None = None  # how many earlier episodes were trained again, with `algorithm.replay`
+    replayed: int | None = None  # how many successes were trained again, with `algorithm.replay`
     skipped: str | None = None  # why the policy did not move, if it did not
     skipped_batches: list[str | None] = field(default_factory=list)  # likewise by mini-batch; it is not in the event
     gap: dict[str, dict] = field(default_factory=dict)  # between the learner's and sampler's log-probabilities, by lag

@@ -16,7 +16,6 @@ from atoll.algorithms.hints import as_trained, unhinted, with_hinted
 from atoll.algorithms.samples import (
     attach_advantages,
     attach_values,
-    attached_advantages,
     to_samples,
     value_samples,
     weigh_by_episode,
@@ -45,7 +44,7 @@ class StepSamples:
 
     mini_batches: list[list[Sample]] = field(default_factory=list)
     critic: CriticMetrics | None = None  # the critic is fitted first, since its values give the advantages
-    replayed: int | None = None  # how many earlier episodes are trained again, with `algorithm.replay`
+    replayed: int | None = None  # how many successes are trained again, with `algorithm.replay`
     sampled_tokens: int = 0
     seconds: float = 0.0  # the time that credit assignment took
 
@@ -54,7 +53,7 @@ class StepSamples:
 def assign_credit(learners: Learners, groups: Groups, credit: Credit, replayed: Sequence[Episode] = ()) -> StepSamples:
     """Compute advantages, and build the mini-batches. Advantages and values are also stored on the episodes.
 
-    The `replayed` episodes are from earlier steps, and keep the advantages that they had.
+    The `replayed` successes are trained beside the groups.
     """
     started = time.monotonic()
     algorithm = learners.algorithm
@@ -68,9 +67,10 @@ def assign_credit(learners: Learners, groups: Groups, credit: Credit, replayed: 
         returned = mean_advantage(advantages[part.id])
         attach_explanation(episode, part, explained.get(part.id, ()), returned, bool(algorithm.cap_truncated))
 
-    again = [[_trained_part(algorithm, episode)] for episode in replayed]
+    # A replayed episode may be from this very step, so it needs an id of its own.
+    again = [[_trained_part(algorithm, replace(episode, id=f"{episode.id} again"))] for episode in replayed]
     for episode in nodes(again):
-        samples_of[episode.id] = with_capped_advantages(episode, to_samples(episode, attached_advantages(episode)))
+        samples_of[episode.id] = _replayed_samples(algorithm, episode)
 
     mini_batches = []
     for start in range(algorithm.mini_batches):
@@ -161,6 +161,12 @@ def _trained_part(algorithm: Algorithm, root: Episode) -> Episode:
     """Return a view of the episode with only what is trained on."""
     episode = as_trained(root)
     return episode if algorithm.train_summaries else without_summaries(episode)
+
+
+def _replayed_samples(algorithm: Algorithm, episode: Episode) -> list[Sample]:
+    """A replayed success stands for its whole group, so its advantage is the size of a group."""
+    samples = with_capped_advantages(episode, to_samples(episode, algorithm.group_size))
+    return [replace(sample, temperature=algorithm.replay_temperature) for sample in samples]
 
 
 def _samples_by_episode(

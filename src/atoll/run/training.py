@@ -70,7 +70,10 @@ class Training(Stages):
         return batch
 
     async def assign_credit(self, batch: Batch) -> StepSamples:
-        replayed = self.replay.choose(batch.episodes) if self.replay else []
+        replayed = []
+        if self.replay:
+            self.replay.note(self.step + 1, batch.episodes)
+            replayed = self.replay.choose()
         # The publisher holds the lock on the weights, and runs `step.assign_credit` on the learner's thread.
         work = partial(step.assign_credit, self.run.learners, batch.groups, self.run.learners.credit, replayed)
         return await self.run.publisher.begin_step(work)
@@ -87,8 +90,6 @@ class Training(Stages):
     def record(self, batch: Batch, metrics: StepMetrics) -> None:
         self.saver.note_step(self.step, batch.state)
         self._unrecorded = []
-        if self.replay:
-            self.replay.note(self.step, batch.episodes)
         reasons = metrics.skipped_batches or [metrics.skipped]
         for group, reason in zip(batch.groups, cycle(reasons)):  # the groups go to the mini-batches in turn
             if reason:
