@@ -111,3 +111,27 @@ def test_any_override_loads_or_is_a_user_error(key, value):
 def test_the_page_of_keys_is_up_to_date():
     written = subprocess.run([sys.executable, ROOT / "scripts/keys.py"], capture_output=True, check=True).stdout
     assert written == (ROOT / "docs/keys.md").read_bytes(), "run: make docs"
+
+
+@pytest.mark.parametrize(
+    ("words", "left_out"),
+    [
+        ("seed=1", set()),
+        ("algorithm.group_size=1", {"replay", "replay_temperature"}),
+        ("algorithm.replay=", {"replay", "replay_temperature"}),
+        ("tinker={} lora={}", {"frozen_share", "replay_temperature"}),
+        ("envs.0.kind=answer envs.0.grader=exact algorithm.replay_temperature=3", {"command_timeout"}),
+    ],
+)
+def test_the_quickstart_does_without_only_the_settings_that_an_override_rules_out(words, left_out):
+    recipe = load("quickstart", parse_overrides(words.split()))
+    kept = recipe.model.model_fields_set | recipe.algorithm.model_fields_set | recipe.envs[0].model_fields_set
+    assert {key.rsplit(".", 1)[1] for key in recipes.OPTIONAL_KEYS["quickstart"]} - kept == left_out
+
+
+def test_such_a_setting_is_still_an_error_in_an_override_or_in_the_users_own_copy(tmp_path):
+    copy = tmp_path / "quickstart.toml"
+    copy.write_text(recipes.path("quickstart").read_text())
+    for source, overrides in ((copy, {}), ("quickstart", {"algorithm.replay": 8})):
+        with pytest.raises(UserError, match="replay has no effect with groups of 1"):
+            load(source, {"algorithm.group_size": 1, **overrides})

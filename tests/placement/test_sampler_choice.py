@@ -94,9 +94,7 @@ def test_a_model_that_a_server_may_not_run_stays_embedded(project, install, tmp_
     assert kind == "embedded" and "set sampler.kind to try one" in note
 
 
-@pytest.mark.parametrize(
-    "words", ["tinker={} lora={} model.frozen_share= sampling.temperature=1", "algorithm.name=sft"]
-)
+@pytest.mark.parametrize("words", ["tinker={} lora={}", "algorithm.name=sft"])
 def test_the_former_default_is_no_unused_key_in_a_stored_recipe(words):
     name = "quickstart" if "tinker" in words else "sft"
     former = [*words.split(), "sampler.kind=embedded", "sampler.transfer=disk"]

@@ -1,7 +1,10 @@
 """Load a recipe: read its TOML file or its dict, apply the overrides, build the settings, and check the rules."""
 
+import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +31,8 @@ def load(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Re
     Both it and a dict may hold rows, functions and other objects in place of the names of files.
     """
     given = objects.Objects.inherited()
+    overrides = overrides or {}
+    optional: list[str] = []
     if isinstance(source, Mapping):
         name, stem, base = "the recipe", "python", Path.cwd()
         values = replace_objects(source, "", given)
@@ -35,8 +40,10 @@ def load(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Re
         path, base = _find(source)
         name, stem = str(source), path.stem
         values = read_toml(path)
+        if path == recipes.path(name):
+            optional = [key for key in recipes.OPTIONAL_KEYS.get(name, ()) if not _is_overridden(key, overrides)]
 
-    for key, value in (overrides or {}).items():
+    for key, value in overrides.items():
         if key.count(".") >= MAX_DEPTH:
             raise UserError(f"{key:.80} {TOO_DEEP}")
         apply_override(values, key, replace_objects(value, key, given))
@@ -45,12 +52,35 @@ def load(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Re
     values.setdefault("out", Override(f"runs/{stem}"))
 
     try:
-        recipe: Recipe = build(Recipe, credentials.restore(values), "", base)
-        check_recipe(recipe)
+        recipe = _build_with_what_fits(credentials.restore(values), base, optional)
         check_objects(recipe, given)
     except (UserError, ValueError) as error:
         raise UserError(f"{name}: {objects.with_names(str(error))}") from None
     recipe.register_credentials()
+    return recipe
+
+
+def _is_overridden(key: str, overrides: Mapping[str, Any]) -> bool:
+    """Return whether an override sets the key, a table that holds it, or a part of its value."""
+    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in overrides)
+
+
+def _build_with_what_fits(values: dict[str, Any], base: Path, optional: list[str]) -> Recipe:
+    """Build the recipe, and leave out as few of the `optional` keys as possible."""
+    for count in range(len(optional)):
+        for left_out in combinations(optional, count):
+            with suppress(UserError, ValueError):
+                return _build_without(values, base, left_out)
+    return _build_without(values, base, optional)  # any error now comes from a key that the user set
+
+
+def _build_without(values: dict[str, Any], base: Path, keys: Sequence[str]) -> Recipe:
+    if keys:
+        values = copy.deepcopy(values)
+    for key in keys:
+        apply_override(values, key, None)
+    recipe: Recipe = build(Recipe, values, "", base)
+    check_recipe(recipe)
     return recipe
 
 

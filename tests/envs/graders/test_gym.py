@@ -35,7 +35,7 @@ def test_bad_sources(source, told):
 
 
 def test_its_tasks_bring_their_grader_and_need_an_answer_environment():
-    words = [f"envs.0.tasks={SUMS}", "envs.0.eval_tasks=", "eval=", "envs.0.command_timeout="]
+    words = [f"envs.0.tasks={SUMS}", "envs.0.eval_tasks=", "eval="]
     assert load("quickstart", parse_overrides([*words, "envs.0.kind=answer"])).envs[0].grader == "reasoning-gym"
     with pytest.raises(UserError, match='kind "answer"'):
         load("quickstart", parse_overrides(words)).envs[0].read(SUMS, "train")
