@@ -53,7 +53,7 @@ def sample(number, prompt, reply):
 @asynccontextmanager
 async def trainer(precision="auto"):
     model = {"name": MODEL, "device": "cpu", "precision": precision}
-    recipe = load("quickstart", {"model": model, "algorithm": {"lr": 1e-6}, "sampling.temperature": 1.0})
+    recipe = load("quickstart", {"model": model, "algorithm": {"lr": 1e-6}})
     with Compute() as compute:
         actor = await compute(lambda: make_actor(recipe, fetch(MODEL), choose(recipe.model)))
         sampling = asyncio.create_task((engine := Engine(actor.network, compute)).run())

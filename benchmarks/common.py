@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ATOLL = [sys.executable, "-m", "atoll"]
 # These turn the quickstart into plain GRPO, to which the other ways to train are compared.
 PLAIN_GRPO = ["algorithm={name='grpo', tasks_per_step=6, group_size=8, lr=3e-5}", "steps=24", "concurrency="]
-PLAIN_GRPO += ["model.frozen_share=", "sampling.temperature=1.0", "eval={samples=2}"]
+PLAIN_GRPO += ["model.frozen_share="]
 NO_EVALUATION = ["eval={}", "envs.0.eval_tasks=", "envs.0.hold_out=0"]
 
 

@@ -2,13 +2,15 @@
 
 Each epoch spreads a family's tasks evenly over its order, and only a share of them are taken:
 
-    share = 1 − the family's pass rate
+    share = (1 − the family's pass rate) ^ 4
 
 A family is the tasks with one value in the `family` column, so what was measured on one of them holds for those that
-have not been tried. A task with no such value is a family by itself.
+have not been tried. The power gives most draws to a family that still needs its first successes, while the policy is
+varied enough to find them. A task with no such value is a family by itself, and its power is 1.
 """
 
 import json
+from collections import Counter
 from typing import Any
 
 from atoll.core.records import Task
@@ -16,6 +18,8 @@ from atoll.tasks.columns import find
 from atoll.tasks.draw import MixedOrder
 
 LEAST_SHARE = 0.1  # a mastered family is still measured, since it may be forgotten
+POWER = 4
+PATIENCE = 32  # after this many groups in a row with no success, a family has the least share until it has one
 
 
 def family_of(env: int, task: Task) -> str:
@@ -30,22 +34,30 @@ class Curriculum:
 
     def __init__(self, order: MixedOrder, state: dict[str, Any] | None = None) -> None:
         self._order = order
+        self._sizes = Counter(order.families)
         self._pass_rates: dict[str, float] = dict(state["pass_rates"]) if state else {}
         self._owed: dict[str, float] = dict(state["owed"]) if state else {}  # each family's fraction of a draw so far
+        self._failures: dict[str, int] = dict(state.get("failures", {})) if state else {}  # groups since a success
 
     def note(self, cursor: int, pass_rate: float) -> None:
         """Take in a group's result. It counts as much as all the family's earlier ones, since the policy changes."""
         family = self._order.families[self._order[cursor]]
         self._pass_rates[family] = (self._pass_rates.get(family, pass_rate) + pass_rate) / 2
+        self._failures[family] = 0 if pass_rate else self._failures.get(family, 0) + 1
 
     def skips(self, cursor: int) -> bool:
         """Return whether this epoch leaves the task out. Ask once for each cursor."""
         family = self._order.families[self._order[cursor]]
         if family not in self._pass_rates:
             return False
-        share = max(LEAST_SHARE, 1 - self._pass_rates[family])
-        draws, self._owed[family] = divmod(self._owed.get(family, 0.0) + share, 1)
+        draws, self._owed[family] = divmod(self._owed.get(family, 0.0) + self._share(family), 1)
         return not draws
 
+    def _share(self, family: str) -> float:
+        if self._failures.get(family, 0) >= PATIENCE:
+            return LEAST_SHARE
+        power = POWER if self._sizes[family] > 1 else 1
+        return max(LEAST_SHARE, (1 - self._pass_rates[family]) ** power)
+
     def state(self) -> dict[str, Any]:
-        return {"pass_rates": dict(self._pass_rates), "owed": dict(self._owed)}
+        return {"pass_rates": dict(self._pass_rates), "owed": dict(self._owed), "failures": dict(self._failures)}
