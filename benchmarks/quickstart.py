@@ -1,4 +1,4 @@
-"""The quickstart on seeds 0, 1 and 2: its gain, its memory, and its time beside that of plain GRPO on seed 0.
+"""The quickstart on five seeds: its gain, its memory, and its time beside that of plain GRPO on the first.
 
 It also measures the sampler's gap, and the time of `--help`.
 """
@@ -9,6 +9,8 @@ import tempfile
 import time
 
 from benchmarks.common import ATOLL, PLAIN_GRPO, conclude, train
+
+SEEDS = [0, 3, 4, 5, 6]  # the default, and the first four that had no part in choosing the settings
 
 
 def run(*overrides):
@@ -28,7 +30,7 @@ def main():
     plain = run(*PLAIN_GRPO)
     print(f"plain GRPO, seed 0: {plain}", flush=True)
     runs = []
-    for seed in range(3):
+    for seed in SEEDS:
         runs.append(run(f"seed={seed}"))
         print(f"seed {seed}: {runs[-1]}", flush=True)
     exact = [each for each in runs if each.events[0]["precision"] == "fp32"]

@@ -23,13 +23,18 @@ QUICKSTART_WAYS = {
     "recipe": [],
     "grpo": PLAIN_GRPO,
     "no-replay": ["algorithm.replay="],
+    "no-replay-temperature": ["algorithm.replay_temperature="],
     "no-curriculum": ["algorithm.curriculum="],
     "no-maxrl": ["algorithm.name=grpo"],
 }
 # A curriculum is left out, since Spider's questions have no families, and a run sees each only once.
 SPIDER_WAYS = {
     "recipe": [],
-    "grpo": ["model.frozen_share=", "algorithm={tasks_per_step=16, lr=6e-5, lr_warmup=2, divide_by_std=true}"],
+    "grpo": [
+        "model.frozen_share=",
+        "sampling.temperature=1.0",
+        "algorithm={tasks_per_step=16, lr=6e-5, lr_warmup=2, divide_by_std=true}",
+    ],
 }
 
 
@@ -73,7 +78,7 @@ def main():
     parser.add_argument("seconds", type=float, nargs="?", default=90)
     parser.add_argument("--spider", type=Path, help="a folder as for benchmarks.spider")
     parser.add_argument("--ways", nargs="+")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[3, 4, 5])
     arguments = parser.parse_args()
     recipe, ways = "quickstart", QUICKSTART_WAYS
     if arguments.spider:

@@ -1,9 +1,9 @@
 """The training time until held-out success first reaches 0.60, beside TRL's.
 
 `python -m benchmarks.time_to_success [SEEDS]` uses the quickstart's tasks that take one command, as GRPOTrainer takes
-one turn. atoll has the quickstart's settings. TRL has the same frozen layers and learning rate, and groups of 8, since
-its time grows with the number of rollouts. It tries the quickstart's temperature and betas, and its own, and the better
-time counts. atoll evaluates both sides after each step, and that is not timed.
+one turn. atoll has the quickstart's settings. TRL has the same frozen layers, and groups of 8, since its time grows
+with the number of rollouts. It tries the quickstart's learning rate and betas, and half that rate with its own betas,
+both with no warm-up, and the better time counts. atoll evaluates both sides after each step, and that is not timed.
 """
 
 import math
@@ -72,7 +72,7 @@ def trl_settings(recipe, precision):
 def trl_seconds(recipe, settings, seed):
     """If TRL does not reach the target, the time of all its steps counts. A second try gets fewer steps."""
     beta1, beta2 = recipe.algorithm.adam.betas
-    tries = [{}, {"temperature": recipe.sampling.temperature, "adam_beta1": beta1, "adam_beta2": beta2}]
+    tries = [{"learning_rate": recipe.algorithm.lr / 2}, {"adam_beta1": beta1, "adam_beta2": beta2}]
     limit, best = MAX_STEPS, math.inf
     for changes in tries:
         with tempfile.TemporaryDirectory() as folder:

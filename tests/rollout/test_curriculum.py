@@ -10,7 +10,7 @@ from atoll.algorithms.grpo import Grpo
 from atoll.core.records import Episode, Task
 from atoll.rollout.pool import Pool
 from atoll.rollout.scheduler import Scheduler
-from atoll.tasks.curriculum import Curriculum, family_of
+from atoll.tasks.curriculum import PATIENCE, Curriculum, family_of
 from atoll.tasks.draw import MixedOrder
 
 
@@ -44,14 +44,16 @@ async def steps_of(successes, steps, families=None, size=2, drop_equal=False, re
 
 
 async def test_a_task_is_drawn_in_the_share_of_epochs_that_its_pass_rate_gives():
-    counts = Counter(task for draws in await steps_of([0, 1, 2, 3, 4], 130) for task in draws)
-    assert [counts[task] for task in range(5)] == pytest.approx([100, 75, 50, 25, 10], abs=1.5)
+    counts = Counter(task for draws in await steps_of([0, 1, 2, 3, 4], 39) for task in draws)
+    assert [counts[task] for task in range(5)] == pytest.approx([30, 22.5, 15, 7.5, 3], abs=1.5)
 
 
 async def test_what_was_measured_on_a_family_holds_for_its_untried_tasks():
     found = await steps_of([4] * 500 + [1] * 500, 85, ["easy"] * 500 + ["hard"] * 500)
     tasks = [task for draws in found for task in draws]
-    assert len(set(tasks)) == 170 and sum(task < 500 for task in tasks) == pytest.approx(20, abs=4)
+    assert len(set(tasks)) == 170 and sum(task < 500 for task in tasks) == pytest.approx(
+        170 * 0.1 / (0.1 + 0.75**4), abs=4
+    )
 
 
 def test_each_stretch_of_an_epoch_has_every_family_by_its_size():
@@ -65,10 +67,19 @@ def test_each_stretch_of_an_epoch_has_every_family_by_its_size():
 def test_a_family_that_is_forgotten_is_drawn_more_again():
     curriculum = Curriculum(MixedOrder([range(100)], seed=0, families=["one"] * 100))
     taken = []
-    for pass_rate in (1, 0, 0):
+    for pass_rate in (1, 0, 0, 0):
         curriculum.note(0, pass_rate)
         taken.append(sum(not curriculum.skips(cursor) for cursor in range(100)))
-    assert taken == pytest.approx([10, 50, 75], abs=1)
+    assert taken == pytest.approx([10, 10, 32, 59], abs=1)
+
+
+def test_a_family_that_never_succeeds_gets_the_least_share_until_it_does():
+    curriculum = Curriculum(MixedOrder([range(100)], seed=0, families=["one"] * 100))
+    taken = []
+    for pass_rate in [0] * PATIENCE + [0.1]:
+        curriculum.note(0, pass_rate)
+        taken.append(sum(not curriculum.skips(cursor) for cursor in range(100)))
+    assert taken[-3:] == pytest.approx([100, 10, 81], abs=1)
 
 
 def test_a_family_is_a_value_of_that_column_in_one_environment():
@@ -86,7 +97,8 @@ async def test_drawing_goes_on_when_every_task_is_mastered():
 
 @pytest.mark.parametrize("drop_equal", [False, True])
 async def test_a_restart_at_every_step_changes_no_draw(drop_equal):
-    run = partial(steps_of, [0, 1, 2, 3, 4] * 3, 30, size=3, drop_equal=drop_equal)
+    families = ["hopeless", "b", "c", "d", "e"] * 3
+    run = partial(steps_of, [0, 1, 2, 3, 4] * 3, 30, families, size=3, drop_equal=drop_equal)
     assert await run() == await run(restart=True)
 
 
