@@ -119,6 +119,7 @@ def test_the_page_of_keys_is_up_to_date():
         ("seed=1", set()),
         ("algorithm.group_size=1", {"replay", "replay_temperature"}),
         ("algorithm.replay=", {"replay", "replay_temperature"}),
+        ("algorithm.lr_decay=cosine algorithm.lr_decay_updates=4", {"lr_half_life"}),
         ("tinker={} lora={}", {"frozen_share", "replay_temperature"}),
         ("envs.0.kind=answer envs.0.grader=exact algorithm.replay_temperature=3", {"command_timeout"}),
     ],

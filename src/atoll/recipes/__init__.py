@@ -12,6 +12,7 @@ OPTIONAL_KEYS = {
         "algorithm.replay",
         "algorithm.replay_temperature",
         "algorithm.cap_truncated",
+        "algorithm.lr_half_life",
         "envs.0.command_timeout",
     ]
 }
