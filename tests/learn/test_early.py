@@ -62,6 +62,7 @@ def test_the_key_has_every_field_that_the_loss_reads():
         "ids": [5, 7],
         "positions": [0],
         "pair": 1,
+        "temperature": 2.0,
         "images": ("an image",),
         "grammars": ((0, 1, "g"),),
         "top": 1,
