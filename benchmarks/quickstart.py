@@ -1,4 +1,4 @@
-"""The quickstart on four seeds: its gain, its memory, and its time beside that of plain GRPO on seed 0.
+"""The quickstart on five seeds: its gain, its memory, and its time beside that of plain GRPO on seed 0.
 
 It also measures the sampler's gap, and the time of `--help`.
 """
@@ -10,7 +10,7 @@ import time
 
 from benchmarks.common import ATOLL, PLAIN_GRPO, conclude, train
 
-SEEDS = [0, 7, 8, 9]  # the default, and three that had no part in choosing the settings
+SEEDS = [0, 3, 4, 5, 6]  # the default, and four that had no part in choosing the settings
 
 
 def run(*overrides):
