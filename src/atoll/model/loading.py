@@ -45,7 +45,7 @@ def empty_model(folder: Path, vision: VisionSettings | None = None, frozen_share
             model.get_decoder().requires_grad_(True)
         _initialise_buffers(model)
     if frozen_share is not None:
-        _freeze_lower_layers(model, frozen_share)
+        freeze_lower_layers(model, frozen_share)
     # The model is never in training mode. With dropout, the learner would not score the policy that sampled.
     return model.eval()
 
@@ -61,7 +61,7 @@ def layer_numbers(model: Any) -> dict[str, int]:
     return numbers
 
 
-def _freeze_lower_layers(model: Any, share: float) -> None:
+def freeze_lower_layers(model: Any, share: float) -> None:
     """Make the embeddings and this share of the layers require no gradient, so that backward stops above them."""
     count = int(share * model.config.get_text_config().num_hidden_layers)
     numbers = layer_numbers(model)
