@@ -61,6 +61,7 @@ def trial(words):
     """Whether it worked, and what to say of it."""
     with tempfile.TemporaryDirectory() as out:
         short = ["steps=3", "eval=", "envs.0.eval_tasks=", "envs.0.hold_out=0", "model.device=cuda", f"out={out}"]
+        short += ["algorithm.lr=5e-5", "algorithm.lr_warmup=0"]  # so that three steps move the weights
         short.append("sampler.kind=embedded")  # unless the case names another
         command = [*ATOLL, "train", "quickstart", *short, *words.split(), *sys.argv[1:]]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:

@@ -119,6 +119,7 @@ class Bench:
         from atoll.placement.models import make_actor
 
         plain = {"algorithm.adam_betas": [0, 0.999], "algorithm.max_grad_norm": 1e9, "algorithm.lr": 1e-4}
+        plain["algorithm.lr_warmup"] = 0  # or the update would be too small to show a sampler with old weights
         recipe = load("quickstart", self.overrides | plain)
         return make_actor(recipe, self.folder, choose(recipe.model))
 
