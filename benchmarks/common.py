@@ -15,8 +15,12 @@ from atoll.report.statistics import gain_interval
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ATOLL = [sys.executable, "-m", "atoll"]
 # These turn the quickstart into plain GRPO, to which the other ways to train are compared.
-PLAIN_GRPO = ["algorithm={name='grpo', tasks_per_step=6, group_size=8, lr=3e-5}", "steps=24", "concurrency="]
-PLAIN_GRPO += ["model.frozen_share="]
+PLAIN_GRPO = [
+    "algorithm={name='grpo', tasks_per_step=6, group_size=8, lr=3e-5}",
+    "steps=24",
+    "concurrency=",
+    "model.frozen_share=",
+]
 NO_EVALUATION = ["eval={}", "envs.0.eval_tasks=", "envs.0.hold_out=0"]
 
 

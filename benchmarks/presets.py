@@ -11,8 +11,11 @@ from atoll.config.load import load
 from atoll.store.folder import RunFolder
 from benchmarks.common import conclude
 
-COMMON = {"algorithm": {"tasks_per_step": 6, "group_size": 8, "lr": 3e-5}, "concurrency": None}
-COMMON |= {"model.frozen_share": None}
+COMMON = {
+    "algorithm": {"tasks_per_step": 6, "group_size": 8, "lr": 3e-5},
+    "concurrency": None,
+    "model.frozen_share": None,
+}
 COMMON |= {"sampling.temperature": 0.8, "eval.samples": 1, "repeatable": True, "checkpoint.every": 100}
 # Two updates a step, of 24 episodes each: with only one, no ratio leaves 1, and several losses are the same.
 GROUPS = {"steps": 8, "algorithm.mini_batches": 2}

@@ -10,7 +10,7 @@ import time
 
 from benchmarks.common import ATOLL, PLAIN_GRPO, conclude, train
 
-SEEDS = [0, 3, 4, 5, 6]  # the default, and four that had no part in choosing the settings
+SEEDS = [0, 3, 4, 5, 6]  # the default, and four that were not used in tuning, except to keep the number of steps
 
 
 def run(*overrides):

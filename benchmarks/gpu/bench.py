@@ -108,8 +108,7 @@ class Bench:
     def overrides(self):
         """What turns the quickstart into a recipe for this model, with the embedded sampler."""
         model = {"name": str(self.folder), "device": self.scale.device, "precision": self.scale.precision}
-        plain = {"sampler.kind": "embedded"}
-        return {"model": model, "seed": self.seed, **plain, **self.shape.overrides}
+        return {"model": model, "seed": self.seed, "sampler.kind": "embedded", **self.shape.overrides}
 
     @cached_property
     def actor(self):

@@ -2,7 +2,7 @@
 
 A step draws only a few families of tasks. Its update can make the right answer to another family so rare that it is
 never sampled again, and groups that always fail cannot bring it back. So each step also trains one recent success of
-each of several families, those that the policy now fails at first.
+each of several families, starting with those that the policy now fails.
 """
 
 from collections.abc import Callable, Iterable

@@ -254,7 +254,7 @@ class Sample:
     top: TopTokens | None = None  # a teacher's likeliest tokens
     pair: int | None = None  # samples with the same number go through the model together
     weight: float = 1.0  # this multiplies each token's loss
-    temperature: float | None = None  # at which it is scored, if that is not the learner's own
+    temperature: float | None = None  # the temperature of its log-probabilities; None means the learner's own
     images: tuple[ImageSpan, ...] = ()
     grammars: tuple[tuple[int, int, str], ...] = ()  # (start in `ids`, end, grammar) of each constrained reply
     # The experts that the sampler chose for each id but the last, [ids − 1, layers, k]. With None, the model chooses.
