@@ -1,21 +1,31 @@
-"""Make glibc keep freed memory for the next tensors.
-
-By default it returns that memory to the system, and each step then has to fault its pages in again.
-"""
+"""How the process keeps and reuses memory on a CPU."""
 
 import ctypes
+import os
 import platform
 
 # These are the numbers of the options in <malloc.h>.
 M_TRIM_THRESHOLD = -1
 M_TOP_PAD = -2
 M_MMAP_MAX = -4
+CACHED_SHAPES = 128  # enough for a few passes; compiling one again takes about a millisecond
 
 
 def keep_freed_memory() -> None:
+    """By default glibc returns freed memory to the system, and each step then has to fault its pages in again."""
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(M_TRIM_THRESHOLD, 2**30)
     libc.mallopt(M_TOP_PAD, 2**26)  # a thread's heaps hold 64 MB each, and this much padding keeps the empty ones
     libc.mallopt(M_MMAP_MAX, 0)
+
+
+def limit_cached_products() -> None:
+    """Call this before the first matrix product, which is when the limits are read.
+
+    oneDNN, and PyTorch's layer over it, each cache a compiled product for 1,024 shapes. Nearly every pass has a new
+    number of tokens, so those are seldom used again. They take a gigabyte, and leave gaps in the heap that take more.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(CACHED_SHAPES))

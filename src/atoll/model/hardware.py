@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from atoll.core.errors import UserError
+from atoll.model.allocator import limit_cached_products
 from atoll.model.settings import ModelSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -26,6 +27,7 @@ class Hardware:
 
 
 def choose(settings: ModelSettings) -> Hardware:
+    limit_cached_products()
     device = _choose_device(settings.device)
     precision: str = settings.precision
     if precision == "auto":
