@@ -82,12 +82,28 @@ def test_a_family_that_never_succeeds_gets_the_least_share_until_it_does():
     assert taken[-3:] == pytest.approx([100, 10, 81], abs=1)
 
 
+@pytest.mark.parametrize(
+    ("results", "taken"), [([0], 8), ([0] * (PATIENCE - 1), 8), ([0] * PATIENCE, 32), ([1, 0], 32)]
+)
+def test_other_families_get_a_quarter_of_their_share_while_one_waits_for_its_first_success(results, taken):
+    order = MixedOrder([range(200)], seed=0, families=["hard", "other"] * 100)
+    hard, other = ([cursor for cursor in range(200) if order[cursor] % 2 == parity] for parity in (0, 1))
+    curriculum = Curriculum(order)
+    curriculum.note(other[0], 0.25)
+    for pass_rate in results:
+        curriculum.note(hard[0], pass_rate)
+    for each in (curriculum, Curriculum(order, curriculum.state())):
+        assert sum(not each.skips(cursor) for cursor in other) == pytest.approx(taken, abs=1)
+
+
 def test_a_family_is_a_value_of_that_column_in_one_environment():
     def key(env, name, **row):
         return family_of(env, Task(name, "", row))
 
     assert key(0, "a", family="x") == key(0, "b", Family="x") != key(1, "a", family="x")
     assert key(0, "a", family=0) == key(0, "b", family="0")  # as a CSV file has it
+    assert key(0, "a", family=1.0) == key(0, "b", family=1) != key(0, "c", family=1.5)
+    assert key(0, "a", family="copy") == key(0, "b", family="Copy ") and key(0, "a", family=" ") == key(0, "a")
     assert len({key(0, "a"), key(0, "b"), key(0, "c", family=""), key(0, "d", family=""), key(0, "e", family="a")}) == 5
 
 
