@@ -119,7 +119,9 @@ def test_the_page_of_keys_is_up_to_date():
         ("seed=1", set()),
         ("algorithm.group_size=1", {"replay", "replay_temperature"}),
         ("algorithm.replay=", {"replay", "replay_temperature"}),
-        ("algorithm.lr_decay=cosine algorithm.lr_decay_updates=4", {"lr_half_life"}),
+        ("algorithm.lr_half_life=4", {"lr_decay", "lr_decay_updates"}),
+        ("algorithm.lr_decay=", {"lr_decay", "lr_decay_updates"}),
+        ("algorithm.replay=0", {"replay_temperature"}),
         ("tinker={} lora={}", {"frozen_share", "replay_temperature"}),
         ("envs.0.kind=answer envs.0.grader=exact algorithm.replay_temperature=3", {"command_timeout"}),
     ],
@@ -128,6 +130,16 @@ def test_the_quickstart_does_without_only_the_settings_that_an_override_rules_ou
     recipe = load("quickstart", parse_overrides(words.split()))
     kept = recipe.model.model_fields_set | recipe.algorithm.model_fields_set | recipe.envs[0].model_fields_set
     assert {key.rsplit(".", 1)[1] for key in recipes.OPTIONAL_KEYS["quickstart"]} - kept == left_out
+
+
+@pytest.mark.parametrize(("word", "told"), [("envs.0.taskz=3", "taskz"), ("algorithm.mini_batches=7", "mini_batches")])
+def test_leaving_settings_out_does_not_hide_the_users_own_mistake(word, told):
+    with pytest.raises(UserError, match=told):
+        load("quickstart", parse_overrides(["algorithm.replay_temperature=3", word]))
+
+
+def test_the_quickstart_still_learns_when_it_is_given_more_steps():
+    assert load("quickstart").algorithm.schedule(1000) == pytest.approx(0.1)
 
 
 def test_such_a_setting_is_still_an_error_in_an_override_or_in_the_users_own_copy(tmp_path):

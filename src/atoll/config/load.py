@@ -2,9 +2,8 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from itertools import combinations
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,22 +65,18 @@ def _is_overridden(key: str, overrides: Mapping[str, Any]) -> bool:
 
 
 def _build_with_what_fits(values: dict[str, Any], base: Path, optional: list[str]) -> Recipe:
-    """Build the recipe, and leave out as few of the `optional` keys as possible."""
-    for count in range(len(optional)):
-        for left_out in combinations(optional, count):
-            with suppress(UserError, ValueError):
-                return _build_without(values, base, left_out)
-    return _build_without(values, base, optional)  # any error now comes from a key that the user set
-
-
-def _build_without(values: dict[str, Any], base: Path, keys: Sequence[str]) -> Recipe:
-    if keys:
-        values = copy.deepcopy(values)
-    for key in keys:
-        apply_override(values, key, None)
-    recipe: Recipe = build(Recipe, values, "", base)
-    check_recipe(recipe)
-    return recipe
+    """Build the recipe. If an error names one of the `optional` keys, leave that key out and try again."""
+    droppable = {key.rsplit(".")[-1]: key for key in optional}
+    while True:
+        try:
+            recipe: Recipe = build(Recipe, copy.deepcopy(values) if droppable else values, "", base)
+            check_recipe(recipe)
+            return recipe
+        except (UserError, ValueError) as error:
+            named = [word for word in re.findall(r"\w+", str(error)) if word in droppable]
+            if not named:
+                raise
+            apply_override(values, droppable.pop(named[0]), None)
 
 
 def _find(name: str | os.PathLike[str]) -> tuple[Path, Path]:

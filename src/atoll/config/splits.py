@@ -50,7 +50,7 @@ def read_splits(recipe: Recipe, splits: tuple[Split, ...]) -> tuple[Recipe, Task
     if eval_keys and "eval" in recipe.unused_tables():
         raise UserError(
             f"eval.{eval_keys[0]} has no effect, since {recipe.unused_tables()['eval']}. "
-            f"By default, a new run holds out tasks if it has {MIN_TASKS} or more"
+            f"By default, a new run holds out tasks if it has {MIN_TASKS} or more. To train without them, add eval="
         )
     for split in splits:
         recipe.agent.check_tasks([task for _, task in tasks[split]], split)

@@ -12,7 +12,8 @@ OPTIONAL_KEYS = {
         "algorithm.replay",
         "algorithm.replay_temperature",
         "algorithm.cap_truncated",
-        "algorithm.lr_half_life",
+        "algorithm.lr_decay",
+        "algorithm.lr_decay_updates",
         "envs.0.command_timeout",
     ]
 }
