@@ -111,3 +111,17 @@ def test_the_recommended_rate_does_not_depend_on_the_trial(doctor, monkeypatch):
 def test_a_warm_up_allows_a_higher_rate(warmup, rate):
     (check,) = learning_rate.check_rate(Grpo(lr=1e-5, lr_warmup=warmup), 100 * learning_rate.TARGET_KL)
     assert check.detail.startswith(f"set algorithm.lr = {rate}, since at 1e-05 the policy may collapse")
+
+
+@pytest.mark.parametrize(
+    ("lr", "told"),
+    [
+        (2e-5, "set algorithm.lr = 2e-04, since"),
+        (1e-4, "algorithm.lr = 0.0001 is near"),
+        (1e-3, "set algorithm.lr = 3e-04"),
+    ],
+)
+def test_little_momentum_allows_less_and_a_rate_is_raised_only_to_the_safe_one(lr, told):
+    algorithm = Grpo(lr=lr, lr_warmup=18, adam_betas=(0.5, 0.99))
+    (check,) = learning_rate.check_rate(algorithm, learning_rate.TARGET_KL * (lr / 2e-4) ** 2)
+    assert check.detail.startswith(told)

@@ -2,9 +2,9 @@
 
 Adam's first update moves every weight by the learning rate, and the KL divergence grows with the square of that. So
 
-    recommended rate = the trial's rate × √(TARGET_KL / the trial's KL)
+    safe rate = the trial's rate × √(TARGET_KL / the trial's KL)
 
-A warm-up makes the first update smaller, and so allows a higher rate.
+A warm-up makes the first update smaller, and so allows a higher rate. The advice never raises a rate past the safe one.
 """
 
 import math
@@ -22,10 +22,10 @@ from atoll.run.learners import Learners
 TARGET_KL = 0.05
 # Weights in bf16 round most of a smaller update away.
 LOWEST_TRIAL_RATE = 1e-5
-# On noisy gradients, Adam's later updates are about a quarter of its first: √((1 − β₁) / (1 + β₁)) with β₁ = 0.9.
-MAX_GAIN_FROM_WARMUP = 4
 MAX_EPISODES = 64  # the KL is measured on this many at most
-CLOSE_ENOUGH = 2  # a rate within this factor of the recommended one is left as it is
+# A rate is left as it is within these factors. Too high a rate can lose the run, while too low a rate only costs time.
+TOO_HIGH = 2
+TOO_LOW = 4
 
 
 def trial_rate(lr: float) -> float:
@@ -50,10 +50,13 @@ def check_rate(algorithm: Algorithm, divergence: float) -> list[Check]:
     if not 0 < divergence < math.inf:
         return []
     lr = algorithm.lr
-    from_warmup = min(1 / algorithm.schedule(0), MAX_GAIN_FROM_WARMUP)
-    recommended = from_warmup * trial_rate(lr) * math.sqrt(TARGET_KL / divergence)
+    safe = trial_rate(lr) * math.sqrt(TARGET_KL / divergence)
+    # On noisy gradients, Adam's later updates are √((1 − β₁) / (1 + β₁)) of its first.
+    momentum, _ = algorithm.adam.betas
+    highest = safe * min(1 / algorithm.schedule(0), math.sqrt((1 + momentum) / (1 - momentum)))
+    recommended = min(max(lr, safe), highest)
     detail = f"a trial step at {trial_rate(lr):.2g} moved the policy by a KL of {divergence:.2g} a token"
-    if recommended / CLOSE_ENOUGH <= lr <= recommended * CLOSE_ENOUGH:
+    if safe / TOO_LOW <= lr <= highest * TOO_HIGH:
         advice = f"algorithm.lr = {lr:.2g} is near the recommended {recommended:.0e}"
     else:
         risk = "collapse" if lr > recommended else "learn slowly"
