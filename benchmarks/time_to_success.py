@@ -1,9 +1,10 @@
 """The training time until held-out success first reaches 0.60, beside TRL's.
 
 `python -m benchmarks.time_to_success [SEEDS]` uses the quickstart's tasks that take one command, as GRPOTrainer takes
-one turn. atoll has the quickstart's settings. TRL has the same frozen layers, and groups of 8, since its time grows
-with the number of rollouts. It tries the quickstart's learning rate and betas, and half that rate with its own betas,
-both with no warm-up, and the better time counts. atoll evaluates both sides after each step, and that is not timed.
+one turn. Each side tries the quickstart's learning rate and half of it, with no warm-up, and its better time counts.
+Otherwise atoll has the quickstart's settings. TRL has the same frozen layers, its own betas at the lower rate, and
+groups of 8, since its time grows with the number of rollouts. The quickstart as shipped is timed too. atoll evaluates
+both sides after each step, and that is not timed.
 """
 
 import math
@@ -33,16 +34,23 @@ def reaching_steps(run):
     return [event["step"] for event in evaluations if fmean(event["solved"]) / event["samples"] >= TARGET]
 
 
-def atoll_seconds(seed):
-    """Return the time, and the precision. It is timed in a second run, since evaluations could hide its rollouts."""
-    watched = run_atoll(seed, MAX_STEPS // 2, "eval.every=1", "checkpoint.best=false")
+def atoll_seconds(seed, *overrides):
+    """A second run is timed, since evaluations could hide its rollouts."""
+    watched = run_atoll(seed, MAX_STEPS // 2, *overrides, "eval.every=1", "checkpoint.best=false")
     for steps in range(min(reaching_steps(watched), default=MAX_STEPS // 2 + 1), MAX_STEPS + 1):
-        run = run_atoll(seed, steps)
+        run = run_atoll(seed, steps, *overrides)
         if reaching_steps(run):
             seconds = sum(step["seconds"] for step in run.steps)
-            print(f"atoll, seed {seed}: {seconds:.1f} s, {steps} steps", flush=True)
-            return seconds, run.events[0]["precision"]
-    sys.exit(f"atoll did not reach {TARGET} in {MAX_STEPS} steps")
+            print(
+                f"atoll, seed {seed}, {' '.join(overrides) or 'as shipped'}: {seconds:.1f} s, {steps} steps", flush=True
+            )
+            return seconds
+    return math.inf
+
+
+def atoll_best_seconds(recipe, seed):
+    rates = (recipe.algorithm.lr / 2, recipe.algorithm.lr)
+    return min(atoll_seconds(seed, f"algorithm.lr={rate}", "algorithm.lr_warmup=0") for rate in rates)
 
 
 def has_reached(seed, marker, trainer):
@@ -95,11 +103,14 @@ def trl_seconds(recipe, settings, seed):
 
 def main(seeds=3):
     recipe = load("quickstart")
-    ours, precisions = zip(*map(atoll_seconds, range(seeds)), strict=True)
-    settings = trl_settings(recipe, precisions[0])
-    ratio = sum(trl_seconds(recipe, settings, seed) for seed in range(seeds)) / sum(ours)
-    print(f"in {precisions[0]}, TRL takes {ratio:.1f} times as long")
-    conclude({"30 times as fast as TRL": ratio >= 30})
+    precision = run_atoll(0, 0).events[0]["precision"]
+    shipped = sum(atoll_seconds(seed) for seed in range(seeds))
+    ours = sum(atoll_best_seconds(recipe, seed) for seed in range(seeds))
+    settings = trl_settings(recipe, precision)
+    theirs = sum(trl_seconds(recipe, settings, seed) for seed in range(seeds))
+    print(f"in {precision}, TRL takes {theirs / ours:.1f} times as long")
+    print(f"and {theirs / shipped:.1f} times as long as the quickstart as shipped")
+    conclude({"30 times as fast as TRL": theirs >= 30 * ours})
 
 
 if __name__ == "__main__":
