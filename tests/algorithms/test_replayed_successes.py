@@ -1,11 +1,13 @@
 """Which successes are trained again, and the gradient that they add."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from atoll.algorithms.credit import EQUAL
 from atoll.algorithms.replay import CHOICES, STEPS, Replay
 from atoll.config.load import load
 from atoll.config.overrides import parse_overrides
@@ -44,12 +46,16 @@ def test_a_higher_reward_counts_before_likelihood(replay):
     assert chosen(replay) == ["all.1"]
 
 
-def test_a_family_that_was_forgotten_is_replayed_in_every_step_until_its_success_is_too_old(replay):
-    replay.note(1, group("a", "solved", 4))
+@pytest.mark.parametrize("marks", [{}, {"dropped": "filtered", "rejected": EQUAL}])
+def test_a_family_that_was_forgotten_is_replayed_in_every_step_until_its_success_is_too_old(replay, marks):
+    def equal_group(name, successes):
+        return [replace(episode, **marks) for episode in group("a", name, successes)]
+
+    replay.note(1, equal_group("solved", 4))
     found = []
     for step in range(2, STEPS + 2):
         others = [episode for family in "bcdef" for episode in group(family, f"{family}{step}", 4)]
-        replay.note(step, group("a", f"a{step}", 0) + others)
+        replay.note(step, equal_group(f"a{step}", 0) + others)
         found.append(chosen(replay))
     assert ["solved.3" in ids for ids in found] == [True] * (STEPS - 1) + [False]
     assert all(len(ids) == 2 for ids in found)
@@ -125,3 +131,17 @@ def test_a_replayed_success_adds_its_gradient_at_its_own_temperature(project, mo
 def test_keys_that_would_have_no_effect_are_refused(project, words, told):
     with pytest.raises(UserError, match=told):
         load(project.path, parse_overrides(words))
+
+
+def test_a_resume_does_without_a_lost_file_of_episodes(project):
+    project.train("algorithm.replay=2", "steps=1")
+    (project.out / project.events("step")[0]["file"]).unlink()
+    project.train("algorithm.replay=2", "steps=2")
+    assert [step["step"] for step in project.events("step")] == [1, 2]
+
+
+@pytest.mark.parametrize("word", ["algorithm.replay=2", "algorithm.curriculum=true"])
+def test_a_resume_may_not_change_what_counts_as_a_success(project, word):
+    project.train(word, "steps=1")
+    with pytest.raises(UserError, match=r"envs.0.threshold was 0.6, now 0.5"):
+        project.train(word, "steps=2", "envs.0.threshold=0.5")

@@ -79,3 +79,10 @@ def test_a_fall_that_outages_explain_is_not_blamed_on_the_learning_rate():
     events = event_log(taught=(5, 6, 4, 7))
     events[-2] |= {"failures": {"grader": 9}, "failure_examples": {"grader": "down"}}
     assert [each.code for each in make_report(events).findings] == ["failures", "undecided"]
+
+
+@pytest.mark.parametrize(("replay", "success", "is_told"), [(4, 0, True), (4, 0.1, False), (None, 0, False)])
+def test_replay_without_any_success_is_told(replay, success, is_told):
+    events = [event | {"success": success} if event["type"] == "step" else event for event in event_log(replay=replay)]
+    found = {finding.code: finding.setting for finding in make_report(events).findings}
+    assert found.get("no_success") == ("envs.0.threshold" if is_told else None)

@@ -75,7 +75,7 @@ class Algorithm(Settings):
     """The weight of a bonus for the policy's entropy."""
     curriculum: bool | None = None
     """Draw a task less often the more its `family`, or else the task itself, has been solved."""
-    replay: int | None = Field(default=None, ge=1)
+    replay: int | None = Field(default=None, ge=0)
     """In each step, also train a recent success of up to this many families of tasks. By default, none."""
     replay_temperature: float | None = Field(default=None, ge=0.01, le=100)
     """The temperature at which replayed successes are trained. By default, `sampling.temperature`."""

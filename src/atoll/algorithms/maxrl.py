@@ -2,8 +2,8 @@
 
     A = (reward − the group's mean reward) / the group's mean reward
 
-Rewards `[1, 0, 0, 0]` give `[3, −1, −1, −1]`. The paper assumes that no reward is negative. Here a group that has one
-is first shifted so that its lowest reward is 0.
+Rewards `[1, 0, 0, 0]` give `[3, −1, −1, −1]`. The paper assumes that no reward is negative. Here the divisor is the
+mean of the rewards' absolute values, so small differences between penalties stay small.
 """
 
 from statistics import fmean
@@ -19,8 +19,8 @@ def relative_to_mean(groups: Groups) -> Advantages:
     advantages = {}
     for group in groups:
         rewards = [reward(episode) for episode in group]
-        mean = fmean(rewards) - min(0.0, *rewards)
-        label = "That mean" if min(rewards) >= 0 else "That mean less the lowest reward"
+        mean = fmean(map(abs, rewards))
+        label = "That mean" if min(rewards) >= 0 else "The mean of the rewards' absolute values"
         for episode in group:
             advantages[episode.id] = relative[episode.id]
             if mean > 0:  # otherwise all rewards are equal, and the advantage is 0 already

@@ -10,7 +10,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
-from atoll.algorithms.credit import reward
+from atoll.algorithms.credit import EQUAL, reward
 from atoll.core.records import Episode
 from atoll.core.sampling import derive_seed
 
@@ -44,7 +44,9 @@ class Replay:
         self._groups = [group for group in self._groups if group.step > step - STEPS]
         by_group: dict[str, list[Episode]] = {}
         for episode in sorted(episodes, key=lambda episode: episode.id):
-            if episode.status == "ok" and not episode.dropped and episode.parent is None and episode.hint is None:
+            # A group that was dropped for its equal rewards is the very sign that a family is forgotten.
+            counts = not episode.dropped or episode.rejected == EQUAL
+            if episode.status == "ok" and counts and episode.parent is None and episode.hint is None:
                 by_group.setdefault(episode.group, []).append(episode)
         for group in by_group.values():
             pass_rate = fmean(episode.success for episode in group)

@@ -47,7 +47,10 @@ def training_identity(recipe: Recipe, task_hashes: list[str]) -> dict[str, Any]:
 
 def fixed_keys(identity: dict[str, Any]) -> dict[str, Any]:
     """Return by dotted key the values of a training identity that a resume may not change."""
-    return dict(_fixed(Recipe, identity, ""))
+    fixed = dict(_fixed(Recipe, identity, ""))
+    if fixed.get("algorithm.curriculum") or fixed.get("algorithm.replay"):  # these act on what counts as a success
+        fixed |= {f"envs.{index}.threshold": env.get("threshold") for index, env in enumerate(identity["envs"])}
+    return fixed
 
 
 def refuse_changes(folder: RunFolder, identity: dict[str, Any], made_for: dict[str, Any]) -> None:

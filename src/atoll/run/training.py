@@ -1,13 +1,14 @@
 """A training run: what comes before the loop, the loop's stages, and what comes after it."""
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import cycle
 
 from atoll.algorithms import replay
 from atoll.algorithms.explanations import mark_untrained
 from atoll.algorithms.followups import Followup
+from atoll.core.errors import UserError
 from atoll.core.records import Episode
 from atoll.report.rollout_metrics import summarise
 from atoll.rollout.followups import open_followups
@@ -159,7 +160,8 @@ def _restored_replay(run: Run, last_step: int) -> replay.Replay | None:
     restored = replay.Replay(limit, run.rollouts.family_of)
     for event in run.folder.log.live():
         if event["type"] == "step" and last_step - replay.STEPS < event["step"] <= last_step:
-            restored.note(event["step"], run.folder.read(event["file"], event["sha256"]))
+            with suppress(UserError):  # the checkpoint is whole, and the report names the lost file
+                restored.note(event["step"], run.folder.read(event["file"], event["sha256"]))
     return restored
 
 

@@ -102,6 +102,7 @@ def _about_training(run: History, changed: bool) -> Iterator[Finding]:
     is_explained = bool(collapse) or any(finding.code != "skipped" for finding in no_signal)
     if not is_explained and not held_out.is_learning(run):
         yield from rewards.little_signal(run)
+    yield from rewards.no_success(run)
     yield from held_out.fall(run)
     yield from updates.not_finite(run)
     if not changed:

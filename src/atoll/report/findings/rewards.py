@@ -67,6 +67,18 @@ def little_signal(run: History) -> Iterator[Finding]:
     yield Finding("little_signal", message, "algorithm.drop_equal_groups")
 
 
+def no_success(run: History) -> Iterator[Finding]:
+    """Report that rewards differ but no episode was a success, which `replay` and `curriculum` both need."""
+    keys = [key for key in ("algorithm.replay", "algorithm.curriculum") if run.setting(key)]
+    if keys and total(run.steps, "taught") >= MIN_GROUPS and not any(step.get("success") for step in run.steps):
+        setting = run.env_key(None, "threshold")
+        message = (
+            f"Rewards differ, but none in {total(run.steps, 'groups')} groups counted as a success, "
+            f"so {' and '.join(keys)} had nothing to act on. Set {setting} to a reward that good episodes reach."
+        )
+        yield Finding("no_success", message, setting)
+
+
 def explain(run: History, code: str, headline: str, steps: Sequence[Event], env: str | None) -> Finding:
     """Return a finding that adds to `headline` the evidence that these steps had no signal, and what to change."""
     groups, equal = total(steps, "groups"), total(steps, "equal")
