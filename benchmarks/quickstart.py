@@ -1,4 +1,4 @@
-"""The quickstart on five seeds: its gain, its memory, and its time beside that of plain GRPO on seed 0.
+"""The quickstart on eight seeds: its gain, its memory, and its time beside that of plain GRPO on seed 0.
 
 It also measures the sampler's gap, and the time of `--help`.
 """
@@ -10,7 +10,7 @@ import time
 
 from benchmarks.common import ATOLL, PLAIN_GRPO, conclude, train
 
-SEEDS = [0, 3, 4, 5, 6]  # the default, and four that were not used in tuning, except to keep the number of steps
+SEEDS = range(8)  # the settings were chosen on seeds from 100 up
 
 
 def run(*overrides):

@@ -78,7 +78,7 @@ def main():
     parser.add_argument("seconds", type=float, nargs="?", default=90)
     parser.add_argument("--spider", type=Path, help="a folder as for benchmarks.spider")
     parser.add_argument("--ways", nargs="+")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[3, 4, 5])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[10, 11, 12])
     arguments = parser.parse_args()
     recipe, ways = "quickstart", QUICKSTART_WAYS
     if arguments.spider:
