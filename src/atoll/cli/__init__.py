@@ -11,7 +11,9 @@ def main() -> None:
     from cyclopts import CycloptsError
 
     from atoll.cli.commands import app
+    from atoll.model.allocator import share_one_heap
 
+    share_one_heap()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     for stream in (sys.stdout, sys.stderr):

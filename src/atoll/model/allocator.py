@@ -8,17 +8,28 @@ import platform
 M_TRIM_THRESHOLD = -1
 M_TOP_PAD = -2
 M_MMAP_MAX = -4
+M_ARENA_MAX = -8
 CACHED_SHAPES = 128  # enough for a few passes; compiling one again takes about a millisecond
+
+
+def share_one_heap() -> None:
+    """Call this before starting threads, since a thread keeps the heap that it has.
+
+    By default glibc gives threads heaps of their own, and what is freed in one heap is no use to another.
+    """
+    _set_option(M_ARENA_MAX, 1)
 
 
 def keep_freed_memory() -> None:
     """By default glibc returns freed memory to the system, and each step then has to fault its pages in again."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_TRIM_THRESHOLD, 2**30)
-    libc.mallopt(M_TOP_PAD, 2**26)  # a thread's heaps hold 64 MB each, and this much padding keeps the empty ones
-    libc.mallopt(M_MMAP_MAX, 0)
+    _set_option(M_TRIM_THRESHOLD, 2**30)
+    _set_option(M_TOP_PAD, 2**26)  # a thread's heaps hold 64 MB each, and this much padding keeps the empty ones
+    _set_option(M_MMAP_MAX, 0)
+
+
+def _set_option(option: int, value: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def limit_cached_products() -> None:

@@ -20,6 +20,7 @@ from atoll.config.recipe import Recipe
 from atoll.config.splits import with_hold_out_of
 from atoll.core.errors import Interrupted, RunError, UserError
 from atoll.core.records import Check, Episode, Event
+from atoll.model.allocator import share_one_heap
 from atoll.placement.sampler_choice import choose_sampler
 from atoll.report.display import Display, NotebookDisplay
 from atoll.report.findings.alerts import Alerts
@@ -125,6 +126,7 @@ def _evaluate(plan: Plan, weights: RunWeights | None, watcher: "Watcher") -> Rep
 @contextmanager
 def _running(recipe: Recipe, watcher: "Watcher | None", training: bool) -> Iterator["Watcher"]:
     """Yield the watcher, or else one that shows progress. Afterwards, note what the run did to the recipe's objects."""
+    share_one_heap()
     try:
         if watcher is not None:
             yield watcher
@@ -264,8 +266,7 @@ def _run_and_wait(
 def _free_memory() -> None:
     """Return a finished run's memory to the system, so that the next run in this process can have it.
 
-    The parts refer to one another, so only a collection frees them. And glibc keeps what a thread has freed for that
-    thread, while the next run has other threads.
+    The parts refer to one another, so only a collection frees them. And glibc keeps freed memory until it is trimmed.
     """
     gc.collect()
     with suppress(AttributeError, OSError, TypeError):  # not glibc
