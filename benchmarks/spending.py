@@ -30,10 +30,13 @@ QUICKSTART_WAYS = {
 # A curriculum is left out, since Spider's questions have no families, and a run sees each only once.
 SPIDER_WAYS = {
     "recipe": [],
-    "grpo": [
-        "model.frozen_share=",
-        "sampling.temperature=1.0",
-        "algorithm={tasks_per_step=16, lr=6e-5, lr_warmup=2, divide_by_std=true}",
+    "maxrl": [
+        "model.frozen_share=0.25",
+        "sampling.temperature=1.2",
+        "eval.temperature=1.0",
+        'algorithm={name="maxrl", tasks_per_step=16, replay=4, cap_truncated=true, lr=1.2e-4, lr_warmup=2}',
+        "algorithm.lr_half_life=28",
+        "algorithm.adam_betas=[0.8, 0.99]",
     ],
 }
 
