@@ -25,7 +25,8 @@ QUICKSTART_WAYS = {
     "no-replay": ["algorithm.replay="],
     "no-replay-temperature": ["algorithm.replay_temperature="],
     "no-curriculum": ["algorithm.curriculum="],
-    "no-maxrl": ["algorithm.name=grpo"],
+    "maxrl": ["algorithm.name=maxrl"],
+    "maxrl-alone": [*PLAIN_GRPO, "algorithm.name=maxrl"],
 }
 # A curriculum is left out, since Spider's questions have no families, and a run sees each only once.
 SPIDER_WAYS = {
