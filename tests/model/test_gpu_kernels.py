@@ -1,5 +1,6 @@
 """The kernels that a GPU gets by default, as far as a CPU can run them."""
 
+import functools
 import importlib
 import tracemalloc
 
@@ -172,7 +173,7 @@ def test_flash_linear_attention_gets_one_call_for_each_level_of_the_tree(models,
     assert calls == [prompt, replies] * 2  # the model has two such layers
 
 
-def test_flash_linear_attention_is_refused_if_no_gradient_flows_through_its_states(models, monkeypatch):
+def test_flash_linear_attention_is_replaced_if_no_gradient_flows_through_its_states(models, monkeypatch):
     def detaching(*inputs, **options):
         output, states = gpu_kernels.chunk_gated_delta_rule(*inputs, **options)
         return output, states.detach()
@@ -185,8 +186,28 @@ def test_flash_linear_attention_is_refused_if_no_gradient_flows_through_its_stat
         use_fla(monkeypatch)
         assert "flash-linear-attention ran on a tree" in choose_for_gpu(network)
         use_fla(monkeypatch, detaching)
-        with pytest.raises(UserError, match="differ from those on separate rows"):
-            choose_for_gpu(network)
+        assert "differ from those on separate rows" in choose_for_gpu(network)
+    assert not network.uses_fla
+
+
+def test_a_hybrid_trains_where_flash_linear_attention_refuses_to(models, monkeypatch):
+    """Its backward pass does so on an H100 with Triton 3.6, and transformers calls it too once it is installed."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    @functools.wraps(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    def refusing(*inputs, **options):
+        raise RuntimeError("please upgrade Triton")
+
+    use_flex(monkeypatch)
+    learner = Case(models("qwen3_5")).build()
+    samples = [sample([3] * 70 + [4 + length] * (length + 1), [70 + length]) for length in (2, 30)]
+    expected = learner.score(samples)
+    use_fla(monkeypatch, refusing)
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", refusing)
+    with as_on_a_gpu():
+        assert "please upgrade Triton" in choose_for_gpu(learner.network)
+        torch.testing.assert_close(learner.score(samples), expected)
+        assert learner.step(samples).grad_norm
 
 
 @pytest.mark.parametrize("name", gpu.PLAIN_NORMS)

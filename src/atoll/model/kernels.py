@@ -50,7 +50,9 @@ def make_network_attention(network: Network, ends: Indices, positions: Indices) 
     if network.native and network.kernel == "auto":
         return tree_attention(network.native, torch.as_tensor(ends))
     attend = make_attention(ends, positions, network.kernel)
-    return HybridAttention(attend, ends, positions, network.config) if network.shares_linear_state else attend
+    if network.shares_linear_state:
+        return HybridAttention(attend, ends, positions, network.config, network.uses_fla)
+    return attend
 
 
 def prepare(network: Network) -> None:
@@ -74,7 +76,7 @@ def choose_for_gpu(network: Network) -> str:
     else:
         summary = verify(network)
     if network.shares_linear_state:
-        notes.append(_verify_linear_attention(network))
+        notes.append(_choose_linear_attention(network))
     return "; ".join([summary, *notes])
 
 
@@ -146,8 +148,8 @@ def _test_attention(network: Network, kernel: str) -> str:
     raise _KernelFailure(f"its results differ from the math kernel's by {error:.0e}")
 
 
-def _verify_linear_attention(network: Network) -> str:
-    """Compare flash-linear-attention over a tree with the model's own layer on separate rows, or raise `UserError`."""
+def _choose_linear_attention(network: Network) -> str:
+    """Keep flash-linear-attention only if, over a tree, it agrees with the model's own layer on separate rows."""
     if not linear_attention.fla_kernel():
         return "linear attention uses transformers' own kernel"
     try:
@@ -157,7 +159,8 @@ def _verify_linear_attention(network: Network) -> str:
         cause = f"its results on a tree differ from those on separate rows by {error:.0e}"
     except Exception as failure:
         cause = describe(failure).splitlines()[0]
-    raise UserError(f"flash-linear-attention fails on {_place(network)} ({cause}): fix that, or uninstall it")
+    network.uses_fla = False
+    return f"flash-linear-attention fails here ({cause}), so linear attention uses transformers' own, slower kernel"
 
 
 @torch.enable_grad()

@@ -12,6 +12,7 @@ On a GPU, flash-linear-attention's kernel is used if it is installed. It takes s
 there is one call for each level of the tree. transformers' own kernel takes padded rows of similar lengths.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -55,10 +56,10 @@ class _Call(NamedTuple):
 class _Plan:
     """The kernel calls and the indices for one tree, on the device of `hidden`. All layers share them."""
 
-    def __init__(self, positions: np.ndarray, conv_width: int, hidden: Tensor) -> None:
+    def __init__(self, positions: np.ndarray, conv_width: int, hidden: Tensor, uses_fla: bool) -> None:
         device = hidden.device
         parents = _find_parents(positions.tolist())
-        self.fla = None if hidden.is_cpu else fla_kernel()
+        self.fla = fla_kernel() if uses_fla and not hidden.is_cpu else None
         if self.fla:
             self.calls = [_joined_call(level, device) for level in _cut_into_levels(parents, len(parents))]
         else:
@@ -79,10 +80,12 @@ class HybridAttention:
     """An `Attend` for a hybrid's attention layers, which also computes its linear-attention layers over the same tree.
 
     `ends` and `positions` describe the tree, as in attention.py. `config` is that of the language model.
+    Without `uses_fla`, it takes transformers' own kernel even where flash-linear-attention is installed.
     """
 
-    def __init__(self, attend: Attend, ends: Indices, positions: Indices, config: Any) -> None:
+    def __init__(self, attend: Attend, ends: Indices, positions: Indices, config: Any, uses_fla: bool = True) -> None:
         self.attend = attend
+        self.uses_fla = uses_fla
         self.positions = on_host(positions)
         self.conv_width = config.linear_conv_kernel_dim
         self.plan: _Plan | None = None  # the first layer makes it
@@ -93,7 +96,7 @@ class HybridAttention:
     def linear(self, layer: Any, hidden: Tensor) -> Tensor:
         """Compute one linear-attention layer. Its input and its output are [tokens, width]."""
         if self.plan is None:
-            self.plan = _Plan(self.positions, self.conv_width, hidden)
+            self.plan = _Plan(self.positions, self.conv_width, hidden, self.uses_fla)
         plan = self.plan
         kernels = import_module(type(layer).__module__)
         conv_row = _select_or_zero(layer.in_proj_qkv(hidden), plan.conv_inputs)
@@ -106,7 +109,8 @@ class HybridAttention:
         log_decay = _select_or_zero(-layer.A_log.float().exp() * time_step, plan.gate_inputs)
         write_strength = _select_or_zero(layer.in_proj_b(hidden).sigmoid(), plan.gate_inputs)
 
-        kernel = plan.fla or kernels.torch_chunk_gated_delta_rule
+        # transformers wraps its own kernel in a function that calls flash-linear-attention's if it can.
+        kernel = plan.fla or inspect.unwrap(kernels.torch_chunk_gated_delta_rule)
         output = self._delta_rule(layer, kernel, features, log_decay, write_strength)
         output = output.index_select(0, plan.slot_of_token).view(-1, layer.head_v_dim)
         output_gate = layer.in_proj_z(hidden).view_as(output)

@@ -45,6 +45,7 @@ class Network(Transformer):
         if self.tower or frozen_share is not None:
             self.frozen = {name for name, weight in self.parameters().items() if not weight.requires_grad}
         self.kernel = kernel
+        self.uses_fla = True  # a learner turns this off if flash-linear-attention fails its test
         self.packed = PackedWeights()
         self.native: Library | None = None  # the CPU kernels, if `load` finds that they can be used
         rotary.fix_frequencies(self.body, context)
