@@ -5,19 +5,17 @@ precision under test, to show what rounding alone does to this model. atoll may 
 """
 
 import asyncio
-import inspect
 import re
-import sys
 from collections import Counter
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from atoll.core.records import Sample
+from atoll.model import fla, linear_attention
 from atoll.model.settings import is_hybrid
 from benchmarks.gpu.bench import Row
 
@@ -25,8 +23,6 @@ MARGIN = 3
 # These are allowed on top, since in fp32 the two references are the same.
 GRADIENT_FLOOR = {"fp32": 1e-3, "bf16": 1e-2}
 GAP_FLOOR = {"fp32": 1e-4, "bf16": 2e-3}
-# transformers replaces these with flash-linear-attention's and causal-conv1d's, which are what is being checked.
-REPLACED_KERNELS = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
 
 
 class Reference(NamedTuple):
@@ -39,9 +35,9 @@ async def check(bench):
     shares = actor.shares_prefixes
     bench.report(Row("the learner computes a shared prefix once", "yes" if shares else "no", shares))
     if bench.scale.device == "cuda" and is_hybrid(bench.folder):
-        # transformers falls back to its own kernels if the package is there but fails to import.
-        has_kernels = "fla.ops.gated_delta_rule" in sys.modules
-        bench.report(Row("flash-linear-attention is in use", "yes" if has_kernels else "no", has_kernels))
+        in_use = linear_attention.fla_kernel() and actor.network.uses_fla
+        kernel = "flash-linear-attention's" if in_use else "transformers' own; log.txt says why"
+        bench.report(Row("the learner's kernel for linear attention", kernel))
     if actor.network.adapter:
         _randomise_adapter(bench)
 
@@ -99,11 +95,9 @@ def _reference(bench, samples, dtype):
 
         adapted = PeftModel.from_pretrained(model, bench.work / "adapter", is_trainable=True)
         model = adapted.get_base_model()
-    module = sys.modules[type(model).__module__]
-    plain_kernels = {name: inspect.unwrap(vars(module)[name]) for name in REPLACED_KERNELS if name in vars(module)}
     tokens = sum(len(sample.positions) for sample in samples)
     rows = []
-    with mock.patch.dict(vars(module), plain_kernels):
+    with fla.unused_by(model):  # its kernels are what is being checked
         for sample in samples:
             ids = torch.tensor(sample.ids, device=device)
             count = len(sample.positions)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from atoll.core.errors import UserError
-from atoll.model import attention, linear_attention
+from atoll.model import attention, fla, linear_attention
 from atoll.model.loading import replaced_parameters
 from atoll.model.routing import Routers, attach, find_routers
 from atoll.model.transformer import Transformer
@@ -47,7 +47,7 @@ def configure_attention(transformer: Transformer, kernel: str) -> AttentionSuppo
     # This must reach every layer, and the small model below has only the first few.
     is_hybrid = unusual_layers == {"linear_attention"} and linear_attention.attach(transformer.body)
 
-    with small_random_model(transformer, torch.float32):
+    with trial_model(transformer):
         trial = _Trial(transformer)
         if not trial.matches(transformer.hidden_rows(trial.rows)):
             raise UserError(f"model {transformer.folder}: {class_name} shapes its logits in an unknown way")
@@ -85,7 +85,7 @@ def configure_routers(transformer: Transformer) -> Routers | None:
         return None
     rows = torch.tensor(ROWS, device=transformer.device)
     count = len(layers)  # the small model has fewer
-    with small_random_model(transformer, torch.float32):
+    with trial_model(transformer):
         return attach(routers, count, lambda: transformer.hidden_rows(rows))
 
 
@@ -105,7 +105,7 @@ class _Trial:
         ids, positions, ends = torch.tensor([TREE_IDS, TREE_POSITIONS, TREE_ENDS], device=self.transformer.device)
         attend: attention.Attend = attention.TreeAttention(ends, positions)
         if is_hybrid:
-            attend = linear_attention.HybridAttention(attend, ends, positions, self.transformer.config)
+            attend = linear_attention.HybridAttention(attend, ends, positions, self.transformer.config, uses_fla=False)
         hidden = self.transformer.hidden(ids, positions, attend)
         return self.matches(hidden[NODES])
 
@@ -114,6 +114,16 @@ class _Trial:
         hidden = self.transformer.hidden_rows(self.rows, attend)
         was_called = bool(attend.masks)  # a model that ignored it would match too
         return self.matches(hidden) and was_called
+
+
+@contextmanager
+def trial_model(transformer: Transformer) -> Iterator[None]:
+    """Temporarily make the model small, random and fp32, to compare two ways of computing it.
+
+    flash-linear-attention is left out. It would tune its kernels for fp32, which takes minutes, and it rounds to TF32.
+    """
+    with small_random_model(transformer, torch.float32), fla.unused_by(transformer.model):
+        yield
 
 
 @contextmanager

@@ -4,13 +4,19 @@ transformers uses the package whenever it can be imported, on any device, and ot
 """
 
 import importlib.util
+import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from atoll.core.records import Check
 from atoll.model.settings import is_hybrid
 
 INSTALL = "Install it from atoll's folder: pip install '.[gpu]'"
+# In a model's module, each of these wraps transformers' own kernel, and calls the package's if it can.
+WRAPPERS = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 
 
 def checks(folder: Path, device: str) -> list[Check]:
@@ -24,3 +30,16 @@ def hide_unless_cuda(device: str) -> None:
     """Keep transformers from finding the kernels, which fail on any other device. Call this before a model is built."""
     if device != "cuda":
         sys.modules.setdefault("fla", None)  # type: ignore[arg-type]  # an import of it now raises ImportError
+
+
+@contextmanager
+def unused_by(model: Any) -> Iterator[None]:
+    """Make the model's layers call transformers' own kernels, as do all others of their classes meanwhile."""
+    with ExitStack() as restore:
+        for module in {sys.modules[type(layer).__module__] for layer in model.modules()}:
+            for name in WRAPPERS:
+                wrapper = vars(module).get(name)
+                if hasattr(wrapper, "__wrapped__"):
+                    restore.callback(setattr, module, name, wrapper)
+                    setattr(module, name, inspect.unwrap(vars(module)[name]))
+        yield

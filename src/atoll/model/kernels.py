@@ -12,7 +12,7 @@ from torch.func import functional_call
 
 from atoll.core.errors import UserError, describe
 from atoll.core.records import Check
-from atoll.model import architecture, linear_attention
+from atoll.model import architecture, fla, linear_attention
 from atoll.model.attention import Attend, Spans, TreeAttention
 from atoll.model.branches import BranchAttention
 from atoll.model.flex import FlexAttention
@@ -149,7 +149,7 @@ def _test_attention(network: Network, kernel: str) -> str:
 
 
 def _choose_linear_attention(network: Network) -> str:
-    """Keep flash-linear-attention only if, over a tree, it agrees with the model's own layer on separate rows."""
+    """Keep flash-linear-attention only if, over a tree, it agrees with transformers' own kernel on separate rows."""
     if not linear_attention.fla_kernel():
         return "linear attention uses transformers' own kernel"
     try:
@@ -180,7 +180,8 @@ def _run_linear_layer(network: Network, as_tree: bool) -> list[Tensor]:
         output = functional_call(layer, weights, hidden[None], {"attend": attend})[0]
         rows = [output[row] for row in TEST_ROWS]
     else:
-        rows = [functional_call(layer, weights, hidden[row][None])[0] for row in TEST_ROWS]
+        with fla.unused_by(layer):
+            rows = [functional_call(layer, weights, hidden[row][None])[0] for row in TEST_ROWS]
     # Only the replies have a loss, so the prompt's gradient must come through the states.
     replies = torch.cat([row[TEST_PROMPT:] for row in rows])
     (gradient,) = torch.autograd.grad(replies, hidden, random(*replies.shape))

@@ -125,16 +125,17 @@ class HybridAttention:
         # One split has a linear backward pass. A slice for each call would fill a whole gradient with zeros each time.
         sizes = [call.tokens.size for call in calls]
         inputs_by_call = zip(features.split(sizes), log_decay.split(sizes), write_strength.split(sizes), strict=True)
-        state_after: dict[int, Tensor] = {}  # by the last token of a segment
+        # The roots get a state of zeros, since flash-linear-attention would tune its kernels again for no state.
+        empty = log_decay.new_zeros(layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)
+        state_after = {NO_PARENT: empty}  # by the last token of a segment
         outputs = []
         for call, inputs in zip(calls, inputs_by_call, strict=True):
             call_features, g, beta = (tensor.unflatten(0, call.tokens.shape) for tensor in inputs)
-            parents = [segment.parent for segment in call.segments]
             output, states = kernel(
                 *_split_heads(layer, call_features),
                 g=g,
                 beta=beta,
-                initial_state=None if NO_PARENT in parents else torch.stack([state_after[token] for token in parents]),
+                initial_state=torch.stack([state_after[segment.parent] for segment in call.segments]),
                 output_final_state=True,
                 use_qk_l2norm_in_kernel=True,
                 **call.options,

@@ -11,7 +11,8 @@ import xxhash
 from torch import Tensor
 
 Part = Mapping[str, Tensor]  # some of a model's weights, by name
-MAX_HASH_THREADS = 4  # each of them may hold a copy of a GPU's tensor in the host's memory
+MAX_HASH_THREADS = 8
+HASH_CHUNK = 2**24  # each thread holds this many bytes of a GPU's tensor in the host's memory
 
 
 class Receiver(Protocol):
@@ -99,8 +100,16 @@ class Digest:
 
 def _hash_tensor(name: str, tensor: Tensor) -> bytes:
     digest = xxhash.xxh3_128(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
-    digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    for chunk in tensor.detach().contiguous().reshape(-1).view(torch.uint8).split(HASH_CHUNK):
+        digest.update(_on_host(chunk).numpy().data)
     return digest.digest()
+
+
+def _on_host(chunk: Tensor) -> Tensor:
+    if not chunk.is_cuda:
+        return chunk.cpu()
+    # A copy into pinned memory, which PyTorch reuses, is several times as fast as one into new pages.
+    return torch.empty(len(chunk), dtype=chunk.dtype, pin_memory=True).copy_(chunk)
 
 
 def content_hash(tensors: Part) -> str:

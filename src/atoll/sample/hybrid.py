@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from atoll.core.sampling import Request
-from atoll.model.architecture import small_random_model
+from atoll.model.architecture import trial_model
 from atoll.model.network import Network
 from atoll.model.routing import Routers
-from atoll.sample import tree
 from atoll.sample.mixers import Mixers, Segment
 from atoll.sample.sequence import Sequence
 from atoll.sample.states import StateIndex
@@ -62,7 +61,7 @@ class HybridDecoder(TreeDecoder):
 
     def _plan_pass(self) -> Pass:
         work = Pass()
-        prefill_budget = tree.PREFILL_TOKENS
+        prefill_budget = self.prefill_tokens
         for sequence, path in self.paths.items():
             self._append_sampled(sequence, path)
             length = len(path.nodes)
@@ -130,7 +129,7 @@ def can_decode(network: Network) -> bool:
     # Another kind of attention may have a mask that a trial on a few tokens would not reveal.
     if layer_types - RECURRENT_LAYER_TYPES != {"full_attention"} or not layer_types & RECURRENT_LAYER_TYPES:
         return False
-    with torch.no_grad(), small_random_model(network, torch.float32):
+    with torch.no_grad(), trial_model(network):
         try:
             return _passes_trial(network)
         except (AttributeError, KeyError, NotImplementedError, RuntimeError, StopIteration, TypeError, ValueError):

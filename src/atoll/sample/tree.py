@@ -21,6 +21,7 @@ from atoll.sample.trie import Node, Trie
 
 # A pass computes at most this many prompt tokens, so that a long prompt neither stalls others nor needs much memory.
 PREFILL_TOKENS = 1024
+GPU_PREFILL_TOKENS = 4096  # a GPU computes fewer in less time than the host takes to launch the kernels
 CPU_CACHE_BYTES = 2**30  # the default for `sampling.cache_mb`
 MAX_CACHE_TOKENS = 2**21  # the trie itself takes memory too
 EXPERTS = (0, "experts")  # the name in the cache of each token's experts, which are [layers, slots, k]
@@ -74,6 +75,7 @@ class TreeDecoder:
         self.cache = KVCache(capacity)
         self.native = NativeForward.build(network)
         self.paged = PagedPasses(network, self.cache) if network.device.type in KERNELS else None
+        self.prefill_tokens = GPU_PREFILL_TOKENS if network.device.type == "cuda" else PREFILL_TOKENS
         self.computed_tokens = 0
         self.clear()
 
@@ -122,7 +124,7 @@ class TreeDecoder:
 
     def _plan_pass(self) -> Pass:
         work = Pass()
-        prefill_budget = PREFILL_TOKENS
+        prefill_budget = self.prefill_tokens
         for sequence, path in self.paths.items():
             self._append_sampled(sequence, path)
             last = path.nodes[-1]
