@@ -190,8 +190,8 @@ def test_flash_linear_attention_is_replaced_if_no_gradient_flows_through_its_sta
     assert not network.uses_fla
 
 
-def test_a_hybrid_trains_where_flash_linear_attention_refuses_to(models, monkeypatch):
-    """Its backward pass does so on an H100 with Triton 3.6, and transformers calls it too once it is installed."""
+def test_a_hybrid_trains_where_flash_linear_attention_fails(models, monkeypatch):
+    """transformers calls the package too once it is installed, so the learner must get round that."""
     from transformers.models.qwen3_5 import modeling_qwen3_5
 
     @functools.wraps(modeling_qwen3_5.torch_chunk_gated_delta_rule)

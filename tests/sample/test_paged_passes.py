@@ -45,13 +45,14 @@ def assert_transformers_agrees(folder, sequences):
 
 
 @pytest.mark.parametrize("arch", ["qwen3", "mistral", "qwen3_moe", "qwen3_5"])
-def test_any_traffic_gives_the_tokens_of_the_plain_path(models, monkeypatch, arch):
+@pytest.mark.parametrize("prefill", [9, 1024])
+def test_any_traffic_gives_the_tokens_of_the_plain_path(models, monkeypatch, caplog, arch, prefill):
     """There are twins, cancellations, evictions, prompts in pieces beside replies, and a table that has to grow."""
-    monkeypatch.setattr(tree, "PREFILL_TOKENS", 9)
+    monkeypatch.setattr(tree, "PREFILL_TOKENS", prefill)
     monkeypatch.setattr(slot_table, "SMALLEST_SHAPE", (1, 2))
     net = network(models(arch))
     plain = decoder_of(net)
-    use_paged(monkeypatch)
+    counts = use_paged(monkeypatch)
     fast = decoder_of(net)
     for decoder in (plain, fast):
         decoder.capacity = 150
@@ -60,6 +61,8 @@ def test_any_traffic_gives_the_tokens_of_the_plain_path(models, monkeypatch, arc
         assert after.ids == before.ids
         assert after.logprobs == pytest.approx(before.logprobs, abs=1e-5)
     assert not plain.paged and fast.paged.table.slots.any()
+    assert not caplog.text
+    assert counts["replays"] or prefill == 9  # then a hybrid always has some prompt left
 
 
 def forgetful(decoder):
@@ -73,7 +76,7 @@ def forgetful(decoder):
     return try_again
 
 
-@pytest.mark.parametrize("arch", ["qwen3", "mistral"])
+@pytest.mark.parametrize("arch", ["qwen3", "mistral", "qwen3_moe", "qwen3_5"])
 def test_graphs_are_replayed_while_the_batch_the_cache_and_the_table_change(models, monkeypatch, caplog, arch):
     monkeypatch.setattr(slot_table, "SMALLEST_SHAPE", (4, 64))
     counts = use_paged(monkeypatch)
@@ -93,12 +96,12 @@ def test_graphs_are_replayed_while_the_batch_the_cache_and_the_table_change(mode
 async def test_experts_are_recorded_on_the_paged_path(models, monkeypatch):
     async def experts():
         async with running(network(models("qwen3_moe"))) as engine:
-            requests = [Request(PROMPT[: 5 + seed], 5, seed, experts_from=0) for seed in range(3)]
+            requests = [Request(PROMPT[: 5 + seed], 12, seed, experts_from=0) for seed in range(3)]
             return [reply.experts for reply in await asyncio.gather(*map(engine.generate, requests))]
 
     before = await experts()
     counts = use_paged(monkeypatch)
-    assert all(map(np.array_equal, before, await experts())) and not counts["captures"]
+    assert all(map(np.array_equal, before, await experts())) and counts["replays"]
 
 
 @pytest.mark.parametrize("lora", [None, LoraSettings(rank=2)], ids=["full", "lora"])
@@ -137,7 +140,7 @@ def test_every_pass_has_the_same_operators_shapes_and_buffers(models, monkeypatc
     decoder = decoder_of(network(models("qwen3")))
     passes = []
 
-    def record(size, forward):
+    def record(size, forward, snapshot):
         with Tape() as tape:
             output = forward()
         made = {tensor.untyped_storage().data_ptr() for call in tape.calls for tensor in tensors_in(call[3])}
@@ -217,20 +220,25 @@ def test_a_faulty_kernel_changes_no_token(models, monkeypatch, caplog, arch, ker
     assert_transformers_agrees(models(arch), sequences)
 
 
-@pytest.mark.parametrize("reason", ["result is wrong", "needs the host"])
-def test_a_model_that_cannot_be_replayed_changes_no_token(models, monkeypatch, caplog, reason):
+@pytest.mark.parametrize("arch", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("reason", ["result is wrong", "needs the host", "calls index", "calls bincount"])
+def test_a_model_that_cannot_be_replayed_changes_no_token(models, monkeypatch, caplog, arch, reason):
     counts = use_paged(monkeypatch)
-    net = network(models())
+    net = network(models(arch))
     decoder = decoder_of(net)
 
     def read_on_the_host(module, arguments):
         [ids] = arguments
         if reason == "needs the host":
             return ids + 0 * ids.max().item()
+        if reason == "calls index":
+            return ids[ids >= 0].view_as(ids)
+        if reason == "calls bincount":
+            return ids + 0 * ids[0].bincount().sum()
         return ids.clone() if ids.shape[1] > 4 else torch.full_like(ids, sequences[0].ids[-1])  # a graph keeps this id
 
     net.model.get_input_embeddings().register_forward_pre_hook(read_on_the_host)
     sequences = start(decoder, count=1)
     step(decoder, 6)
     assert reason in caplog.text and counts["replays"] == (reason == "result is wrong")
-    assert_transformers_agrees(models(), sequences)
+    assert_transformers_agrees(models(arch), sequences)

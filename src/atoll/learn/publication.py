@@ -126,10 +126,14 @@ class _Publication:
 
     def _send_layers(self, names: list[str], digest: Digest, as_saved: Callable[[Part], Part]) -> None:
         buffers = self.network.saved_buffers()
+        is_whole = self.ranks.size == 1
+        if is_whole:  # nothing has to be gathered, and one call keeps all the hashing threads busy
+            weights = {name: self.store.parameters[name] for name in self.store.shapes}
+            self.lanes.start(HASHING, partial(digest.add, weights))
         for number, group in enumerate(by_layer(names)):
             layer = {name: buffers[name] if name in buffers else self.store.full(name, False) for name in group}
             trainable = {name: tensor for name, tensor in layer.items() if name in self.store.shapes}
-            if number % self.ranks.size == self.ranks.rank:
+            if not is_whole and number % self.ranks.size == self.ranks.rank:
                 self.lanes.start(HASHING, partial(digest.add, trainable))
             saved = self.lanes.attempt(partial(as_saved, layer)) if self.serves_server else None
             self._deliver(trainable, saved or {})

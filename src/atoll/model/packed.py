@@ -34,6 +34,10 @@ class PackedWeights:
                 self._layers.append(layer)
                 layer.forward = partial(self._forward, layer)  # type: ignore[method-assign]
 
+    @property
+    def is_attached(self) -> bool:
+        return bool(self._layers)
+
     def clear(self) -> None:
         """Drop the copies. Call this whenever the weights change."""
         self._copies.clear()

@@ -150,6 +150,8 @@ class Engine:
             return content_hash(weights)
         if isinstance(self.decoder, TreeDecoder) and self.decoder.native:
             return content_hash(weights | self.decoder.native.stale_weights())
+        if not self.network.packed.is_attached:
+            return content_hash(weights)
         digest = Digest()
         for names in by_layer(weights):  # so that only one layer is unpacked at a time
             digest.add({name: self.network.packed.read_back(weights[name]) for name in names})

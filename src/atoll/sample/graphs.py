@@ -16,8 +16,12 @@ from atoll.sample.paged import differs
 logger = logging.getLogger(__name__)
 
 Forward = Callable[[], Tensor]
+# This is called before a pass, and returns a function that undoes the pass, so that it can be run again.
+Snapshot = Callable[[], Callable[[], None]]
 # These read a value from the device, or make a tensor from the host's data. A graph can do neither.
-HOST_OPERATORS = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "equal", "lift_fresh"}
+HOST_OPERATORS = {"item", "is_nonzero", "lift_fresh"}
+HOST_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+INDEXING = {"index", "index_put", "index_put_"}  # these read a value only if they are given a mask
 _capture_lock = threading.Lock()  # PyTorch allows one capture at a time in a process
 
 
@@ -35,6 +39,7 @@ class Recorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, forward: Forward) -> Graph:
+        """The device runs `forward` once meanwhile."""
         graph = torch.cuda.CUDAGraph()
         current = torch.cuda.current_stream()
         # `torch.cuda.graph` would wait for the whole device and empty the allocator's cache, which a learner shares.
@@ -74,30 +79,35 @@ class Graphs:
         self._graphs: dict[int, Graph] = {}
         self._recorder: Recorder | None = None
 
-    def run(self, size: int, forward: Forward) -> Tensor:
-        """Return `forward()`. It must read its inputs from the same tensors each time, and be safe to run twice."""
+    def run(self, size: int, forward: Forward, snapshot: Snapshot) -> Tensor:
+        """Return `forward()`. It must read its inputs from the same tensors each time."""
         if size in self._graphs:
-            return self._replay(self._graphs[size], forward)
+            return self._replay(self._graphs[size], forward, snapshot)
         if self.is_enabled and size in self._seen:
-            return self._capture(size, forward)
+            return self._capture(size, forward, snapshot)
         self._seen.add(size)
         return forward()
 
-    def _capture(self, size: int, forward: Forward) -> Tensor:
+    def _capture(self, size: int, forward: Forward, snapshot: Snapshot) -> Tensor:
+        undo = snapshot()
         # PyTorch does not recover from a capture that fails, so a pass that would fail is found beforehand.
         with _HostWatch() as watch:
             output = forward()
         if watch.found:
             self._disable(f"the model calls {watch.found}, which needs the host")
         else:
+            undo()
             self._recorder = self._recorder or Recorder()
             self._graphs[size] = self._recorder.capture(forward)
         return output
 
-    def _replay(self, graph: Graph, forward: Forward) -> Tensor:
-        graph.replay()
+    def _replay(self, graph: Graph, forward: Forward, snapshot: Snapshot) -> Tensor:
         if graph.is_checked:
+            graph.replay()
             return graph.output
+        undo = snapshot()
+        graph.replay()
+        undo()
         expected = forward()  # this also writes over whatever the graph put in the cache
         graph.is_checked = True
         if differs(graph.output, expected):
@@ -119,6 +129,10 @@ class _HostWatch(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         name = operator.overloadpacket.__name__
         devices = {each.device for each in (*args, result) if isinstance(each, Tensor)}
-        if name in HOST_OPERATORS or len(devices) > 1:
+        if name in INDEXING:
+            reads_values = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            reads_values = name in HOST_OPERATORS or not HOST_TAGS.isdisjoint(operator.tags)
+        if reads_values or len(devices) > 1:
             self.found = name
         return result

@@ -18,6 +18,7 @@ from atoll.core.sampling import Request
 from atoll.model.architecture import trial_model
 from atoll.model.network import Network
 from atoll.model.routing import Routers
+from atoll.model.tower import ImageInputs
 from atoll.sample.mixers import Mixers, Segment
 from atoll.sample.sequence import Sequence
 from atoll.sample.states import StateIndex
@@ -33,6 +34,8 @@ TRIAL_BYTES = 2**30  # only as much as the trial uses is allocated
 
 class HybridDecoder(TreeDecoder):
     """A `Decoder` that has half of `cache_bytes` for keys and values, and half for states."""
+
+    mixers: Mixers
 
     def __init__(self, network: Network, cache_bytes: int, routers: Routers | None = None) -> None:
         self.mixers = Mixers(network, cache_bytes // 2)
@@ -77,6 +80,7 @@ class HybridDecoder(TreeDecoder):
             self._reached[sequence] = path.nodes[stop - 1] if stop else self.trie.root
             if stop == length:
                 work.ending_at.setdefault(path.nodes[-1], []).append(sequence)
+        work.segments = self._plan_segments(work)
         return work
 
     def _first_to_compute(self, nodes: list[Node], work: Pass) -> int:
@@ -86,10 +90,9 @@ class HybridDecoder(TreeDecoder):
             start -= 1
         return start
 
-    def _forward(self, work: Pass) -> Tensor:
-        segments = self._plan_segments(work)
-        with self.mixers.flat_pass(segments, self.states.slot_count):
-            return super()._forward(work)
+    def _hidden(self, ids: list[int], work: Pass, images: ImageInputs | None) -> Tensor:
+        with self.mixers.flat_pass(work.segments, self.states.slot_count):
+            return super()._hidden(ids, work, images)
 
     def _plan_segments(self, work: Pass) -> list[Segment]:
         """Choose the states to keep, and cut the pass wherever a state is kept or another sequence branches off."""

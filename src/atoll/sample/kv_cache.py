@@ -13,6 +13,7 @@ from atoll.model.transfers import to_device
 CALL_COST = {"cpu": 4_000}
 ACCELERATOR_CALL_COST = 2_000_000
 KEY_READ_COST = 8  # reading a key costs about as much as this many queries attending to it
+EXPERTS = (0, "experts")  # the name in the cache of each token's experts, which are [layers, slots, k]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class KVCache:
         keys = self.reserve((layer, "key"), key, slot_count).index_copy_(1, slots, key)
         values = self.reserve((layer, "value"), value, slot_count).index_copy_(1, slots, value)
         return keys, values
+
+    def store_experts(self, chosen: Tensor, slots: Tensor, slot_count: int) -> None:
+        self.reserve(EXPERTS, chosen, slot_count).index_copy_(1, slots, chosen)
 
 
 @dataclass

@@ -7,7 +7,7 @@ on each batch of equally long segments, with a transformers cache that holds the
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -97,10 +97,28 @@ class Mixers:
             for stored in self._stored(mixer, 1):
                 stored[EMPTY_SLOT] = 0
 
+    def flat_pass(self, segments: list[Segment], slot_count: int) -> AbstractContextManager[None]:
+        """Let `Network.hidden` compute these segments."""
+        return self._mixing(_batches(segments, self.network.device), slot_count)
+
+    def single_tokens(self, sources: Tensor, targets: Tensor) -> AbstractContextManager[None]:
+        """Do the same for segments of one token each, from the device's data alone. The store must have their slots."""
+        rows = torch.arange(len(sources), device=sources.device)
+        return self._mixing([_Batch(list(range(len(rows))), rows, sources, [], slice(None), targets)], slot_count=1)
+
+    def snapshot(self, slots: Tensor) -> Callable[[], None]:
+        """Return a function that gives these slots back the states that they have now."""
+        saved = [(tensor, tensor.index_select(1, slots)) for tensor in self.store.tensors.values()]
+
+        def restore() -> None:
+            for tensor, states in saved:
+                tensor.index_copy_(1, slots, states)
+
+        return restore
+
     @contextmanager
-    def flat_pass(self, segments: list[Segment], slot_count: int) -> Iterator[None]:
-        """Let `Network.hidden` compute these segments. The model may be the learner's, so it is restored afterwards."""
-        batches = _batches(segments, self.network.device)
+    def _mixing(self, batches: list[_Batch], slot_count: int) -> Iterator[None]:
+        """The model may be the learner's, so it is restored afterwards."""
         config = self.network.config
         with ExitStack() as restore:
             restore.callback(setattr, config, "_attn_implementation", config._attn_implementation)

@@ -4,6 +4,8 @@ A sequence that computes one token attends through the slot table, with one kern
 pass is like that, its shapes and addresses are fixed too, so that a CUDA graph can replay it.
 """
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -13,9 +15,11 @@ from torch import Tensor
 
 from atoll.model.attention import Attend
 from atoll.model.network import Network
+from atoll.model.routing import Routers
 from atoll.model.transfers import to_device
 from atoll.sample.graphs import Graphs
 from atoll.sample.kv_cache import CachedAttention, KVCache, Span
+from atoll.sample.mixers import Mixers, Segment
 from atoll.sample.paged import CheckedKernel, triton_kernel
 from atoll.sample.sequence import Sequence
 from atoll.sample.slot_table import SlotTable
@@ -33,27 +37,38 @@ class _Tokens(NamedTuple):
 
 
 class PagedPasses:
-    def __init__(self, network: Network, cache: KVCache) -> None:
+    """With `routers`, a replayed pass caches each token's experts. `mixers` are a hybrid's."""
+
+    def __init__(self, network: Network, cache: KVCache, routers: Routers | None, mixers: Mixers | None) -> None:
+        self.routers = routers
+        self.mixers = mixers
         self.network = network
         self.cache = cache
         self.table = SlotTable(network.device)
         self.kernel = CheckedKernel(KERNELS[network.device.type])
         self.graphs = Graphs()
-        # A mixture waits for the device on most GPUs, and a hybrid's states are planned anew for each pass.
-        is_mixture = any("expert" in name for name in network.parameters())
-        self.has_fixed_shapes = network.shares_prefixes and not is_mixture
-        self._inputs: dict[int, Tensor] = {}  # for each size of batch, the ids and then the fields of `_Tokens`
+        self._experts_wait = _experts_wait(network)
+        # For each size of batch: the ids, the fields of `_Tokens`, and the slots of a hybrid's old and new states.
+        self._inputs: dict[int, Tensor] = {}
         self._weights: list[Tensor] = []
         self._addresses: list[int] = []  # of all that the graphs use, apart from their inputs
 
-    def can_replay(self, spans: list[Span]) -> bool:
-        """Return whether `hidden` can compute these spans."""
-        return self.has_fixed_shapes and len(spans) <= BATCH_SIZES[-1] and all(len(span) == 1 for span in spans)
+    def can_replay(self, spans: list[Span], segments: list[Segment]) -> bool:
+        """Return whether `hidden` can compute these spans. Only a hybrid has `segments`."""
+        if self._experts_wait or len(spans) > BATCH_SIZES[-1] or any(len(span) > 1 for span in spans):
+            return False
+        return all(len(each.rows) == 1 and None not in (each.source, each.target) for each in segments)
 
-    def hidden(self, ids: list[int], sequences: list[Sequence], spans: list[Span], slot_count: int) -> Tensor:
+    def hidden(
+        self, ids: list[int], sequences: list[Sequence], spans: list[Span], segments: list[Segment], slot_count: int
+    ) -> Tensor:
         """Compute one token of each sequence. Return the hidden states, which are valid until the next pass."""
         size = next(size for size in BATCH_SIZES if size >= len(ids))
         columns = np.vstack([ids, self._describe(sequences, spans)])
+        if self.mixers:
+            states = np.array([(segment.source, segment.target) for segment in segments])
+            self.mixers.store.grow(int(states.max()) + 1)
+            columns = np.vstack([columns, states.T])
         # The padding repeats the token with the shortest context, and so writes the same values to the same slot.
         order = np.full(size, columns[2].argmin())
         order[: len(ids)] = np.arange(len(ids))
@@ -62,7 +77,7 @@ class PagedPasses:
         inputs = self._inputs[size].copy_(to_device(columns.take(order, axis=1), self.network.device))
         self.cache.grow(slot_count)
         self._drop_stale_graphs()
-        return self.graphs.run(size, partial(self._forward, inputs, slot_count))
+        return self.graphs.run(size, partial(self._forward, inputs, slot_count), partial(self._snapshot, inputs))
 
     def attention(self, sequences: list[Sequence], spans: list[Span], slot_count: int) -> Attend:
         """Return the `Attend` of any other pass. Longer spans, which are parts of prompts, gather their keys."""
@@ -85,9 +100,20 @@ class PagedPasses:
 
     def _forward(self, inputs: Tensor, slot_count: int) -> Tensor:
         """This is all that a graph captures."""
-        ids, *fields = inputs
-        tokens = _Tokens(*fields)
-        return self.network.hidden(ids, tokens.positions, self._paged_attention(tokens, slot_count))
+        ids, rows, positions, slots, *states = inputs
+        attend = self._paged_attention(_Tokens(rows, positions, slots), slot_count)
+        with (
+            self.mixers.single_tokens(*states) if self.mixers else nullcontext(),
+            self.routers.record(len(ids)) if self.routers else nullcontext() as routed,
+        ):
+            hidden = self.network.hidden(ids, positions, attend)
+        if routed:
+            self.cache.store_experts(routed.chosen, slots, slot_count)
+        return hidden
+
+    def _snapshot(self, inputs: Tensor) -> Callable[[], None]:
+        """A hybrid's new states may replace those that it reads. All else is the same if a pass runs twice."""
+        return self.mixers.snapshot(inputs[-1]) if self.mixers else lambda: None
 
     def _paged_attention(self, tokens: _Tokens, slot_count: int) -> "_PagedAttention":
         table = self.table.slots
@@ -103,8 +129,18 @@ class PagedPasses:
 
     def _current_addresses(self) -> list[int]:
         growing = [self.table.slots, *self.cache.tensors.values()]
+        if self.mixers:
+            growing += self.mixers.store.tensors.values()
         # A tensor that has grown twice may be back at its old address, so its size counts too.
         return [tensor.data_ptr() for tensor in (*growing, *self._weights)] + [tensor.numel() for tensor in growing]
+
+
+def _experts_wait(network: Network) -> bool:
+    """PyTorch's grouped matrix product reads each expert's count of tokens on the host, except in bf16 on Hopper."""
+    if network.device.type != "cuda" or not any("expert" in name for name in network.parameters()):
+        return False
+    major, _ = torch.cuda.get_device_capability(network.device)
+    return major != 9 or network.hardware.precision != "bf16"
 
 
 class _PagedAttention(NamedTuple):

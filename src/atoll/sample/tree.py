@@ -13,7 +13,8 @@ from atoll.model.network import Network
 from atoll.model.routing import Routers
 from atoll.model.tower import ImageInputs, TokenRange
 from atoll.model.transfers import to_device
-from atoll.sample.kv_cache import CachedAttention, KVCache, Span, new_slots
+from atoll.sample.kv_cache import EXPERTS, CachedAttention, KVCache, Span, new_slots
+from atoll.sample.mixers import Mixers, Segment
 from atoll.sample.native import NativeForward
 from atoll.sample.paged_passes import KERNELS, PagedPasses
 from atoll.sample.sequence import Sequence
@@ -24,7 +25,6 @@ PREFILL_TOKENS = 1024
 GPU_PREFILL_TOKENS = 4096  # a GPU computes fewer in less time than the host takes to launch the kernels
 CPU_CACHE_BYTES = 2**30  # the default for `sampling.cache_mb`
 MAX_CACHE_TOKENS = 2**21  # the trie itself takes memory too
-EXPERTS = (0, "experts")  # the name in the cache of each token's experts, which are [layers, slots, k]
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Pass:
     sequences: list[Sequence] = field(default_factory=list)  # the sequence of each span
     ranges: list[TokenRange] = field(default_factory=list)  # the spans again, for the vision tower
     ending_at: dict[Node, list[Sequence]] = field(default_factory=dict)  # the sequences that need each node's logits
+    segments: list[Segment] = field(default_factory=list)  # the same tokens, as a hybrid's recurrent layers take them
 
     def add(self, sequence: Sequence, path: _Path, start: int, stop: int) -> None:
         """Add a sequence's tokens from position `start` to `stop`."""
@@ -68,13 +69,15 @@ class Pass:
 class TreeDecoder:
     """A `Decoder` with a prefix cache of `capacity` tokens. With `routers`, it caches each token's experts too."""
 
+    mixers: Mixers | None = None  # a hybrid's
+
     def __init__(self, network: Network, capacity: int, routers: Routers | None = None) -> None:
         self.network = network
         self.routers = routers
         self.capacity = capacity
         self.cache = KVCache(capacity)
         self.native = NativeForward.build(network)
-        self.paged = PagedPasses(network, self.cache) if network.device.type in KERNELS else None
+        self.paged = PagedPasses(network, self.cache, routers, self.mixers) if network.device.type in KERNELS else None
         self.prefill_tokens = GPU_PREFILL_TOKENS if network.device.type == "cuda" else PREFILL_TOKENS
         self.computed_tokens = 0
         self.clear()
@@ -156,8 +159,8 @@ class TreeDecoder:
             return self.native.logits(inputs, self.cache, work.spans, self.trie.slots, last_rows)
         if self.paged and self.paged.kernel.has_failed:
             self.paged = None
-        if self.paged and not images and self.paged.can_replay(work.spans):
-            hidden = self.paged.hidden(ids, work.sequences, work.spans, self.trie.slots)
+        if self.paged and not images and self.paged.can_replay(work.spans, work.segments):
+            hidden = self.paged.hidden(ids, work.sequences, work.spans, work.segments, self.trie.slots)
         else:
             hidden = self._hidden(ids, work, images)
         return network.logits(hidden.index_select(0, to_device(last_rows, device, torch.long)))
@@ -169,8 +172,7 @@ class TreeDecoder:
         with self.routers.record(len(ids)) if self.routers else nullcontext() as routed:
             hidden = self.network.hidden(to_device(ids, device), to_device(work.positions(), device), attend, images)
         if routed:
-            slots = to_device(new_slots(work.spans), device)
-            self.cache.reserve(EXPERTS, routed.chosen, self.trie.slots).index_copy_(1, slots, routed.chosen)
+            self.cache.store_experts(routed.chosen, to_device(new_slots(work.spans), device), self.trie.slots)
         return hidden
 
     def _attention(self, work: Pass) -> Attend:
