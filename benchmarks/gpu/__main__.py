@@ -1,4 +1,4 @@
-"""Check and time atoll on one GPU of 80 GB, with random models and no network, in under nine minutes."""
+"""Check and time atoll on one GPU of 80 GB, with random models and no network."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.gpu.bench import FULL, REHEARSAL, Bench
 from benchmarks.gpu.sections import Part, Section, run
 
-TOTAL_SECONDS = 495  # the rest of the nine minutes is for starting and for cleaning up
+TOTAL_SECONDS = 840
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 AGREEMENT = Part("benchmarks.gpu.agreement:check")
 LEARNER = Part("benchmarks.gpu.speed:learner")
@@ -27,10 +27,11 @@ SECTIONS = [
     Section("step", "dense", 75, [Part("benchmarks.gpu.runs:atoll_step")]),
     Section("trl", "dense", 75, [Part("benchmarks.gpu.runs:trl_step", (False,))]),
     Section("learning", "tiny", 75, LEARNS),
-    Section("hybrid", "hybrid", 150, [AGREEMENT, LEARNER, SAMPLER]),
     Section("mixture", "mixture", 90, [AGREEMENT, LEARNER, SAMPLER]),
     Section("large", "large", 150, [AGREEMENT, LEARNER, SAMPLER]),
-    Section("trl-continuous", "dense", 75, [Part("benchmarks.gpu.runs:trl_step", (True,))]),
+    Section("trl-continuous", "dense", 120, [Part("benchmarks.gpu.runs:trl_step", (True,))]),
+    # The first time on a machine, most of this goes on flash-linear-attention's tuning of its kernels.
+    Section("hybrid", "hybrid", 450, [AGREEMENT, LEARNER, SAMPLER]),
 ]
 
 

@@ -4,6 +4,8 @@ import asyncio
 import platform
 import time
 from importlib import metadata
+from itertools import pairwise
+from statistics import median
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -103,22 +105,38 @@ def _attention_layers(config):
 
 
 async def sampler(bench):
-    """The time of a pass is the difference between long and short replies to prompts that are cached."""
+    """A pass is timed from its start to that of the next, and only if every sequence decodes in it."""
     batch = bench.scale.decoded
     async with bench.sampling(bench.scale.cache_mb) as trainer:
         await _replies(bench, trainer, 1, seed=0)
         await trainer.engine.forget()
         prefill = await _replies(bench, trainer, 1, seed=1)
         await _replies(bench, trainer, batch.reply_length, seed=2)
-        short = await _replies(bench, trainer, SHORT_REPLY, seed=3)
-        long = await _replies(bench, trainer, batch.reply_length, seed=4)
+        passes = _watch_passes(trainer.engine.decoder)
+        await _replies(bench, trainer, batch.reply_length, seed=3)
+        del trainer.engine.decoder.advance  # it refers to the decoder, and would keep the cache from being freed
     bench.report(Row("the sampler, on prompts", f"{batch.prompts * batch.prompt_length / prefill:,.0f} tokens/s"))
-    seconds = (long - short) / (batch.reply_length - SHORT_REPLY)
-    length = batch.prompt_length + (SHORT_REPLY + batch.reply_length) / 2
+    seconds = median(end - start for (start, rows), (end, _) in pairwise(passes) if rows == batch.prompts)
+    length = batch.prompt_length + batch.reply_length / 2
     share = decoding_bytes(bench.actor.network, batch.prompts, length) / seconds / bench.figures["bandwidth"]
     what = f"decoding {batch.prompts} sequences of {batch.prompt_length:,}"
     result = f"{batch.prompts / seconds:,.0f} tokens/s, {seconds * 1e3:.1f} ms a pass, {share:.0%} of the bandwidth"
     bench.measured(what, f"{result}, {bench.peak_memory()}", f"{DECODING_TARGET:.0%}", share >= DECODING_TARGET)
+
+
+def _watch_passes(decoder):
+    """Return a list that gets the start of each later pass, and the number of rows that it gave logits for."""
+    passes = []
+    advance = decoder.advance
+
+    def watched():
+        started = time.perf_counter()
+        sequences_by_row, logits = advance()
+        passes.append((started, len(sequences_by_row)))
+        return sequences_by_row, logits
+
+    decoder.advance = watched
+    return passes
 
 
 async def _replies(bench, trainer, count, seed):
