@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 from benchmarks.gpu.bench import FULL, REHEARSAL, Bench
 from benchmarks.gpu.sections import Part, Section, run
 
-TOTAL_SECONDS = 840
+TOTAL_SECONDS = 1020
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 AGREEMENT = Part("benchmarks.gpu.agreement:check")
 LEARNER = Part("benchmarks.gpu.speed:learner")
@@ -100,4 +101,6 @@ def main(words=None):
 
 
 if __name__ == "__main__":
+    # The sections have process groups of their own, so they stop only if this process gets to clean up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     main()
