@@ -6,7 +6,7 @@ import time
 import pytest
 
 from atoll.core.clock import limit_by, time_limit
-from atoll.core.load import CORES, Load
+from atoll.core.load import CORES, CoreShare, Load
 from atoll.core.records import Task
 from atoll.envs.answer import AnswerSettings
 from atoll.envs.base import Context
@@ -22,6 +22,17 @@ from tests.support.sandboxes import KINDS, usable
 )
 def test_the_share_is_the_speed_beside_an_idle_machine(cpu, runnable, cores, share):
     assert Load(5 + cpu, runnable, time=1).share_since(Load(5, 0, time=0), cores) == share
+
+
+async def test_a_slow_start_or_end_of_a_command_is_not_counted_as_sleep():
+    """The command has not started at the first reading, gets a tenth of a core, ends, and is followed by a sleep."""
+    readings = iter([Load(0, 0, time=1), Load(0.1, 1, time=2), Load(0.2, 0, time=3), Load(0.2, 0, time=4)])
+
+    async def read():
+        return next(readings)
+
+    share = CoreShare(read)
+    assert [await share() for _ in range(4)] == pytest.approx([0, 0.1, 0.1, 1])
 
 
 async def test_a_limit_ends_though_its_work_cannot_be_measured():

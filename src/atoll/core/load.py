@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from atoll.core.threads import USER_CODE, in_thread
 
@@ -48,7 +48,12 @@ class CoreShare:
     async def __call__(self) -> float:
         before = self._last
         self._last = await self._read()
-        return self._last.share_since(before, self._cores)
+        # On a busy machine one reading can be slow, and so can the start of a command or the report of its end. So the
+        # processes count as asleep only between two readings that both find them so.
+        if not before:
+            return 0.0
+        now = replace(self._last, runnable=self._last.runnable or before.runnable)
+        return now.share_since(before, self._cores)
 
 
 def load_of(pid: int, ignored: tuple[int, ...] = ()) -> Load:
