@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from atoll.model import weights
@@ -116,3 +117,12 @@ def test_each_rank_sends_the_model_once_and_hashes_its_share(deep, tmp_path):
     assert published == content_hash(actor(deep).network.parameters())
     assert sent == [size, size]
     assert sum(hashed) == size and max(hashed) < 0.6 * size
+
+
+def test_a_hash_does_not_depend_on_the_chunks_in_which_it_is_read(monkeypatch):
+    tensors = {"weight": torch.arange(35.0).view(5, 7).T, "empty": torch.empty(0), "scalar": torch.tensor(2.0)}
+    whole = content_hash(tensors)
+    monkeypatch.setattr("atoll.model.weights.HASH_CHUNK", 13)
+    assert content_hash(tensors) == whole
+    tensors["weight"][-1, -1] = 0
+    assert content_hash(tensors) != whole

@@ -1,14 +1,18 @@
+import functools
 import json
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from atoll.cli.doctor.checks import examine
 from atoll.config.load import load
 from atoll.model import fla
+from atoll.sample.hybrid import can_decode
 from tests.support.models import tiny_model
+from tests.support.tensors import network
 
 
 @pytest.fixture
@@ -59,3 +63,25 @@ def test_a_hybrid_runs_on_the_cpu_where_the_kernels_are_installed(tmp_path, fake
     command = [sys.executable, "-c", script, tiny_model(tmp_path / "hybrid", "qwen3_5")]
     path = os.pathsep.join([str(fake_fla), *sys.path])
     subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
+
+
+def test_the_trials_at_a_models_start_never_call_the_kernels(models, monkeypatch):
+    """They run in fp32, for which the package would first tune its kernels for minutes."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    dtypes = []
+
+    def recording(own_kernel):
+        @functools.wraps(own_kernel)
+        def kernel(query, *others, **options):
+            dtypes.append(query.dtype)
+            return own_kernel(query, *others, **options)
+
+        return kernel
+
+    for name in fla.WRAPPERS:
+        monkeypatch.setattr(modeling_qwen3_5, name, recording(getattr(modeling_qwen3_5, name)))
+    net = network(models("qwen3_5"))
+    assert net.shares_linear_state and can_decode(net) and not dtypes
+    net.model(input_ids=torch.tensor([[3, 4]]))
+    assert dtypes

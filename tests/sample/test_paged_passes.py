@@ -14,8 +14,8 @@ from atoll.sample.engine import Engine
 from atoll.sample.next_token import sample_next_tokens
 from atoll.sample.sequence import Sequence
 from tests.sample.test_engine import PROMPT, expected, running
-from tests.sample.test_hybrid import traffic
-from tests.support.models import tokenizer
+from tests.sample.test_hybrid import FAMILIES, traffic, with_long_memory
+from tests.support.models import tiny_model, tokenizer
 from tests.support.paged import Tape, tensors_in, use_paged
 from tests.support.tensors import actor, forest, network, reference, shake
 
@@ -93,6 +93,18 @@ def test_graphs_are_replayed_while_the_batch_the_cache_and_the_table_change(mode
     assert_transformers_agrees(models(arch), sequences)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_hybrids_are_replayed_too(tmp_path, monkeypatch, caplog, family):
+    folder = with_long_memory(tiny_model(tmp_path, family, **FAMILIES[family]))
+    counts = use_paged(monkeypatch)
+    decoder = decoder_of(network(folder))
+    sequences = start(decoder)
+    step(decoder, 8)
+    assert counts["replays"] > 1 and "goes on without" not in caplog.text
+    assert_transformers_agrees(folder, sequences)
+
+
 async def test_experts_are_recorded_on_the_paged_path(models, monkeypatch):
     async def experts():
         async with running(network(models("qwen3_moe"))) as engine:
@@ -105,9 +117,10 @@ async def test_experts_are_recorded_on_the_paged_path(models, monkeypatch):
 
 
 @pytest.mark.parametrize("lora", [None, LoraSettings(rank=2)], ids=["full", "lora"])
-async def test_a_graph_outlives_an_update_in_place_but_not_a_move(models, monkeypatch, tmp_path, caplog, lora):
+@pytest.mark.parametrize("arch", ["qwen3", "qwen3_moe", "qwen3_5"])
+async def test_a_graph_outlives_an_update_in_place_but_not_a_move(models, monkeypatch, tmp_path, caplog, arch, lora):
     counts = use_paged(monkeypatch)
-    learner, request = shake(actor(models("qwen3"), lr=0.05, lora=lora)), Request(PROMPT, 6, 0)
+    learner, request = shake(actor(models(arch), lr=0.05, lora=lora)), Request(PROMPT, 6, 0)
     async with running(learner.network) as engine:
         await engine.generate(request)
         learner.step(forest())

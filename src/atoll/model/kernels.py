@@ -152,6 +152,7 @@ def _choose_linear_attention(network: Network) -> str:
     """Keep flash-linear-attention only if, over a tree, it agrees with transformers' own kernel on separate rows."""
     if not linear_attention.fla_kernel():
         return "linear attention uses transformers' own kernel"
+    print("atoll: testing flash-linear-attention, which takes minutes the first time on a machine", file=sys.stderr)
     try:
         error = _largest_error(_run_linear_layer(network, as_tree=True), _run_linear_layer(network, as_tree=False))
         if error <= TOLERANCE[network.hardware.precision]:
