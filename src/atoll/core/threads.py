@@ -2,9 +2,11 @@
 
 import asyncio
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from atoll.core.errors import describe
@@ -46,6 +48,18 @@ def in_user_thread(function: Callable[..., T], /, *arguments: Any, **keywords: A
 
 def interrupt(thread: int) -> None:
     """Raise `Stopped` in a thread, as soon as it next runs Python code."""
+    _raise_in(thread)
+    if sys.version_info < (3, 12):
+        # Python 3.11 has one flag for all threads, which stays set while that thread is blocked. Code under a profiler
+        # or a debugger then spins for ever. Any thread clears it by taking such an exception, and the blocked thread
+        # sets it again when it wakes.
+        with suppress(Stopped):
+            _raise_in(threading.get_ident())
+            while True:
+                pass
+
+
+def _raise_in(thread: int) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Stopped))
 
 
