@@ -23,6 +23,8 @@ MARGIN = 3
 # These are allowed on top, since in fp32 the two references are the same.
 GRADIENT_FLOOR = {"fp32": 1e-3, "bf16": 1e-2}
 GAP_FLOOR = {"fp32": 1e-4, "bf16": 2e-3}
+# transformers replaces these with flash-linear-attention's and causal-conv1d's, which are what is being checked.
+REPLACED_KERNELS = (*fla.WRAPPERS, "causal_conv1d_fn")
 
 
 class Reference(NamedTuple):
@@ -35,9 +37,9 @@ async def check(bench):
     shares = actor.shares_prefixes
     bench.report(Row("the learner computes a shared prefix once", "yes" if shares else "no", shares))
     if bench.scale.device == "cuda" and is_hybrid(bench.folder):
-        in_use = linear_attention.fla_kernel() and actor.network.uses_fla
-        kernel = "flash-linear-attention's" if in_use else "transformers' own; log.txt says why"
-        bench.report(Row("the learner's kernel for linear attention", kernel))
+        # The learner falls back to transformers' kernel if the package fails to import, or fails its test.
+        in_use = linear_attention.fla_kernel() is not None and actor.network.uses_fla
+        bench.report(Row("flash-linear-attention is in use", "yes" if in_use else "no; log.txt says why", in_use))
     if actor.network.adapter:
         _randomise_adapter(bench)
 
@@ -97,7 +99,7 @@ def _reference(bench, samples, dtype):
         model = adapted.get_base_model()
     tokens = sum(len(sample.positions) for sample in samples)
     rows = []
-    with fla.unused_by(model):  # its kernels are what is being checked
+    with fla.unused_by(model, REPLACED_KERNELS):
         for sample in samples:
             ids = torch.tensor(sample.ids, device=device)
             count = len(sample.positions)

@@ -6,7 +6,7 @@ transformers uses the package whenever it can be imported, on any device, and ot
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,11 +33,14 @@ def hide_unless_cuda(device: str) -> None:
 
 
 @contextmanager
-def unused_by(model: Any) -> Iterator[None]:
-    """Make the model's layers call transformers' own kernels, as do all others of their classes meanwhile."""
+def unused_by(model: Any, wrappers: Collection[str] = WRAPPERS) -> Iterator[None]:
+    """Temporarily make the model call transformers' own kernels in place of these `wrappers`.
+
+    It patches transformers' module, so it also affects any other model of the same architecture in this process.
+    """
     with ExitStack() as restore:
         for module in {sys.modules[type(layer).__module__] for layer in model.modules()}:
-            for name in WRAPPERS:
+            for name in wrappers:
                 wrapper = vars(module).get(name)
                 if hasattr(wrapper, "__wrapped__"):
                     restore.callback(setattr, module, name, wrapper)
