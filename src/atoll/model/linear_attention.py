@@ -125,7 +125,7 @@ class HybridAttention:
         # One split has a linear backward pass. A slice for each call would fill a whole gradient with zeros each time.
         sizes = [call.tokens.size for call in calls]
         inputs_by_call = zip(features.split(sizes), log_decay.split(sizes), write_strength.split(sizes), strict=True)
-        # The roots get a state of zeros, since flash-linear-attention would tune its kernels again for no state.
+        # Roots start from zeros and not from None, for which flash-linear-attention would tune a second set of kernels.
         empty = log_decay.new_zeros(layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)
         state_after = {NO_PARENT: empty}  # by the last token of a segment
         outputs = []

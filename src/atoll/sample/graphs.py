@@ -39,7 +39,7 @@ class Recorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, forward: Forward) -> Graph:
-        """The device runs `forward` once meanwhile."""
+        """Record `forward` as a graph. As a warm-up, this also runs it once for real."""
         graph = torch.cuda.CUDAGraph()
         current = torch.cuda.current_stream()
         # `torch.cuda.graph` would wait for the whole device and empty the allocator's cache, which a learner shares.

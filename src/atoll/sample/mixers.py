@@ -102,7 +102,10 @@ class Mixers:
         return self._mixing(_batches(segments, self.network.device), slot_count)
 
     def single_tokens(self, sources: Tensor, targets: Tensor) -> AbstractContextManager[None]:
-        """Do the same for segments of one token each, from the device's data alone. The store must have their slots."""
+        """Like `flat_pass` for segments of one token each, but with no copy from the host, so a graph can capture it.
+
+        Token `i` reads the state in slot `sources[i]`, and writes `targets[i]`. `store` must already have those slots.
+        """
         rows = torch.arange(len(sources), device=sources.device)
         return self._mixing([_Batch(list(range(len(rows))), rows, sources, [], slice(None), targets)], slot_count=1)
 
@@ -118,7 +121,7 @@ class Mixers:
 
     @contextmanager
     def _mixing(self, batches: list[_Batch], slot_count: int) -> Iterator[None]:
-        """The model may be the learner's, so it is restored afterwards."""
+        """Make the mixers compute `batches`. The model may be the learner's, so it is restored afterwards."""
         config = self.network.config
         with ExitStack() as restore:
             restore.callback(setattr, config, "_attn_implementation", config._attn_implementation)

@@ -37,7 +37,7 @@ class _Tokens(NamedTuple):
 
 
 class PagedPasses:
-    """With `routers`, a replayed pass caches each token's experts. `mixers` are a hybrid's."""
+    """Runs a decoder's passes. `routers` are for a mixture whose experts are cached, and `mixers` for a hybrid."""
 
     def __init__(self, network: Network, cache: KVCache, routers: Routers | None, mixers: Mixers | None) -> None:
         self.routers = routers
@@ -112,7 +112,7 @@ class PagedPasses:
         return hidden
 
     def _snapshot(self, inputs: Tensor) -> Callable[[], None]:
-        """A hybrid's new states may replace those that it reads. All else is the same if a pass runs twice."""
+        """Return a function that undoes the next pass. Only a hybrid needs that: it overwrites the states it reads."""
         return self.mixers.snapshot(inputs[-1]) if self.mixers else lambda: None
 
     def _paged_attention(self, tokens: _Tokens, slot_count: int) -> "_PagedAttention":
@@ -136,7 +136,11 @@ class PagedPasses:
 
 
 def _experts_wait(network: Network) -> bool:
-    """PyTorch's grouped matrix product reads each expert's count of tokens on the host, except in bf16 on Hopper."""
+    """Return True if the model's experts may wait for the device, which a graph cannot do.
+
+    PyTorch's grouped matrix product reads each expert's count of tokens on the host, unless the GPU has a kernel for
+    it. Graphs with that kernel have run only in bf16 on Hopper.
+    """
     if network.device.type != "cuda" or not any("expert" in name for name in network.parameters()):
         return False
     major, _ = torch.cuda.get_device_capability(network.device)

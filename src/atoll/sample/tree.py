@@ -22,7 +22,7 @@ from atoll.sample.trie import Node, Trie
 
 # A pass computes at most this many prompt tokens, so that a long prompt neither stalls others nor needs much memory.
 PREFILL_TOKENS = 1024
-GPU_PREFILL_TOKENS = 4096  # a GPU computes fewer in less time than the host takes to launch the kernels
+GPU_PREFILL_TOKENS = 4096  # with fewer, a GPU would sit idle while the host launches each pass's kernels
 CPU_CACHE_BYTES = 2**30  # the default for `sampling.cache_mb`
 MAX_CACHE_TOKENS = 2**21  # the trie itself takes memory too
 
@@ -69,7 +69,7 @@ class Pass:
 class TreeDecoder:
     """A `Decoder` with a prefix cache of `capacity` tokens. With `routers`, it caches each token's experts too."""
 
-    mixers: Mixers | None = None  # a hybrid's
+    mixers: Mixers | None = None  # the recurrent layers, which only `HybridDecoder` has
 
     def __init__(self, network: Network, capacity: int, routers: Routers | None = None) -> None:
         self.network = network
